@@ -1,0 +1,1 @@
+"""The worker: search, self-play, evaluation and delivery of games."""

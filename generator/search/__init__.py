@@ -1,0 +1,1 @@
+"""Gumbel and PUCT tree search, as compiled kernels."""

@@ -1,0 +1,53 @@
+"""How games are searched and played. Workers take these sections from their trainer."""
+
+from typing import Annotated, Literal
+
+from kifumill_core.config.section import Section, doc
+
+MatePlies = Literal[0, 1, 3, 5]
+
+
+class SearchSettings(Section, frozen=True, kw_only=True):
+    algorithm: Annotated[
+        Literal["gumbel", "puct"], doc("Gumbel needs far fewer simulations than PUCT.")
+    ] = "gumbel"
+    simulations: Annotated[int, doc("Simulations a move.", ge=1, le=100_000)] = 32
+    considered_moves: Annotated[
+        int, doc("Gumbel: root moves that enter sequential halving.", ge=1, le=593)
+    ] = 16
+    q_visit_offset: Annotated[
+        float, doc("Gumbel: Q is weighted by this plus the largest visit count.", ge=0, le=1e4)
+    ] = 50.0
+    q_scale: Annotated[
+        float, doc("Gumbel: scale of Q. mctx has 0.1 with rescaling, the paper 1.", gt=0, le=100)
+    ] = 0.1
+    q_rescale: Annotated[bool, doc("Gumbel: stretch each node's Q values to span 0 to 1.")] = True
+    gumbel_noise: Annotated[
+        float, doc("Gumbel: scale of the root noise. 0 always plays the same move.", ge=0, le=100)
+    ] = 1.0
+    c_init: Annotated[float, doc("PUCT: exploration constant.", gt=0, le=100)] = 1.25
+    c_base: Annotated[float, doc("PUCT: visits over which exploration grows.", ge=1)] = 19652.0
+    fpu_reduction: Annotated[
+        float, doc("PUCT: how far an unvisited move's Q lies below its node's.", ge=0, le=1)
+    ] = 0.2
+    dirichlet_alpha: Annotated[float, doc("PUCT: shape of the root noise.", ge=0.01, le=100)] = 0.15
+    dirichlet_weight: Annotated[float, doc("PUCT: share of the root noise.", ge=0, le=1)] = 0.25
+    sampled_plies: Annotated[
+        int, doc("PUCT: first plies whose move is drawn by visit count.", ge=0, le=10_000)
+    ] = 30
+    leaf_mate_plies: Annotated[MatePlies, doc("Depth of the mate search at each leaf.")] = 3
+    root_mate_plies: Annotated[
+        MatePlies, doc("Depth of the mate search before each move, if deeper than the leaves'.")
+    ] = 5
+
+
+class SelfPlaySettings(Section, frozen=True, kw_only=True):
+    max_plies: Annotated[
+        int, doc("A game is drawn after this many plies, its opening's too.", ge=1, le=2048)
+    ] = 320
+    openings: Annotated[
+        str, doc("A file of start positions, relative to the config. Empty: the usual start.")
+    ] = ""
+    policy_tail: Annotated[
+        float, doc("Most probability that cutting a policy target's tail may lose.", ge=0, le=0.5)
+    ] = 0.005

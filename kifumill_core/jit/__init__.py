@@ -1,0 +1,44 @@
+"""The decorators that compile kernels, with their flags in one place.
+
+Kernels run without the GIL and without Numba's allocator: they cannot create arrays, and so they
+count no references. Callers pass in all the memory that they use. They check no bounds either, so
+input is validated before it reaches one.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+from kifumill_core.jit.cache import cache_on_disk
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """A compiled function that Python may call. It is cached on disk with all that it calls."""
+    dispatcher = numba.njit(**_FLAGS)(function)
+    cache_on_disk(dispatcher)
+    return cast(Function, dispatcher)
+
+
+def routine(function: Function) -> Function:
+    """A compiled function that only compiled code may call."""
+    return cast(Function, _private(function, forceinline=False))
+
+
+def inline(function: Function) -> Function:
+    """A small `routine` that is always merged into its caller."""
+    return cast(Function, _private(function, forceinline=True))
+
+
+def _private(function: Callable[..., Any], forceinline: bool) -> Any:
+    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=forceinline)(function)
+    # Numba would compile one copy for each constant that a caller passes.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: template(
+        [numba.types.unliteral(arg) for arg in args], kws
+    )
+    return dispatcher

@@ -1,0 +1,1 @@
+"""The rules of shogi and the network's view of a position, as compiled kernels."""

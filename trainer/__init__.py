@@ -1,0 +1,1 @@
+"""The trainer: a collector that stores games and a learner that publishes models."""
