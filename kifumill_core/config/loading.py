@@ -1,0 +1,156 @@
+"""From a TOML file and `--set` overrides to a checked `Config`."""
+
+import difflib
+import math
+import tomllib
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kifumill_core.config import Config
+from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
+from kifumill_core.errors import KifumillError
+from kifumill_core.text import read_text
+
+PATH_KEYS = ("selfplay.openings", "network.first_model")
+"""Settings that name a file. They come out absolute, so every process finds the same one."""
+
+
+def load_config(path: Path | None = None, overrides: Sequence[str] | None = None) -> Config:
+    """The config at `path`, or the built-in one, with `section.key=value` overrides on top."""
+    values = _read_file(path or default_config_path())
+    values.update(_read_override(override) for override in overrides or ())
+    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, name = key.split(".")
+        tables[section][name] = value
+    try:
+        return msgspec.convert(tables, Config)
+    except msgspec.ValidationError as error:  # settings that contradict each other
+        reason, _, section = str(error).partition(" - at `$.")
+        place = f" in [{section.rstrip('`')}]" if section else ""
+        raise KifumillError(f"settings conflict{place}: {reason}") from None
+
+
+def default_config_path() -> Path:
+    """configs/cpu.toml, which a wheel carries beside this file."""
+    here = Path(__file__).resolve()
+    checkout = here.parents[2] / "configs" / "cpu.toml"
+    packaged = here.with_name("cpu.toml")
+    return packaged if packaged.is_file() else checkout
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise KifumillError(f"there is no config file {path}: give a TOML file, or none")
+    try:
+        tables = tomllib.loads(_plain_spaces(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise KifumillError(
+            f"{path} is not valid TOML: {error}. Write key = value, with text in quotes"
+        ) from None
+    values = {}
+    for section, table in tables.items():
+        if section in SECTIONS and isinstance(table, dict):
+            values.update({f"{section}.{name}": value for name, value in table.items()})
+        elif section in SECTIONS:
+            raise KifumillError(f"{path}: {section} is a section: put its keys under [{section}]")
+        elif isinstance(table, dict):
+            nearest = _nearest(section, SECTIONS)
+            raise KifumillError(f"{path}: unknown section [{section}]: did you mean [{nearest}]?")
+        else:
+            values[section] = table
+    return {key: _checked(key, value, str(path), path.parent) for key, value in values.items()}
+
+
+def _plain_spaces(text: str) -> str:
+    """Full-width and no-break spaces outside quotes, which TOML refuses, become ordinary ones."""
+    characters, quote = list(text), ""
+    for index, character in enumerate(text):
+        if character == "\n" or (character == quote and text[index - 1] != "\\"):
+            quote = ""
+        elif not quote and character in "\"'":
+            quote = character
+        elif not quote and unicodedata.category(character) == "Zs":
+            characters[index] = " "
+    return "".join(characters)
+
+
+def _read_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise KifumillError(f"--set {override}: write it as --set section.key=value")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # the shell has already eaten the quotes
+    if key in SETTINGS and isinstance(SETTINGS[key].default, str) and not isinstance(value, str):
+        value = text
+    return key, _checked(key, value, "--set", Path.cwd())
+
+
+def _checked(key: str, value: Any, origin: str, folder: Path) -> Any:
+    if key not in SETTINGS:
+        raise KifumillError(f"{origin}: unknown key {key}: did you mean {_nearest_key(key)}?")
+    setting = SETTINGS[key]
+    if not _fits(setting, value):
+        suggestion = _nearest_value(setting, value)
+        hint = "the default is" if suggestion is None else "the nearest valid value is"
+        shown = as_toml(setting.default if suggestion is None else suggestion)
+        raise KifumillError(
+            f"{origin}: {key} = {as_toml(value)} is not {setting.allowed}: {hint} {shown}"
+        )
+    if key in PATH_KEYS and value:
+        return str((folder / Path(value).expanduser()).absolute())
+    return value
+
+
+def _fits(setting: Setting, value: Any) -> bool:
+    if isinstance(value, float) and not math.isfinite(value):
+        return False
+    if isinstance(value, str) and "\0" in value:
+        return False
+    try:
+        msgspec.convert(value, setting.annotation)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+def _nearest_value(setting: Setting, value: Any) -> Any:
+    """The valid value that the writer most likely meant, or None if there is no telling."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
+    if isinstance(setting.default, bool):
+        words = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
+        return next((truth for truth in words if text in words[truth]), None)
+    if isinstance(setting.default, str):
+        return _nearest(text, setting.choices) if setting.choices else None
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    if math.isnan(number):
+        return None
+    candidates = [*setting.choices, *setting.limits.values()]
+    if math.isfinite(number):
+        candidates += [number, round(number)]
+    valid = [candidate for candidate in candidates if _fits(setting, candidate)]
+    nearest = min(valid, key=lambda candidate: abs(candidate - number), default=None)
+    open_end = number <= setting.limits.get("gt", -math.inf) or number >= setting.limits.get(
+        "lt", math.inf
+    )
+    return None if open_end else nearest
+
+
+def _nearest_key(key: str) -> str:
+    """The right name in the wrong section is nearer than another name in the right one."""
+    name = key.rpartition(".")[2].lower()
+    namesakes = [known for known in SETTINGS if known.endswith(f".{name}")]
+    return _nearest(key, namesakes or SETTINGS)
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0)[0]
