@@ -1,0 +1,40 @@
+"""What TERM, INT, USR1 and HUP mean to every kifumill process: stop in good order.
+
+Slurm sends TERM twice at a time limit and a user may press Ctrl-C twice, so a second signal
+changes nothing. Call these from the main thread.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+
+def stop_on_signals() -> threading.Event:
+    """An event that any of the signals sets."""
+    stop = threading.Event()
+    # The handler may interrupt the main thread inside stop.wait(), while that holds the event's
+    # lock. Setting the event from here would then deadlock.
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def relay() -> None:
+        while os.read(reader, 4096):
+            stop.set()
+
+    threading.Thread(target=relay, name="signals", daemon=True).start()
+    _handle(lambda: os.write(writer, b"!"))
+    return stop
+
+
+def exit_on_signals() -> None:
+    """For start-up, while there is nothing to save: leave at once, even in mid-compile."""
+    _handle(lambda: os._exit(0))
+
+
+def _handle(action: Callable[[], object]) -> None:
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup is respected
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        signal.signal(number, lambda *_: action())
