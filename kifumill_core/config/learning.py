@@ -1,11 +1,83 @@
 """The network and how it learns."""
 
-from kifumill_core.config.section import Section
+from typing import Annotated, Literal
+
+from kifumill_core.config.section import Section, doc
 
 
 class NetworkSettings(Section, frozen=True, kw_only=True):
-    pass
+    blocks: Annotated[int, doc("Residual blocks.", ge=1, le=80)] = 2
+    channels: Annotated[int, doc("Channels in each block.", ge=4, le=1024)] = 32
+    seed: Annotated[int, doc("Seed of the first, random weights.", ge=0)] = 0
+    first_model: Annotated[
+        str, doc("An ONNX model in dlshogi's layout to start a run with. Empty: random weights.")
+    ] = ""
 
 
 class LearnerSettings(Section, frozen=True, kw_only=True):
-    pass
+    enabled: Annotated[
+        bool, doc("Off: the trainer only collects games and serves models put in RUN/inbox.")
+    ] = True
+    gpu: Annotated[
+        int | None, doc("The learner's GPU; -1 is the CPU. Unset: the run's first GPU.", ge=-1)
+    ] = None
+    threads: Annotated[int, doc("Threads for matrix products on the CPU.", ge=1, le=1024)] = 1
+    cudnn: Annotated[bool, doc("On a GPU, use cuDNN if CuPy has it. Otherwise Winograd.")] = True
+    precision: Annotated[
+        Literal["fp32", "tf32"], doc("Matrix products on a GPU. The CPU always uses fp32.")
+    ] = "tf32"
+
+    batch_size: Annotated[int, doc("Samples in a minibatch.", ge=2, le=65_536)] = 64
+    learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.002
+    warmup_steps: Annotated[int, doc("Steps over which the rate climbs to its peak.", ge=0)] = 30
+    halving_steps: Annotated[int, doc("Steps in which the rate then halves.", ge=1)] = 100_000
+    rate_floor: Annotated[
+        float, doc("The share of its peak at which the rate stops falling.", gt=0, le=1)
+    ] = 0.05
+    weight_decay: Annotated[
+        float, doc("AdamW's decay of weight matrices, a multiple of the rate.", ge=0, le=1)
+    ] = 0.02
+    clip_norm: Annotated[float, doc("Gradients are cut to this L2 norm.", gt=0, le=1e6)] = 5.0
+    mirror: Annotated[bool, doc("Mirror half of the samples left to right.")] = True
+    search_value_share: Annotated[
+        float, doc("The search value's share of the value target, beside the result.", ge=0, le=1)
+    ] = 0.5
+    value_weight: Annotated[
+        float, doc("Weight of the value loss beside the policy loss.", ge=0, le=100)
+    ] = 1.0
+
+    samples_per_position: Annotated[
+        float, doc("Most samples trained on for each new position.", gt=0, le=1e6)
+    ] = 4.0
+    start_positions: Annotated[int, doc("Positions to wait for before the first step.", ge=1)] = 500
+    min_window: Annotated[
+        int, doc("The replay window holds every position until there are this many.", ge=1)
+    ] = 20_000
+    max_window: Annotated[
+        int, doc("Most positions in the window. Each takes about 250 bytes.", ge=1, le=2**31)
+    ] = 500_000
+    window_exponent: Annotated[
+        float, doc("The window grows as the run's positions to this power.", gt=0, le=1)
+    ] = 0.65
+    held_out: Annotated[float, doc("Share of games kept for validation.", ge=0, le=0.5)] = 0.05
+    validation_samples: Annotated[
+        int, doc("Held-out positions on which each model is measured.", ge=1, le=1_000_000)
+    ] = 1024
+
+    publish_steps: Annotated[int, doc("Steps between models early in a run.", ge=1)] = 150
+    max_publish_steps: Annotated[
+        int, doc("The gap between models grows, as a fifth of all steps so far, to this.", ge=1)
+    ] = 5000
+    checkpoint_seconds: Annotated[
+        float, doc("Longest time between checkpoints. Each model brings one too.", gt=0, le=86_400)
+    ] = 300.0
+    keep_checkpoints: Annotated[int, doc("Newest checkpoints to keep.", ge=1)] = 3
+    keep_models: Annotated[
+        int, doc("Newest models to keep, beside the first and pinned ones. 0: all.", ge=0)
+    ] = 100
+    challenge_games: Annotated[
+        int, doc("Games in a match against a model that the user gave.", ge=2, le=100_000)
+    ] = 40
+    challenge_score: Annotated[
+        float, doc("The learner's model must score above this to replace it.", ge=0.5, lt=1)
+    ] = 0.55
