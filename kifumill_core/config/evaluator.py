@@ -1,7 +1,33 @@
-"""How a worker runs the network."""
+"""How a worker runs the network. Each worker has its own."""
 
-from kifumill_core.config.section import Section
+from typing import Annotated, Literal
+
+from kifumill_core.config.section import Section, doc
+
+Backend = Literal["onnxruntime", "tensorrt", "chainer"]
+Precision = Literal["auto", "fp32", "fp16", "int8"]
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
-    pass
+    backend: Annotated[
+        Backend, doc("What runs the network. tensorrt is ONNX Runtime's TensorRT provider.")
+    ] = "onnxruntime"
+    precision: Annotated[
+        Precision, doc("auto is fp16 on a GPU, and on the CPU int8 (with Chainer, fp32).")
+    ] = "auto"
+    max_policy_kl: Annotated[
+        float, doc("A model runs in fp32 if int8 or fp16 gives a larger mean KL.", ge=0, le=10)
+    ] = 0.01
+    max_value_error: Annotated[
+        float, doc("A model runs in fp32 if int8 or fp16 moves its mean value more.", ge=0, le=1)
+    ] = 0.01
+    cpu_threads: Annotated[
+        int, doc("Threads that ONNX Runtime evaluates with on the CPU.", ge=1, le=1024)
+    ] = 1
+    engine_cache_mb: Annotated[
+        int, doc("Disk for TensorRT engines. The least recently used go first.", ge=0, le=2**20)
+    ] = 2048
+
+    def __post_init__(self) -> None:
+        if self.precision == "int8" and self.backend != "onnxruntime":
+            raise ValueError(f'precision "int8" needs backend "onnxruntime", not "{self.backend}"')
