@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from kifumill_core.config.section import Section, doc
 
+SHARED_GPU = -2
+
 
 class NetworkSettings(Section, frozen=True, kw_only=True):
     blocks: Annotated[int, doc("Residual blocks.", ge=1, le=80)] = 2
@@ -19,9 +21,8 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         bool, doc("Off: the trainer only collects games and serves models put in RUN/inbox.")
     ] = True
     gpu: Annotated[
-        int | None, doc("The learner's GPU; -1 is the CPU. Unset: the run's first GPU.", ge=-1)
-    ] = None
-    threads: Annotated[int, doc("Threads for matrix products on the CPU.", ge=1, le=1024)] = 1
+        int, doc("The learner's GPU. -1: the CPU. -2: the run's first GPU.", ge=SHARED_GPU)
+    ] = SHARED_GPU
     cudnn: Annotated[bool, doc("On a GPU, use cuDNN if CuPy has it. Otherwise Winograd.")] = True
     precision: Annotated[
         Literal["fp32", "tf32"], doc("Matrix products on a GPU. The CPU always uses fp32.")
@@ -81,3 +82,6 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     challenge_score: Annotated[
         float, doc("The learner's model must score above this to replace it.", ge=0.5, lt=1)
     ] = 0.55
+
+    def device(self, first_gpu: int) -> int:
+        return first_gpu if self.gpu == SHARED_GPU else self.gpu
