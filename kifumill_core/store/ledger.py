@@ -1,0 +1,88 @@
+"""What a run has stored, from whom: the sum of all its frame headers."""
+
+import struct
+import zlib
+from typing import Self
+
+import msgspec
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.records import NewerFormatError
+from kifumill_core.store.frames import FrameHeader, Kind
+
+LEDGER_FORMAT = 1
+WHOLE_SOURCE = (1 << 64) - 1
+"""The mark of a source that was imported to its end."""
+
+_MAGIC = b"KML\x00"
+_PREFIX = struct.Struct("<4sI")  # magic, CRC-32 of all that follows
+_VERSION = struct.Struct("<I")
+
+
+class Ledger(msgspec.Struct):
+    games: int = 0
+    positions: int = 0
+    rejected_batches: int = 0
+    marks: dict[bytes, int] = {}
+    """For each stream its last settled batch, and for each imported source its games so far."""
+    gaps: dict[bytes, list[tuple[int, int]]] = {}
+    """Batches below a stream's mark that the run has lost, as (first, last). They may come yet."""
+
+    def mark(self, source: bytes) -> int:
+        return self.marks.get(source, 0)
+
+    def is_missing(self, source: bytes, sequence: int) -> bool:
+        return any(first <= sequence <= last for first, last in self.gaps.get(source, ()))
+
+    @property
+    def missing_batches(self) -> int:
+        return sum(last - first + 1 for gaps in self.gaps.values() for first, last in gaps)
+
+    def apply(self, header: FrameHeader) -> None:
+        self.games, self.positions = header.total_games, header.total_positions
+        match header.kind:
+            case Kind.IMPORTED:
+                self.marks[header.source] = header.sequence
+            case Kind.MISSING:
+                self._skip_to(header.source, header.sequence)
+            case Kind.DELIVERED | Kind.REJECTED:
+                self.rejected_batches += header.kind == Kind.REJECTED
+                self._settle(header.source, header.sequence)
+
+    def _skip_to(self, source: bytes, sequence: int) -> None:
+        if sequence > self.mark(source):
+            self.gaps.setdefault(source, []).append((self.mark(source) + 1, sequence))
+            self.marks[source] = sequence
+
+    def _settle(self, source: bytes, sequence: int) -> None:
+        if sequence > self.mark(source):
+            self._skip_to(source, sequence - 1)  # only a damaged frame leaves a gap here
+            self.marks[source] = sequence
+            return
+        left = [
+            (low, high)
+            for first, last in self.gaps.pop(source, ())
+            for low, high in ((first, min(last, sequence - 1)), (max(first, sequence + 1), last))
+            if low <= high
+        ]
+        if left:
+            self.gaps[source] = left
+
+    def encode(self) -> bytes:
+        checked = _VERSION.pack(LEDGER_FORMAT) + msgspec.msgpack.encode(self)
+        return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        checked = data[_PREFIX.size :]
+        if len(checked) < _VERSION.size or not data.startswith(
+            _PREFIX.pack(_MAGIC, zlib.crc32(checked))
+        ):
+            raise KifumillError("the ledger's checksum does not match")
+        (version,) = _VERSION.unpack_from(checked)
+        if version > LEDGER_FORMAT:
+            raise NewerFormatError(f"the run has a ledger of format {version}: upgrade kifumill")
+        try:
+            return msgspec.msgpack.decode(checked[_VERSION.size :], type=cls)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise KifumillError(f"the ledger is malformed ({error})") from None

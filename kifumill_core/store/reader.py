@@ -1,0 +1,120 @@
+"""Reading a run's games. Readers take no lock, and may run while games are being added."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import msgspec
+
+from kifumill_core.game import Game
+from kifumill_core.records import BatchError, NewerFormatError, decode_batch
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.store.frames import Damage, Frame
+from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path
+
+log = logging.getLogger(__name__)
+
+
+class Cursor(msgspec.Struct, frozen=True, order=True):
+    """A place between two batches. It stays valid through restarts, repairs and retention."""
+
+    shard: int = 0
+    offset: int = 0
+
+
+class Totals(msgspec.Struct, frozen=True):
+    games: int = 0
+    positions: int = 0
+
+
+_START = Cursor()
+
+
+@dataclass(frozen=True)
+class StoredBatch:
+    cursor: Cursor
+    """Just after this batch."""
+    path: Path
+    frame: Frame
+
+    @cached_property
+    def games(self) -> list[Game]:
+        try:
+            return decode_batch(self.frame.batch)
+        except NewerFormatError:
+            raise
+        except BatchError as error:
+            _report_damage(self.path, self.frame.start, str(error))
+            return []
+
+    @property
+    def game_count(self) -> int:
+        return self.frame.header.games
+
+    @property
+    def positions(self) -> int:
+        return self.frame.header.positions
+
+    @property
+    def totals(self) -> Totals:
+        """Of the run, up to and including this batch."""
+        return _totals_after(self.frame)
+
+
+def read_games(run: str | os.PathLike[str] | RunFolder) -> Iterator[Game]:
+    """A run's games in the order that they were stored. Damage is logged and skipped."""
+    folder = run if isinstance(run, RunFolder) else RunFolder.open(run)
+    return (game for batch in read_batches(folder) for game in batch.games)
+
+
+def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredBatch]:
+    """The batches after `cursor`, up to the present end of the run."""
+    newest = newest_shard(run)
+    numbers: Sequence[int] = range(cursor.shard, newest + 1)
+    if not shard_path(run, cursor.shard).exists():
+        numbers = [number for number in list_shards(run) if cursor.shard <= number <= newest]
+    for number in numbers:
+        path = shard_path(run, number)
+        if not path.exists():
+            _report_damage(path, 0, "the file is missing")
+        for found in scan_shard(path, cursor.offset if number == cursor.shard else 0):
+            if isinstance(found, Damage):
+                if not (found.cut_short and number == newest):
+                    _report_damage(path, found.start, found.reason)
+            elif found.batch:
+                yield StoredBatch(Cursor(number, found.end), path, found)
+
+
+def read_totals(run: RunFolder) -> Totals:
+    """All that the run has ever stored, deleted shards included."""
+    for _, frame in _frames_backwards(run):
+        return _totals_after(frame)
+    return Totals()
+
+
+def cursor_before(run: RunFolder, positions: int) -> Cursor:
+    """The latest cursor that has `positions` positions after it, or all that the run has kept."""
+    for number, frame in _frames_backwards(run):
+        if positions <= 0:
+            return Cursor(number, frame.end)
+        positions -= frame.header.positions
+    return _START
+
+
+def _frames_backwards(run: RunFolder) -> Iterator[tuple[int, Frame]]:
+    """Headers only, with their shards' numbers."""
+    for number in range(newest_shard(run), -1, -1):
+        found = list(scan_shard(shard_path(run, number), batches=False))
+        yield from ((number, each) for each in reversed(found) if isinstance(each, Frame))
+
+
+def _totals_after(frame: Frame) -> Totals:
+    return Totals(frame.header.total_games, frame.header.total_positions)
+
+
+@lru_cache(maxsize=1024)  # once, however often a reader polls
+def _report_damage(path: Path, offset: int, reason: str) -> None:
+    log.warning("%s: skipped damage at offset %d: %s; run `kifumill verify`", path, offset, reason)
