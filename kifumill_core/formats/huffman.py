@@ -1,0 +1,233 @@
+"""Positions in 32 bytes: Apery's HCP and YaneuraOu's PackedSfen.
+
+Both are a stream of 256 bits, lowest first: the side to move, the two king squares, a code for
+every other square, then one for each piece in a hand or out of play (in the "box"). They differ
+only in their codes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.formats.pieces import FULL_SET, KING, PROMOTED, WHITE
+from kifumill_core.jit import inline, kernel, routine
+from kifumill_core.shogi.notation import DROP, PROMOTES
+from kifumill_core.shogi.sfen import Setup
+
+Bytes = NDArray[np.uint8]
+
+POSITION_BYTES = 32
+_BITS = 8 * POSITION_BYTES
+_HAND_ORDER = (0, 1, 2, 3, 6, 4, 5)  # gold comes before bishop and rook
+_BOX = 2  # the third "hand"
+# A symbol below this is a piece on the board. Above it comes 8 x hand + piece kind - 1.
+_IN_HAND = 32
+_NO_SYMBOL = 255
+_SFEN_BYTES = 160
+_LETTERS = np.frombuffer(b" PLNSBRGKPLNSBR  plnsbrgkplnsbr ", np.uint8)
+_SFEN_HAND_ORDER = (5, 4, 6, 3, 2, 1, 0)
+_SPACE, _PLUS, _DASH, _SLASH, _ZERO, _B, _W = b" +-/0bw"
+
+
+class Codec(NamedTuple):
+    bits: Bytes
+    """By symbol: its code."""
+    lengths: Bytes
+    symbols: Bytes
+    """(2, 256): the symbol that the next eight bits start with, on the board and off it."""
+
+
+def _codec(board: str, hand: str, box: str) -> Codec:
+    """Each text has a code per piece kind, in stream order. c is the colour, p a promotion."""
+    spellings = {0: "0"}
+    for kind, (on_board, in_hand, boxed) in enumerate(
+        zip(board.split(), hand.split(), box.split(), strict=True)
+    ):
+        spellings[_IN_HAND + 8 * _BOX + kind] = boxed
+        for side in (0, 1):
+            spellings[_IN_HAND + 8 * side + kind] = in_hand.replace("c", str(side))
+            piece, coloured = kind + 1 + WHITE * side, on_board.replace("c", str(side))
+            spellings[piece] = coloured.replace("p", "0")
+            if "p" in coloured:
+                spellings[piece + PROMOTED] = coloured.replace("p", "1")
+    codec = Codec(
+        np.zeros(64, np.uint8), np.zeros(64, np.uint8), np.full((2, 256), _NO_SYMBOL, np.uint8)
+    )
+    for symbol, spelling in spellings.items():
+        code = int(spelling[::-1], 2)
+        codec.bits[symbol], codec.lengths[symbol] = code, len(spelling)
+        codec.symbols[int(symbol >= _IN_HAND), code :: 1 << len(spelling)] = symbol
+    return codec
+
+
+HCP = _codec(
+    board="10cp 1100cp 1110cp 1101cp 111110cp 111111cp 11110c",
+    hand="00c 1000c 1100c 1010c 111110c 111111c 1110c",
+    box="010 10010 11010 10110 1111000 1111010 10111",
+)
+PACKED_SFEN = _codec(
+    board="10pc 1100pc 1101pc 1110pc 111110pc 111111pc 11110c",
+    hand="00c 1000c 1010c 1100c 111100c 111110c 1110c",
+    box="010 10010 10110 11010 1111010 1111110 11011",
+)
+
+
+def decode_sfens(codec: Codec, packed: Bytes) -> list[str]:
+    """(n, 32) bytes as SFEN at move 1. Empty where they do not spell out one set of pieces."""
+    text = np.zeros((len(packed), _SFEN_BYTES), np.uint8)
+    board, hands = np.empty(81, np.uint8), np.empty((3, 7), np.uint8)
+    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), board, hands, text)
+    return [row.decode() for row in text.view(f"S{_SFEN_BYTES}")[:, 0].tolist()]
+
+
+def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> Bytes:
+    """(plies, 32): the position before each move of a legal game that has both kings."""
+    packed = np.zeros((len(moves), POSITION_BYTES), np.uint8)
+    hands = np.zeros((3, 7), np.uint8)
+    hands[:_BOX] = start.hands
+    _encode_game(codec, start.board.copy(), hands, start.turn, moves.copy(), packed)
+    return packed
+
+
+@inline
+def _peek(row: Bytes, at: int) -> int:
+    """The eight bits from `at`, with zeros past the end."""
+    index = at >> 3
+    low = int(row[index]) if index < POSITION_BYTES else 0
+    high = int(row[index + 1]) if index + 1 < POSITION_BYTES else 0
+    return np.int64(low | high << 8) >> (at & 7) & 255  # type: ignore[return-value]
+
+
+@inline
+def _put(row: Bytes, at: int, bits: int, length: int) -> int:
+    index, shifted = at >> 3, bits << (at & 7)
+    if index < POSITION_BYTES:
+        row[index] |= shifted & 255
+    if index + 1 < POSITION_BYTES:
+        row[index + 1] |= shifted >> 8
+    return at + length
+
+
+@routine
+def _missing(board: Bytes, hands: Bytes, kind: int) -> int:
+    """How many pieces of a kind (from 0) are neither on the board nor in `hands`."""
+    count = FULL_SET[kind]
+    for hand in range(3):
+        count -= hands[hand, kind]
+    for square in range(81):
+        count -= board[square] & 7 == kind + 1
+    return count
+
+
+@routine
+def _decode(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
+    black_king, white_king = _peek(row, 1) & 127, _peek(row, 8) & 127
+    if black_king > 80 or white_king > 80 or black_king == white_king:
+        return False
+    at = 15
+    for square in range(81):
+        if square in (black_king, white_king):
+            board[square] = KING if square == black_king else KING + WHITE
+        else:
+            board[square] = codec.symbols[0, _peek(row, at)]  # any bits start a board code
+            at += codec.lengths[board[square]]
+    for hand in range(3):
+        for kind in range(7):
+            hands[hand, kind] = 0
+    while at < _BITS:
+        symbol = codec.symbols[1, _peek(row, at)]
+        if symbol == _NO_SYMBOL:
+            return False
+        hands[(symbol - _IN_HAND) >> 3, symbol & 7] += 1
+        at += codec.lengths[symbol]
+    whole = at == _BITS
+    for kind in range(7):
+        whole &= _missing(board, hands, kind) == 0
+    return whole
+
+
+@inline
+def _append(text: Bytes, at: int, character: int) -> int:
+    text[at] = character
+    return at + 1
+
+
+@routine
+def _spell_board(board: Bytes, text: Bytes) -> int:
+    at = 0
+    for rank in range(9):
+        gap = 0
+        for file in range(8, -1, -1):
+            piece = board[9 * file + rank]
+            gap += piece == 0
+            if gap and (piece or file == 0):
+                at, gap = _append(text, at, _ZERO + gap), 0
+            if piece & 15 > KING:
+                at = _append(text, at, _PLUS)
+            if piece:
+                at = _append(text, at, _LETTERS[piece])
+        at = _append(text, at, _SLASH if rank < 8 else _SPACE)
+    return at
+
+
+@routine
+def _spell_hands(hands: Bytes, text: Bytes, start: int) -> int:
+    at = start
+    for side in range(2):
+        for kind in _SFEN_HAND_ORDER:
+            count = hands[side, kind]
+            if count > 9:
+                at = _append(text, at, _ZERO + 1)
+            if count > 1:
+                at = _append(text, at, _ZERO + count % 10)
+            if count:
+                at = _append(text, at, _LETTERS[kind + 1 + WHITE * side])
+    return at if at > start else _append(text, at, _DASH)
+
+
+@kernel
+def _decode_all(codec: Codec, packed: Bytes, board: Bytes, hands: Bytes, text: Bytes) -> None:
+    for index in range(len(packed)):
+        if _decode(codec, packed[index], board, hands):
+            line = text[index]
+            at = _append(line, _spell_board(board, line), _W if packed[index, 0] & 1 else _B)
+            at = _spell_hands(hands, line, _append(line, at, _SPACE))
+            _append(line, _append(line, at, _SPACE), _ZERO + 1)
+
+
+@routine
+def _encode(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) -> None:
+    _put(row, 0, turn, 1)
+    at = 15
+    for square in range(81):
+        piece = board[square]
+        if piece & 15 == KING:
+            _put(row, 1 if piece == KING else 8, square, 7)
+        else:
+            at = _put(row, at, codec.bits[piece], codec.lengths[piece])
+    for hand in range(3):
+        for kind in _HAND_ORDER:
+            symbol = _IN_HAND + 8 * hand + kind
+            for _ in range(hands[hand, kind]):
+                at = _put(row, at, codec.bits[symbol], codec.lengths[symbol])
+
+
+@kernel
+def _encode_game(
+    codec: Codec, board: Bytes, hands: Bytes, turn: int, moves: NDArray[np.uint16], packed: Bytes
+) -> None:
+    for kind in range(7):
+        hands[_BOX, kind] = _missing(board, hands, kind)
+    for ply in range(len(moves)):
+        _encode(codec, board, hands, turn, packed[ply])
+        target, origin = moves[ply] & 127, moves[ply] >> 7 & 127
+        if origin > DROP:
+            hands[turn, origin - DROP - 1] -= 1
+            board[target] = origin - DROP + WHITE * turn
+        else:
+            if board[target]:
+                hands[turn, (board[target] & 7) - 1] += 1
+            board[target] = board[origin] + (PROMOTED if moves[ply] & PROMOTES else 0)
+            board[origin] = 0
+        turn ^= 1

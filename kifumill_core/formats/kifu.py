@@ -1,0 +1,122 @@
+"""A game as a text record tells it, before the rules have had their say."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.shogi.notation import START_SFEN, move_to_usi
+from kifumill_core.shogi.position import Position
+from kifumill_core.text import read_lines
+
+Claim = Literal[
+    "none",
+    "resign",  # by the side to move, which is also the one that is mated or declares
+    "mate",
+    "declaration",
+    "repetition",
+    "move_limit",
+    "draw",
+    "black",  # won, and the record does not say how
+    "white",
+    "foul",
+    "aborted",  # by the clock, the connection or the players
+]
+
+
+class Fault(NamedTuple):
+    """Something wrong with one record of a file."""
+
+    place: str
+    """Such as "line 12" or "record 3", counted from 1."""
+    cause: str
+
+
+@dataclass
+class Kifu:
+    line: int = 0
+    """Where the start position is given."""
+    start_sfen: str = START_SFEN
+    moves: list[int] = field(default_factory=list)
+    move_lines: list[int] = field(default_factory=list)
+    scores: dict[int, int] = field(default_factory=dict)
+    """By ply: an engine's evaluation, from Black's side."""
+    claim: Claim = "none"
+
+    def add_move(self, code: int, line: int) -> None:
+        if self.claim != "none":
+            raise KifumillError("a move follows the end of the game: remove one of the two")
+        self.moves.append(code)
+        self.move_lines.append(line)
+
+    def add_score(self, score: int) -> None:
+        """Evaluate the latest move. The first evaluation stands."""
+        if self.moves:
+            self.scores.setdefault(len(self.moves) - 1, score)
+
+    def end(self, claim: Claim) -> None:
+        """The first ending stands, except that servers log some broken games as resignations."""
+        if self.claim == "none" or claim in ("aborted", "foul"):
+            self.claim = claim
+
+
+class RecordParser(Protocol):
+    def feed(self, line: int, text: str) -> None: ...
+
+    def finish(self) -> Kifu | None:
+        """None if the lines held no game."""
+
+
+NumberedLines = list[tuple[int, str]]
+
+
+def plain_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, by number, with full-width letters and spaces made plain."""
+    for number, line in enumerate(read_lines(path), 1):
+        if text := plain(line):
+            yield number, text
+
+
+def plain(line: str) -> str:
+    return unicodedata.normalize("NFKC", line).replace("\u200b", "").strip()
+
+
+def parse_records(
+    records: Iterable[NumberedLines], new_parser: Callable[[], RecordParser]
+) -> Iterator[Kifu | Fault]:
+    """A bad line costs its own record and no other."""
+    for record in records:
+        parser, line = new_parser(), 0
+        try:
+            for line, text in record:
+                parser.feed(line, text)
+            kifu = parser.finish()
+        except KifumillError as error:
+            yield Fault(f"line {line}", str(error))
+        else:
+            if kifu is not None:
+                yield kifu
+
+
+def replay(kifu: Kifu) -> tuple[Position | None, Fault | None]:
+    """Play as far as the rules allow. The position is None if even the start is impossible."""
+    try:
+        position = Position(kifu.start_sfen)
+    except KifumillError as error:
+        return None, Fault(f"line {kifu.line}", str(error))
+    for ply, code in enumerate(kifu.moves):
+        try:
+            position.push_code(code)
+        except KifumillError:
+            outcome = position.outcome()
+            why = f"follows the game's end by {outcome.ending}" if outcome else "is illegal"
+            cause = f"move {ply + 1}, {move_to_usi(code)}, {why}"
+            return position, Fault(f"line {kifu.move_lines[ply]}", cause)
+    return position, None
+
+
+def quote(text: str) -> str:
+    """A user's text, short and harmless enough for a one-line message."""
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")

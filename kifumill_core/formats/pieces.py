@@ -1,0 +1,78 @@
+"""Which piece stands where as a record goes on. CSA and KIF name the piece that each move moves."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kifumill_core.shogi.notation import DROP, PROMOTES
+from kifumill_core.shogi.sfen import Setup
+
+# A piece is its kind, 1 to 14 for P L N S B R G K +P +L +N +S +B +R, plus WHITE for White's.
+GOLD, KING = 7, 8
+PROMOTED = 8
+WHITE = 16
+FULL_SET = (18, 4, 4, 4, 2, 2, 4)
+"""How many there are of each kind that a hand can hold."""
+
+
+class Step(NamedTuple):
+    """A move as records spell it."""
+
+    side: int
+    kind: int
+    """Before any promotion."""
+    origin: int | None
+    """None for a drop."""
+    target: int
+    promotes: bool
+
+    @property
+    def code(self) -> int:
+        origin = DROP + self.kind if self.origin is None else self.origin
+        return self.target | origin << 7 | (PROMOTES if self.promotes else 0)
+
+
+def square_at(file: int, rank: int) -> int:
+    return 9 * (file - 1) + rank - 1
+
+
+def square_digits(square: int) -> str:
+    return f"{square // 9 + 1}{square % 9 + 1}"
+
+
+def count_absent(setup: Setup) -> list[int]:
+    """By kind, from the pawn: the pieces that are neither on the board nor in a hand."""
+    kinds = [piece & 7 for piece in setup.board.tolist()]
+    held = setup.hands.sum(axis=0).tolist()
+    return [total - held[index] - kinds.count(index + 1) for index, total in enumerate(FULL_SET)]
+
+
+class Tracker:
+    """Moves pieces about and knows no rules."""
+
+    def __init__(self, start: Setup) -> None:
+        self.board: list[int] = start.board.tolist()
+        self.side = start.turn
+
+    def own_kind(self, square: int) -> int:
+        """The kind of the mover's piece on a square, or 0."""
+        piece = self.board[square]
+        return piece % WHITE if piece // WHITE == self.side else 0
+
+    def play(self, step: Step) -> None:
+        if step.origin is not None:
+            self.board[step.origin] = 0
+        self.board[step.target] = step.kind + PROMOTED * step.promotes + WHITE * step.side
+        self.side ^= 1
+
+
+def steps(start: Setup, codes: Sequence[int]) -> Iterator[Step]:
+    """Spell out a legal game's moves."""
+    tracker = Tracker(start)
+    for code in codes:
+        target, origin = code & 127, code >> 7 & 127
+        if origin > DROP:
+            step = Step(tracker.side, origin - DROP, None, target, False)
+        else:
+            step = Step(tracker.side, tracker.own_kind(origin), origin, target, code >= PROMOTES)
+        tracker.play(step)
+        yield step
