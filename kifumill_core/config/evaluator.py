@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from kifumill_core.config.section import Section, doc
 
 Backend = Literal["onnxruntime", "tensorrt", "chainer"]
-Precision = Literal["auto", "fp32", "fp16", "int8"]
+Precision = Literal["auto", "fp32", "tf32", "fp16", "int8"]
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
@@ -24,6 +24,7 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     cpu_threads: Annotated[
         int, doc("Threads that ONNX Runtime evaluates with on the CPU.", ge=1, le=1024)
     ] = 1
+    cudnn: Annotated[bool, doc("Whether the Chainer back end uses cuDNN when it is there.")] = True
     engine_cache_mb: Annotated[
         int, doc("Disk for TensorRT engines. The least recently used go first.", ge=0, le=2**20)
     ] = 2048

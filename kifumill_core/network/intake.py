@@ -41,6 +41,13 @@ class ModelSpec(NamedTuple):
     """The only batch size that it takes, or None if it takes any."""
 
 
+class CheckedModel(NamedTuple):
+    proto: onnx.ModelProto
+    spec: ModelSpec
+    session: onnxruntime.InferenceSession
+    """In fp32 on the CPU."""
+
+
 def read_model(path: str | os.PathLike[str]) -> bytes:
     """A user's model file as one checked, self-contained model, with its side files inlined."""
     try:
@@ -57,9 +64,15 @@ def read_model(path: str | os.PathLike[str]) -> bytes:
 
 def check_model(model: bytes) -> ModelSpec:
     """Refuse a model that names other files, has another layout, or fails a trial run."""
+    return admit_model(model).spec
+
+
+def admit_model(model: bytes, threads: int = 1) -> CheckedModel:
+    """`check_model`, for a caller that goes on to run the model."""
     parsed, spec = parse_model(model)
-    _trial_run(parsed, spec)
-    return spec
+    session = new_session(parsed, threads=threads)
+    _trial_run(session, spec)
+    return CheckedModel(parsed, spec, session)
 
 
 def parse_model(data: bytes) -> tuple[onnx.ModelProto, ModelSpec]:
@@ -112,6 +125,7 @@ def new_session(
     # Left to guess, the runtime would read some ONNX files as its own format, which is unchecked.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         session = onnxruntime.InferenceSession(
             model.SerializeToString(),
@@ -203,7 +217,7 @@ def _check_weights(graph: onnx.GraphProto) -> None:
 
 
 def _freeze_weights(model: onnx.ModelProto) -> None:
-    """Old exporters list the weights as inputs, and the runtime then cannot optimise around them."""
+    """Old exporters list the weights as inputs, which keeps the runtime from optimising them."""
     inputs = [value for value in model.graph.input if value.name in INPUTS]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
@@ -243,14 +257,14 @@ def _wrong_layout(found: str) -> KifumillError:
     return KifumillError(f"the model has {found}; expected {LAYOUT}")
 
 
-def _trial_run(model: onnx.ModelProto, spec: ModelSpec) -> None:
+def _trial_run(session: onnxruntime.InferenceSession, spec: ModelSpec) -> None:
     """Run random planes about as sparse as real ones, so that no kernel need be compiled."""
     rows = spec.fixed_batch or _TRIAL_ROWS
     random = np.random.default_rng(0)
     board = random.random((rows, BOARD_PLANES, 9, 9), np.float32) < 0.05
     hands = np.tile(random.random((rows, spec.hand_planes, 1, 1)) < 0.1, (9, 9))
     planes = {"input1": board.astype(np.float32), "input2": hands.astype(np.float32)}
-    session, options = new_session(model), onnxruntime.RunOptions()
+    options = onnxruntime.RunOptions()
     options.log_severity_level = 4
     watchdog = threading.Timer(_TRIAL_SECONDS, setattr, (options, "terminate", True))
     watchdog.daemon = True

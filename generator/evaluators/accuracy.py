@@ -1,0 +1,72 @@
+"""The positions on which a model is tried, and how far two evaluators differ on them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from generator.evaluators.interface import Evaluator
+from kifumill_core.game import Game
+from kifumill_core.leaves import Leaves, new_leaves
+from kifumill_core.shogi.encoding import encode_positions
+from kifumill_core.shogi.playouts import sample_leaves
+from kifumill_core.shogi.replay import pack_game
+
+_MOST_GAMES = 64
+
+
+class Answers(NamedTuple):
+    """A copy of what an evaluator gave for a batch."""
+
+    offsets: NDArray[np.int32]
+    logits: NDArray[np.float32]
+    values: NDArray[np.float32]
+
+
+class Drift(NamedTuple):
+    """How far answers lie from a reference. NaN if either has a NaN."""
+
+    policy_kl: float
+    """The mean KL divergence over legal moves, from the reference, in nats."""
+    value_error: float
+    """The mean absolute difference of the values."""
+    largest: float
+    """The largest absolute difference of any logit or value."""
+
+    def __str__(self) -> str:
+        return f"policy KL {self.policy_kl:.2g}, value error {self.value_error:.2g}"
+
+
+def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
+    """Positions drawn from the latest games, or from random play if those have too few."""
+    games = [game for game in list(games)[-_MOST_GAMES:] if len(game)]
+    if sum(map(len, games)) < 2 * rows:
+        return sample_leaves(rows, seed)
+    positions = np.concatenate([pack_game(game).positions for game in games])
+    chosen = np.random.default_rng(seed).choice(len(positions), rows, replace=False)
+    leaves = new_leaves(rows)
+    encode_positions(positions[chosen], np.zeros(rows, np.bool_), leaves)
+    return leaves
+
+
+def answer(evaluator: Evaluator, leaves: Leaves) -> Answers:
+    """Evaluate every row."""
+    evaluator.evaluate(leaves, len(leaves.values))
+    return Answers(leaves.offsets, leaves.logits[: leaves.offsets[-1]].copy(), leaves.values.copy())
+
+
+def drift(reference: Answers, other: Answers) -> Drift:
+    with np.errstate(invalid="ignore", over="ignore"):
+        wanted, given = _log_policy(reference), _log_policy(other)
+        kl = (np.exp(wanted) * (wanted - given)).sum() / len(reference.values)
+        value_errors = np.abs(reference.values - other.values)
+        largest = np.concatenate([np.abs(reference.logits - other.logits), value_errors]).max()
+    return Drift(float(np.maximum(kl, 0)), float(value_errors.mean()), float(largest))
+
+
+def _log_policy(answers: Answers) -> NDArray[np.float64]:
+    moves = np.diff(answers.offsets)
+    logits = answers.logits.astype(np.float64)
+    totals = np.logaddexp.reduceat(logits, answers.offsets[:-1][moves > 0])
+    return logits - np.repeat(totals, moves[moves > 0])

@@ -1,0 +1,70 @@
+"""ONNX Runtime on a GPU, through CUDA or TensorRT."""
+
+import logging
+import os
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from generator.evaluators.bound import BoundEvaluator, move_capacity
+from generator.evaluators.builder import build_in_child
+from generator.evaluators.engines import EngineCache
+from generator.evaluators.providers import (
+    TENSORRT_LIBRARIES,
+    cuda_providers,
+    device_session,
+    tensorrt_providers,
+)
+from generator.evaluators.wrapper import wrap
+from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.jit.cache import cache_root
+from kifumill_core.network.cuda import load_library, prepare_gpu
+from kifumill_core.network.intake import CheckedModel
+
+log = logging.getLogger(__name__)
+
+
+def open_on_gpu(
+    model: CheckedModel, settings: EvaluatorSettings, precision: str, gpu: int, batch_size: int
+) -> BoundEvaluator:
+    tensorrt = settings.backend == "tensorrt"
+    rows = model.spec.fixed_batch or batch_size
+    # TensorRT chooses each layer's type itself.
+    network = to_fp16(model.proto) if precision == "fp16" and not tensorrt else model.proto
+    wrapped = wrap(network, model.spec.hand_planes, rows, move_capacity(rows))
+    if tensorrt:
+        session = _tensorrt_session(wrapped, gpu, precision, settings.engine_cache_mb)
+    else:
+        session = device_session(wrapped, cuda_providers(gpu, precision))
+    name = "TensorRT" if tensorrt else "CUDA"
+    return BoundEvaluator(session, gpu, f"ONNX Runtime, {name} on GPU {gpu}, {precision}")
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that computes in half precision, with inputs and outputs still in float32."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16  # it extends sys.path
+
+    return convert_float_to_float16(model, keep_io_types=True)
+
+
+def _tensorrt_session(
+    wrapped: onnx.ModelProto, gpu: int, precision: str, cache_mb: int
+) -> onnxruntime.InferenceSession:
+    tensorrt = load_library(TENSORRT_LIBRARIES[0])
+    toolchain = (
+        prepare_gpu(gpu),
+        tensorrt and tensorrt.getInferLibVersion(),
+        onnxruntime.__version__,
+        precision,
+        os.environ.get("NVIDIA_TF32_OVERRIDE"),
+    )
+    cache = EngineCache(cache_root() / "tensorrt", cache_mb << 20, repr(toolchain))
+    model = wrapped.SerializeToString()
+
+    def build(folder: Path) -> None:
+        log.info("building a TensorRT engine: the first of its shape can take minutes")
+        build_in_child(model, tensorrt_providers(gpu, precision, folder))
+
+    with cache.engine(model, build) as folder:
+        return device_session(wrapped, tensorrt_providers(gpu, precision, folder))

@@ -1,0 +1,90 @@
+"""ONNX Runtime's GPU providers: their options, their libraries, and proof that they are in use."""
+
+import importlib
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.network.cuda import CUDA_LIBRARIES, CUDNN_LIBRARY, load_library
+from kifumill_core.network.intake import new_session
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
+
+Providers = list[tuple[str, dict[str, str]]]
+"""Names and options, most wanted first."""
+
+_HEAVY_OPERATORS = {"Conv", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "LSTM", "MatMul"}
+
+
+def cuda_providers(gpu: int, precision: str) -> Providers:
+    options = {
+        "device_id": str(gpu),
+        "use_tf32": "1" if precision == "tf32" else "0",  # the default, 1, misses fp32 by 1e-3
+        "prefer_nhwc": "1" if precision == "fp16" else "0",  # the layout of the tensor cores
+        "cudnn_conv_algo_search": "HEURISTIC",  # the default times them all, for each new model
+        "arena_extend_strategy": "kSameAsRequested",  # shapes are fixed, and the GPU is shared
+    }
+    return [(CUDA, options)]
+
+
+def tensorrt_providers(gpu: int, precision: str, cache: Path) -> Providers:
+    """CUDA takes any node that TensorRT does not."""
+    options = {
+        "device_id": str(gpu),
+        "trt_fp16_enable": str(precision == "fp16"),
+        "trt_engine_cache_enable": "True",
+        "trt_engine_cache_path": str(cache),
+        "trt_timing_cache_enable": "True",
+        "trt_timing_cache_path": str(cache),
+    }
+    return [(TENSORRT, options), *cuda_providers(gpu, "fp32")]
+
+
+def require_libraries(tensorrt: bool) -> None:
+    """Load what the provider links to, or say what is missing."""
+    fix = "run `kifumill setup --gpu --tensorrt`" if tensorrt else "run `kifumill setup --gpu`"
+    provider = TENSORRT if tensorrt else CUDA
+    if provider not in onnxruntime.get_available_providers():
+        raise KifumillError(f"this build of ONNX Runtime has no {provider}: {fix}")
+    if tensorrt:
+        load_tensorrt_wheel()
+    needed = list(TENSORRT_LIBRARIES) if tensorrt else []
+    if onnxruntime.cuda_version.startswith("12."):
+        needed = [*CUDA_LIBRARIES, CUDNN_LIBRARY, *needed]
+    else:
+        onnxruntime.preload_dlls()  # the user's own build, for another CUDA
+    if missing := [name for name in needed if load_library(name) is None]:
+        raise KifumillError(f"{provider} cannot load {', '.join(missing)}: {fix}")
+
+
+def load_tensorrt_wheel() -> None:
+    """Importing NVIDIA's wheel loads its libraries. Without it, the system's are used."""
+    with suppress(ImportError):
+        importlib.import_module("tensorrt_libs")
+
+
+def device_session(model: onnx.ModelProto, providers: Providers) -> onnxruntime.InferenceSession:
+    """When a provider fails or lacks an operator, ONNX Runtime uses the CPU. That is an error."""
+    wanted = providers[0][0]
+    if wanted not in onnxruntime.get_available_providers():
+        raise KifumillError(f"this build of ONNX Runtime has no {wanted}: run `kifumill doctor`")
+    session = new_session(model, providers)
+    if session.get_providers()[0] != wanted:
+        raise KifumillError(f"ONNX Runtime could not start {wanted}: run `kifumill doctor`")
+    on_cpu = {
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name == CPU != wanted
+        for node in part.get_nodes()
+    }
+    if stranded := sorted(on_cpu & _HEAVY_OPERATORS):
+        raise KifumillError(
+            f"{wanted} leaves the model's {', '.join(stranded)} to the CPU: export it with opset 17"
+        )
+    return session

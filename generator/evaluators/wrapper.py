@@ -1,0 +1,67 @@
+"""Wraps a model so that packed bits go to the device and only the legal moves' logits come back.
+
+Every shape is fixed. The wrapper uses only Cast, Flatten, Gather and Reshape, which mean the same
+in every opset that a model may have, and which TensorRT takes: it has no bit operations.
+"""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from kifumill_core.leaves import BOARD_PLANES, FEATURE_BYTES, HAND_OFFSET, PLANE_BYTES
+
+FEATURES = "packed:features"
+"""uint8 (rows, FEATURE_BYTES)"""
+MOVES = "packed:moves"
+"""int32 (moves,): indices into the flattened policy"""
+LOGITS = "packed:logits"
+"""float32 (moves,)"""
+VALUES = "packed:values"
+"""float32 (rows,)"""
+
+
+def wrap(model: onnx.ModelProto, hand_planes: int, rows: int, moves: int) -> onnx.ModelProto:
+    before = [
+        # TensorRT casts uint8 to floats alone.
+        helper.make_node("Cast", [FEATURES], ["packed:floats"], to=TensorProto.FLOAT),
+        helper.make_node("Cast", ["packed:floats"], ["packed:bytes"], to=TensorProto.INT32),
+        helper.make_node("Gather", ["packed:bits_of_byte", "packed:bytes"], ["packed:octets"]),
+        helper.make_node("Flatten", ["packed:octets"], ["packed:bits"]),
+        helper.make_node("Gather", ["packed:bits", "packed:board_bits"], ["input1"], axis=1),
+        helper.make_node("Gather", ["packed:bits", "packed:hand_bits"], ["input2"], axis=1),
+    ]
+    after = [
+        helper.make_node("Reshape", ["output_policy", "packed:flat"], ["packed:policy"]),
+        helper.make_node("Gather", ["packed:policy", MOVES], [LOGITS]),
+        helper.make_node("Reshape", ["output_value", "packed:flat"], [VALUES]),
+    ]
+    graph = helper.make_graph(
+        [*before, *model.graph.node, *after],
+        "packed",
+        [
+            helper.make_tensor_value_info(FEATURES, TensorProto.UINT8, [rows, FEATURE_BYTES]),
+            helper.make_tensor_value_info(MOVES, TensorProto.INT32, [moves]),
+        ],
+        [
+            helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, [moves]),
+            helper.make_tensor_value_info(VALUES, TensorProto.FLOAT, [rows]),
+        ],
+        [*model.graph.initializer, *_tables(hand_planes)],
+        sparse_initializer=model.graph.sparse_initializer,
+    )
+    return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+
+
+def _tables(hand_planes: int) -> list[TensorProto]:
+    """The bits of each byte, and for each square of each plane its bit in the features."""
+    every_byte = np.arange(256, dtype=np.uint8)[:, None]
+    squares = np.arange(81, dtype=np.int32).reshape(9, 9)
+    board = np.arange(BOARD_PLANES, dtype=np.int32)[:, None, None] * 8 * PLANE_BYTES
+    hands = np.arange(hand_planes, dtype=np.int32)[:, None, None] + 8 * HAND_OFFSET
+    tables = {
+        "bits_of_byte": np.unpackbits(every_byte, axis=1, bitorder="little").astype(np.float32),
+        "board_bits": board + squares,
+        "hand_bits": np.tile(hands, (9, 9)),
+        "flat": np.array([-1], np.int64),
+    }
+    return [numpy_helper.from_array(table, f"packed:{name}") for name, table in tables.items()]
