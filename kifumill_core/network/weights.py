@@ -20,6 +20,8 @@ Weights = dict[str, NDArray[np.float32]]
 SQUARES = 81
 POLICY_PLANES = 27
 NORM_EPSILON = 1e-5
+NORM_DECAY = 0.9
+"""What a step keeps of the running mean and variance."""
 NORM_PARTS = ("gamma", "beta", "mean", "variance")
 STATISTICS = ("mean", "variance")
 """The parts that are averaged from the data, not learned by gradient."""

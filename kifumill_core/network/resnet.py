@@ -1,0 +1,80 @@
+"""The policy and value network's forward pass in Chainer, from packed features."""
+
+from typing import Any
+
+from kifumill_core.leaves import BOARD_PLANES, HAND_OFFSET, HAND_PLANES, PLANE_BYTES
+from kifumill_core.network.backend import Backend
+from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.weights import NORM_PARTS, SQUARES, STATISTICS, Weights, count_blocks
+
+
+class ResNet:
+    """Weights on a device. With batch norms it trains; with folded weights it only infers.
+
+    Use it, like every array that it returns, within `backend.active()`.
+    """
+
+    def __init__(self, weights: Weights, backend: Backend) -> None:
+        self.backend, self._layers = backend, backend.layers
+        self._chainer = import_chainer()
+        self._blocks = count_blocks(weights)
+        self._folded = "stem/gamma" not in weights
+        self._tensors = {name: self._place(name, array) for name, array in weights.items()}
+
+    def _place(self, name: str, host_array: Any) -> Any:
+        array = self.backend.xp.array(host_array, dtype=self.backend.dtype, order="C")
+        if self._folded:
+            return self._layers.prepare_kernel(array) if array.ndim == 4 else array
+        return array if name.endswith(STATISTICS) else self._chainer.Parameter(array)
+
+    def parameters(self) -> dict[str, Any]:
+        """The tensors that gradients change."""
+        return {name: t for name, t in self._tensors.items() if not name.endswith(STATISTICS)}
+
+    def weights(self) -> Weights:
+        """A copy of a training network's weights."""
+        as_array = self._chainer.as_array
+        return {name: self.backend.to_host(as_array(t)) for name, t in self._tensors.items()}
+
+    def __call__(self, features: Any) -> tuple[Any, Any]:
+        """Policy logits (batch, 2187) and value logits (batch,) for features (batch, 704)."""
+        layers, tensors, functions = self._layers, self._tensors, self._chainer.functions
+        board, hands = self._unpack(self.backend.xp.asarray(features))
+        hand_bias = functions.matmul(hands, tensors["hand/W"])
+        stem = layers.add_to_squares(self._convolve("stem", board), hand_bias)
+        trunk = self._activate("stem", stem)
+        for block in range(self._blocks):
+            first, second = f"block{block}a", f"block{block}b"
+            branch = self._activate(first, self._convolve(first, trunk))
+            trunk = self._activate(second, self._convolve(second, branch), skip=trunk)
+        policy = layers.flatten(layers.pointwise(trunk, tensors["policy/W"])) + tensors["policy/b"]
+        value = layers.flatten(self._activate("value", layers.pointwise(trunk, tensors["value/W"])))
+        hidden = functions.relu(self._dense("hidden", value))
+        return policy, self._dense("outcome", hidden).reshape(-1)
+
+    def _unpack(self, features: Any) -> tuple[Any, Any]:
+        """The board's planes, and one number (batch, 57) for each constant plane."""
+        xp, rows, dtype = self.backend.xp, len(features), self.backend.dtype
+        shifts = xp.arange(8, dtype=xp.uint8)
+        planes = features[:, :HAND_OFFSET].reshape(rows, BOARD_PLANES, PLANE_BYTES)
+        by_byte = xp.ascontiguousarray(planes.transpose(2, 0, 1))
+        squares = (by_byte[:, None] >> shifts[:, None, None]) & 1
+        hands = (features[:, HAND_OFFSET:, None] >> shifts) & 1
+        return (
+            self._layers.arrange(squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES], dtype),
+            hands.reshape(rows, -1)[:, :HAND_PLANES].astype(dtype),
+        )
+
+    def _convolve(self, layer: str, board: Any) -> Any:
+        convolve = self._layers.convolve_folded if self._folded else self._layers.convolve
+        return convolve(board, self._tensors[f"{layer}/W"])
+
+    def _activate(self, layer: str, board: Any, skip: Any = None) -> Any:
+        if self._folded:
+            return self._layers.relu_folded(board, self._tensors[f"{layer}/b"], skip)
+        norm = [self._tensors[f"{layer}/{part}"] for part in NORM_PARTS]
+        return self._layers.norm_relu(board, norm, skip)
+
+    def _dense(self, layer: str, rows: Any) -> Any:
+        product = self._chainer.functions.matmul(rows, self._tensors[f"{layer}/W"])
+        return product + self._tensors[f"{layer}/b"]

@@ -1,0 +1,132 @@
+"""Training samples: a game's positions packed once with their targets, and encoded when drawn."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.game import Game
+from kifumill_core.leaves import POLICY_LABELS, new_leaves
+from kifumill_core.shogi.encoding import MIRRORED_LABELS, encode_positions
+from kifumill_core.shogi.replay import pack_game
+
+
+class Samples(NamedTuple):
+    """Columns with one row a position. Chances are for the side to move, and NaN when absent."""
+
+    positions: NDArray[np.uint8]  # (rows, PACKED_BYTES)
+    results: NDArray[np.float32]  # 1, 0.5 or 0
+    search_values: NDArray[np.float32]
+    policy_counts: NDArray[np.uint16]  # at least 1
+    policy_starts: NDArray[np.int64]  # a row's first entry in `policy`, which wraps around
+    policy: NDArray[np.uint16]  # (entries, 2): label and weight
+
+    @property
+    def rows(self) -> int:
+        return len(self.results)
+
+
+class Encoded(NamedTuple):
+    """Samples as a network reads them, still sparse. An index is row * 2187 + label."""
+
+    features: NDArray[np.uint8]  # (rows, FEATURE_BYTES)
+    legal_indices: NDArray[np.int64]
+    policy_indices: NDArray[np.int64]
+    policy_weights: NDArray[np.float32]
+    results: NDArray[np.float32]
+    search_values: NDArray[np.float32]
+
+    def legal(self, xp: Any = np) -> Any:
+        """Booleans of (rows, 2187), built by NumPy or CuPy."""
+        legal = xp.zeros(len(self.features) * POLICY_LABELS, np.bool_)
+        legal[xp.asarray(self.legal_indices)] = True
+        return legal.reshape(-1, POLICY_LABELS)
+
+    def policy(self, xp: Any = np) -> Any:
+        """Probabilities of (rows, 2187), built by NumPy or CuPy."""
+        policy = xp.zeros(len(self.features) * POLICY_LABELS, np.float32)
+        policy[xp.asarray(self.policy_indices)] = xp.asarray(self.policy_weights)
+        return policy.reshape(-1, POLICY_LABELS)
+
+
+def _label_indices(labels: NDArray[np.uint16], counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Where ragged rows of labels fall in a flattened array of (rows, 2187)."""
+    row_starts = np.repeat(np.arange(len(counts)) * POLICY_LABELS, counts)
+    return row_starts + labels[: len(row_starts)]
+
+
+def game_fraction(game: Game, purpose: str) -> float:
+    """A number in [0, 1) that depends on the game's id alone: splits by it never change."""
+    digest = hashlib.blake2b(f"{purpose} {game.id}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) / 2**32
+
+
+def game_samples(games: Sequence[Game]) -> Samples:
+    """The plies that are for training. One with no policy target teaches the move played."""
+    packed = [pack_game(game) for game in games]
+    positions, played, labels, turns = (np.concatenate(part) for part in zip(*packed, strict=True))
+    plies = [len(game) for game in games]
+    black_results = np.repeat(np.array([_black_result(game) for game in games], np.float32), plies)
+    offsets = [game.policy_offsets for game in games]
+    counts = np.concatenate([ends[1:] - ends[:-1] for ends in offsets])
+    weights = np.concatenate([game.policy_weights for game in games])
+    samples = Samples(
+        positions,
+        np.where(turns == 0, black_results, 1 - black_results),
+        np.concatenate([game.search_values for game in games]),
+        np.maximum(counts, 1).astype(np.uint16),
+        np.where(counts > 0, _starts(counts), len(labels) + np.arange(len(played))),
+        np.column_stack([np.append(labels, played), np.append(weights, np.ones_like(played))]),
+    )
+    return take(samples, np.flatnonzero(np.concatenate([game.full_search for game in games])))
+
+
+def take(samples: Samples, rows: NDArray[np.integer]) -> Samples:
+    """A copy of some rows, with their policy entries back to back."""
+    counts = samples.policy_counts[rows]
+    starts = _starts(counts)
+    entries = np.repeat(samples.policy_starts[rows] - starts, counts)
+    entries += np.arange(len(entries))
+    return Samples(
+        samples.positions.take(rows, axis=0),
+        samples.results[rows],
+        samples.search_values[rows],
+        counts,
+        starts,
+        samples.policy.take(entries % len(samples.policy), axis=0),
+    )
+
+
+def concatenate(parts: Sequence[Samples]) -> Samples:
+    """Join results of `take`."""
+    joined = Samples(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    return joined._replace(policy_starts=_starts(joined.policy_counts))
+
+
+def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
+    """Features, legal moves and targets for a result of `take`, mirrored where asked."""
+    leaves = new_leaves(samples.rows)
+    encode_positions(samples.positions, mirrored, leaves)
+    counts = samples.policy_counts
+    labels, weights = samples.policy[:, 0], samples.policy[:, 1].astype(np.float32)
+    labels = np.where(np.repeat(mirrored, counts), MIRRORED_LABELS[labels], labels)
+    return Encoded(
+        leaves.features,
+        _label_indices(leaves.labels, np.diff(leaves.offsets)),
+        _label_indices(labels, counts),
+        weights / np.repeat(np.add.reduceat(weights, samples.policy_starts), counts),
+        samples.results,
+        samples.search_values,
+    )
+
+
+def _starts(counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    return np.cumsum(counts, dtype=np.int64) - counts
+
+
+def _black_result(game: Game) -> float:
+    if not game.has_result:
+        return np.nan
+    return {"black": 1.0, None: 0.5, "white": 0.0}[game.winner]
