@@ -25,7 +25,7 @@ def kernel(function: Function) -> Function:
 
 
 def routine(function: Function) -> Function:
-    """A compiled function that only compiled code may call."""
+    """A compiled function that only compiled code may call. Its integer arguments are int64."""
     return cast(Function, _private(function, forceinline=False))
 
 
@@ -36,9 +36,12 @@ def inline(function: Function) -> Function:
 
 def _private(function: Callable[..., Any], forceinline: bool) -> Any:
     dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=forceinline)(function)
-    # Numba would compile one copy for each constant that a caller passes.
     template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda args, kws: template(
-        [numba.types.unliteral(arg) for arg in args], kws
-    )
+    dispatcher.get_call_template = lambda args, kws: template([_widest(arg) for arg in args], kws)
     return dispatcher
+
+
+def _widest(kind: Any) -> Any:
+    """Numba would compile one copy for each constant and each integer width that callers pass."""
+    integer = isinstance(kind, numba.types.Integer)
+    return numba.types.int64 if integer else numba.types.unliteral(kind)

@@ -1,0 +1,205 @@
+"""A game in progress, for Python callers. Everything that it passes to a kernel is checked."""
+
+from collections import Counter
+from copy import deepcopy
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.game import Colour, Ending
+from kifumill_core.jit import kernel
+from kifumill_core.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    MAX_MOVES,
+    new_leaves,
+)
+from kifumill_core.shogi.board import BOARD, board_key, oriented, play
+from kifumill_core.shogi.encoding import PACKED_BYTES, encode_positions, unpack_planes
+from kifumill_core.shogi.endings import (
+    COLOURS,
+    MATED,
+    OUT_OF_MOVES,
+    PLAYING,
+    TRAIL,
+    Trail,
+    explain,
+    repetition,
+)
+from kifumill_core.shogi.mate import find_mate
+from kifumill_core.shogi.moves import list_moves, new_move_list
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
+from kifumill_core.shogi.packing import Boards, read_board, unpack_setup
+from kifumill_core.shogi.sfen import Setup, format_sfen
+from kifumill_core.shogi.survey import may_declare, new_survey, survey
+
+_MAX_MATE_PLIES = 5
+
+
+class Outcome(NamedTuple):
+    winner: Colour | None
+    ending: Ending
+
+
+@kernel
+def _advance(boards: Boards, code: int, codes: Any) -> tuple[int, int, bool, bool]:
+    """Play `code` unless it is 0. List the legal moves; give their number, key, check and claim."""
+    board, position = boards[0], new_survey()
+    if code:
+        play(board, oriented(code, board.turn), board)
+    survey(board, position)
+    n = list_moves(position, codes)
+    for index in range(n):
+        codes[index] = oriented(codes[index], board.turn)
+    return n, board_key(board), bool(position.checkers), may_declare(position)
+
+
+@kernel
+def _repetition(trail: Trail) -> int:
+    return repetition(trail, len(trail) - 1)
+
+
+@kernel
+def _mate(boards: Boards, plies: int) -> int:
+    position = new_survey()
+    survey(boards[0], position)
+    move = find_mate(position, plies)
+    return oriented(move, boards[0].turn) if move else move
+
+
+@kernel
+def _perft(boards: Boards, moves: Any, left: Any) -> int:
+    """`boards[0]` is the root. All three arrays have one entry for each ply of depth."""
+    position, last_moves = new_survey(), new_move_list()
+    total, ply, last = 0, 0, len(boards) - 1
+    while True:
+        survey(boards[ply], position)
+        if ply == last:
+            total += list_moves(position, last_moves)
+        else:
+            left[ply] = list_moves(position, moves[ply])
+        while left[ply] == 0:
+            if ply == 0:
+                return total
+            ply -= 1
+        left[ply] -= 1
+        play(boards[ply], moves[ply, left[ply]], boards[ply + 1])
+        ply += 1
+
+
+class Position:
+    """A shogi position and the moves that led to it.
+
+    With `max_plies`, the game is drawn once that many moves have been pushed. A bad SFEN or move
+    raises a ValueError that names what is wrong.
+    """
+
+    def __init__(self, sfen: str = START_SFEN, max_plies: int | None = None) -> None:
+        if not isinstance(sfen, str):
+            raise KifumillError(f"an SFEN is text, not {type(sfen).__name__}")
+        if max_plies is not None and max_plies < 1:
+            raise KifumillError(f"max_plies is {max_plies}: give 1 or more, or None for no limit")
+        self._boards, self._first_move_number = read_board(sfen)
+        self._max_plies = max_plies
+        self._trail: list[tuple[int, bool]] = []
+        self._occurrences: Counter[int] = Counter()
+        self.move_codes: list[int] = []
+        self._advance(0)
+        self.start_sfen = self.sfen()
+
+    def _advance(self, code: int) -> None:
+        codes = np.empty(MAX_MOVES, np.uint16)
+        n, key, in_check, self._can_declare = _advance(self._boards, code, codes)
+        self._legal: list[int] = codes[:n].tolist()
+        self._trail.append((key, in_check))
+        self._occurrences[key] += 1
+        self._verdict = MATED if n == 0 else PLAYING
+        if self._occurrences[key] == 4:
+            self._verdict = _repetition(np.array(self._trail, TRAIL))
+        if self._verdict == PLAYING and len(self.move_codes) == self._max_plies:
+            self._verdict = OUT_OF_MOVES
+
+    def __repr__(self) -> str:
+        return f"Position({self.sfen()!r})"
+
+    def copy(self) -> Self:
+        return deepcopy(self)
+
+    __copy__ = copy
+
+    @property
+    def turn(self) -> Colour:
+        return COLOURS[self._boards.tobytes()[-1]]
+
+    def setup(self) -> Setup:
+        return unpack_setup(self._boards.tobytes(), self._first_move_number + len(self.move_codes))
+
+    def sfen(self) -> str:
+        return format_sfen(self.setup())
+
+    def in_check(self) -> bool:
+        return self._trail[-1][1]
+
+    def can_declare(self) -> bool:
+        """Whether the side to move may claim a win by the 27-point rule."""
+        return self._can_declare
+
+    def legal_codes(self) -> list[int]:
+        return list(self._legal)
+
+    def legal_moves(self) -> list[str]:
+        """In USI notation, declined promotions included."""
+        return [move_to_usi(code) for code in self._legal]
+
+    def push(self, move: str) -> None:
+        self.push_code(move_from_usi(move))
+
+    def push_code(self, code: int) -> None:
+        code = int(code)
+        if outcome := self.outcome():
+            raise KifumillError(
+                f"{move_to_usi(code)} comes after the game ended by {outcome.ending}"
+            )
+        if code not in self._legal:
+            raise KifumillError(f"{move_to_usi(code)} is illegal in {self.sfen()}")
+        self.move_codes.append(code)
+        self._advance(code)
+
+    def outcome(self) -> Outcome | None:
+        """How the rules have ended the game, if they have. Declaring is a choice, so is not here."""
+        if self._verdict == PLAYING:
+            return None
+        ending, winner = explain(self._verdict, COLOURS.index(self.turn))
+        return Outcome(winner, ending)
+
+    def perft(self, depth: int) -> int:
+        """The number of move sequences of that length, with no regard to repetition."""
+        if depth < 0:
+            raise KifumillError(f"the depth is {depth}: give 0 or more")
+        if depth == 0:
+            return 1
+        boards = np.zeros(depth, BOARD)
+        boards[0] = self._boards[0]
+        return _perft(boards, np.zeros((depth, MAX_MOVES), np.uint16), np.zeros(depth, np.int64))
+
+    def find_mate(self, plies: int = 3) -> str | None:
+        """The first move of a shortest mate by checks within `plies`, which is at most 5."""
+        if not 1 <= plies <= _MAX_MATE_PLIES:
+            raise KifumillError(f"mate search covers 1 to {_MAX_MATE_PLIES} plies, not {plies}")
+        code = _mate(self._boards, int(plies))
+        return move_to_usi(code) if code else None
+
+    def features(
+        self, entering_king: bool = False
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """dlshogi's inputs: (62, 9, 9) and (57, 9, 9), or (119, 9, 9) with `entering_king`."""
+        leaves = new_leaves(1)
+        packed = self._boards.view(np.uint8).reshape(1, PACKED_BYTES)
+        encode_positions(packed, np.zeros(1, np.bool_), leaves)
+        hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
+        input1, input2 = (np.empty((1, n, 9, 9), np.float32) for n in (BOARD_PLANES, hand_planes))
+        unpack_planes(leaves.features, input1, input2)
+        return input1[0], input2[0]
