@@ -42,10 +42,10 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     if precision not in (("fp32", "int8") if gpu < 0 else ("fp32", "tf32", "fp16")):
         device = "the CPU" if gpu < 0 else "a GPU"
         raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
-    if settings.backend == "tensorrt" and precision != "tf32":
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the provider has no option for true fp32
     if gpu >= 0:
         prepare_gpu(gpu)
+        if precision == "fp32" and settings.backend != "onnxruntime":
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or TensorRT and cuDNN would use TF32
     if settings.backend == "chainer":
         _chainer_backend(gpu, precision, settings.cudnn)
     elif gpu >= 0:

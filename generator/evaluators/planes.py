@@ -1,4 +1,4 @@
-"""How a batch of leaves is cut into runs of a network, and the evaluator that takes whole planes."""
+"""How a batch is cut into runs of a network, and the evaluator that feeds one whole planes."""
 
 from collections.abc import Callable, Iterator
 
@@ -38,7 +38,7 @@ def index_moves(leaves: Leaves, first: int, end: int, indices: NDArray[np.int32]
 class PlaneEvaluator:
     """Unpacks the planes and picks out the legal logits on the host, around any `Forward`."""
 
-    def __init__(self, forward: Forward, spec: ModelSpec, batch_size: int, description: str):
+    def __init__(self, forward: Forward, spec: ModelSpec, batch_size: int, description: str) -> None:
         self.description = description
         self._forward, self._padded = forward, spec.fixed_batch is not None
         size = spec.fixed_batch or batch_size
