@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 
-from generator.evaluators.planes import index_moves, spans
+from generator.evaluators.host import index_moves, spans
 from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUES
 from kifumill_core.leaves import FEATURE_BYTES, MAX_MOVES, Leaves
 from kifumill_core.network.cuda import use_gpu

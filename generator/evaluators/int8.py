@@ -7,6 +7,7 @@ repeat for every model of a run.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +15,12 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from generator.evaluators.planes import PlaneEvaluator, Planes
+from generator.evaluators.host import Tensors
 from kifumill_core.errors import KifumillError
-from kifumill_core.leaves import Leaves
-from kifumill_core.network.intake import INPUTS, OUTPUTS, ModelSpec, new_session
+from kifumill_core.network.intake import new_session
 
 WEIGHT_LIMIT = 64
 """AVX2 adds two u8 x s8 products in 16 bits and saturates: 2 x 255 x 64 is the most that fits."""
-
-_CALIBRATION_BATCH = 16
 
 Ranges = dict[str, tuple[float, float]]
 
@@ -36,14 +34,13 @@ class _Step(NamedTuple):
     """The node's output, or that of the ReLU that it absorbs."""
 
 
-def quantise(model: onnx.ModelProto, spec: ModelSpec, calibration: Leaves) -> onnx.ModelProto:
-    """The same model with an integer trunk, scaled to what these positions make of each tensor."""
+def quantise(model: onnx.ModelProto, calibration: Iterable[Tensors]) -> onnx.ModelProto:
+    """The same model with an integer trunk, scaled to what these inputs make of each tensor."""
     steps = _plan(model.graph)
     if not steps:
         raise KifumillError("it has no plain trunk of convolutions")
     tensors = {name for step in steps.values() for name in (*step.operands, step.result)}
-    ranges = _measure(model, spec, sorted(tensors), calibration)
-    return _Rewrite(model, ranges).apply(steps)
+    return _Rewrite(model, _measure(model, sorted(tensors), calibration)).apply(steps)
 
 
 def _plan(graph: onnx.GraphProto) -> dict[str, _Step]:
@@ -81,28 +78,21 @@ def _trunk(graph: onnx.GraphProto, weights: dict[str, onnx.TensorProto]) -> set[
     return trunk
 
 
-def _measure(model: onnx.ModelProto, spec: ModelSpec, names: list[str], leaves: Leaves) -> Ranges:
+def _measure(model: onnx.ModelProto, names: list[str], calibration: Iterable[Tensors]) -> Ranges:
     """The least and the greatest value of each tensor, 0 included."""
-    ranges = dict.fromkeys(names, (0.0, 0.0)) | dict.fromkeys(INPUTS, (0.0, 1.0))
-    inner = [name for name in names if name not in INPUTS]
     probe = onnx.ModelProto()
     probe.CopyFrom(model)
-    declared = {value.name for value in probe.graph.output}
-    probe.graph.output.extend(onnx.ValueInfoProto(name=n) for n in inner if n not in declared)
+    del probe.graph.output[:]
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     session = new_session(probe)
-
-    def forward(board: Planes, hands: Planes) -> tuple[Planes, Planes]:
-        feeds = {"input1": board, "input2": hands}
-        policy, values, *tensors = session.run([*OUTPUTS, *inner], feeds)
-        for name, tensor in zip(inner, tensors, strict=True):
-            low, high = ranges[name]
-            ranges[name] = min(low, float(tensor.min())), max(high, float(tensor.max()))
-        return policy, values
-
-    PlaneEvaluator(forward, spec, _CALIBRATION_BATCH, "").evaluate(leaves, len(leaves.values))
-    if not np.isfinite(list(ranges.values())).all():
+    lows, highs = np.zeros(len(names)), np.zeros(len(names))
+    for inputs in calibration:
+        tensors = session.run(names, inputs)
+        lows = np.minimum(lows, [tensor.min() for tensor in tensors])
+        highs = np.maximum(highs, [tensor.max() for tensor in tensors])
+    if not np.isfinite(highs - lows).all():
         raise KifumillError("its trunk overflows")
-    return ranges
+    return {name: (float(lows[i]), float(highs[i])) for i, name in enumerate(names)}
 
 
 class _Rewrite:

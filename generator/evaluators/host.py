@@ -1,0 +1,79 @@
+"""The host's share of an evaluation: cutting a batch into runs, and feeding a model on the CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.jit import kernel
+from kifumill_core.leaves import BOARD_PLANES, FEATURE_BYTES, MAX_MOVES, POLICY_LABELS, Leaves
+from kifumill_core.network.intake import ModelSpec
+from kifumill_core.shogi.encoding import unpack_planes
+
+Tensors = dict[str, NDArray[np.float32]]
+Feeder = Callable[[NDArray[np.uint8]], Tensors]
+"""From features to a model's inputs, which last until the next call."""
+Forward = Callable[[Tensors], Sequence[NDArray[np.float32]]]
+"""From those inputs to logits (rows, 2187) and values (rows, 1)."""
+
+
+def spans(leaves: Leaves, rows: int, max_rows: int, max_moves: int) -> Iterator[tuple[int, int]]:
+    """Cut the rows into the fewest runs (first, end) that have room for their rows and moves."""
+    first, offsets = 0, leaves.offsets
+    while first < rows:
+        end = min(first + max_rows, rows)
+        if offsets[end] - offsets[first] > max_moves:
+            end = int(np.searchsorted(offsets[:end], offsets[first] + max_moves, "right")) - 1
+        yield first, end
+        first = end
+
+
+@kernel
+def index_moves(leaves: Leaves, first: int, end: int, indices: NDArray[np.int32]) -> None:
+    """Where each legal move of a run lies in that run's flattened policy."""
+    start = leaves.offsets[first]
+    for row in range(first, end):
+        for move in range(leaves.offsets[row], leaves.offsets[row + 1]):
+            indices[move - start] = (row - first) * POLICY_LABELS + leaves.labels[move]
+
+
+def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
+    board = np.zeros((rows, BOARD_PLANES, 9, 9), np.float32)
+    hands = np.zeros((rows, spec.hand_planes, 9, 9), np.float32)
+
+    def feed(features: NDArray[np.uint8]) -> Tensors:
+        planes = {"input1": board[: len(features)], "input2": hands[: len(features)]}
+        unpack_planes(features, *planes.values())
+        return planes
+
+    return feed
+
+
+class HostEvaluator:
+    """Makes the inputs and picks out the legal logits itself, around a model's `Forward`."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        new_feeder: Callable[[ModelSpec, int], Feeder],
+        spec: ModelSpec,
+        batch_size: int,
+        description: str,
+    ) -> None:
+        self.description = description
+        self._rows = spec.fixed_batch or batch_size
+        self._forward, self._feed = forward, new_feeder(spec, self._rows)
+        self._padded = np.zeros((spec.fixed_batch or 0, FEATURE_BYTES), np.uint8)
+        self._indices = np.zeros(self._rows * MAX_MOVES, np.int32)
+
+    def evaluate(self, leaves: Leaves, rows: int) -> None:
+        for first, end in spans(leaves, rows, self._rows, len(self._indices)):
+            features = leaves.features[first:end]
+            if len(features) < len(self._padded):
+                self._padded[: len(features)] = features
+                features = self._padded
+            policy, values = self._forward(self._feed(features))
+            index_moves(leaves, first, end, self._indices)
+            logits = leaves.logits[leaves.offsets[first] : leaves.offsets[end]]
+            policy.take(self._indices[: len(logits)], out=logits, mode="clip")  # clip: unbuffered
+            leaves.values[first:end] = values[: end - first, 0]
