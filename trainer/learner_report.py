@@ -9,7 +9,7 @@ import msgspec
 from kifumill_core.files import write_atomic
 from kifumill_core.run_folder import RunFolder
 
-State = Literal["loading", "waiting", "training", "match", "paused", "stopped"]
+State = Literal["loading", "waiting", "training", "publishing", "paused", "stopped"]
 
 
 class Losses(msgspec.Struct, frozen=True):
@@ -49,8 +49,12 @@ class LearnerReport(msgspec.Struct, kw_only=True):
 
 def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
     report.updated = time.time()
-    with suppress(OSError):  # a full disk must not end the learner for the sake of a report
-        write_atomic(run.status / "learner.json", msgspec.json.encode(report), durable=False)
+    path, text = run.status / "learner.json", msgspec.json.encode(report)
+    try:
+        write_atomic(path, text, durable=False)
+    except OSError:  # on a full disk, the block that the last report has can still be rewritten
+        with suppress(OSError), path.open("r+b") as file:
+            file.write(text.ljust(path.stat().st_size))
 
 
 def read_learner_report(run: RunFolder) -> LearnerReport | None:

@@ -1,5 +1,49 @@
-"""Commands."""
+"""`kifumill train`."""
+
+from typing import Annotated
 
 import typer
 
+from kifumill.cli.options import ConfigFile, Overrides, RunDir
+
 commands = typer.Typer()
+
+
+@commands.command()
+def train(
+    folder: RunDir,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Further minibatches to learn.")],
+    config_file: ConfigFile = None,
+    gpu: Annotated[
+        int | None,
+        typer.Option(metavar="ID", min=-1, help="A visible GPU's index. Default: learner.gpu."),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Learn from the games that a run holds, with no workers, and publish the model."""
+    from kifumill.challenge import match_challenge
+    from kifumill.install import require_chainer
+    from kifumill_core.config.loading import load_config
+    from kifumill_core.logs import start_logging
+    from kifumill_core.models import latest_generation
+    from kifumill_core.run_folder import RunFolder
+    from kifumill_core.signals import exit_on_signals, stop_on_signals
+    from trainer.learner_report import read_learner_report
+
+    start_logging()
+    config, run = load_config(config_file, overrides), RunFolder.open(folder)
+    require_chainer()
+    exit_on_signals()
+    from trainer.learner import run_learner
+
+    stop, device = stop_on_signals(), config.learner.device(-1) if gpu is None else gpu
+    run_learner(run, config, device, stop, steps, match_challenge(config, device, stop))
+    report, generation = read_learner_report(run), latest_generation(run)
+    if report is None or generation is None:
+        return
+    print(f"step {report.step:,}, {report.samples:,} samples")
+    if report.training:
+        print(f"training loss: {report.training} (at first: {report.first_training})")
+    if report.held_out:
+        print(f"held-out loss: {report.held_out} (untrained: {report.first_held_out})")
+    print(f"newest model:  {run.model(generation)}")

@@ -37,7 +37,7 @@ def learning_rate(settings: LearnerSettings, step: int) -> float:
 
 
 def _losses(network: ResNet, batch: Encoded, search_share: float) -> tuple[Any, Any, int]:
-    """Summed cross-entropies of the policy, over legal moves, and of the values that have targets."""
+    """The summed policy loss over legal moves, the summed value loss, and the count of values."""
     functions, xp = import_chainer().functions, network.backend.xp
     targets = value_targets(batch.results, batch.search_values, search_share)
     known = ~np.isnan(targets)

@@ -1,0 +1,148 @@
+"""`bench learner` and `bench replay`: training speed, and the cost of drawing a minibatch."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.game import NO_MODEL, Game
+from kifumill_core.network.backend import Backend
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.training import Training
+from kifumill_core.samples import Samples, game_samples
+from kifumill_core.shogi.position import Position
+from trainer.prefetch import Prefetcher
+from trainer.replay import Window
+
+ROUNDS = 5
+_GAMES, _PLIES, _TARGET_MOVES = 40, 150, 32
+_REPLAY_NETWORK = NetworkSettings(blocks=4, channels=64)
+
+
+def random_samples(seed: int = 0) -> Samples:
+    """Positions from random games, with policy targets about as long as Gumbel's."""
+    rng = random.Random(seed)
+    return game_samples([_random_game(rng) for _ in range(_GAMES)])
+
+
+def filled_window(samples: Samples, size: int) -> Window:
+    """Repeats take rows of their own, so the window spans as much memory as a real one."""
+    window = Window(size)
+    while len(window) < size:
+        window.add(samples)
+    return window
+
+
+def call_rate(action: Callable[[], object], seconds: float) -> float:
+    """Calls a second, over at least one call."""
+    calls, started = 0, time.perf_counter()
+    while calls == 0 or time.perf_counter() - started < seconds:
+        action()
+        calls += 1
+    return calls / (time.perf_counter() - started)
+
+
+def interleaved_rates(actions: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Each action's rate in each round. They take turns, so that drift hits all alike."""
+    for action in actions:
+        action()  # the first call compiles, tunes and allocates
+    rounds = [[call_rate(action, seconds / ROUNDS) for action in actions] for _ in range(ROUNDS)]
+    return [list(rates) for rates in zip(*rounds, strict=True)]
+
+
+def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
+def training_step(
+    network: NetworkSettings, settings: LearnerSettings, backend: Backend
+) -> Callable[[], None]:
+    """One whole step as the learner takes it: draw, forward, backward, clip and update."""
+    samples, rng = random_samples(), np.random.default_rng(0)
+    window = filled_window(samples, samples.rows)
+    training = Training(random_weights(network, network.seed), settings, backend)
+    minibatches = Prefetcher(
+        lambda: window.draw(settings.batch_size, rng, settings.mirror), ahead=backend.gpu >= 0
+    )
+
+    def step() -> None:
+        with minibatches.next() as batch:
+            training.step(batch, settings.learning_rate / 10)
+
+    return step
+
+
+def training_speed(
+    network: NetworkSettings,
+    batch_size: int,
+    gpu: int,
+    *,
+    cudnn: bool = True,
+    precision: Literal["fp32", "tf32"] = "tf32",
+    seconds: float = 2.0,
+    threads: int = 1,
+) -> float:
+    """Samples a second: the median of five rounds."""
+    backend = Backend.open(gpu, cudnn, precision)
+    step = training_step(network, LearnerSettings(batch_size=batch_size), backend)
+    with threadpool_limits(threads):
+        return batch_size * statistics.median(interleaved_rates([step], seconds)[0])
+
+
+def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dict[str, float]:
+    """The time to draw a minibatch from two windows, and to train a 4x64 network on one."""
+    samples, rng = random_samples(), np.random.default_rng(0)
+
+    def drawing(size: int) -> Callable[[], object]:
+        window = filled_window(samples, size)
+
+        def draw() -> object:
+            batch = window.draw(batch_size, rng, mirror=True)
+            return batch.policy(), batch.legal()
+
+        return draw
+
+    step = training_step(_REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), Backend.open(-1))
+    with threadpool_limits(1):
+        few, many, steps = interleaved_rates([drawing(small), drawing(large), step], seconds / 3)
+    return {
+        "batch_size": batch_size,
+        "small_window": small,
+        "large_window": large,
+        "small_ms": 1000 / statistics.median(few),
+        "large_ms": 1000 / statistics.median(many),
+        "step_ms": 1000 / statistics.median(steps),
+        "large_over_small": median_ratio(few, many),
+        "share_of_step": median_ratio(steps, many),
+    }
+
+
+def _random_game(rng: random.Random) -> Game:
+    position = Position()
+    offsets, targets = [0], []
+    while position.outcome() is None and len(offsets) <= _PLIES:
+        legal = position.legal_codes()
+        moves = rng.sample(legal, min(len(legal), _TARGET_MOVES))
+        targets += moves
+        offsets.append(len(targets))
+        position.push_code(moves[0])
+    plies = len(offsets) - 1
+    return Game(
+        id=rng.randbytes(16).hex(),
+        start_sfen=position.start_sfen,
+        move_codes=np.array(position.move_codes, np.uint16),
+        ending="unknown",
+        winner=rng.choice(("black", "white")),
+        has_result=True,
+        search_values=np.full(plies, 0.5, np.float32),
+        full_search=np.ones(plies, np.bool_),
+        models=np.full(plies, NO_MODEL, np.int32),
+        policy_offsets=np.array(offsets, np.int32),
+        policy_codes=np.array(targets, np.uint16),
+        policy_weights=np.array([rng.randint(1, 2000) for _ in targets], np.uint16),
+    )

@@ -1,0 +1,96 @@
+"""RUN/checkpoints/STEP.npz: all that a learner needs to go on.
+
+A checkpoint is a NumPy archive, so each member has a CRC. `progress` is JSON with the format's
+version; `weights/*` and `moments/*` are float32. It is written atomically and read without pickle.
+"""
+
+import io
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import write_atomic
+from kifumill_core.network.weights import Weights
+from kifumill_core.run_folder import RunFolder
+from trainer.feed import FeedState
+from trainer.learner_report import Losses
+
+CHECKPOINT_FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    format: int = CHECKPOINT_FORMAT
+    lineage: str
+    """Drawn when learning starts from random weights. Its models carry it."""
+    blocks: int
+    channels: int
+    seed: int
+    """Of those random weights."""
+    step: int = 0
+    samples: int = 0
+    offered_step: int = 0
+    """When a model was last offered for publishing."""
+    rate_scale: float = 1.0
+    """Below 1 after a divergence."""
+    divergences: int = 0
+    feed: FeedState = msgspec.field(default_factory=FeedState)
+    first_training: Losses | None = None
+    training: Losses | None = None
+    first_held_out: Losses | None = None
+    held_out: Losses | None = None
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    weights: Weights
+    moments: Weights
+
+
+def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
+    arrays: dict[str, Any] = {
+        "progress": np.frombuffer(msgspec.json.encode(checkpoint.progress), np.uint8),
+        **{f"weights/{name}": array for name, array in checkpoint.weights.items()},
+        **{f"moments/{name}": array for name, array in checkpoint.moments.items()},
+    }
+    archive = io.BytesIO()
+    np.savez(archive, **arrays)
+    write_atomic(run.checkpoints / f"{checkpoint.progress.step:012d}.npz", archive.getvalue())
+    for old in _checkpoint_paths(run)[:-keep]:
+        old.unlink()
+
+
+def load_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """The newest that is whole. Damaged ones are renamed, so that retention ignores them."""
+    for path in reversed(_checkpoint_paths(run)):
+        data = path.read_bytes()  # a file that cannot be read is not thereby damaged
+        try:
+            return _decode(data, path)
+        except KifumillError:
+            raise
+        except Exception as error:  # zipfile and NumPy fail on damage in many ways
+            aside = path.replace(path.with_suffix(".damaged"))
+            log.warning("%s is damaged (%s): kept as %s and not used", path, error, aside.name)
+    return None
+
+
+def _checkpoint_paths(run: RunFolder) -> list[Path]:
+    paths = (path for path in run.checkpoints.glob("*.npz") if path.stem.isdigit())
+    return sorted(paths, key=lambda path: int(path.stem))
+
+
+def _decode(data: bytes, path: Path) -> Checkpoint:
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        progress = msgspec.json.decode(archive["progress"].tobytes())
+        if (version := progress["format"]) > CHECKPOINT_FORMAT:
+            raise KifumillError(f"{path} has checkpoint format {version}: upgrade kifumill")
+        groups: dict[str, Weights] = {"weights": {}, "moments": {}}
+        for member in (name for name in archive.files if name != "progress"):
+            group, name = member.split("/", 1)
+            groups[group][name] = archive[member]
+    return Checkpoint(msgspec.convert(progress, Progress), groups["weights"], groups["moments"])

@@ -1,0 +1,186 @@
+"""How stored games reach the replay window, and how much training they pay for."""
+
+import logging
+import math
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import takewhile
+
+import msgspec
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.game import Game
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.samples import game_fraction, game_samples
+from kifumill_core.store.reader import Cursor, StoredBatch, cursor_before, read_batches, read_totals
+from trainer.replay import Window, window_size
+
+_READING_SECONDS = 1.0
+"""The longest that reading new games holds up training."""
+
+log = logging.getLogger(__name__)
+
+
+class FeedState(msgspec.Struct):
+    """What a checkpoint keeps of the feed."""
+
+    tokens: float = 0.0
+    """Samples that may still be trained on."""
+    credited: int = 0
+    """The run's positions that have had their chance to add tokens."""
+    archive: Cursor = Cursor()
+    """Where `train` goes on, in a run that is larger than its window."""
+
+
+class Feed(ABC):
+    """A window to train on, and one of held-out games. A game's id decides which it enters."""
+
+    def __init__(
+        self, run: RunFolder, settings: LearnerSettings, state: FeedState, capacity: int
+    ) -> None:
+        self._run, self._settings, self._state = run, settings, state
+        self._held_out_share = settings.held_out
+        self.training = Window(capacity)
+        self.held_out = Window(self._held_out_size(capacity))
+
+    @abstractmethod
+    def load(self, stop: threading.Event) -> None:
+        """Fill the windows at a start."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take in further games. Called between spells of training."""
+
+    @abstractmethod
+    def claim(self, samples: int) -> bool:
+        """Whether a step on this many samples may be taken now. If so, it is counted."""
+
+    def _held_out_size(self, window: int) -> int:
+        return max(math.ceil(window * self._held_out_share), self._settings.validation_samples)
+
+    def _add(self, batch: StoredBatch) -> int:
+        """Returns how many samples it gave to train on."""
+        training: list[Game] = []
+        held_out: list[Game] = []
+        for game in batch.games:
+            is_held_out = game_fraction(game, "held out") < self._held_out_share
+            (held_out if is_held_out else training).append(game)
+        if held_out:
+            self.held_out.add(game_samples(held_out))
+        if not training:
+            return 0
+        samples = game_samples(training)
+        self.training.add(samples)
+        return samples.rows
+
+
+class LiveFeed(Feed):
+    """Follows a growing run. A token bucket ties training to the arrival of new positions."""
+
+    def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
+        super().__init__(run, settings, state, settings.max_window)
+        self._cursor = Cursor()
+        self.training.limit = 0
+
+    def load(self, stop: threading.Event) -> None:
+        self._skip_to_window()
+        caught_up = False
+        while not (caught_up or stop.is_set()) and len(self.training) < self.training.limit:
+            caught_up = self._read()
+
+    def refresh(self) -> None:
+        if not self._read():
+            self._skip_to_window()  # games may come faster than one learner can read them
+
+    def claim(self, samples: int) -> bool:
+        enough = min(self._settings.start_positions, self._settings.min_window)
+        if self._state.tokens < samples or len(self.training) < min(enough, self.training.capacity):
+            return False
+        self._state.tokens -= samples
+        return True
+
+    def _skip_to_window(self) -> None:
+        total = read_totals(self._run).positions
+        self._state.credited = min(self._state.credited, total)  # a repair may have set some aside
+        self._resize(total)
+        self._cursor = max(self._cursor, cursor_before(self._run, self.training.limit))
+
+    def _resize(self, run_positions: int) -> None:
+        self.training.limit = max(self.training.limit, window_size(self._settings, run_positions))
+        self.held_out.limit = self._held_out_size(self.training.limit)
+
+    def _read(self) -> bool:
+        """False if time ran out before the end of the run."""
+        deadline = time.monotonic() + _READING_SECONDS
+        for batch in read_batches(self._run, self._cursor):
+            self._cursor, total = batch.cursor, batch.totals.positions
+            samples = self._add(batch)
+            if total > self._state.credited:
+                self._credit(samples, total)
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _credit(self, new_samples: int, run_positions: int) -> None:
+        """A learner that is behind is owed no more than its window is worth."""
+        rate, state = self._settings.samples_per_position, self._state
+        self._resize(run_positions)
+        most = max(rate * self.training.limit, self._settings.batch_size)
+        state.tokens, state.credited = min(state.tokens + rate * new_samples, most), run_positions
+
+
+class ArchiveFeed(Feed):
+    """All that a run holds, with no limit on samples.
+
+    If it does not fit, the window slides round and round the run, a position for each sample.
+    """
+
+    def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
+        self._total = read_totals(run).positions
+        super().__init__(run, settings, state, max(1, min(self._total, settings.max_window)))
+        self._sliding = False
+        self._owed = 0
+
+    def load(self, stop: threading.Event) -> None:
+        log.info("loading %s of %s positions", f"{self.training.capacity:,}", f"{self._total:,}")
+        self._fill(stop)
+        if not len(self.training) and len(self.held_out) and not stop.is_set():
+            log.warning("every game fell to validation, so none is held out")
+            self._held_out_share, self.held_out = 0.0, Window(1)
+            self._fill(stop)
+        if not (len(self.training) or stop.is_set()):
+            raise KifumillError(
+                f"{self._run.path} has no positions to learn from: "
+                "add games with `kifumill generate` or `kifumill import`"
+            )
+
+    def refresh(self) -> None:
+        while self._sliding and self._owed > 0:
+            owed = self._owed
+            for batch in self._one_lap():
+                self._state.archive = batch.cursor
+                self._owed -= self._add(batch)
+                if self._owed <= 0:
+                    break
+            self._sliding = self._owed < owed  # the shards may have been deleted meanwhile
+
+    def claim(self, samples: int) -> bool:
+        self._owed += samples
+        return True
+
+    def _fill(self, stop: threading.Event) -> None:
+        room = self.training.capacity
+        for batch in self._one_lap():
+            self._sliding = room <= 0
+            if self._sliding or stop.is_set():
+                return
+            self._state.archive = batch.cursor
+            room -= self._add(batch)
+
+    def _one_lap(self) -> Iterator[StoredBatch]:
+        start = self._state.archive
+        yield from read_batches(self._run, start)
+        yield from takewhile(lambda batch: batch.cursor <= start, read_batches(self._run))

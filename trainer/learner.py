@@ -1,0 +1,246 @@
+"""The learner: trains on the replay window, saves checkpoints and publishes models.
+
+One thread does the work. Another rewrites the status report, and on a GPU a third draws the next
+minibatch during a step, when nothing changes the window.
+"""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from kifumill_core.config import Config
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.models import ensure_first_model
+from kifumill_core.network.backend import Backend
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.training import LossSums, Training, learning_rate, measure
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.samples import Encoded
+from trainer.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from trainer.feed import ArchiveFeed, LiveFeed
+from trainer.learner_process import StoppedWhileFullError, sole_learner, with_space
+from trainer.learner_report import LearnerReport
+from trainer.prefetch import Prefetcher
+from trainer.publisher import Challenge, Publisher, publishing_gap
+from trainer.validation import HEALTH_SAMPLES, DivergenceError, healthy_model, mean_losses
+
+Result = TypeVar("Result")
+
+_SPELL_SECONDS = 1.0
+"""Training between two looks for new games."""
+_IDLE_SECONDS = 0.25
+_FIRST_STEPS = 10
+"""The first training loss is the mean of these."""
+_LOSS_MEMORY = 0.98
+_RATE_CUT, _RATE_RECOVERY = 0.25, 1.1
+
+log = logging.getLogger(__name__)
+
+
+def run_learner(
+    run: RunFolder,
+    config: Config,
+    gpu: int,
+    stop: threading.Event,
+    steps: int | None = None,
+    challenge: Challenge | None = None,
+) -> None:
+    """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds."""
+    backend = Backend.open(gpu, config.learner.cudnn, config.learner.precision)
+    report = LearnerReport(device=backend.description)
+    try:
+        with sole_learner(run, report, stop):
+            with_space(lambda: ensure_first_model(run, config), report, stop)
+            Learner(run, config, backend, report, stop, steps, challenge).learn()
+    except StoppedWhileFullError:
+        log.warning("stopped with the disk still full: the next start takes the last checkpoint")
+
+
+class Learner:
+    def __init__(
+        self,
+        run: RunFolder,
+        config: Config,
+        backend: Backend,
+        report: LearnerReport,
+        stop: threading.Event,
+        steps: int | None,
+        challenge: Challenge | None,
+    ) -> None:
+        self._run, self._settings, self._backend = run, config.learner, backend
+        self._report, self._stop, self._steps_left = report, stop, steps
+        self._good = _resume(run, config.network)
+        """The last checkpoint: what a divergence goes back to."""
+        self._progress = progress = msgspec.structs.replace(self._good.progress)
+        self._untrained = random_weights(config.network, progress.seed)
+        self._rng = np.random.default_rng([progress.seed, progress.step])
+        feed_kind = LiveFeed if steps is None else ArchiveFeed
+        self._feed = feed_kind(run, config.learner, progress.feed)
+        self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
+        self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
+        self._go_back()
+
+    def learn(self) -> None:
+        log.info("learning with %s, from step %d", self._report.device, self._progress.step)
+        self._feed.load(self._stop)
+        with Prefetcher(self._draw, ahead=self._backend.gpu >= 0) as minibatches:
+            while not self._stop.is_set() and self._steps_left != 0:
+                try:
+                    self._take_turn(minibatches)
+                except DivergenceError as error:
+                    self._recover(error)
+                self._show_progress()
+        if self._progress.step > self._good.progress.step:
+            try:
+                self._checkpoint()
+            except DivergenceError as error:
+                self._recover(error)
+            self._show_progress()
+
+    def _draw(self) -> Encoded:
+        return self._feed.training.draw(self._settings.batch_size, self._rng, self._settings.mirror)
+
+    def _take_turn(self, minibatches: Prefetcher) -> None:
+        self._feed.refresh()
+        trained = self._train(minibatches)
+        if self._model_is_due():
+            self._offer_model()
+        elif time.monotonic() > self._next_checkpoint and trained:
+            self._checkpoint()
+        elif not trained:
+            self._report.state = "waiting"
+            self._stop.wait(_IDLE_SECONDS)
+
+    def _model_is_due(self) -> bool:
+        step, offered = self._progress.step, self._progress.offered_step
+        return self._steps_left == 0 or step >= offered + publishing_gap(self._settings, offered)
+
+    def _train(self, minibatches: Prefetcher) -> bool:
+        """One spell of steps. False if none was allowed."""
+        progress, rows = self._progress, self._settings.batch_size
+        started, first_sample = time.monotonic(), progress.samples
+        while not (self._stop.is_set() or self._model_is_due()) and self._feed.claim(rows):
+            self._report.state = "training"
+            rate = progress.rate_scale * learning_rate(self._settings, progress.step)
+            with minibatches.next() as batch:
+                self._count_step(self._training.step(batch, rate))
+            seconds = time.monotonic() - started
+            self._report.learning_rate = rate
+            self._report.samples_per_second = (progress.samples - first_sample) / seconds
+            if seconds > _SPELL_SECONDS:
+                break
+        return progress.samples > first_sample
+
+    def _count_step(self, losses: LossSums) -> None:
+        progress = self._progress
+        progress.step += 1
+        progress.samples += self._settings.batch_size
+        if self._steps_left is not None:
+            self._steps_left -= 1
+        if not np.isfinite(losses).all():
+            raise DivergenceError("its loss is not finite")
+        self._recent_losses = _LOSS_MEMORY * self._recent_losses + losses
+        progress.training = mean_losses(self._recent_losses)
+        if progress.step <= _FIRST_STEPS:
+            progress.first_training = progress.training
+
+    def _checkpoint(self) -> bytes:
+        """Save the weights if they are healthy, and return them as a model."""
+        settings, weights = self._settings, self._training.weights()
+        batches = self._feed.training.survey(HEALTH_SAMPLES, settings.batch_size, self._rng)
+        earlier = [self._good.weights, self._untrained]
+        model = healthy_model(weights, earlier, batches, settings, self._backend)
+        self._progress.rate_scale = min(1.0, self._progress.rate_scale * _RATE_RECOVERY)
+        self._report.message = ""
+        progress = msgspec.structs.replace(self._progress)
+        self._good = good = Checkpoint(progress, weights, self._training.moments())
+        self._with_space(lambda: save_checkpoint(self._run, good, settings.keep_checkpoints))
+        self._next_checkpoint = time.monotonic() + settings.checkpoint_seconds
+        return model
+
+    def _offer_model(self) -> None:
+        """The checkpoint comes first: after a kill in between, the restart offers the model."""
+        self._validate()
+        model = self._checkpoint()
+        self._show_progress()
+        self._report.state = "publishing"
+        last = self._steps_left == 0
+        generation = self._with_space(lambda: self._publisher.offer(model, last=last))
+        progress = self._progress
+        progress.offered_step = progress.step
+        log.info(
+            "step %d, %s: training loss %s; held-out loss %s",
+            progress.step,
+            "not published" if generation is None else f"model {generation}",
+            progress.training,
+            progress.held_out or "not known yet",
+        )
+
+    def _validate(self) -> None:
+        settings, window = self._settings, self._feed.held_out
+        if batches := window.survey(settings.validation_samples, settings.batch_size, self._rng):
+            self._progress.first_held_out, self._progress.held_out = (
+                mean_losses(measure(weights, batches, settings, self._backend))
+                for weights in (self._untrained, self._training.weights())
+            )
+
+    def _recover(self, error: DivergenceError) -> None:
+        cause = f"the learner diverged by step {self._progress.step} ({error})"
+        self._progress = msgspec.structs.replace(
+            self._good.progress,
+            rate_scale=self._progress.rate_scale * _RATE_CUT,
+            divergences=self._progress.divergences + 1,
+            offered_step=self._progress.offered_step,
+        )
+        self._go_back()
+        if self._steps_left == 0:
+            raise KifumillError(f"{cause}, and that was not published: lower learner.learning_rate")
+        self._report.message = (
+            f"{cause}: back to step {self._progress.step}, "
+            f"at {self._progress.rate_scale:.3g} of the learning rate"
+        )
+        log.warning("%s", self._report.message)
+
+    def _go_back(self) -> None:
+        self._training = Training(self._good.weights, self._settings, self._backend)
+        if self._good.moments:
+            self._training.restore_moments(self._good.moments, self._good.progress.step)
+        self._recent_losses = np.zeros((2, 2))
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        report, progress = self._report, self._progress
+        report.step, report.samples = progress.step, progress.samples
+        report.window, report.backlog = len(self._feed.training), int(progress.feed.tokens)
+        report.divergences = progress.divergences
+        report.first_training, report.training = progress.first_training, progress.training
+        report.first_held_out, report.held_out = progress.first_held_out, progress.held_out
+
+    def _with_space(self, write: Callable[[], Result]) -> Result:
+        return with_space(write, self._report, self._stop)
+
+
+def _resume(run: RunFolder, network: NetworkSettings) -> Checkpoint:
+    checkpoint = load_checkpoint(run)
+    if checkpoint is None:
+        progress = Progress(
+            lineage=secrets.token_hex(8),
+            blocks=network.blocks,
+            channels=network.channels,
+            seed=network.seed,
+        )
+        return Checkpoint(progress, random_weights(network, network.seed), {})
+    blocks, channels = checkpoint.progress.blocks, checkpoint.progress.channels
+    if (blocks, channels) != (network.blocks, network.channels):
+        raise KifumillError(
+            f"this run's network has network.blocks = {blocks} and network.channels = {channels}: "
+            f"set those, or move {run.checkpoints} away to learn a new one from the same games"
+        )
+    return checkpoint

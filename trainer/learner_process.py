@@ -1,0 +1,74 @@
+"""What surrounds learning: the lock on the run, the heartbeat, and waiting out a full disk."""
+
+import errno
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import remove_drafts, try_lock
+from kifumill_core.run_folder import RunFolder
+from trainer.learner_report import LearnerReport, write_learner_report
+
+Result = TypeVar("Result")
+
+_REPORT_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class StoppedWhileFullError(Exception):
+    """Told to stop while waiting for space."""
+
+
+@contextmanager
+def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -> Iterator[None]:
+    """Hold the learner's lock, and rewrite its report from a thread meanwhile."""
+    lock = with_space(lambda: try_lock(run.path / "learner.lock"), report, stop)
+    if lock is None:
+        raise KifumillError(f"another learner is working on {run.path}: stop it first")
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.is_set():
+            write_learner_report(run, report)
+            done.wait(_REPORT_SECONDS)
+
+    with lock:
+        remove_drafts(run.checkpoints)
+        for draft in run.status.glob(".learner.json.*.tmp"):
+            draft.unlink()
+        heartbeat = threading.Thread(target=beat, name="learner report", daemon=True)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            done.set()
+            heartbeat.join()
+            report.state = "stopped"
+            write_learner_report(run, report)
+
+
+def with_space(write: Callable[[], Result], report: LearnerReport, stop: threading.Event) -> Result:
+    """Call `write` until the disk has room for it."""
+    state, paused = report.state, False
+    while True:
+        try:
+            result = write()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if not paused:
+                paused, report.state = True, "paused"
+                report.message = "the disk is full: learning goes on when space is freed"
+                log.warning("%s", report.message)
+            if stop.wait(_RETRY_SECONDS):
+                raise StoppedWhileFullError from None
+        else:
+            if paused:
+                report.state, report.message = state, ""
+                log.info("the disk has space again: learning goes on")
+            return result

@@ -1,0 +1,94 @@
+"""The replay window: the newest samples, in rings that are allocated once.
+
+A draw touches only the rows that it picks, so it costs the same whatever the window's size.
+"""
+
+import numpy as np
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.samples import Encoded, Samples, encode, take
+from kifumill_core.shogi.encoding import PACKED_BYTES
+
+_GROWTH = 0.4
+"""KataGo's beta: what the window gains for each new position when it starts to slide."""
+_POLICY_ENTRIES = 40
+"""Room for each position's policy target at first. The ring grows if they average more."""
+
+
+def window_size(settings: LearnerSettings, run_positions: int) -> int:
+    """Everything at first, then a power of the run's length (Wu, 2019, appendix C)."""
+    start, exponent = settings.min_window, settings.window_exponent
+    grown = start * (1 + _GROWTH * ((run_positions / start) ** exponent - 1) / exponent)
+    return min(run_positions, max(start, int(grown)), settings.max_window)
+
+
+class Window:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.limit = capacity
+        """Draws come from at most this many of the newest samples."""
+        self._added = self._entries = 0  # since the start: both only grow
+        try:
+            # `full` touches every page now, so memory is flat from the start of a run.
+            self._ring = Samples(
+                np.full((capacity, PACKED_BYTES), 0, np.uint8),
+                np.full(capacity, 0, np.float32),
+                np.full(capacity, 0, np.float32),
+                np.full(capacity, 0, np.uint16),
+                np.full(capacity, 0, np.int64),
+                np.full((capacity * _POLICY_ENTRIES, 2), 0, np.uint16),
+            )
+        except MemoryError:
+            raise KifumillError(
+                f"no memory for a window of {capacity:,} positions: lower learner.max_window"
+            ) from None
+
+    def __len__(self) -> int:
+        return min(self._added, self.capacity, self.limit)
+
+    def add(self, samples: Samples) -> None:
+        if samples.rows > self.capacity:
+            samples = take(samples, np.arange(samples.rows - self.capacity, samples.rows))
+        if samples.rows == 0:
+            return
+        placed = samples._replace(policy_starts=samples.policy_starts + self._entries)
+        for ring, column in zip(self._ring[:-1], placed[:-1], strict=True):
+            _write_around(ring, self._added, column)
+        self._added += samples.rows
+        self._make_policy_room(len(samples.policy))
+        _write_around(self._ring.policy, self._entries, samples.policy)
+        self._entries += len(samples.policy)
+
+    def draw(self, rows: int, rng: np.random.Generator, mirror: bool) -> Encoded:
+        """A uniform sample, with replacement."""
+        mirrored = rng.random(rows) < (0.5 if mirror else 0.0)
+        return self._encode(rng.integers(len(self), size=rows), mirrored)
+
+    def survey(self, rows: int, batch_size: int, rng: np.random.Generator) -> list[Encoded]:
+        """Up to `rows` different samples as they were played, in minibatches."""
+        ages = rng.choice(len(self), min(rows, len(self)), replace=False)
+        parts = [ages[start : start + batch_size] for start in range(0, len(ages), batch_size)]
+        return [self._encode(part, np.zeros(len(part), np.bool_)) for part in parts]
+
+    def _encode(self, ages: np.ndarray, mirrored: np.ndarray) -> Encoded:
+        return encode(take(self._ring, (self._added - 1 - ages) % self.capacity), mirrored)
+
+    def _make_policy_room(self, new_entries: int) -> None:
+        oldest_row = max(self._added - self.capacity, 0) % self.capacity
+        first = int(self._ring.policy_starts[oldest_row])
+        old, kept = self._ring.policy, self._entries - first
+        if kept + new_entries <= len(old):
+            return
+        grown = np.full(((kept + new_entries) * 5 // 4, 2), 0, np.uint16)
+        before_wrap = old[first % len(old) :][:kept]
+        _write_around(grown, first, before_wrap)
+        _write_around(grown, first + len(before_wrap), old[: kept - len(before_wrap)])
+        self._ring = self._ring._replace(policy=grown)
+
+
+def _write_around(ring: np.ndarray, position: int, rows: np.ndarray) -> None:
+    start = position % len(ring)
+    fit = min(len(rows), len(ring) - start)
+    ring[start : start + fit] = rows[:fit]
+    ring[: len(rows) - fit] = rows[fit:]
