@@ -11,7 +11,7 @@ import numpy as np
 from kifumill_core.errors import KifumillError
 from kifumill_core.formats.csa import read_csa
 from kifumill_core.formats.folders import files_under
-from kifumill_core.formats.huffman import HCP, POSITION_BYTES, decode_sfens
+from kifumill_core.formats.huffman import HCP, POSITION_BYTES, decode_positions
 from kifumill_core.formats.kif import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu, replay
 from kifumill_core.formats.usi_lines import parse_usi_line, read_usi_lines
@@ -81,7 +81,7 @@ def _from_hcp(path: Path) -> Iterator[Position]:
         raise KifumillError(
             f"{path} is not made of {POSITION_BYTES}-byte positions: it is cut short, or not HCP"
         )
-    for number, sfen in enumerate(decode_sfens(HCP, data.reshape(-1, POSITION_BYTES)), 1):
+    for number, sfen in enumerate(decode_positions(HCP, data.reshape(-1, POSITION_BYTES)).sfens, 1):
         try:
             if not sfen:
                 raise KifumillError("these bytes are no position: check that the file is HCP")

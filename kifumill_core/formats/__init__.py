@@ -1,1 +1,1 @@
-"""Other programs' notations for positions and games, as far as openings and conversion share them."""
+"""Other programs' notations for positions and games, which openings and conversion share."""

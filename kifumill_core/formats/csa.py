@@ -18,15 +18,14 @@ from kifumill_core.formats.kifu import (
 )
 from kifumill_core.formats.pieces import (
     FULL_SET,
-    GOLD,
-    PROMOTED,
-    WHITE,
+    WHITE_PIECE,
     Step,
     Tracker,
     count_absent,
     square_at,
 )
 from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.pieces import GOLD, PROMOTED
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
 
 PIECE_NAMES = ("", *re.findall("..", "FUKYKEGIKAHIKIOUTONYNKNGUMRY"))
@@ -127,7 +126,7 @@ class _Parser:
     def _row(self, rank: int, cells: str) -> None:
         self._ranks.append(rank)
         for index, (sign, name) in enumerate(re.findall(r"\*|([+-])(..)", cells)):
-            piece = PIECE_NAMES.index(name) + WHITE * (sign == "-")
+            piece = PIECE_NAMES.index(name) + WHITE_PIECE * (sign == "-")
             self._board[square_at(9 - index, rank)] = piece
 
     def _place(self, mode: str, pieces: list[tuple[str, str]]) -> None:
@@ -141,9 +140,9 @@ class _Parser:
             if digits == "00" or name == "AL":
                 raise KifumillError(f"{digits}{name} names no piece on the board: correct it")
             square, kind = _square(digits), PIECE_NAMES.index(name)
-            if self._board[square] % WHITE != (kind if mode == "I" else 0):
+            if self._board[square] % WHITE_PIECE != (kind if mode == "I" else 0):
                 raise KifumillError(f"{digits}{name} does not fit what stands there: correct it")
-            self._board[square] = 0 if mode == "I" else kind + WHITE * SIGNS.index(mode)
+            self._board[square] = 0 if mode == "I" else kind + WHITE_PIECE * SIGNS.index(mode)
 
     def _give(self, side: int, name: str) -> None:
         if name == "AL":

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.pieces import FULL_SET, KING, PROMOTED, WHITE
+from kifumill_core.formats.pieces import FULL_SET, WHITE_PIECE
 from kifumill_core.jit import inline, kernel, routine
-from kifumill_core.shogi.notation import DROP, PROMOTES
-from kifumill_core.shogi.sfen import Setup
+from kifumill_core.shogi.notation import DROP, PROMOTES, START_SFEN
+from kifumill_core.shogi.pieces import KING, PROMOTED
+from kifumill_core.shogi.sfen import Setup, parse_sfen
 
 Bytes = NDArray[np.uint8]
 
@@ -47,7 +48,7 @@ def _codec(board: str, hand: str, box: str) -> Codec:
         spellings[_IN_HAND + 8 * _BOX + kind] = boxed
         for side in (0, 1):
             spellings[_IN_HAND + 8 * side + kind] = in_hand.replace("c", str(side))
-            piece, coloured = kind + 1 + WHITE * side, on_board.replace("c", str(side))
+            piece, coloured = kind + 1 + WHITE_PIECE * side, on_board.replace("c", str(side))
             spellings[piece] = coloured.replace("p", "0")
             if "p" in coloured:
                 spellings[piece + PROMOTED] = coloured.replace("p", "1")
@@ -73,12 +74,25 @@ PACKED_SFEN = _codec(
 )
 
 
-def decode_sfens(codec: Codec, packed: Bytes) -> list[str]:
-    """(n, 32) bytes as SFEN at move 1. Empty where they do not spell out one set of pieces."""
+class Decoded(NamedTuple):
+    """Where the bytes do not spell out one set of pieces, the SFEN is empty and the rest junk."""
+
+    sfens: list[str]
+    """At move 1."""
+    boards: Bytes
+    """(n, 81), as in a `Setup`."""
+    hands: Bytes
+    """(n, 2, 7)."""
+    turns: Bytes
+
+
+def decode_positions(codec: Codec, packed: Bytes) -> Decoded:
+    """From (n, 32) bytes. Whether a position could arise in play is for the rules to say."""
     text = np.zeros((len(packed), _SFEN_BYTES), np.uint8)
-    board, hands = np.empty(81, np.uint8), np.empty((3, 7), np.uint8)
-    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), board, hands, text)
-    return [row.decode() for row in text.view(f"S{_SFEN_BYTES}")[:, 0].tolist()]
+    boards, hands = np.zeros((len(packed), 81), np.uint8), np.zeros((len(packed), 3, 7), np.uint8)
+    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, text)
+    sfens = [row.decode() for row in text.view(f"S{_SFEN_BYTES}")[:, 0].tolist()]
+    return Decoded(sfens, boards, hands[:, :_BOX], packed[:, 0] & 1)
 
 
 def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> Bytes:
@@ -94,9 +108,9 @@ def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> B
 def _peek(row: Bytes, at: int) -> int:
     """The eight bits from `at`, with zeros past the end."""
     index = at >> 3
-    low = int(row[index]) if index < POSITION_BYTES else 0
-    high = int(row[index + 1]) if index + 1 < POSITION_BYTES else 0
-    return np.int64(low | high << 8) >> (at & 7) & 255  # type: ignore[return-value]
+    low = row[index] if index < POSITION_BYTES else 0
+    high = row[index + 1] if index + 1 < POSITION_BYTES else 0
+    return (low | high << 8) >> (at & 7) & 255
 
 
 @inline
@@ -128,13 +142,10 @@ def _decode(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
     at = 15
     for square in range(81):
         if square in (black_king, white_king):
-            board[square] = KING if square == black_king else KING + WHITE
+            board[square] = KING if square == black_king else KING + WHITE_PIECE
         else:
             board[square] = codec.symbols[0, _peek(row, at)]  # any bits start a board code
             at += codec.lengths[board[square]]
-    for hand in range(3):
-        for kind in range(7):
-            hands[hand, kind] = 0
     while at < _BITS:
         symbol = codec.symbols[1, _peek(row, at)]
         if symbol == _NO_SYMBOL:
@@ -182,17 +193,18 @@ def _spell_hands(hands: Bytes, text: Bytes, start: int) -> int:
             if count > 1:
                 at = _append(text, at, _ZERO + count % 10)
             if count:
-                at = _append(text, at, _LETTERS[kind + 1 + WHITE * side])
+                at = _append(text, at, _LETTERS[kind + 1 + WHITE_PIECE * side])
     return at if at > start else _append(text, at, _DASH)
 
 
 @kernel
-def _decode_all(codec: Codec, packed: Bytes, board: Bytes, hands: Bytes, text: Bytes) -> None:
+def _decode_all(codec: Codec, packed: Bytes, boards: Bytes, hands: Bytes, text: Bytes) -> None:
     for index in range(len(packed)):
-        if _decode(codec, packed[index], board, hands):
+        if _decode(codec, packed[index], boards[index], hands[index]):
             line = text[index]
-            at = _append(line, _spell_board(board, line), _W if packed[index, 0] & 1 else _B)
-            at = _spell_hands(hands, line, _append(line, at, _SPACE))
+            at = _spell_board(boards[index], line)
+            at = _append(line, at, _W if packed[index, 0] & 1 else _B)
+            at = _spell_hands(hands[index], line, _append(line, at, _SPACE))
             _append(line, _append(line, at, _SPACE), _ZERO + 1)
 
 
@@ -224,10 +236,15 @@ def _encode_game(
         target, origin = moves[ply] & 127, moves[ply] >> 7 & 127
         if origin > DROP:
             hands[turn, origin - DROP - 1] -= 1
-            board[target] = origin - DROP + WHITE * turn
+            board[target] = origin - DROP + WHITE_PIECE * turn
         else:
             if board[target]:
                 hands[turn, (board[target] & 7) - 1] += 1
             board[target] = board[origin] + (PROMOTED if moves[ply] & PROMOTES else 0)
             board[origin] = 0
         turn ^= 1
+
+
+def compile_kernels() -> None:
+    """Fill the kernel cache."""
+    decode_positions(HCP, encode_positions(HCP, parse_sfen(START_SFEN), np.zeros(0, np.uint16)))

@@ -16,8 +16,9 @@ from kifumill_core.formats.kifu import (
     plain_lines,
     quote,
 )
-from kifumill_core.formats.pieces import GOLD, WHITE, Step, Tracker, square_at
+from kifumill_core.formats.pieces import WHITE_PIECE, Step, Tracker, square_at
 from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.pieces import GOLD
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
 
 PIECE_NAMES = "・歩香桂銀角飛金玉と杏圭全馬龍"
@@ -178,7 +179,7 @@ class _Parser:
         board = np.zeros(81, np.uint8)
         for rank, row in enumerate(self._rows, 1):
             for index, (mark, name) in enumerate(re.findall(rf"・|(v?)({_PIECE})", row)):
-                board[square_at(9 - index, rank)] = _KINDS.get(name, 0) + WHITE * bool(mark)
+                board[square_at(9 - index, rank)] = _KINDS.get(name, 0) + WHITE_PIECE * bool(mark)
         return board
 
     def _move(self, line: int, move: re.Match[str]) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kifumill_core.shogi.notation import DROP, PROMOTES
+from kifumill_core.shogi.pieces import ENEMY, PROMOTED
 from kifumill_core.shogi.sfen import Setup
 
-# A piece is its kind, 1 to 14 for P L N S B R G K +P +L +N +S +B +R, plus WHITE for White's.
-GOLD, KING = 7, 8
-PROMOTED = 8
-WHITE = 16
+WHITE_PIECE = ENEMY
+"""What a `Setup` adds to the kind of White's pieces."""
 FULL_SET = (18, 4, 4, 4, 2, 2, 4)
 """How many there are of each kind that a hand can hold."""
 
@@ -24,6 +23,10 @@ class Step(NamedTuple):
     """None for a drop."""
     target: int
     promotes: bool
+
+    @property
+    def kind_after(self) -> int:
+        return self.kind + PROMOTED * self.promotes
 
     @property
     def code(self) -> int:
@@ -56,12 +59,12 @@ class Tracker:
     def own_kind(self, square: int) -> int:
         """The kind of the mover's piece on a square, or 0."""
         piece = self.board[square]
-        return piece % WHITE if piece // WHITE == self.side else 0
+        return piece % WHITE_PIECE if piece // WHITE_PIECE == self.side else 0
 
     def play(self, step: Step) -> None:
         if step.origin is not None:
             self.board[step.origin] = 0
-        self.board[step.target] = step.kind + PROMOTED * step.promotes + WHITE * step.side
+        self.board[step.target] = step.kind_after + WHITE_PIECE * step.side
         self.side ^= 1
 
 

@@ -1,0 +1,1 @@
+"""`kifumill export` and `kifumill import`: a run's games to and from other programs' files."""

@@ -1,0 +1,114 @@
+"""Streams a run's games into one of the formats, and counts what the format cannot hold."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kifumill.convert import kifu_writers
+from kifumill.convert.hcpe3 import write_hcpe3
+from kifumill.convert.output import write_apart, write_joined
+from kifumill.convert.progress import OnProgress, no_progress
+from kifumill.convert.selection import Selection, bookmark_path, read_bookmark, write_bookmark
+from kifumill.convert.teacher import write_hcpe, write_psv
+from kifumill_core.errors import KifumillError
+from kifumill_core.formats.pieces import count_absent
+from kifumill_core.game import Game
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.shogi.sfen import Setup, parse_sfen
+from kifumill_core.store.reader import Cursor, read_batches, read_totals
+
+log = logging.getLogger(__name__)
+
+_WRITERS: dict[str, Callable[[Game, Setup], bytes]] = {
+    ".hcpe3": write_hcpe3,
+    ".hcpe": write_hcpe,
+    ".psv": write_psv,
+    ".csa": kifu_writers.write_csa,
+    ".kif": kifu_writers.write_kif,
+    ".kifu": kifu_writers.write_kifu,
+    ".sfen": kifu_writers.write_sfen,
+}
+_TRAINING_FORMATS = (".hcpe3", ".hcpe", ".psv")
+_ALL_GAMES = Selection()
+
+
+@dataclass
+class ExportReport:
+    games: int = 0
+    positions: int = 0
+    remarks: Counter[str] = field(default_factory=Counter)
+    """How many games each applies to."""
+    cursor: Cursor = field(default_factory=Cursor)
+
+
+def export_games(
+    run: RunFolder,
+    path: Path,
+    selection: Selection = _ALL_GAMES,
+    *,
+    only_new: bool = False,
+    on_progress: OnProgress = no_progress,
+) -> ExportReport:
+    """`only_new` starts where the last export of this format and selection ended."""
+    extension = path.suffix.lower()
+    if extension not in _WRITERS:
+        raise KifumillError(f"{path} names no format: end it in one of {', '.join(_WRITERS)}")
+    bookmark, report = bookmark_path(run, extension, selection), ExportReport()
+    if only_new:
+        if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+            raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
+        if last := read_bookmark(bookmark):
+            report.cursor = last.cursor
+    records = _records(filter(selection.takes, _games(run, report, on_progress)), extension, report)
+    if extension in (".kif", ".kifu"):
+        write_apart(path, records)
+    else:
+        write_joined(path, records, b"/\n" if extension == ".csa" else b"")
+    try:  # after the file, so that a crash between the two repeats games and never skips any
+        write_bookmark(bookmark, extension, selection, report.cursor)
+    except OSError as error:
+        log.warning("cannot note where this export ended (%s): --new will repeat it", error)
+    return report
+
+
+def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
+    end, done = read_totals(run).positions, 0
+    for batch in read_batches(run, report.cursor):
+        yield from batch.games
+        report.cursor = batch.cursor
+        done += batch.positions
+        on_progress(done, done + max(0, end - batch.totals.positions))
+
+
+def _records(games: Iterator[Game], extension: str, report: ExportReport) -> Iterator[bytes]:
+    for game in games:
+        start = parse_sfen(game.start_sfen)
+        if reason := _unfit(game, start, extension):
+            report.remarks[f"left out: {reason}"] += 1
+            continue
+        if caveat := _caveat(game, start, extension):
+            report.remarks[caveat] += 1
+        report.games += 1
+        trained_only = extension in _TRAINING_FORMATS
+        report.positions += int(game.full_search.sum()) if trained_only else len(game)
+        yield _WRITERS[extension](game, start)
+
+
+def _unfit(game: Game, start: Setup, extension: str) -> str:
+    if extension not in _TRAINING_FORMATS:
+        return ""
+    if not game.has_result:
+        return "they have no result, which this format would turn into a draw"
+    if extension == ".hcpe3" and any(count_absent(start)):
+        return "handicap games abort dlshogi's loader"
+    return "" if game.full_search.any() else "they have no position to train on"
+
+
+def _caveat(game: Game, start: Setup, extension: str) -> str:
+    if extension == ".hcpe" and any(count_absent(start)):
+        return "written with a handicap, which cshogi reads and dlshogi's loader does not"
+    if extension == ".csa" and game.has_result and not kifu_writers.csa_ending(game, start):
+        return "written without their result, as CSA cannot say that the side to move won"
+    return ""
