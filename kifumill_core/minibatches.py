@@ -154,5 +154,5 @@ def _minibatch(
     input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
     unpack_planes(encoded.features, input1, input2)
     targets = encoded.policy(), encoded.legal(), encoded.results, encoded.search_values
-    columns = (input1, input2, *targets, valid.ravel())
+    columns: list[np.ndarray] = [input1, input2, *targets, valid.ravel()]
     return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

@@ -212,7 +212,7 @@ class Learner:
         self._training = Training(self._good.weights, self._settings, self._backend)
         if self._good.moments:
             self._training.restore_moments(self._good.moments, self._good.progress.step)
-        self._recent_losses = np.zeros((2, 2))
+        self._recent_losses: LossSums = np.zeros((2, 2))
         self._show_progress()
 
     def _show_progress(self) -> None:

@@ -53,8 +53,8 @@ class Window:
         if samples.rows == 0:
             return
         placed = samples._replace(policy_starts=samples.policy_starts + self._entries)
-        for ring, column in zip(self._ring[:-1], placed[:-1], strict=True):
-            _write_around(ring, self._added, column)
+        for name in Samples._fields[:-1]:  # all but `policy` have a row for each position
+            _write_around(getattr(self._ring, name), self._added, getattr(placed, name))
         self._added += samples.rows
         self._make_policy_room(len(samples.policy))
         _write_around(self._ring.policy, self._entries, samples.policy)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kifumill_core.network.chainer_setup import import_chainer
 from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON, SQUARES
-from kifumill_core.network.winograd import Array
+from kifumill_core.network.winograd import Array, FunctionNode
 
 chainer = import_chainer()
 
@@ -42,7 +42,7 @@ def shift_relu(board: Array, bias: Array, skip: Array | None) -> Array:
     return xp.maximum(rows, xp.zeros_like(rows[0]), out=rows).reshape(board.shape)
 
 
-class NormRelu(chainer.FunctionNode):
+class NormRelu(FunctionNode):
     """Takes (board, gamma, beta) or (board, gamma, beta, skip). Updates the running statistics."""
 
     def __init__(self, running_mean: Array, running_variance: Array) -> None:

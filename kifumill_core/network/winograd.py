@@ -1,7 +1,8 @@
 """A padded 3x3 convolution of a 9x9 board by Winograd's F(3, 3), on NumPy or CuPy.
 
 The board is exactly 3x3 tiles of 3x3 outputs. Each tile takes 25 multiplies for a pair of channels
-in place of 81. Boards are (9, 9, batch, channels), so that every step is a matrix product.
+in place of 81. Boards are (9, 9, batch, channels), and tiles (25, 9 * batch, channels), so that
+every step is a matrix product.
 """
 
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.sparse_product import SparseProduct
 
 chainer = import_chainer()
+FunctionNode: Any = chainer.FunctionNode
 Array = Any
 """An array of NumPy or CuPy."""
 
@@ -22,71 +25,66 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-def _line_transform(tile: np.ndarray) -> np.ndarray:
-    """(15, 9): a (5, width) transform on each of a line's three tiles. Rows are (point, tile)."""
+def _board_transform(tile: np.ndarray) -> SparseProduct:
+    """A (5, width) transform along both axes of each tile: 81 squares to (5, 5, 3, 3) values."""
     width = tile.shape[1]
     padding = (width - 3) // 2
-    line = np.zeros((5, 3, 9 + 2 * padding))
+    padded = np.zeros((5, 3, 9 + 2 * padding))
     for index in range(3):
-        line[:, index, 3 * index : 3 * index + width] = tile
-    return line.reshape(15, -1)[:, padding : padding + 9]
+        padded[:, index, 3 * index : 3 * index + width] = tile
+    line = padded.reshape(15, -1)[:, padding : padding + 9]
+    points_first = np.arange(225).reshape(5, 3, 5, 3).transpose(0, 2, 1, 3).ravel()
+    return SparseProduct(np.kron(line, np.eye(9)), np.kron(np.eye(15), line)[points_first])
 
 
-_MATRICES = {
-    "input": _line_transform(np.linalg.inv(_evaluation(5)).T),
-    "output": _line_transform(_evaluation(3)),
-    "kernel": np.kron(_evaluation(3), _evaluation(3)),
-}
-_on_device: dict[tuple[str, str, Any], Array] = {}
+_KERNEL = np.kron(_evaluation(3), _evaluation(3))
+_INPUT = _board_transform(np.linalg.inv(_evaluation(5)).T.round(12))
+_OUTPUT_GRAD = _board_transform(_evaluation(3))
+_INPUT_GRAD, _OUTPUT = _INPUT.transposed(), _OUTPUT_GRAD.transposed()
+_on_device: dict[tuple[int, str, Any], Array] = {}
 
 
-def _matrix(name: str, like: Array) -> Array:
-    device = chainer.backend.get_device_from_array(like)
-    key = (name, device.name, like.dtype)
+def _beside(constant: np.ndarray, array: Array) -> Array:
+    """One of this module's matrices, with an array's device and type."""
+    device = chainer.backend.get_device_from_array(array)
+    key = (id(constant), device.name, array.dtype)
     if key not in _on_device:
-        _on_device[key] = device.send(_MATRICES[name].astype(like.dtype, order="C"))
+        _on_device[key] = device.send(constant.astype(array.dtype, order="C"))
     return _on_device[key]
 
 
-def _to_tiles(name: str, board: Array) -> Array:
-    """(9, 9, batch, channels) to (5, 3, 5, 3 * batch, channels)."""
-    line = _matrix(name, board)
-    rows = line @ board.reshape(9, -1)
-    return (line @ rows.reshape(15, 9, -1)).reshape(5, 3, 5, -1, board.shape[-1])
-
-
-def _to_board(name: str, tiles: Array) -> Array:
-    """The transpose of `_to_tiles`."""
-    line = _matrix(name, tiles).T
-    rows = line @ tiles.reshape(15, 15, -1)
-    return (line @ rows.reshape(15, -1)).reshape(9, 9, -1, tiles.shape[-1])
+def _transform(product: SparseProduct, source: Array, *leading: int) -> Array:
+    if isinstance(source, np.ndarray) and source.dtype == np.float32:
+        result = product.apply(source)
+    else:
+        result = _beside(product.dense, source) @ source.reshape(product.dense.shape[1], -1)
+    return result.reshape(*leading, -1, source.shape[-1])
 
 
 def transform_kernel(kernel: Array) -> Array:
-    """(3, 3, in, out) to (5, 1, 5, in, out)."""
-    points = _matrix("kernel", kernel) @ kernel.reshape(9, -1)
-    return points.reshape(5, 1, 5, *kernel.shape[2:])
+    """(3, 3, in, out) to (25, in, out)."""
+    return (_beside(_KERNEL, kernel) @ kernel.reshape(9, -1)).reshape(25, *kernel.shape[2:])
 
 
 def convolve(board: Array, transformed_kernel: Array) -> Array:
-    return _to_board("output", _to_tiles("input", board) @ transformed_kernel)
+    return _transform(_OUTPUT, _transform(_INPUT, board, 25) @ transformed_kernel, 9, 9)
 
 
-class WinogradConvolution(chainer.FunctionNode):
+class WinogradConvolution(FunctionNode):
     """`convolve` of (board, kernel), with first derivatives."""
 
     def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
         board, kernel = inputs
-        self.tiles, self.kernel = _to_tiles("input", board), transform_kernel(kernel)
-        return (_to_board("output", self.tiles @ self.kernel),)
+        self.tiles, self.kernel = _transform(_INPUT, board, 25), transform_kernel(kernel)
+        return (_transform(_OUTPUT, self.tiles @ self.kernel, 9, 9),)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
-        tile_grad = _to_tiles("output", output_grads[0].array)
+        tile_grad = _transform(_OUTPUT_GRAD, output_grads[0].array, 25)
         grads = []
         if 0 in wanted:
-            grads.append(_to_board("input", tile_grad @ self.kernel.swapaxes(3, 4)))
+            grads.append(_transform(_INPUT_GRAD, tile_grad @ self.kernel.swapaxes(1, 2), 9, 9))
         if 1 in wanted:
-            point_grad = (self.tiles.swapaxes(3, 4) @ tile_grad).sum(axis=1)
-            kernel_grad = _matrix("kernel", point_grad).T @ point_grad.reshape(25, -1)
-            grads.append(kernel_grad.reshape(3, 3, *self.kernel.shape[3:]))
+            point_grad = self.tiles.swapaxes(1, 2) @ tile_grad
+            kernel_grad = _beside(_KERNEL, point_grad).T @ point_grad.reshape(25, -1)
+            grads.append(kernel_grad.reshape(3, 3, *self.kernel.shape[1:]))
         return [chainer.Variable(grad) for grad in grads]
