@@ -6,8 +6,14 @@ changes nothing. Call these from the main thread.
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+INTERRUPTED = 130
+"""The exit status of a command that was stopped before it had done all that was asked."""
 
 
 def stop_on_signals() -> threading.Event:
@@ -27,9 +33,16 @@ def stop_on_signals() -> threading.Event:
     return stop
 
 
-def exit_on_signals() -> None:
+def exit_on_signals(status: int = 0) -> None:
     """For start-up, while there is nothing to save: leave at once, even in mid-compile."""
-    _handle(lambda: os._exit(0))
+    _handle(lambda: os._exit(status))
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without unloading libraries, which a thread that loads a model may still be in."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def _handle(action: Callable[[], object]) -> None:

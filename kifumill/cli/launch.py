@@ -1,5 +1,102 @@
-"""Commands."""
+"""`run`, `trainer` and `status`."""
+
+import re
+from typing import Annotated
 
 import typer
 
+from kifumill.cli.options import AsJson, ConfigFile, Overrides, RunArgument, RunDir
+from kifumill.cli.play import Insecure, Keys, Quiet, access_overrides
+from kifumill_core.errors import KifumillError
+
 commands = typer.Typer()
+
+Bind = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="Where workers connect. Port * is any free one.")
+]
+Duration = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Stop after this long at work: 90s, 10m, 1h30m or 2d."),
+]
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@commands.command()
+def run(
+    folder: RunDir,
+    config_file: ConfigFile = None,
+    gpus: Annotated[
+        str, typer.Option(metavar="IDS", help="One worker for each, as in 0,1. -1 is the CPU.")
+    ] = "-1",
+    duration: Duration = None,
+    bind: Bind = "tcp://127.0.0.1:*",
+    keys: Keys = None,
+    insecure: Insecure = False,
+    quiet: Quiet = False,
+    overrides: Overrides = None,
+) -> None:
+    """Run a trainer and one worker for each GPU. The same command resumes the run."""
+    from kifumill.launch.launcher import Plan, launch
+    from kifumill_core.config.loading import load_config
+
+    config = load_config(config_file, access_overrides(overrides, keys, insecure))
+    ids = parse_gpus(gpus)
+    learner_gpu = config.learner.device(ids[0])
+    launch(Plan(config, folder, bind, learner_gpu, ids, parse_duration(duration)), quiet)
+
+
+@commands.command()
+def trainer(
+    folder: RunDir,
+    config_file: ConfigFile = None,
+    gpu: Annotated[
+        int | None,
+        typer.Option(metavar="ID", min=-1, help="The learner's GPU. Default: learner.gpu, or CPU."),
+    ] = None,
+    duration: Duration = None,
+    bind: Bind = "tcp://127.0.0.1:5555",
+    keys: Keys = None,
+    insecure: Insecure = False,
+    quiet: Quiet = False,
+    overrides: Overrides = None,
+) -> None:
+    """Collect games from workers, learn from them, and serve the models."""
+    from kifumill.launch.launcher import Plan, launch
+    from kifumill_core.config.loading import load_config
+
+    config = load_config(config_file, access_overrides(overrides, keys, insecure))
+    learner_gpu = config.learner.device(-1) if gpu is None else gpu
+    launch(Plan(config, folder, bind, learner_gpu, (), parse_duration(duration)), quiet)
+
+
+@commands.command()
+def status(folder: RunArgument, as_json: AsJson = False) -> None:
+    """Show a run's games, models, learner and workers."""
+    import msgspec
+
+    from kifumill.status import as_lines, read_status
+    from kifumill_core.run_folder import RunFolder
+
+    state = read_status(RunFolder.open(folder))
+    print(msgspec.json.encode(state).decode() if as_json else as_lines(state.rows()))
+
+
+def parse_gpus(text: str) -> list[int]:
+    ids = [part.strip() for part in text.split(",")]
+    if not all(re.fullmatch(r"-1|\d{1,4}", part) for part in ids):
+        raise KifumillError(
+            f"--gpus {text}: give GPU IDs with commas, as in 0,1, or -1 for the CPU"
+        )
+    return [int(part) for part in ids]
+
+
+def parse_duration(text: str | None) -> float | None:
+    """Seconds, which is also the unit of a bare number."""
+    if text is None:
+        return None
+    part = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
+    spelled = f"{text}s" if text.isdecimal() else text.lower()
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, spelled))
+    if not re.fullmatch(f"(?:{part})+", spelled) or seconds == 0:
+        raise KifumillError(f"--duration {text}: give a time above zero, as in 90s, 10m or 1h30m")
+    return seconds

@@ -1,5 +1,109 @@
-"""Commands."""
+"""`worker` and `generate`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from kifumill.cli.options import ConfigFile, Gpu, Overrides, RunDir
+from kifumill_core.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
+
 commands = typer.Typer()
+
+Keys = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A folder from `kifumill keys`, to encrypt with.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow an address other than loopback without keys.")
+]
+Quiet = Annotated[
+    bool, typer.Option("--quiet", help="Show only warnings and errors while running.")
+]
+Openings = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Start positions: SFEN or USI lines, HCP, CSA or KIF."),
+]
+
+
+@commands.command()
+def worker(
+    connect: Annotated[
+        str, typer.Option(metavar="ADDRESS|RUN", help="tcp://HOST:PORT, or the run's folder.")
+    ],
+    config_file: ConfigFile = None,
+    gpu: Gpu = -1,
+    spool: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where games wait. Default: an orphaned or a new spool."),
+    ] = None,
+    games: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Exit once N games are acknowledged.")
+    ] = None,
+    openings: Openings = None,
+    keys: Keys = None,
+    insecure: Insecure = False,
+    quiet: Quiet = False,
+    overrides: Overrides = None,
+) -> None:
+    """Play games for a trainer, with its models and its search settings."""
+    exit_on_signals(0 if games is None else INTERRUPTED)
+    from kifumill_core.config.loading import load_config
+    from kifumill_core.logs import start_logging
+
+    start_logging(quiet=quiet)
+    config = load_config(config_file, access_overrides(overrides, keys, insecure))
+    _limit_blas_threads(config.evaluator.cpu_threads)
+    from generator.worker import run_worker
+    from kifumill_core.openings import load_openings
+
+    starts = load_openings(openings) if openings else []
+    stop = stop_on_signals()
+    done = run_worker(config, connect, gpu, stop, spool_folder=spool, games=games, openings=starts)
+    exit_now(0 if done else INTERRUPTED)
+
+
+@commands.command()
+def generate(
+    folder: RunDir,
+    games: Annotated[int, typer.Option(metavar="N", min=1, help="Games to play.")],
+    config_file: ConfigFile = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="M.onnx", help="Default: the run's newest model, or random weights."),
+    ] = None,
+    openings: Openings = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, max=2**64 - 1, help="The same seed gives the same games."),
+    ] = None,
+    gpu: Gpu = -1,
+    quiet: Quiet = False,
+    overrides: Overrides = None,
+) -> None:
+    """Play games into a run's shards, with no trainer."""
+    exit_on_signals(INTERRUPTED)
+    from kifumill_core.config.loading import load_config
+
+    config = load_config(config_file, [*(overrides or ()), *_path("selfplay.openings", openings)])
+    _limit_blas_threads(config.evaluator.cpu_threads)
+    from kifumill.generation import generate_with_progress
+
+    if not generate_with_progress(config, folder, gpu, model, games, seed, quiet):
+        raise typer.Exit(INTERRUPTED)
+
+
+def access_overrides(overrides: list[str] | None, keys: Path | None, insecure: bool) -> list[str]:
+    """--keys and --insecure are short for two settings."""
+    allowance = ["delivery.insecure=true"] if insecure else []
+    return [*(overrides or ()), *_path("delivery.keys", keys), *allowance]
+
+
+def _path(key: str, path: Path | None) -> list[str]:
+    return [f"{key}={json.dumps(str(path), ensure_ascii=False)}"] if path else []
+
+
+def _limit_blas_threads(threads: int) -> None:
+    """Before NumPy loads: otherwise each of a node's workers starts a thread for every core."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))

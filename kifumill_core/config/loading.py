@@ -15,7 +15,7 @@ from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
 from kifumill_core.errors import KifumillError
 from kifumill_core.text import read_text
 
-PATH_KEYS = ("selfplay.openings", "network.first_model")
+PATH_KEYS = ("selfplay.openings", "network.first_model", "delivery.keys")
 """Settings that name a file. They come out absolute, so every process finds the same one."""
 
 
@@ -44,7 +44,7 @@ def default_config_path() -> Path:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
+    if not path.exists():
         raise KifumillError(f"there is no config file {path}: give a TOML file, or none")
     try:
         tables = tomllib.loads(_plain_spaces(read_text(path)))
@@ -84,8 +84,8 @@ def _read_override(override: str) -> tuple[str, Any]:
     if not equals:
         raise KifumillError(f"--set {override}: write it as --set section.key=value")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
         value = text  # the shell has already eaten the quotes
     if key in SETTINGS and isinstance(SETTINGS[key].default, str) and not isinstance(value, str):
         value = text
@@ -111,6 +111,8 @@ def _checked(key: str, value: Any, origin: str, folder: Path) -> Any:
 def _fits(setting: Setting, value: Any) -> bool:
     if isinstance(value, float) and not math.isfinite(value):
         return False
+    if isinstance(value, int) and abs(value) >= 2**63:  # TOML's own limit
+        return False
     if isinstance(value, str) and "\0" in value:
         return False
     try:
@@ -129,20 +131,20 @@ def _nearest_value(setting: Setting, value: Any) -> Any:
     if isinstance(setting.default, str):
         return _nearest(text, setting.choices) if setting.choices else None
     try:
-        number = float(text)
+        return _nearest_number(setting, float(text))
     except ValueError:
         return None
-    if math.isnan(number):
+
+
+def _nearest_number(setting: Setting, number: float) -> float | None:
+    limits = setting.limits
+    if not setting.choices:
+        number = min(max(number, limits.get("ge", -math.inf)), limits.get("le", math.inf))
+    if not math.isfinite(number):
         return None
-    candidates = [*setting.choices, *setting.limits.values()]
-    if math.isfinite(number):
-        candidates += [number, round(number)]
-    valid = [candidate for candidate in candidates if _fits(setting, candidate)]
-    nearest = min(valid, key=lambda candidate: abs(candidate - number), default=None)
-    open_end = number <= setting.limits.get("gt", -math.inf) or number >= setting.limits.get(
-        "lt", math.inf
-    )
-    return None if open_end else nearest
+    if setting.choices:
+        number = min(setting.choices, key=lambda choice: abs(choice - number))
+    return next((near for near in (number, round(number)) if _fits(setting, near)), None)
 
 
 def _nearest_key(key: str) -> str:

@@ -1,0 +1,213 @@
+"""The worker process: self-play between a spool and an uplink.
+
+The calling thread does all the steering, in short rounds that never wait on the network or on a
+model. Search threads only call `_finished`.
+"""
+
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from generator.evaluators.interface import Evaluator
+from generator.evaluators.loading import check_device, open_evaluator
+from generator.model_loader import ModelLoader
+from generator.rate_meter import RateMeter
+from generator.selfplay import SelfPlay, compile_kernels
+from generator.spool import Spool, default_root
+from generator.uplink import Uplink, identify_run
+from generator.worker_report import PLAYING, WorkerReport
+from kifumill_core.config import Config
+from kifumill_core.errors import KifumillError
+from kifumill_core.game import Game
+from kifumill_core.logs import log_to_file
+from kifumill_core.openings import Opening
+from kifumill_core.wire import Assignment
+
+ROUND_SECONDS = 0.1
+DRAIN_SECONDS = 5.0
+"""How long a stopping worker waits for acks. What is left stays in the spool."""
+CALIBRATION_GAMES = 32
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(
+    config: Config,
+    target: str,
+    gpu: int,
+    stop: threading.Event,
+    *,
+    spool_folder: Path | None = None,
+    games: int | None = None,
+    openings: Sequence[Opening] = (),
+) -> bool:
+    """Play for the trainer at `target` (an address or a run folder) until `stop`.
+
+    With `games`, return once that many are acknowledged; False if `stop` came first. `openings`
+    take the place of the trainer's.
+    """
+    check_device(config.evaluator, gpu)
+    if (run_id := identify_run(target, config.delivery, stop)) is None:
+        return games is None
+    if spool_folder is None:
+        spool = Spool.claim(default_root(target), run_id, config.delivery)
+    else:
+        spool = Spool(spool_folder, run_id, config.delivery)
+    name = f"{socket.gethostname()}/{spool.folder.resolve().name}"
+    with spool, Uplink(target, spool, config.delivery, name) as uplink:
+        log_to_file(spool.folder / "worker.log", config.storage.log_mb)
+        log.info("worker %s spools to %s", name, spool.folder)
+        worker = Worker(config, gpu, name, spool, uplink, games, openings)
+        try:
+            worker.play(stop)
+        finally:
+            worker.put_away()
+        return worker.deliver(stop)
+
+
+class Worker:
+    def __init__(
+        self,
+        config: Config,
+        gpu: int,
+        name: str,
+        spool: Spool,
+        uplink: Uplink,
+        games: int | None,
+        openings: Sequence[Opening],
+    ) -> None:
+        self._config, self._gpu, self._name = config, gpu, name
+        self._spool, self._uplink = spool, uplink
+        self._games_left, self._openings = games, openings
+        self._loader = ModelLoader(self._load)
+        self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
+        self._assignment: Assignment | None = None
+        self._model: tuple[Evaluator, int] | None = None
+        self._playing: tuple[SelfPlay, RateMeter] | None = None
+        self._unfinished = spool.load_unfinished()
+        self._blocked = ""
+        self._next_save = time.monotonic() + config.worker.save_seconds
+
+    def play(self, stop: threading.Event) -> None:
+        while not stop.wait(ROUND_SECONDS) and self._games_left != 0:
+            self._uplink.check()
+            self._follow_settings()
+            self._follow_models()
+            if self._playing is None:
+                self._start_play()
+            elif self._playing[0].wait(0):
+                return
+            else:
+                self._obey_spool(self._playing[0])
+                self._save_when_due(self._playing[0])
+            self._uplink.set_report(msgspec.structs.asdict(self._report()))
+
+    def put_away(self) -> None:
+        """Stop play, and save the games in progress for the next worker on this spool."""
+        if self._playing is None:
+            return
+        (play, _), self._playing = self._playing, None
+        play.stop()
+        if self._games_left is not None:
+            self._games_left -= play.stats().games
+        self._unfinished = unfinished = play.unfinished()
+        if self._spool.save_unfinished(unfinished):
+            log.info("finished %d games, saved %d unfinished", play.stats().games, len(unfinished))
+        else:
+            log.error("no room on the disk to save %d unfinished games", len(unfinished))
+
+    def deliver(self, stop: threading.Event) -> bool:
+        """Wait for acks: briefly after a stop, otherwise for as long as it takes."""
+        self._uplink.set_report(msgspec.structs.asdict(WorkerReport(state="stopped")))
+        while not stop.is_set() and not self._uplink.drain(ROUND_SECONDS):
+            self._uplink.check()
+        if not self._uplink.drain(DRAIN_SECONDS if self._uplink.status().connected else 0):
+            log.info(
+                "games not yet acknowledged stay in %s for the next worker", self._spool.folder
+            )
+        if self._games_left is None:
+            return True
+        if rejected := self._uplink.status().rejected_games:
+            raise KifumillError(f"the trainer rejected {rejected} games: its log says why")
+        return self._games_left == 0 and self._spool.empty
+
+    def _load(self, model: bytes) -> Evaluator:
+        if self._model is None:
+            compile_kernels()  # here, so that a stop need not wait for the compiler
+        config, calibration = self._config, list(self._recent_games)
+        return open_evaluator(
+            model, config.evaluator, self._gpu, config.worker.batch_size, calibration
+        )
+
+    def _finished(self, game: Game) -> None:
+        self._spool.add(game)
+        self._recent_games.append(game)
+
+    def _follow_settings(self) -> None:
+        if (assignment := self._uplink.take_assignment()) is None:
+            return
+        if self._playing is not None:
+            log.info("the trainer has new settings: the games in progress go on under them")
+            self.put_away()
+        self._assignment = assignment
+
+    def _follow_models(self) -> None:
+        if (offered := self._uplink.take_model()) is not None:
+            self._loader.offer(offered.data, offered.generation)
+        if (loaded := self._loader.take()) is not None:
+            self._model = evaluator, generation = loaded
+            if self._playing is not None:
+                self._playing[0].swap_model(evaluator, generation)
+            log.info("playing with model %d on %s", generation, evaluator.description)
+
+    def _start_play(self) -> None:
+        if self._assignment is None or self._model is None or self._games_left == 0:
+            return
+        resumed, self._unfinished = self._unfinished, []
+        if resumed:
+            log.info("playing on %d unfinished games", len(resumed))
+        play = SelfPlay(
+            self._assignment.search,
+            self._assignment.selfplay,
+            self._config.worker,
+            *self._model,
+            name=self._name,
+            seed=secrets.randbits(64),
+            on_game=self._finished,
+            openings=self._openings or self._assignment.openings,
+            resumed=resumed,
+            games=self._games_left,
+        )
+        play.start()
+        self._playing, self._blocked = (play, RateMeter(play.stats())), ""
+
+    def _obey_spool(self, play: SelfPlay) -> None:
+        blocked = self._spool.blocked
+        if blocked and not self._blocked:
+            play.pause()
+            log.warning("play is paused: %s", blocked)
+        elif self._blocked and not blocked:
+            play.unpause()
+            log.warning("play goes on")
+        self._blocked = blocked
+
+    def _save_when_due(self, play: SelfPlay) -> None:
+        if time.monotonic() >= self._next_save:
+            self._spool.save_unfinished(play.unfinished())
+            self._next_save = time.monotonic() + self._config.worker.save_seconds
+
+    def _report(self) -> WorkerReport:
+        if self._playing is None or self._model is None:
+            return WorkerReport(state="loading its kernels and first model")
+        play, meter = self._playing
+        stats = play.stats()
+        hindrance = self._blocked or stats.fault
+        state = f"paused: {hindrance}" if hindrance else PLAYING
+        return meter.report(stats, state, self._model[0].description)

@@ -1,0 +1,1 @@
+"""`run` and `trainer`: one launcher process that keeps a collector, a learner and workers going."""

@@ -1,0 +1,96 @@
+"""The program of a launcher's child: a collector, a learner or a worker.
+
+Each imports only what its role needs, so the collector serves without waiting for Chainer.
+"""
+
+import errno
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from kifumill.launch.job import Job
+from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
+from kifumill_core.errors import KifumillError
+from kifumill_core.logs import start_logging
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.signals import exit_now, exit_on_signals, stop_on_signals
+
+ORPHAN_SECONDS = 20.0
+"""How long a child may take to stop in good order after its launcher has died."""
+
+log = logging.getLogger("kifumill.launch.child")
+
+
+def collect(job: Job, run: RunFolder) -> None:
+    from kifumill_core.models import ensure_first_model
+    from trainer.collector import run_collector
+    from trainer.inbox import watch_inbox
+
+    openings = []
+    if source := job.config.selfplay.openings:
+        from kifumill_core.openings import load_openings
+
+        openings = load_openings(Path(source))
+    ensure_first_model(run, job.config)
+    stop = stop_on_signals()
+    threading.Thread(target=watch_inbox, args=(run, job.config, stop), daemon=True).start()
+    run_collector(run, job.config, job.bind, stop, openings)
+
+
+def learn(job: Job, run: RunFolder) -> None:
+    from kifumill.challenge import match_challenge
+    from trainer.learner import run_learner
+
+    stop = stop_on_signals()
+    challenge = match_challenge(job.config, job.gpu, stop)
+    run_learner(run, job.config, job.gpu, stop, challenge=challenge)
+
+
+def play(job: Job, run: RunFolder) -> None:
+    from generator.worker import run_worker
+
+    run_worker(job.config, job.folder, job.gpu, stop_on_signals())
+
+
+def _follow_launcher() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(ORPHAN_SECONDS)
+    os._exit(1)
+
+
+def _log_to_launcher() -> None:
+    pipe = logging.StreamHandler()
+    pipe.setFormatter(logging.Formatter("<%(levelno)d>%(message)s"))
+    pipe.addFilter(lambda record: record.name != "generator.rate_meter")  # the launcher shows these
+    start_logging(pipe)
+
+
+def main() -> int:
+    exit_on_signals()
+    _log_to_launcher()
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return 0  # the launcher died as it started us
+    job = msgspec.json.decode(line, type=Job)
+    threading.Thread(target=_follow_launcher, daemon=True).start()
+    try:
+        role = {"collector": collect, "learner": learn, "worker": play}[job.role]
+        role(job, RunFolder.open(job.folder))
+    except (KifumillError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            log.warning("the disk is full (%s): the run goes on when there is room", error)
+            return TRY_AGAIN
+        log.critical("%s", error)
+        return USER_MISTAKE
+    return 0
+
+
+if __name__ == "__main__":
+    exit_now(main())

@@ -1,0 +1,130 @@
+"""One child of the launcher: started, listened to, restarted and stopped.
+
+A child's job arrives on its standard input, which the launcher then keeps open: end of file
+tells the child that the launcher has died. Its log comes back on a pipe that a thread reads.
+"""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO, BinaryIO
+
+import msgspec
+
+from kifumill.launch.job import Job
+from kifumill.launch.restarts import Restarts
+
+STOP_SECONDS = 30.0
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_LEVEL = re.compile(r"<(\d+)>")
+
+log = logging.getLogger(__name__)
+
+
+class Child:
+    def __init__(self, name: str, job: Job, blas_threads: int, family_lock: BinaryIO) -> None:
+        self.name, self.job = name, job
+        self.last_words = ""
+        self.given_up = False
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(blas_threads))
+        self._environment = {**threads, **os.environ}
+        if threads.keys() & os.environ.keys():  # the user has chosen
+            self._environment = dict(os.environ)
+        self._family_lock = family_lock
+        self._restarts = Restarts()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._listener: threading.Thread | None = None
+        self._start_time = 0.0
+        """When the process was started, or is next to be."""
+
+    def start_when_due(self) -> None:
+        if self._process is not None or self.given_up or time.monotonic() < self._start_time:
+            return
+        self._start_time, self.last_words = time.monotonic(), ""
+        self._process = process = subprocess.Popen(
+            # -P keeps the current folder, and so a user's own trainer.py, off the path.
+            [sys.executable, "-P", "-m", "kifumill.launch.child", self.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=self._environment,
+            pass_fds=[self._family_lock.fileno()],
+            process_group=0,  # Ctrl-C reaches the launcher alone, which stops the rest in order
+        )
+        assert process.stdin is not None
+        with suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode(self.job) + b"\n")
+            process.stdin.flush()
+        self._listener = threading.Thread(target=self._relay, args=[process.stdout], daemon=True)
+        self._listener.start()
+
+    def reap(self, timeout: float = 0) -> int | None:
+        """The exit status, once, of a process that has ended."""
+        if self._process is None or self._listener is None:
+            return None
+        try:
+            status = self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        self._listener.join(1)
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process = None
+        return status
+
+    def plan_restart(self, status: int) -> None:
+        delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
+        if delay is None:
+            self.given_up = True
+            log.error("%s %s again, and is not restarted", self.name, _ending(status))
+        else:
+            self._start_time = time.monotonic() + delay
+            log.warning("%s %s: restarting it in %.1f s", self.name, _ending(status), delay)
+
+    def signal(self, number: int) -> None:
+        if self._process is not None:
+            self._process.send_signal(number)
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def _relay(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for raw in iter(lambda: pipe.readline(2**16), b""):
+                line = raw.decode(errors="replace").rstrip()
+                marked = _LEVEL.match(line)
+                level = int(marked[1]) if marked else logging.WARNING  # a traceback or a library
+                text = line[marked.end() :] if marked else line
+                if level >= logging.CRITICAL or not marked:
+                    self.last_words = text
+                if level < logging.CRITICAL and text:
+                    log.log(level, "%s: %s", self.name, text)
+
+
+def stop_together(children: Sequence[Child]) -> None:
+    for child in children:
+        child.signal(signal.SIGTERM)
+    deadline = time.monotonic() + STOP_SECONDS
+    for child in children:
+        status = child.reap(max(0, deadline - time.monotonic()))
+        if child.running:
+            log.error("%s did not stop within %.0f s, so it was killed", child.name, STOP_SECONDS)
+            child.signal(signal.SIGKILL)
+            child.reap(STOP_SECONDS)
+        elif status is not None and status > 0:
+            log.error("%s: %s", child.name, child.last_words)
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status}"
+    return f"failed with status {status}" if status else "stopped"

@@ -1,0 +1,69 @@
+import signal
+import threading
+
+import pytest
+
+from generator.generate import Generation
+from kifumill import KifumillError, read_games
+from kifumill_core.config.loading import load_config
+from kifumill_core.files import try_lock
+from kifumill_core.network.initial import random_model
+from scripts.harness import TINY, status_of
+from tests.games import assert_legal
+
+CONFIG = load_config(TINY)
+
+
+def generate(run, games, seed, model=None):
+    generation = Generation(CONFIG, run, -1, model)
+    generation.play(games, seed, threading.Event(), lambda tally: None)
+    return generation.tally
+
+
+def content(run):
+    return [(game.id, game.moves, game.policy_weights.tolist()) for game in read_games(run)]
+
+
+def test_the_same_seed_gives_the_same_games_in_another_process(kifumill, run, tmp_path):
+    command = kifumill("generate", TINY, "--dir", run, "--games", 10, "--seed", 7)
+    generate(tmp_path / "again", 10, seed=7)
+    assert command.wait() == 0, command.output
+    assert content(run) == content(tmp_path / "again")
+    assert len(content(run)) == 10
+    for game in read_games(run):
+        assert_legal(game)
+
+
+def test_a_repeated_seed_stores_only_what_is_new(run):
+    generate(run, 3, seed=7)
+    tally = generate(run, 5, seed=7)
+    assert (tally.games, tally.repeats, status_of(run).games) == (2, 3, 5)
+
+
+def test_without_a_seed_games_differ(run):
+    for _ in range(2):
+        generate(run, 2, seed=None)
+    assert len({tuple(game.moves) for game in read_games(run)}) == 4
+
+
+def test_a_seed_with_another_model_gives_new_games_that_name_it(run, tmp_path):
+    (tmp_path / "mine.onnx").write_bytes(random_model(CONFIG.network, seed=99))
+    generate(run, 2, seed=7)
+    generate(run, 2, seed=7, model=tmp_path / "mine.onnx")
+    generate(run, 1, seed=8, model=run / "models" / "000000.onnx")
+    assert [game.models.max() for game in read_games(run)] == [0, 0, 1, 1, 0]
+    assert len({game.id for game in read_games(run)}) == 5
+    assert status_of(run).generation == 1
+
+
+def test_one_seed_is_not_played_twice_at_once(run):
+    generate(run, 1, seed=1)
+    with try_lock(run / "status" / "seed-7.lock"), pytest.raises(KifumillError, match="--seed"):
+        generate(run, 1, seed=7)
+
+
+def test_ctrl_c_keeps_the_finished_games(kifumill, run):
+    command = kifumill("generate", TINY, "--dir", run, "--games", 10**7)
+    command.until(lambda: status_of(run).games, "games")
+    assert command.stop(signal.SIGINT) == 130
+    assert f"{len(content(run)):,} games with" in command.output
