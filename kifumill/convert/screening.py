@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.huffman import Decoded
+from kifumill_core.formats.huffman import HCP, Decoded, decode_positions, encode_positions
 from kifumill_core.formats.pieces import WHITE_PIECE
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import BOARD, oriented, turn_round
 from kifumill_core.shogi.moves import list_moves, new_move_list
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.packing import Boards
 from kifumill_core.shogi.pieces import KNIGHT, LANCE, OWN, PAWN
+from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.shogi.survey import attackers, new_survey, survey, survey_after
 
 
@@ -54,3 +56,9 @@ def _play_all(boards: Boards, turns: Any, moves: Any, passed: Any) -> None:
         if legal:
             survey_after(board, oriented(code, turn), position)
         passed[index] = legal and list_moves(position, listed) > 0
+
+
+def compile_kernels() -> None:
+    """Fill the kernel cache for export and import."""
+    moves = np.array([move_from_usi("7g7f")], np.uint16)
+    screen(decode_positions(HCP, encode_positions(HCP, parse_sfen(START_SFEN), moves)), moves)

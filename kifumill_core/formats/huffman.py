@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from kifumill_core.formats.pieces import FULL_SET, WHITE_PIECE
 from kifumill_core.jit import inline, kernel, routine
-from kifumill_core.shogi.notation import DROP, PROMOTES, START_SFEN
+from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import KING, PROMOTED
-from kifumill_core.shogi.sfen import Setup, parse_sfen
+from kifumill_core.shogi.sfen import Setup
 
 Bytes = NDArray[np.uint8]
 
@@ -243,8 +243,3 @@ def _encode_game(
             board[target] = board[origin] + (PROMOTED if moves[ply] & PROMOTES else 0)
             board[origin] = 0
         turn ^= 1
-
-
-def compile_kernels() -> None:
-    """Fill the kernel cache."""
-    decode_positions(HCP, encode_positions(HCP, parse_sfen(START_SFEN), np.zeros(0, np.uint16)))
