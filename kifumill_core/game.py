@@ -1,5 +1,6 @@
 """One game with its training targets and provenance: what every part of kifumill passes around."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -70,3 +71,22 @@ class Game:
         moves = map(move_to_usi, self.policy_codes[span].tolist())
         total = sum(weights)
         return {move: weight / total for move, weight in zip(moves, weights, strict=True)}
+
+
+def unsearched_game(id: str, start_sfen: str, move_codes: Sequence[int]) -> Game:
+    """Moves with no targets and no result, such as an opening."""
+    plies = len(move_codes)
+    return Game(
+        id=id,
+        start_sfen=start_sfen,
+        move_codes=np.array(move_codes, np.uint16),
+        ending="unknown",
+        winner=None,
+        has_result=False,
+        search_values=np.full(plies, np.nan, np.float32),
+        full_search=np.zeros(plies, np.bool_),
+        models=np.full(plies, NO_MODEL, np.int32),
+        policy_offsets=np.zeros(plies + 1, np.int32),
+        policy_codes=np.zeros(0, np.uint16),
+        policy_weights=np.zeros(0, np.uint16),
+    )

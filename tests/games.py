@@ -12,7 +12,7 @@ from kifumill_core.shogi.position import Position
 
 
 def random_game(seed, max_plies=60, start_sfen=START_SFEN):
-    """Random legal moves with random targets. One that the rules do not end is resigned or drawn."""
+    """Random legal moves with random targets. If no rule ends it, it is resigned or drawn."""
     rng = random.Random(seed)
     position = Position(start_sfen)
     offsets, codes, weights = [0], [], []

@@ -12,6 +12,12 @@ class SearchSettings(Section, frozen=True, kw_only=True):
         Literal["gumbel", "puct"], doc("Gumbel needs far fewer simulations than PUCT.")
     ] = "gumbel"
     simulations: Annotated[int, doc("Simulations a move.", ge=1, le=100_000)] = 32
+    full_search_share: Annotated[
+        float, doc("Share of moves that get `simulations` and are trained on.", gt=0, le=1)
+    ] = 1.0
+    fast_simulations: Annotated[
+        int, doc("Simulations for the other moves, if fewer.", ge=1, le=100_000)
+    ] = 8
     considered_moves: Annotated[
         int, doc("Gumbel: root moves that enter sequential halving.", ge=1, le=593)
     ] = 16
@@ -28,7 +34,7 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     c_init: Annotated[float, doc("PUCT: exploration constant.", gt=0, le=100)] = 1.25
     c_base: Annotated[float, doc("PUCT: visits over which exploration grows.", ge=1)] = 19652.0
     fpu_reduction: Annotated[
-        float, doc("PUCT: how far an unvisited move's Q lies below its node's.", ge=0, le=1)
+        float, doc("PUCT: most that an unvisited move's Q lies below its node's.", ge=0, le=1)
     ] = 0.2
     dirichlet_alpha: Annotated[float, doc("PUCT: shape of the root noise.", ge=0.01, le=100)] = 0.15
     dirichlet_weight: Annotated[float, doc("PUCT: share of the root noise.", ge=0, le=1)] = 0.25
@@ -48,6 +54,16 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
     openings: Annotated[
         str, doc("A file of start positions, relative to the config. Empty: the usual start.")
     ] = ""
+    random_plies: Annotated[
+        int,
+        doc("A game opens with up to this many moves drawn from the bare policy.", ge=0, le=100),
+    ] = 0
+    false_resignations: Annotated[
+        float, doc("The share of resignations that may be wrong. 0: never resign.", ge=0, le=0.5)
+    ] = 0.0
+    played_out_share: Annotated[
+        float, doc("Share of games without resignation, which tune its threshold.", gt=0, le=1)
+    ] = 0.2
     policy_tail: Annotated[
         float, doc("Most probability that cutting a policy target's tail may lose.", ge=0, le=0.5)
     ] = 0.005

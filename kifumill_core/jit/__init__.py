@@ -34,6 +34,11 @@ def inline(function: Function) -> Function:
     return cast(Function, _private(function, forceinline=True))
 
 
+def pasted(function: Function) -> Function:
+    """Merged into its caller before typing: Numba cannot return a tuple that holds a record."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
 def _private(function: Callable[..., Any], forceinline: bool) -> Any:
     dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=forceinline)(function)
     template = dispatcher.get_call_template

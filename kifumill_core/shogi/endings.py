@@ -11,7 +11,8 @@ TRAIL = np.dtype([("key", np.int64), ("in_check", np.bool_)], align=True)
 """What the repetition rule needs to know of each position that a game has passed through."""
 Trail = Any
 
-PLAYING, MATED, REPEATED, CHECKED_FOREVER, CHECKING_FOREVER, OUT_OF_MOVES, DECLARED = range(7)
+PLAYING, MATED, REPEATED, CHECKED_FOREVER, CHECKING_FOREVER = range(5)
+OUT_OF_MOVES, DECLARED, RESIGNED = range(5, 8)
 COLOURS: tuple[Colour, Colour] = ("black", "white")
 
 # The winner is 0 for the side to move and 1 for the other.
@@ -22,6 +23,7 @@ _MEANINGS: dict[int, tuple[Ending, int | None]] = {
     CHECKING_FOREVER: ("perpetual_check", 1),
     OUT_OF_MOVES: ("move_limit", None),
     DECLARED: ("declaration", 0),
+    RESIGNED: ("resign", 1),
 }
 
 

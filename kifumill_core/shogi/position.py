@@ -169,7 +169,7 @@ class Position:
         self._advance(code)
 
     def outcome(self) -> Outcome | None:
-        """How the rules have ended the game, if they have. Declaring is a choice, so is not here."""
+        """How the rules have ended the game, if they have. Declaring is a choice: not here."""
         if self._verdict == PLAYING:
             return None
         ending, winner = explain(self._verdict, COLOURS.index(self.turn))

@@ -154,7 +154,7 @@ def pack_game(game: Game) -> PackedGame:
     if fault == _ILLEGAL_MOVE:
         raise KifumillError(f"move {ply + 1}, {move_to_usi(detail)}, is illegal in {sfen}")
     raise KifumillError(
-        f"the policy of move {ply + 1} has {move_to_usi(detail)}, illegal or listed twice, in {sfen}"
+        f"the policy of move {ply + 1} has {move_to_usi(detail)}, illegal or listed twice: {sfen}"
     )
 
 

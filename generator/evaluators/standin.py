@@ -1,0 +1,31 @@
+"""A network that costs next to nothing, for measuring and testing the search alone."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.jit import kernel
+from kifumill_core.jit.hashing import bytes_hasher
+from kifumill_core.leaves import FEATURE_BYTES, POLICY_LABELS, Leaves
+
+_hash_features = bytes_hasher(FEATURE_BYTES)
+
+
+@kernel
+def _answer(leaves: Leaves, rows: int, logits: NDArray[np.float32]) -> None:
+    for row in range(rows):
+        leaves.values[row] = 0.4 + 0.2 * (_hash_features(leaves.features[row]) & 0xFFFF) / 0xFFFF
+    for index in range(leaves.offsets[rows]):
+        leaves.logits[index] = logits[leaves.labels[index]]
+
+
+class StandIn:
+    """Fixed pseudo-random logits within 2 of zero, and a value of 0.4 to 0.6 hashed from the planes."""
+
+    description = "stand-in"
+
+    def __init__(self, seed: int = 0) -> None:
+        bits = np.random.PCG64(seed).random_raw(POLICY_LABELS)  # stable across NumPy versions
+        self._logits = (4 * (bits / 2.0**64) - 2).astype(np.float32)
+
+    def evaluate(self, leaves: Leaves, rows: int) -> None:
+        _answer(leaves, rows, self._logits)

@@ -1,0 +1,49 @@
+"""What self-play has done, and at what rate."""
+
+from typing import Literal
+
+import msgspec
+
+_DEVICE_BOUND = 0.9
+
+
+class PlayRates(msgspec.Struct, frozen=True):
+    positions_per_second: float
+    evaluations_per_second: float
+    batch_fill: float
+    cache_hit_rate: float
+    device_busy: float
+    bottleneck: Literal["device", "search"]
+
+
+class PlayStats(msgspec.Struct, frozen=True):
+    """Totals since the start."""
+
+    games: int = 0
+    positions: int = 0
+    """Moves played, in unfinished games too."""
+    evaluations: int = 0
+    batches: int = 0
+    batch_rows: int = 0
+    """The room in those batches."""
+    cache_hits: int = 0
+    device_seconds: float = 0.0
+    seconds: float = 0.0
+    generation: int = 0
+    fault: str = ""
+    """Why play is held up, if it is."""
+    resign_below: float = 0.0
+
+    def since(self, earlier: "PlayStats") -> PlayRates:
+        seconds = max(self.seconds - earlier.seconds, 1e-9)
+        evaluations = self.evaluations - earlier.evaluations
+        hits = self.cache_hits - earlier.cache_hits
+        busy = min(1.0, (self.device_seconds - earlier.device_seconds) / seconds)
+        return PlayRates(
+            positions_per_second=(self.positions - earlier.positions) / seconds,
+            evaluations_per_second=evaluations / seconds,
+            batch_fill=evaluations / max(1, self.batch_rows - earlier.batch_rows),
+            cache_hit_rate=hits / max(1, hits + evaluations),
+            device_busy=busy,
+            bottleneck="device" if busy >= _DEVICE_BOUND else "search",
+        )

@@ -1,0 +1,94 @@
+"""AlphaZero's PUCT search."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from generator.search.chance import log_gamma_draw, uniform
+from generator.search.tree import (
+    NEVER,
+    NO_CANDIDATE,
+    ROOT,
+    WON,
+    Node,
+    Rules,
+    Tree,
+    best_logit,
+    find_candidate,
+    first_best,
+    log_sum_exp,
+    prior_of,
+)
+from kifumill_core.jit import inline
+from kifumill_core.jit.lanes import (
+    WIDTH,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    spread,
+    store,
+    where_greater,
+)
+
+
+@inline
+def prepare_root(tree: Tree, rules: Rules) -> None:
+    """Mix Dirichlet noise into the priors."""
+    seat, n = tree.seat, tree.nodes[ROOT].move_count
+    if not seat.full_search or rules.dirichlet_weight == 0:
+        return
+    store(seat.noise, (n - 1) // WIDTH * WIDTH, spread(NEVER))
+    for index in range(n):
+        seat.noise[index] = log_gamma_draw(seat, rules.dirichlet_alpha)
+    noise_total = log_sum_exp(seat.noise, 0, n, seat.noise[best_logit(seat.noise, 0, n)])
+    log_total = log_sum_exp(tree.logits, 0, n, tree.logits[best_logit(tree.logits, 0, n)])
+    for index in range(n):
+        prior = (1 - rules.dirichlet_weight) * prior_of(tree.logits[index], log_total)
+        noise = rules.dirichlet_weight * prior_of(seat.noise[index], noise_total)
+        tree.logits[index] = math.log(prior + noise)
+
+
+@inline
+def choose(tree: Tree, node: Node, rules: Rules, exploration: Any) -> int:
+    """The rank of a branch, or the node's branch count for its candidate.
+
+    `exploration` holds c(N) x sqrt(N) by the node's visits N.
+    """
+    find_candidate(tree, node)
+    if node.branch_count == 0:
+        return 0
+    weight = exploration[np.uint32(node.visits)]
+    best, places, here = spread(NEVER), spread(0.0), lane_numbers()
+    for branch in range(node.first_branch, node.first_branch + node.branch_count, WIDTH):
+        bonus = (
+            spread(weight) * load(tree.priors, branch) / (spread(1.0) + load(tree.visits, branch))
+        )
+        scores = load(tree.means, branch) + bonus
+        places, best = where_greater(scores, best, here, places), maximum(scores, best)
+        here = here + spread(float(WIDTH))
+    if node.candidate != NO_CANDIDATE:
+        # At the root the noise is there to be tried, so untried moves are not marked down.
+        caution = rules.fpu_reduction * math.sqrt(node.tried_prior) if node.depth else 0.0
+        if node.value_sum / node.visits - caution + weight * node.candidate_prior > largest(best):
+            return node.branch_count
+    return first_best(best, places)
+
+
+@inline
+def conclude(tree: Tree, rules: Rules, target: Any) -> int:
+    """Fill `target` with the visit counts. Gives the index of the move to play."""
+    root, sampling = tree.nodes[ROOT], tree.seat.ply < rules.sampled_plies
+    for index in range(root.move_count):
+        target[index] = 0.0
+    choice, best = best_logit(tree.logits, 0, root.move_count), NEVER
+    for branch in range(root.first_branch, root.first_branch + root.branch_count):
+        child, visits = tree.nodes[tree.children[branch]], np.float64(tree.visits[branch])
+        target[child.move_index] = visits
+        # The largest visits / (an exponential variate) is a draw in proportion to the visits.
+        score = visits / -math.log(uniform(tree.seat)) if sampling else visits + tree.means[branch]
+        score = -1 / (1 + visits) if child.proof == WON else score
+        if score > best:
+            choice, best = np.int64(child.move_index), score
+    return choice
