@@ -46,7 +46,9 @@ def require_chainer() -> None:
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
     question = "The learner needs Chainer, which is not installed. Install it now?"
     if not (on_terminal and typer.confirm(question, default=True, err=True)):
-        raise KifumillError("the learner needs Chainer, which is not installed: run `kifumill setup`")
+        raise KifumillError(
+            "the learner needs Chainer, which is not installed: run `kifumill setup`"
+        )
     install_chainer()
 
 

@@ -13,7 +13,8 @@ from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.replay import pack_game
 
-_MOST_GAMES = 64
+_POOL = 4096
+"""Positions to draw from, in whole games."""
 
 
 class Answers(NamedTuple):
@@ -40,10 +41,15 @@ class Drift(NamedTuple):
 
 def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
     """Positions drawn from the latest games, or from random play if those have too few."""
-    games = [game for game in list(games)[-_MOST_GAMES:] if len(game)]
-    if sum(map(len, games)) < 2 * rows:
+    latest, plies = [], 0
+    for game in reversed(games):
+        if plies >= _POOL:
+            break
+        latest.append(game)
+        plies += len(game)
+    if plies < 2 * rows:
         return sample_leaves(rows, seed)
-    positions = np.concatenate([pack_game(game).positions for game in games])
+    positions = np.concatenate([pack_game(game).positions for game in latest])
     chosen = np.random.default_rng(seed).choice(len(positions), rows, replace=False)
     leaves = new_leaves(rows)
     encode_positions(positions[chosen], np.zeros(rows, np.bool_), leaves)

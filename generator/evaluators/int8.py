@@ -125,6 +125,7 @@ class _Rewrite:
             sparse_initializer=graph.sparse_initializer,
         )
         opsets = {opset.domain: opset.version for opset in self._model.opset_import}
+        opsets[""] = max(opsets.get("", 0), 10)  # the first with integer convolutions
         opsets["com.microsoft"] = 1  # for QLinearAdd
         return helper.make_model(
             rewritten,

@@ -10,16 +10,11 @@ import onnxruntime
 from generator.evaluators.bound import BoundEvaluator, move_capacity
 from generator.evaluators.builder import build_in_child
 from generator.evaluators.engines import EngineCache
-from generator.evaluators.providers import (
-    TENSORRT_LIBRARIES,
-    cuda_providers,
-    device_session,
-    tensorrt_providers,
-)
+from generator.evaluators.providers import cuda_providers, device_session, tensorrt_providers
 from generator.evaluators.wrapper import wrap
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.cache import cache_root
-from kifumill_core.network.cuda import load_library, prepare_gpu
+from kifumill_core.network.cuda import prepare_gpu, tensorrt_version
 from kifumill_core.network.intake import CheckedModel
 
 log = logging.getLogger(__name__)
@@ -51,10 +46,9 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 def _tensorrt_session(
     wrapped: onnx.ModelProto, gpu: int, precision: str, cache_mb: int
 ) -> onnxruntime.InferenceSession:
-    tensorrt = load_library(TENSORRT_LIBRARIES[0])
     toolchain = (
         prepare_gpu(gpu),
-        tensorrt and tensorrt.getInferLibVersion(),
+        tensorrt_version(),
         onnxruntime.__version__,
         precision,
         os.environ.get("NVIDIA_TF32_OVERRIDE"),

@@ -1,20 +1,17 @@
 """ONNX Runtime's GPU providers: their options, their libraries, and proof that they are in use."""
 
-import importlib
-from contextlib import suppress
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.network.cuda import CUDA_LIBRARIES, CUDNN_LIBRARY, load_library
+from kifumill_core.network.cuda import CUDA_LIBRARIES, CUDNN_LIBRARY, load_library, tensorrt_version
 from kifumill_core.network.intake import new_session
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
-TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
 
 Providers = list[tuple[str, dict[str, str]]]
 """Names and options, most wanted first."""
@@ -52,21 +49,14 @@ def require_libraries(tensorrt: bool) -> None:
     provider = TENSORRT if tensorrt else CUDA
     if provider not in onnxruntime.get_available_providers():
         raise KifumillError(f"this build of ONNX Runtime has no {provider}: {fix}")
-    if tensorrt:
-        load_tensorrt_wheel()
-    needed = list(TENSORRT_LIBRARIES) if tensorrt else []
     if onnxruntime.cuda_version.startswith("12."):
-        needed = [*CUDA_LIBRARIES, CUDNN_LIBRARY, *needed]
+        missing = [name for name in (*CUDA_LIBRARIES, CUDNN_LIBRARY) if not load_library(name)]
+        if missing:
+            raise KifumillError(f"{provider} cannot load {', '.join(missing)}: {fix}")
     else:
         onnxruntime.preload_dlls()  # the user's own build, for another CUDA
-    if missing := [name for name in needed if load_library(name) is None]:
-        raise KifumillError(f"{provider} cannot load {', '.join(missing)}: {fix}")
-
-
-def load_tensorrt_wheel() -> None:
-    """Importing NVIDIA's wheel loads its libraries. Without it, the system's are used."""
-    with suppress(ImportError):
-        importlib.import_module("tensorrt_libs")
+    if tensorrt and tensorrt_version() is None:
+        raise KifumillError(f"{provider} cannot load TensorRT 10: {fix}")
 
 
 def device_session(model: onnx.ModelProto, providers: Providers) -> onnxruntime.InferenceSession:

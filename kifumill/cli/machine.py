@@ -1,5 +1,62 @@
-"""Commands."""
+"""The commands that prepare and examine a machine."""
+
+from typing import Annotated
 
 import typer
 
+from kifumill.cli.options import AsJson
+
 commands = typer.Typer()
+
+
+@commands.command()
+def setup(
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Also CuPy, CUDA's libraries and ONNX Runtime for them.")
+    ] = False,
+    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="All that, and TensorRT.")] = False,
+) -> None:
+    """Add Chainer to this Python environment, and compile the kernels."""
+    from kifumill.install import install_chainer, install_gpu_runtime
+    from kifumill_core.logs import start_logging
+
+    start_logging()
+    install_chainer()
+    if gpu or tensorrt:
+        install_gpu_runtime(tensorrt)
+    from kifumill.compiling import compile_all_kernels  # it loads what has just been installed
+
+    compile_all_kernels()
+    print("kifumill is set up." + " Check it with `kifumill doctor --gpu 0`." * (gpu or tensorrt))
+
+
+@commands.command()
+def doctor(
+    gpu: Annotated[
+        int | None,
+        typer.Option(
+            metavar="ID", min=-1, help="Also check each back end's answers there; -1 is the CPU."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report the driver, CUDA, cuDNN, CuPy and providers, with a fix for what is missing.
+
+    The exit status is 1 if something is broken, and not merely missing.
+    """
+    import itertools
+    import json
+
+    from kifumill.diagnosis import survey, try_back_ends
+
+    findings = []
+    for finding in itertools.chain(survey(), () if gpu is None else try_back_ends(gpu)):
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.state:8}{finding.subject:23}{finding.detail}", flush=True)
+            if finding.fix:
+                print(f"{'':31}fix: {finding.fix}")
+    if as_json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    if any(finding.state == "broken" for finding in findings):
+        raise typer.Exit(1)

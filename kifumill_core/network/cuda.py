@@ -6,6 +6,7 @@ obscurely. A GPU's ID is its index among the visible devices.
 
 import ctypes
 import functools
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -25,6 +26,7 @@ CUDA_LIBRARIES = (  # each after those that it needs
     "libcufft.so.11",
 )
 CUDNN_LIBRARY = "libcudnn.so.9"
+TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
 
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -82,6 +84,14 @@ def load_library(name: str) -> ctypes.CDLL | None:
         with suppress(OSError):
             return ctypes.CDLL(str(candidate))
     return None
+
+
+def tensorrt_version() -> int | None:
+    """Load TensorRT from NVIDIA's wheel or from the system. 10.9.1 is 100901."""
+    with suppress(ImportError):
+        importlib.import_module("tensorrt_libs")  # it loads its libraries
+    libraries = [load_library(name) for name in TENSORRT_LIBRARIES]
+    return libraries[0].getInferLibVersion() if libraries[0] and libraries[1] else None
 
 
 def _describe(gpu: int) -> Gpu:

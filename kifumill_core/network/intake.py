@@ -52,7 +52,7 @@ def read_model(path: str | os.PathLike[str]) -> bytes:
     """A user's model file as one checked, self-contained model, with its side files inlined."""
     try:
         model = _decode(Path(path).read_bytes())
-        _inline_side_files(model, Path(path).parent)
+        _inline_side_files(model, Path(path).resolve().parent)
         data = model.SerializeToString()
         check_model(data)
     except OSError as error:
@@ -183,7 +183,7 @@ def _inline_side_files(model: onnx.ModelProto, folder: Path) -> None:
             continue
         name = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
         try:
-            load_external_data_for_tensor(tensor, str(folder.absolute()))  # stays in the folder
+            load_external_data_for_tensor(tensor, str(folder))  # stays in the folder
         except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as error:
             raise KifumillError(
                 f"cannot read its weights from {name!r} ({one_line(error)}): "

@@ -1,0 +1,66 @@
+# Every target first makes the virtual environment that it needs.
+
+VENV ?= .venv
+# cshogi, which the tests need, does not take NumPy 2 on Python 3.12, so 3.11 and 3.13 come first.
+PYTHON ?= $(shell for name in python3.11 python3.13 python3; do \
+	$$name -c 'import sys, venv; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$name && break; done)
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --constraint requirements.txt
+KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help setup run test lint chaos soak fuzz many-workers test-slurm lock
+.NOTPARALLEL:
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 14
+
+setup: $(VENV)/.installed  ## Install kifumill and Chainer, and compile the kernels
+	PIP_CONSTRAINT=requirements.txt "$(BIN)/kifumill" setup
+
+run: setup  ## Play and learn on the CPU for three minutes, in runs/demo
+	"$(BIN)/kifumill" run configs/cpu.toml --dir runs/demo --duration 3m
+
+test: $(VENV)/.tools setup  ## Run the tests, then the kernels' again with bounds checks
+	"$(BIN)/pytest" -q -n 2
+	NUMBA_BOUNDSCHECK=1 "$(BIN)/pytest" -q -n 2 $(KERNEL_TESTS)
+
+lint: $(VENV)/.tools  ## Check style, types and the direction of imports
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+chaos: $(VENV)/.tools setup  ## Kill every kind of process at random, and check that no game is lost
+	"$(BIN)/python" scripts/chaos.py $(ARGS)
+
+soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat in a long run
+	"$(BIN)/python" scripts/soak.py $(ARGS)
+
+fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
+	"$(BIN)/python" scripts/fuzz.py $(ARGS)
+
+many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector
+	"$(BIN)/python" scripts/many_workers.py $(ARGS)
+
+test-slurm: $(VENV)/.tools setup  ## Run the Slurm jobs on a one-node cluster (needs root and Slurm)
+	scripts/slurm/test.sh
+
+lock:  ## Pin the versions in requirements.txt again (needs uv)
+	echo 'setuptools<81' | uv pip compile pyproject.toml --all-extras --build-constraint - \
+		--python-version 3.11 --no-emit-package setuptools --no-annotate \
+		--custom-compile-command 'make lock' --quiet --output-file requirements.txt $(ARGS)
+
+$(VENV)/pyvenv.cfg:
+	$(if $(PYTHON),,$(error kifumill needs Python 3.11 or later: make PYTHON=/path/to/python))
+	"$(PYTHON)" -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
+
+$(VENV)/.installed: pyproject.toml requirements.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable .
+	@touch "$@"
+
+$(VENV)/.tools: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev]'
+	@touch "$@"

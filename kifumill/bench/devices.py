@@ -1,0 +1,110 @@
+"""Measures evaluation and training on each device, back end, precision and batch size."""
+
+import functools
+import logging
+import platform
+import statistics
+from collections.abc import Sequence
+
+import psutil
+
+from generator.evaluators.accuracy import trial_leaves
+from kifumill.bench.cases import Case, cases_for, in_own_process
+from kifumill.bench.device_report import DeviceReport, Speed, recommend
+from kifumill.bench.evaluator import ROUNDS, calls_per_second
+from kifumill.diagnosis import cpu_name
+from kifumill_core.config import Config
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.network.cuda import load_library, prepare_gpu, visible_gpus
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.intake import one_line
+
+CPU_BATCH_SIZES = (8, 16, 32, 64)
+GPU_BATCH_SIZES = (128, 256, 512, 1024, 2048)
+
+log = logging.getLogger(__name__)
+
+
+def bench_devices(
+    config: Config, gpus: Sequence[int], batch_sizes: Sequence[int], seconds: float
+) -> DeviceReport:
+    """`seconds` is for each figure. Empty `gpus` or `batch_sizes` stand for all that suit."""
+    gpus = gpus or [-1, *_every_gpu()]
+    names = {gpu: cpu_name() if gpu < 0 else prepare_gpu(gpu).name for gpu in gpus}
+    speeds, skipped = [], []
+    for gpu in gpus:
+        sizes = batch_sizes or (CPU_BATCH_SIZES if gpu < 0 else GPU_BATCH_SIZES)
+        device = "CPU" if gpu < 0 else f"GPU {gpu}"
+        for case in cases_for(gpu):
+            log.info("measuring %s on %s", case, device)
+            try:
+                measured, fault = in_own_process(
+                    _measure, case, device, config.network, sizes, seconds
+                )
+            except KifumillError as error:
+                measured, fault = [], str(error)
+            speeds += measured
+            skipped += [f"{device}, {case}: {fault}"] if fault else []
+    search_rate, cores = _search_rate(config, seconds), _cores()
+    return DeviceReport(
+        machine=platform.node(),
+        cores=cores,
+        devices={"CPU" if gpu < 0 else f"GPU {gpu}": name for gpu, name in names.items()},
+        network=f"{config.network.blocks}x{config.network.channels}",
+        search_evals_per_second=search_rate,
+        speeds=speeds,
+        skipped=skipped,
+        recommendations=recommend(speeds, search_rate, cores),
+    )
+
+
+def _every_gpu() -> range:
+    return range(len(visible_gpus()) if load_library("libcuda.so.1") else 0)
+
+
+def _measure(
+    case: Case, device: str, network: NetworkSettings, batch_sizes: Sequence[int], seconds: float
+) -> tuple[list[Speed], str]:
+    """The speeds up to the first batch size that fails, and why it failed."""
+    model, speeds = random_model(network, seed=0), []
+    for size in sorted(set(batch_sizes)):
+        try:
+            evaluations = _evaluation_speed(case, model, size, seconds)
+            samples = _training_speed(case, network, size, seconds)
+        except Exception as error:  # such as running out of memory, in any back end's words
+            return speeds, f"from batch {size}, " * bool(speeds) + one_line(error)
+        cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
+        speeds.append(
+            Speed(device, case.backend, case.precision, cudnn, size, evaluations, samples)
+        )
+    return speeds, ""
+
+
+def _evaluation_speed(case: Case, model: bytes, size: int, seconds: float) -> float:
+    evaluator = case.open(model, size)
+    call = functools.partial(evaluator.evaluate, trial_leaves((), size, seed=3), size)
+    return size * statistics.median(calls_per_second(call, seconds / ROUNDS) for _ in range(ROUNDS))
+
+
+def _training_speed(
+    case: Case, network: NetworkSettings, size: int, seconds: float
+) -> float | None:
+    """None where the learner has no such mode."""
+    if case.backend != "chainer" or case.precision not in ("fp32", "tf32") or size < 2:
+        return None
+    from kifumill.bench.learner import training_speed  # it needs Chainer, which is an extra
+
+    return training_speed(
+        network, size, case.gpu, cudnn=case.cudnn, precision=case.precision, seconds=seconds
+    )
+
+
+def _search_rate(config: Config, seconds: float) -> float:
+    raise NotImplementedError
+
+
+def _cores() -> int:
+    """Those that this process may use, which under Slurm is not all."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()

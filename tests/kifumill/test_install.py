@@ -1,0 +1,79 @@
+import subprocess
+import sys
+
+import pytest
+
+from kifumill import install
+from kifumill_core.errors import KifumillError
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """What would run, in an environment with pip and without Chainer."""
+    seen = []
+    monkeypatch.setattr(install, "chainer_installed", lambda: False)
+    monkeypatch.setattr(install, "_find_uv", lambda: None)
+    monkeypatch.setattr(install, "_run", lambda words, **variables: seen.append((words, variables)))
+    return seen
+
+
+def on_terminal(monkeypatch, reply):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(install.typer, "confirm", lambda *_, **__: reply)
+
+
+def test_without_a_terminal_the_command_is_named_and_nothing_is_installed(commands):
+    with pytest.raises(KifumillError, match="run `kifumill setup`"):
+        install.require_chainer()
+    assert commands == []
+
+
+def test_on_a_terminal_the_user_decides(commands, monkeypatch):
+    on_terminal(monkeypatch, reply=False)
+    with pytest.raises(KifumillError, match="run `kifumill setup`"):
+        install.require_chainer()
+    assert commands == []
+    on_terminal(monkeypatch, reply=True)
+    install.require_chainer()
+    assert commands[-1][0][-1] == install.CHAINER
+
+
+def test_the_old_setuptools_serves_the_build_and_stays_out_of_the_environment(commands):
+    install.install_chainer()
+    (fetch, _), (build, variables), _ = commands[-3:]
+    assert install.OLD_SETUPTOOLS in fetch and "--no-build-isolation" in build
+    assert variables == {"PYTHONPATH": fetch[fetch.index("--target") + 1]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the GPU runtime is for Linux")
+def test_the_cpu_runtime_goes_only_once_the_gpu_one_has_arrived(commands, monkeypatch):
+    monkeypatch.setattr(install, "installed_version", lambda package: "1.0")
+    install.install_gpu_runtime(tensorrt=False)
+    download, removal, repair = (words for words, _ in commands[-3:])
+    assert install.ONNXRUNTIME_GPU in download
+    assert "uninstall" in removal and removal[-1] == "onnxruntime"
+    assert "--force-reinstall" in repair and repair[-1] == install.ONNXRUNTIME_GPU
+
+
+def test_a_failed_installer_is_named():
+    with pytest.raises(KifumillError, match=r"exit\(3\)'` failed"):
+        install._run([sys.executable, "-c", "exit(3)"])
+
+
+UNCOMPILED = """
+import importlib, pathlib, re
+from kifumill.compiling import compile_all_kernels
+compile_all_kernels()
+for package in ("kifumill", "kifumill_core", "generator", "trainer"):
+    for path in pathlib.Path(package).rglob("*.py"):
+        for name in re.findall(r"^@kernel\\ndef (\\w+)", path.read_text("utf-8"), re.M):
+            module = importlib.import_module(".".join(path.with_suffix("").parts))
+            if "bench" not in path.parts and not getattr(module, name).signatures:
+                print(path, name)
+"""
+
+
+def test_setup_compiles_every_kernel(pytestconfig):
+    command = [sys.executable, "-c", UNCOMPILED]
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True) == ""

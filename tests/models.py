@@ -1,0 +1,80 @@
+"""Small ONNX models in dlshogi's layout that kifumill did not make, and what they should answer."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from generator.evaluators.accuracy import Answers
+
+CHANNELS = 8
+
+
+def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True):
+    """Shaped like dlshogi's: three first convolutions, a batch norm, a block and two heads."""
+    rng, nodes, weights = np.random.default_rng(seed), [], []
+
+    def weight(*shape, scale, around=0.0):
+        array = (around + scale * rng.standard_normal(shape)).astype(np.float32)
+        weights.append(numpy_helper.from_array(array, f"w{len(weights)}"))
+        return weights[-1].name
+
+    def node(kind, *inputs, output=None, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [output or f"t{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def conv(source, inputs, outputs, size, scale=0.15):
+        filters = weight(outputs, inputs, size, size, scale=scale)
+        return node("Conv", source, filters, weight(outputs, scale=0.1), pads=[size // 2] * 4)
+
+    board = node("Add", conv("input1", 62, CHANNELS, 3), conv("input1", 62, CHANNELS, 1))
+    stem = node("Add", board, conv("input2", hand_planes, CHANNELS, 1))
+    norm = [weight(CHANNELS, scale=0.1, around=around) for around in (1, 0, 0, 1)]
+    trunk = node("Relu", node("BatchNormalization", stem, *norm))
+    branch = conv(node("Relu", conv(trunk, CHANNELS, CHANNELS, 3)), CHANNELS, CHANNELS, 3)
+    trunk = node("Relu", node("Add", branch, trunk))
+    node("Flatten", conv(trunk, CHANNELS, 27, 1, scale=0.5), output="output_policy")
+    flat = node("Flatten", node("Relu", conv(trunk, CHANNELS, 2, 1, scale=0.5)))
+    logit = node("Gemm", flat, weight(162, 1, scale=0.06), weight(1, scale=0.1))
+    node("Sigmoid" if sigmoid else "Identity", logit, output="output_value")
+
+    def port(name, *shape):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, *shape])
+
+    inputs = [port("input1", 62, 9, 9), port("input2", hand_planes, 9, 9)]
+    if opset < 10:  # exporters of that time listed the weights too
+        inputs += [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
+    outputs = [port("output_policy", 2187), port("output_value", 1)]
+    return helper.make_model(
+        helper.make_graph(nodes, "foreign", inputs, outputs, weights),
+        ir_version=3 if opset < 10 else 8,
+        opset_imports=[helper.make_opsetid("", opset)],
+    )
+
+
+def edit_weight(model, index, change):
+    tensor = model.graph.initializer[index]
+    array = change(numpy_helper.to_array(tensor).copy()).astype(np.float32)
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return model
+
+
+def plain_answers(model, leaves):
+    """By NumPy and a bare session, one row at a time: none of the evaluators' code takes part."""
+    if isinstance(model, bytes):
+        model = onnx.load_from_string(model)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    batch, hand_planes = session.get_inputs()[1].shape[:2]
+    batch = batch if isinstance(batch, int) else 1
+    logits, values = [], []
+    for row, features in enumerate(leaves.features):
+        bits = np.unpackbits(features, bitorder="little").astype(np.float32)
+        board = bits[: 62 * 88].reshape(62, 88)[:, :81].reshape(62, 9, 9)
+        hands = bits[62 * 88 :][:hand_planes].reshape(-1, 1, 1)
+        planes = np.tile(board, (batch, 1, 1, 1)), np.tile(hands, (batch, 1, 9, 9))
+        policy, value = session.run(None, {"input1": planes[0], "input2": planes[1]})
+        logits.append(policy[0, leaves.labels[leaves.offsets[row] : leaves.offsets[row + 1]]])
+        values.append(value[0, 0])
+    return Answers(leaves.offsets, np.concatenate(logits), np.array(values))
