@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from generator.evaluators.interface import Evaluator
+from generator.evaluators.interface import Evaluator, model_tag
 from kifumill_core.jit import kernel
 from kifumill_core.leaves import Leaves, new_leaves
 
@@ -64,7 +64,7 @@ class Closed(Exception):
 class _Model(NamedTuple):
     evaluator: Evaluator
     generation: int
-    tag: int  # the generation in the low 32 bits, and above them a number for each swap
+    tag: int
 
 
 class _Batch:
@@ -91,9 +91,9 @@ class Batcher:
         self._spare: list[_Batch] = []
         self._sealed: SimpleQueue[_Batch | None] = SimpleQueue()
         self._swapped = threading.Condition()  # guards the models
-        self._models = [_Model(evaluator, generation, generation)]  # the current one is last
+        self.generation, self.first_tag = generation, model_tag(evaluator, generation)
+        self._models = [_Model(evaluator, generation, self.first_tag)]  # the current one is last
         self._swaps = 0
-        self.generation = self.first_tag = generation
         self.batches = self.evaluations = 0
         self.device_seconds = 0.0
         self.fault = ""
@@ -102,7 +102,7 @@ class Batcher:
         """Use a model from the next batch on. The one before is kept in case this one fails."""
         with self._swapped:
             self._swaps += 1
-            model = _Model(evaluator, generation, self._swaps << 32 | generation)
+            model = _Model(evaluator, generation, model_tag(evaluator, generation, self._swaps))
             self._models = [*self._models[-1:], model]
             self._swapped.notify()
 
@@ -122,7 +122,7 @@ class Batcher:
         return shares
 
     def collect(self, shares: list[Share], leaves: Leaves) -> tuple[int, int]:
-        """Wait for the answers. Gives the last row's model tag, and the first row that it answered."""
+        """Wait for the answers. Gives the last row's model tag, and its first row."""
         tag, first_row = -1, 0
         for batch, row, start, rows in shares:
             with self._lock:

@@ -1,8 +1,10 @@
 """The form in which positions cross to a network and its answers come back.
 
-A position is 704 bytes of bits, lowest bit first. Bytes 0 to 681 are the 62 planes of `input1`,
+A position is 736 bytes, its bits lowest first. Bytes 0 to 681 are the 62 planes of `input1`,
 11 bytes each: 81 squares, then 7 zero bits. From byte 682 come the constant planes of `input2`,
-one bit each: dlshogi's 57, then its 62 entering-king planes. The rest is zero.
+one bit each: dlshogi's 57, then its 62 entering-king planes. Zeros follow, and from byte 704 the
+latest 16 moves, newest first, as uint16: 1 + the policy label that the move had for its own
+player, or 0 where the game has no such move.
 """
 
 from typing import NamedTuple
@@ -15,7 +17,9 @@ HAND_PLANES = 57
 ENTERING_KING_HAND_PLANES = 119
 PLANE_BYTES = 11
 HAND_OFFSET = BOARD_PLANES * PLANE_BYTES
-FEATURE_BYTES = 704
+HISTORY_OFFSET = 704
+HISTORY_PLIES = 16
+FEATURE_BYTES = HISTORY_OFFSET + 2 * HISTORY_PLIES
 POLICY_LABELS = 2187
 MAX_MOVES = 593
 """The most legal moves that any position has."""

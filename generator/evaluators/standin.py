@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
 from kifumill_core.jit.hashing import bytes_hasher
-from kifumill_core.leaves import FEATURE_BYTES, POLICY_LABELS, Leaves
+from kifumill_core.leaves import HISTORY_OFFSET, POLICY_LABELS, Leaves
 
-_hash_features = bytes_hasher(FEATURE_BYTES)
+_hash_features = bytes_hasher(HISTORY_OFFSET)
 
 
 @kernel
@@ -19,7 +19,7 @@ def _answer(leaves: Leaves, rows: int, logits: NDArray[np.float32]) -> None:
 
 
 class StandIn:
-    """Fixed pseudo-random logits within 2 of zero, and a value of 0.4 to 0.6 hashed from the planes."""
+    """Fixed pseudo-random logits from -2 to 2, and a value of 0.4 to 0.6 hashed from the planes."""
 
     description = "stand-in"
 

@@ -1,4 +1,4 @@
-"""Random numbers. A move's depend only on the game's seed and the ply, so a game resumes exactly."""
+"""Random numbers, which depend only on the game's seed and the ply, so a game resumes exactly."""
 
 import math
 from typing import Any

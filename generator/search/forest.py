@@ -157,7 +157,8 @@ class Forest:
         """Take in the group's answers and fill its leaves again.
 
         `on_stop(seat)` must vacate a seat whose game is over, or that has made its single move,
-        and may seat another game there. `model` answered the rows from `first_row` on.
+        and may seat another game there. The model with the `model_tag` `model` answered the rows
+        from `first_row` on.
         """
         index, group.rows = group.first, 0
         while True:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from generator.evaluators.interface import READS_HISTORY
 from generator.search import gumbel, puct
 from generator.search.cache import Cache, expect, recall, remember
 from generator.search.tree import (
@@ -34,6 +35,7 @@ from kifumill_core.shogi.endings import (
     PLAYING,
     repetition,
 )
+from kifumill_core.shogi.history import history_key
 from kifumill_core.shogi.moves import list_moves
 from kifumill_core.shogi.survey import Survey, may_declare, survey
 
@@ -78,6 +80,8 @@ def examine(
     seat = tree.seat
     leaf.key = board_key(leaf.board)
     seat.input_key = mix(leaf.key, model)
+    if model & READS_HISTORY:
+        seat.input_key = mix(seat.input_key, history_key(leaf.history))
     expect(cache, seat.input_key)
     survey(leaf.board, position)
     leaf.in_check, leaf.first_move = bool(position.checkers), seat.moves_used
@@ -95,9 +99,9 @@ def examine(
 
 @inline
 def proof_of(verdict: int) -> int:
-    if verdict == MATED or verdict == CHECKING_FOREVER:
+    if verdict in (MATED, CHECKING_FOREVER):
         return LOST
-    return WON if verdict == DECLARED or verdict == CHECKED_FOREVER else DRAWN
+    return WON if verdict in (DECLARED, CHECKED_FOREVER) else DRAWN
 
 
 @inline

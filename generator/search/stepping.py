@@ -36,10 +36,11 @@ from generator.search.turns import (
 )
 from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import Leaves
+from kifumill_core.leaves import HISTORY_PLIES, Leaves
 from kifumill_core.shogi.board import copy_board, oriented
 from kifumill_core.shogi.encoding import write_leaf
 from kifumill_core.shogi.endings import PLAYING, RESIGNED
+from kifumill_core.shogi.history import write_history
 from kifumill_core.shogi.mate import find_mate
 from kifumill_core.shogi.survey import Survey, new_survey
 
@@ -57,6 +58,8 @@ def seat_game(forest: Tree, index: int, start: Any, codes: Any) -> None:
     tree.seat.phase, tree.seat.ply, tree.seat.policy_entries = NEW_MOVE, 0, 0
     for bucket in range(SEEN_BUCKETS):
         tree.seat.seen[bucket] = 0
+    for age in range(HISTORY_PLIES):
+        tree.nodes[ROOT].history[age] = 0
     note_position(tree)
     for ply in range(len(codes)):
         make_move(tree, oriented(codes[ply], board.turn))
@@ -137,7 +140,7 @@ def step_seats(
     """Give seats `first` to `end` their answers from `leaves`, and write their next leaves there.
 
     Stops at a seat that needs Python. Gives that seat, or `end`, and the rows written so far.
-    The low 32 bits of `model` are its generation. Earlier rows were answered by another model.
+    `model` is a `model_tag`. Rows before `first_row_of_model` were answered by another.
     """
     rules, position = settings[0], new_survey()
     for index in range(first, end):
@@ -159,5 +162,6 @@ def step_seats(
         write_leaf(
             position, tree.moves[np.uint32(leaf.first_move) :], leaf.move_count, leaves, rows
         )
+        write_history(leaf.history, leaves.features[rows])
         rows += 1
     return end, rows

@@ -29,8 +29,9 @@ from kifumill_core.jit.lanes import (
     total,
     where_greater,
 )
-from kifumill_core.leaves import MAX_MOVES
+from kifumill_core.leaves import HISTORY_PLIES, MAX_MOVES
 from kifumill_core.shogi.board import BOARD, play
+from kifumill_core.shogi.history import remember_move
 
 MOVE_ROOM = MAX_MOVES + -MAX_MOVES % WIDTH
 """A node's moves are padded to whole vectors."""
@@ -46,6 +47,7 @@ NO_CANDIDATE, UNKNOWN_CANDIDATE = -1, -2
 NODE = np.dtype(
     [
         ("board", BOARD),
+        ("history", np.uint16, (HISTORY_PLIES,)),
         ("key", np.int64),
         ("value_sum", np.float64),
         ("log_total", np.float64),  # a prior is exp(logit - log_total)
@@ -252,6 +254,7 @@ def grow(tree: Tree, index: int) -> Node:
     leaf = start_node(tree, index, node.depth + 1)
     leaf.rank, leaf.move_index, leaf.move = rank, node.candidate, tree.moves[place]
     play(node.board, leaf.move, leaf.board)
+    remember_move(node.history, leaf.move, leaf.history)
     node.branch_count, node.tried_prior = rank + 1, node.tried_prior + node.candidate_prior
     node.candidate = UNKNOWN_CANDIDATE if rank + 1 < node.move_count else NO_CANDIDATE
     return leaf

@@ -22,6 +22,7 @@ from generator.search.tree import (
 from kifumill_core.jit import inline, routine
 from kifumill_core.jit.hashing import mix
 from kifumill_core.shogi.board import board_key, oriented, play
+from kifumill_core.shogi.history import remember_move
 from kifumill_core.shogi.survey import new_survey, survey
 
 
@@ -36,9 +37,10 @@ def note_position(tree: Tree) -> None:
 
 @routine
 def make_move(tree: Tree, move: int) -> None:
-    board = tree.nodes[ROOT].board
-    tree.plies[tree.seat.ply].code = oriented(move, board.turn)
-    play(board, move, board)
+    root = tree.nodes[ROOT]
+    tree.plies[tree.seat.ply].code = oriented(move, root.board.turn)
+    play(root.board, move, root.board)
+    remember_move(root.history, move, root.history)
     tree.seat.ply += 1
     note_position(tree)
 

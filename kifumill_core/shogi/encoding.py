@@ -107,7 +107,7 @@ def _entering_bits(position: Survey, side: int) -> int:
 
 @routine
 def write_features(position: Survey, row: Any) -> None:
-    """Write one position's bits. The last six of the row's bytes stay as they are."""
+    """Write one position's planes. The row's history stays as it is."""
     planes, squares, occupied = _new_planes(), position.board.squares, position.occupied
     for plane in range(BOARD_PLANES):
         planes[plane] = NOWHERE
@@ -159,7 +159,7 @@ def _encode(boards: Any, mirrored: Any, leaves: Leaves) -> None:
 def encode_positions(
     packed: NDArray[np.uint8], mirrored: NDArray[np.bool_], leaves: Leaves
 ) -> None:
-    """Fill a batch's inputs from (n, PACKED_BYTES) positions that `pack_game` made."""
+    """Fill a batch's inputs, all but history, from (n, PACKED_BYTES) positions of `pack_game`."""
     rows = len(packed)
     if packed.shape[1:] != (PACKED_BYTES,) or len(mirrored) != rows:
         raise ValueError(f"expected (n, {PACKED_BYTES}) positions and n mirror flags")
