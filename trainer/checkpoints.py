@@ -1,11 +1,12 @@
 """RUN/checkpoints/STEP.npz: all that a learner needs to go on.
 
-A checkpoint is a NumPy archive, so each member has a CRC. `progress` is JSON with the format's
-version; `weights/*` and `moments/*` are float32. It is written atomically and read without pickle.
+A checkpoint is a NumPy archive, written atomically and read without pickle. `progress` is JSON with
+the format's version; `weights/*` and `moments/*` are float32; `checksum` covers all of them.
 """
 
 import io
 import logging
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
         **{f"moments/{name}": array for name, array in checkpoint.moments.items()},
     }
     archive = io.BytesIO()
-    np.savez(archive, **arrays)
+    np.savez(archive, checksum=_checksum(arrays), **arrays)
     write_atomic(run.checkpoints / f"{checkpoint.progress.step:012d}.npz", archive.getvalue())
     for old in _checkpoint_paths(run)[:-keep]:
         old.unlink()
@@ -84,13 +85,25 @@ def _checkpoint_paths(run: RunFolder) -> list[Path]:
     return sorted(paths, key=lambda path: int(path.stem))
 
 
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    """A zip file's own CRCs miss damage to its directory, which can hide whole members."""
+    checksum = 0
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    return checksum
+
+
 def _decode(data: bytes, path: Path) -> Checkpoint:
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         progress = msgspec.json.decode(archive["progress"].tobytes())
         if (version := progress["format"]) > CHECKPOINT_FORMAT:
             raise KifumillError(f"{path} has checkpoint format {version}: upgrade kifumill")
-        groups: dict[str, Weights] = {"weights": {}, "moments": {}}
-        for member in (name for name in archive.files if name != "progress"):
-            group, name = member.split("/", 1)
-            groups[group][name] = archive[member]
-    return Checkpoint(msgspec.convert(progress, Progress), groups["weights"], groups["moments"])
+        arrays = dict(archive)
+    if arrays.pop("checksum") != _checksum(arrays):
+        raise ValueError("its checksum does not match")
+    weights, moments = (
+        {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}
+        for group in ("weights/", "moments/")
+    )
+    return Checkpoint(msgspec.convert(progress, Progress), weights, moments)

@@ -97,7 +97,7 @@ class Learner:
                 except DivergenceError as error:
                     self._recover(error)
                 self._show_progress()
-        if self._progress.step > self._good.progress.step:
+        if self._has_unsaved_steps():
             try:
                 self._checkpoint()
             except DivergenceError as error:
@@ -112,11 +112,14 @@ class Learner:
         trained = self._train(minibatches)
         if self._model_is_due():
             self._offer_model()
-        elif time.monotonic() > self._next_checkpoint and trained:
+        elif time.monotonic() > self._next_checkpoint and self._has_unsaved_steps():
             self._checkpoint()
         elif not trained:
             self._report.state = "waiting"
             self._stop.wait(_IDLE_SECONDS)
+
+    def _has_unsaved_steps(self) -> bool:
+        return self._progress.step > self._good.progress.step
 
     def _model_is_due(self) -> bool:
         step, offered = self._progress.step, self._progress.offered_step
