@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from generator.dealer import check_openings
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import check_device, open_evaluator
 from generator.rate_meter import RateMeter
@@ -48,6 +49,7 @@ class Generation:
         check_device(config.evaluator, gpu)
         source = config.selfplay.openings
         self._openings = load_openings(Path(source)) if source else []
+        check_openings(self._openings, config.selfplay.max_plies)
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         compile_kernels()
         self._writer = GameWriter(self.run, config.storage)

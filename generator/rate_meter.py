@@ -32,6 +32,7 @@ class RateMeter:
             batch_fill=rates.batch_fill,
             cache_hit_rate=rates.cache_hit_rate,
             bottleneck=rates.bottleneck,
+            resign_below=stats.resign_below,
             mean_positions_per_second=means.positions_per_second,
             mean_batch_fill=means.batch_fill,
         )

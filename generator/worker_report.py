@@ -19,6 +19,7 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     batch_fill: float = 0.0
     cache_hit_rate: float = 0.0
     bottleneck: str = ""
+    resign_below: float = 0.0
     mean_positions_per_second: float = 0.0
     mean_batch_fill: float = 0.0
 

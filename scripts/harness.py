@@ -1,6 +1,7 @@
 """Real kifumill processes for the chaos run, the soak and the end-to-end tests."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +21,9 @@ TINY = Path(__file__).with_name("tiny.toml")
 PATIENCE = 400.0
 """Seconds. Enough for a first compilation on a loaded machine."""
 
+_TETHER = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
+"""On Linux, a command dies with whatever started it, however that ends."""
+
 Found = TypeVar("Found")
 
 
@@ -33,7 +37,7 @@ class Command:
         with log.open("ab") as file:
             self._offset = file.tell()
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "kifumill", *map(str, arguments)],
+                [*_TETHER, sys.executable, "-m", "kifumill", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,

@@ -1,11 +1,11 @@
-"""`run`, `trainer` and `status`."""
+"""`run` and `trainer`."""
 
 import re
 from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson, ConfigFile, Overrides, RunArgument, RunDir
+from kifumill.cli.options import ConfigFile, Overrides, RunDir
 from kifumill.cli.play import Insecure, Keys, Quiet, access_overrides
 from kifumill_core.errors import KifumillError
 
@@ -67,18 +67,6 @@ def trainer(
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
     learner_gpu = config.learner.device(-1) if gpu is None else gpu
     launch(Plan(config, folder, bind, learner_gpu, (), parse_duration(duration)), quiet)
-
-
-@commands.command()
-def status(folder: RunArgument, as_json: AsJson = False) -> None:
-    """Show a run's games, models, learner and workers."""
-    import msgspec
-
-    from kifumill.status import as_lines, read_status
-    from kifumill_core.run_folder import RunFolder
-
-    state = read_status(RunFolder.open(folder))
-    print(msgspec.json.encode(state).decode() if as_json else as_lines(state.rows()))
 
 
 def parse_gpus(text: str) -> list[int]:

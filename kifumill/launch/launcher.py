@@ -74,9 +74,10 @@ def _check(plan: Plan) -> None:
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
     if config.selfplay.openings:
+        from generator.dealer import check_openings
         from kifumill_core.openings import load_openings
 
-        load_openings(Path(config.selfplay.openings))
+        check_openings(load_openings(Path(config.selfplay.openings)), config.selfplay.max_plies)
     for gpu in set(plan.worker_gpus) - {-1}:
         from generator.evaluators.loading import check_device
 

@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from kifumill_core.config import Config
 
-_LIMIT_WORDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_LIMIT_WORDS = {"ge": "no less than", "gt": "above", "le": "up to", "lt": "below"}
 _KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 

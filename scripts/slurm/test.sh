@@ -28,6 +28,7 @@ trap 'exit 1' INT TERM
 
 start_cluster() {
     ip link set lo up
+    ip address add 127.0.0.2/8 dev lo # getaddrinfo takes 127.0.0.1 alone for no network
     hostname localhost
     chmod 755 .
     mkdir state spool

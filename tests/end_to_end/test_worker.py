@@ -60,10 +60,11 @@ def test_a_worker_outlives_its_trainers(kifumill, trainer, run):
     trainer("--set", "search.simulations=3", "--set", "selfplay.max_plies=6")
 
     def new_games():
-        return [game for game in read_games(run) if len(game) == 6]
+        games = read_games(run)
+        return [game for game in games if json.loads(game.settings)["search"]["simulations"] == 3]
 
     (game, *_) = worker.until(new_games, "games under the new settings, from a new port")
-    assert json.loads(game.settings)["search"]["simulations"] == 3
+    assert len(game) == 6
     assert worker.stop(signal.SIGKILL) == -signal.SIGKILL
     assert unfinished(run / "spools" / "spool-000", run), "saved against a hard kill"
     ids = [game.id for game in read_games(run)]

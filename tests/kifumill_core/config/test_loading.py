@@ -61,7 +61,7 @@ def test_overrides_beat_the_file_and_need_no_quotes():
         (f"[search]\nsimulations = {10**400}", "nearest valid value is 100000$"),
         (f"[network]\nseed = {10**30}", "network.seed = 1000"),
         ("[search]\nq_scale = nan", "search.q_scale = nan .* the default is 0.1$"),
-        ("[search]\nq_scale = 0", "above 0 and at most 100: the default is 0.1$"),
+        ("[search]\nq_scale = 0", "above 0 and up to 100: the default is 0.1$"),
         ("[search]\nc_base = inf", "search.c_base = inf .* the default is 19652.0$"),
         ('[search]\nalgorithm = "PUTC"', 'nearest valid value is "puct"$'),
         ("[search]\nleaf_mate_plies = 7", "one of 0, 1, 3, 5: the nearest valid value is 5$"),
