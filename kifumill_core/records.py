@@ -51,14 +51,14 @@ _GAME_ROW = np.dtype(
         ("played_out", "u1"),
     ]
 )
-_PLY_COLUMNS = {
+_PLY_COLUMNS: dict[str, np.dtype[Any]] = {
     "move_codes": np.dtype("<u2"),
     "search_values": np.dtype("<f4"),
     "full_search": np.dtype("u1"),
     "models": np.dtype("<i4"),
     "policy_lengths": np.dtype("<u2"),
 }
-_POLICY_COLUMNS = {"policy_codes": np.dtype("<u2"), "policy_weights": np.dtype("<u2")}
+_POLICY_COLUMNS = dict.fromkeys(("policy_codes", "policy_weights"), np.dtype("<u2"))
 _PLY_BYTES = sum(dtype.itemsize for dtype in _PLY_COLUMNS.values())
 _POLICY_BYTES = sum(dtype.itemsize for dtype in _POLICY_COLUMNS.values())
 

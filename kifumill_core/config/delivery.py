@@ -32,3 +32,4 @@ class StorageSettings(Section, frozen=True, kw_only=True):
     rejected_mb: Annotated[
         float, doc("Room for the trainer's copies of rejected batches.", ge=0, le=1e7)
     ] = 256.0
+    log_mb: Annotated[float, doc("Most that each log may hold.", gt=0, le=1e6)] = 16.0

@@ -22,17 +22,22 @@ _VERSION = struct.Struct("<I")
 class Ledger(msgspec.Struct):
     games: int = 0
     positions: int = 0
-    rejected_batches: int = 0
     marks: dict[bytes, int] = {}
     """For each stream its last settled batch, and for each imported source its games so far."""
     gaps: dict[bytes, list[tuple[int, int]]] = {}
     """Batches below a stream's mark that the run has lost, as (first, last). They may come yet."""
+    rejections: dict[bytes, int] = {}
+    """How many batches of each stream were rejected."""
 
     def mark(self, source: bytes) -> int:
         return self.marks.get(source, 0)
 
     def is_missing(self, source: bytes, sequence: int) -> bool:
         return any(first <= sequence <= last for first, last in self.gaps.get(source, ()))
+
+    @property
+    def rejected_batches(self) -> int:
+        return sum(self.rejections.values())
 
     @property
     def missing_batches(self) -> int:
@@ -45,8 +50,10 @@ class Ledger(msgspec.Struct):
                 self.marks[header.source] = header.sequence
             case Kind.MISSING:
                 self._skip_to(header.source, header.sequence)
-            case Kind.DELIVERED | Kind.REJECTED:
-                self.rejected_batches += header.kind == Kind.REJECTED
+            case Kind.DELIVERED:
+                self._settle(header.source, header.sequence)
+            case Kind.REJECTED:
+                self.rejections[header.source] = self.rejections.get(header.source, 0) + 1
                 self._settle(header.source, header.sequence)
 
     def _skip_to(self, source: bytes, sequence: int) -> None:

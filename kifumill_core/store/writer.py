@@ -32,10 +32,11 @@ class GameWriter:
         """Whether `add_source` has ever reached the end of this source."""
         return self._stored_count(_source_id(key)) == WHOLE_SOURCE
 
-    def add_source(self, key: str, games: Iterable[Game]) -> Totals:
+    def add_source(self, key: str, games: Iterable[Game], *, checked: bool = False) -> Totals:
         """Store those of a source's games that are not yet in the run, and count them.
 
-        A key must always stand for the same games in the same order.
+        A key must always stand for the same games in the same order. `checked` says that the
+        caller has replayed them by the rules already.
         """
         source = _source_id(key)
         count = self._stored_count(source)
@@ -43,7 +44,7 @@ class GameWriter:
             return Totals()
         added_games = added_positions = 0
         for group in group_games(islice(games, count, None)):
-            batch = _checked_batch(group)
+            batch = encode_batch(group) if checked else _checked_batch(group)
             with self._log.transaction():
                 # Another importer of the same source may be ahead of us.
                 new = group[max(0, self._log.ledger.mark(source) - count) :]

@@ -1,0 +1,289 @@
+"""A worker's link to its trainer: batches go up, and acks, settings and models come down.
+
+One thread owns both sockets and never blocks on either. Downloads have the second socket to
+themselves, so a chunk is never in the way of an ack. The public methods are for other threads.
+"""
+
+import logging
+import random
+import threading
+import time
+from contextlib import closing
+from typing import NamedTuple, Self
+
+import zmq
+
+from generator.connection import Connection, Target
+from generator.downloads import Downloads, Model
+from generator.spool import Spool
+from generator.transfers import WINDOW_BATCHES, RetryTimer, SendWindow
+from kifumill_core import wire
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_HELLO_SECONDS = 0.5
+_AWAY_SECONDS = 5.0
+_ADOPT_SECONDS = 30.0
+
+
+class UplinkStatus(NamedTuple):
+    connected: bool
+    acknowledged_games: int
+    """Since this uplink started, as are the rejected ones. Games of earlier starts count too."""
+    rejected_games: int
+
+
+def identify_run(target: str, settings: DeliverySettings, stop: threading.Event) -> str | None:
+    """The id of the run at an address or in a folder, however long it takes. None if stopped."""
+    trainer = Target(target, settings)
+    told = False
+    with zmq.Context() as context:
+        while not stop.is_set():
+            if trainer.folder and (trainer.folder / "run.json").exists():
+                return RunFolder.open(trainer.folder).id
+            if not trainer.folder and (address := trainer.address()):
+                with closing(Connection(context, address, settings)) as connection:
+                    if run_id := _ask_run(connection, stop):
+                        return run_id
+            if not told and not stop.is_set():
+                log.warning("waiting for a trainer at %s", trainer)
+                told = True
+            stop.wait(4 * _POLL_SECONDS)
+    return None
+
+
+def _ask_run(connection: Connection, stop: threading.Event) -> str | None:
+    deadline = time.monotonic() + _AWAY_SECONDS
+    while time.monotonic() < deadline and not stop.wait(_POLL_SECONDS):
+        if connection.has_reconnected():
+            connection.send(wire.Hello())
+        connection.check_trainer_key()
+        for reply in connection.replies():
+            if isinstance(reply, wire.Welcome):
+                return reply.run
+    return None
+
+
+class Uplink:
+    def __init__(self, target: str, spool: Spool, settings: DeliverySettings, name: str) -> None:
+        self._target = Target(target, settings)
+        self._spool = spool
+        self._settings = settings
+        self._name = wire.one_line(name)
+        self._report: wire.Report = {}
+        self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
+        self._downloads = Downloads(RetryTimer(settings.resend_seconds, random.Random()))
+        self._games: Connection | None = None
+        self._parcels: Connection | None = None
+        self._welcome: wire.Welcome | None = None  # the last, on whichever connection
+        self._greeted = False  # on this connection
+        self._heard = self._renewed = self._heard_chunk = self._adopted = time.monotonic()
+        self._next_hello = 0.0
+        self._away = False
+        self._complaint = ""
+        self._acknowledged = self._rejected = 0
+        self._counting = threading.Lock()  # so that an empty spool's games are all counted
+        self._error: BaseException | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def take_assignment(self) -> wire.Assignment | None:
+        """The trainer's settings and openings, once, and again whenever they change."""
+        return self._downloads.take_assignment()
+
+    def take_model(self) -> Model | None:
+        """The newest model that has not been taken. Only its hash has been checked."""
+        return self._downloads.take_model()
+
+    def set_report(self, report: wire.Report) -> None:
+        """What the trainer's status shows of this worker."""
+        self._report = {
+            key: wire.one_line(value) if isinstance(value, str) else value
+            for key, value in report.items()
+        }
+
+    def check(self) -> None:
+        """Raise what has ended the uplink: a refusal is a KifumillError."""
+        if self._error:
+            raise self._error
+
+    def status(self) -> UplinkStatus:
+        connected = self._greeted and not self._away and not self._error
+        with self._counting:
+            return UplinkStatus(connected, self._acknowledged, self._rejected)
+
+    def drain(self, timeout: float) -> bool:
+        """Wait until the spool is empty. False if it is not in time, or never will be."""
+        deadline = time.monotonic() + timeout
+        self._spool.flush()
+        while not self._spool.empty:
+            if self._error or time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS / 2)
+        return True
+
+    def _run(self) -> None:
+        with zmq.Context() as context:
+            try:
+                while not self._stop.is_set():
+                    self._step(context)
+            except BaseException as error:
+                self._error = error
+            finally:
+                self._disconnect()
+
+    def _step(self, context: zmq.Context) -> None:
+        now = time.monotonic()
+        try:
+            if now >= self._next_hello:
+                self._next_hello = now + _HELLO_SECONDS
+                self._keep_connected(context, now)
+                self._say_hello()
+            if self._games:
+                self._exchange_games(self._games, now)
+                self._exchange_parcels(context, self._games, now)
+        except OSError as error:  # a shared file system may well come back
+            self._complain(f"cannot use the spool {self._spool.folder}: {error}")
+            self._stop.wait(_HELLO_SECONDS)
+        self._wait()
+
+    def _wait(self) -> None:
+        connections = [each for each in (self._games, self._parcels) if each]
+        sockets = [socket for each in connections for socket in (each.socket, each.monitor)]
+        if sockets:
+            zmq.select(sockets, [], [], _POLL_SECONDS)
+        else:
+            self._stop.wait(_POLL_SECONDS)
+
+    def _keep_connected(self, context: zmq.Context, now: float) -> None:
+        if self._greeted and now - self._heard < min(2 * _HELLO_SECONDS, self._silence):
+            return
+        if not self._away and now - self._heard > _AWAY_SECONDS:
+            self._away = True
+            log.warning("no answer from a trainer at %s: games wait in the spool", self._target)
+        address = self._target.address()
+        silent = now - max(self._heard, self._renewed) > self._silence
+        if self._games and (silent or address != self._games.address):
+            self._disconnect()
+        if address and not self._games:
+            self._games, self._renewed = Connection(context, address, self._settings), now
+
+    @property
+    def _silence(self) -> float:
+        return self._settings.silence_seconds + _HELLO_SECONDS
+
+    def _disconnect(self) -> None:
+        for connection in (self._games, self._parcels):
+            if connection:
+                connection.close()
+        self._games = self._parcels = None
+        self._greeted = False
+
+    def _say_hello(self) -> None:
+        hello = wire.Hello(self._spool.run_id, self._name, self._spool.outbox.receipt, self._report)
+        if self._games:
+            self._games.send(hello)
+
+    def _exchange_games(self, games: Connection, now: float) -> None:
+        if games.has_reconnected():
+            self._greeted = False  # it may be another trainer altogether
+            self._say_hello()
+        if self._welcome is None:
+            games.check_trainer_key()
+        for reply in games.replies():
+            self._handle(reply, now)
+        if not self._greeted:
+            return
+        outbox = self._spool.outbox
+        for batch_id, oldest in self._window.due(outbox.first(WINDOW_BATCHES), now):
+            batch = outbox.read(batch_id)
+            games.send(wire.Deliver(self._spool.run_id, self._name, batch_id, oldest, batch))
+        if not len(outbox) and now - self._adopted > _ADOPT_SECONDS:
+            self._adopted = now
+            self._spool.adopt_orphans()
+
+    def _exchange_parcels(self, context: zmq.Context, games: Connection, now: float) -> None:
+        if not self._downloads.busy:
+            self._heard_chunk = now
+        if self._parcels and now - self._heard_chunk > self._silence:
+            self._parcels.close()
+            self._parcels = None
+        if self._parcels is None:
+            if not self._greeted:
+                return
+            self._parcels = Connection(context, games.address, self._settings)
+            self._heard_chunk = now
+        if self._parcels.has_reconnected():
+            self._downloads.restart(now)
+        for reply in self._parcels.replies():
+            if isinstance(reply, wire.Chunk):
+                self._heard_chunk = now
+                self._downloads.receive(reply, now)
+        for fetch in self._downloads.due(now) if self._greeted else ():
+            self._parcels.send(fetch)
+
+    def _handle(self, reply: wire.Reply, now: float) -> None:
+        match reply:
+            case wire.Welcome():
+                self._heard = now
+                self._greet(reply, now)
+            case wire.Ack():
+                self._heard = now
+                with self._counting:
+                    self._settle(reply, now)
+            case wire.Malformed():
+                self._complain(f"the trainer did not understand us: {wire.one_line(reply.reason)}")
+            case wire.WrongRun():
+                self._wrong_run(wire.one_line(reply.run))
+
+    def _greet(self, welcome: wire.Welcome, now: float) -> None:
+        if not self._greeted:
+            self._window.restart(now)
+        if self._away or not self._greeted:
+            log.info("in touch with the trainer at %s", self._target)
+        last = self._welcome
+        if welcome.paused and not (last and last.paused):
+            log.warning("the trainer has paused: %s", wire.one_line(welcome.paused))
+        if last and last.paused and not welcome.paused:
+            self._window.restart(now)
+        if welcome.missing_batches > (last.missing_batches if last else 0):
+            log.error("the run has lost %d batches: see the trainer's log", welcome.missing_batches)
+        self._welcome, self._greeted, self._away = welcome, True, False
+        self._downloads.offer(welcome)
+
+    def _settle(self, ack: wire.Ack, now: float) -> None:
+        settled = self._spool.outbox.settle(ack.id, rejected=bool(ack.rejection))
+        self._window.acknowledged(ack.id, now)
+        if settled and ack.rejection:
+            self._rejected += ack.games
+            kept, reason = self._spool.folder / "rejected", wire.one_line(ack.rejection)
+            log.error("the trainer rejected batch %s, now in %s: %s", ack.id, kept, reason)
+        elif settled:
+            self._acknowledged += ack.games
+
+    def _wrong_run(self, theirs: str) -> None:
+        refusal = (
+            f"the trainer at {self._target} serves another run ({theirs}) than the spool "
+            f"{self._spool.folder}, which keeps its games"
+        )
+        folder = self._target.folder
+        if not folder or RunFolder.open(folder).id != self._spool.run_id:
+            raise KifumillError(f"{refusal}: connect to run {self._spool.run_id}")
+        self._complain(f"{refusal}: waiting for ours")  # a stranger has our dead trainer's port
+
+    def _complain(self, text: str) -> None:
+        if text != self._complaint:
+            log.warning("%s", text)
+            self._complaint = text

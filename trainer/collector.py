@@ -1,0 +1,233 @@
+"""The collector's process: one ROUTER socket, served by one thread.
+
+Two helper threads keep slow work away from it: one loads the rules' kernels, the other hashes new
+models. With keys, a third answers ZeroMQ's question of whom to admit.
+"""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import zmq
+
+from kifumill_core import keys, wire
+from kifumill_core.address import Address, post_notice, read_notice, remove_notice
+from kifumill_core.config import Config
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import try_lock
+from kifumill_core.game import NO_MODEL, Game
+from kifumill_core.openings import Opening
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.sockets import discard_rest, new_socket, try_receive
+from trainer.collector_parcels import Parcels
+from trainer.collector_protocol import Check, Reception
+from trainer.collector_report import write_collector_report
+
+log = logging.getLogger(__name__)
+
+_POLL_MS = 50
+_ROUND_MESSAGES = 512
+_REPORT_SECONDS = 1.0
+_MODEL_SECONDS = 0.25
+_ZAP_DOMAIN = "kifumill"
+
+
+def check_bind(bind: str, settings: DeliverySettings) -> Address:
+    """Raise unless the address may be served with these settings. Opens no socket."""
+    address = Address.parse(bind)
+    address.check_access(settings)
+    if settings.keys:
+        keys.own_keys(Path(settings.keys), "trainer")
+    return address
+
+
+def check_can_serve(run: RunFolder, config: Config, bind: str) -> None:
+    """Raise now what `run_collector` would raise over access, or over another collector."""
+    check_bind(bind, config.delivery)
+    _lock(run).close()
+
+
+def run_collector(
+    run: RunFolder,
+    config: Config,
+    bind: str,
+    stop: threading.Event,
+    openings: Sequence[Opening] = (),
+    on_ready: Callable[[str], None] | None = None,
+) -> None:
+    """Serve workers until `stop` is set. `on_ready` gets the address that was bound."""
+    address = check_bind(bind, config.delivery)
+    with ExitStack() as stack:
+        stack.enter_context(_lock(run))
+        parcels = Parcels(run, wire.Assignment(config.search, config.selfplay, tuple(openings)))
+        reception = Reception(run, config.storage, parcels)
+        router = stack.enter_context(_listen(address, config.delivery, reception))
+        stack.enter_context(_watch_models(parcels))
+        bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
+        stack.callback(_publish, run, reception, bound, serving=False)
+        _publish(run, reception, bound, serving=True)
+        log.info("collecting games at %s", bound)
+        if on_ready:
+            on_ready(str(bound))
+        rules = _load_rules()
+        reported = time.monotonic()
+        while not stop.is_set():
+            _serve_round(router, reception, rules.result() if rules.done() else None)
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                _publish(run, reception, bound, serving=True)
+                reported = time.monotonic()
+
+
+def _serve_round(router: zmq.Socket, reception: Reception, check: Check | None) -> None:
+    """ZeroMQ takes messages from its peers in turn, so no worker can crowd out another."""
+    router.poll(_POLL_MS)
+    for _ in range(_ROUND_MESSAGES):
+        if (check and reception.is_full) or (peer := try_receive(router)) is None:
+            break
+        frame = router.recv()
+        if discard_rest(router):
+            frame = b""  # a message of several frames is malformed
+        if reply := reception.receive(peer, frame, time.time()):
+            router.send_multipart([peer, wire.encode(reply)])
+    if check:
+        for peer, ack in reception.settle(check, time.time()):
+            router.send_multipart([peer, wire.encode(ack)])
+
+
+def _publish(run: RunFolder, reception: Reception, bound: Address, *, serving: bool) -> None:
+    report = reception.report(time.time())
+    report.address, report.serving = str(bound), serving
+    with suppress(OSError):  # a full disk, which `reception` reports; we try again in a moment
+        notice = read_notice(run)
+        if not serving:
+            remove_notice(run)
+        elif not notice or (notice.bound, notice.host) != (str(bound), socket.gethostname()):
+            post_notice(run, bound)
+        write_collector_report(run, report)
+
+
+def _lock(run: RunFolder) -> BinaryIO:
+    lock = try_lock(run.path / "collector.lock")
+    if lock is None:
+        notice = read_notice(run)
+        where = f" on {notice.host}" if notice else ""
+        raise KifumillError(
+            f"a trainer is already running in {run.path}{where}: stop it, or use another --dir"
+        )
+    return lock
+
+
+class _Doorkeeper:
+    """pyzmq's authenticator calls this, on its own thread, for each worker that connects."""
+
+    def __init__(self, folder: Path, reception: Reception) -> None:
+        self._folder = folder
+        self._reception = reception
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        allowed = keys.is_allowed(self._folder, key)
+        if not allowed:
+            self._reception.refuse(f"key {key.decode()}, which is not in {self._folder}/allowed")
+        return allowed
+
+
+@contextmanager
+def _listen(
+    address: Address, settings: DeliverySettings, reception: Reception
+) -> Iterator[zmq.Socket]:
+    with zmq.Context() as context, ExitStack() as stack:
+        router = new_socket(context, zmq.ROUTER, address)
+        router.backlog = 1024  # a whole cluster reconnects at once
+        if settings.keys:
+            from zmq.auth.thread import ThreadAuthenticator  # slow: it brings asyncio
+
+            authenticator = ThreadAuthenticator(context)
+            doorkeeper = _Doorkeeper(Path(settings.keys), reception)
+            authenticator.configure_curve_callback(_ZAP_DOMAIN, doorkeeper)
+            authenticator.start()
+            stack.callback(authenticator.stop)
+            router.curve_secretkey = keys.own_keys(Path(settings.keys), "trainer").secret
+            router.curve_server = True
+            router.zap_domain = _ZAP_DOMAIN.encode()
+            router.zap_enforce_domain = True  # or a dead authenticator would admit everyone
+        stack.enter_context(router)
+        _bind(router, address)
+        yield router
+
+
+def _bind(router: zmq.Socket, address: Address) -> None:
+    host = address.host
+    if not address.is_ipv6:
+        with suppress(OSError, UnicodeError):  # ZeroMQ resolves interface names, not host names
+            host = socket.gethostbyname(host)
+    try:
+        router.bind(str(Address(host, address.port)))
+    except zmq.ZMQError as error:
+        raise KifumillError(
+            f"cannot listen at {address} ({zmq.strerror(error.errno or 0)}): choose another --bind"
+        ) from None
+
+
+@contextmanager
+def _watch_models(parcels: Parcels) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while True:
+            with suppress(OSError):  # retention may delete a model while we look
+                parcels.refresh(time.time())
+            if done.wait(_MODEL_SECONDS):
+                return
+
+    thread = threading.Thread(target=watch, name="models", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        parcels.close()
+
+
+def _load_rules() -> Future[Check]:
+    """A first compilation takes a while. Workers get their models meanwhile, and batches wait."""
+    future: Future[Check] = Future()
+
+    def load() -> None:
+        try:
+            from kifumill_core.shogi.replay import check_game
+
+            check_game(_first_move())
+            future.set_result(check_game)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=load, name="rules", daemon=True).start()
+    return future
+
+
+def _first_move() -> Game:
+    move = np.array([move_from_usi("7g7f")], np.uint16)
+    return Game(
+        id="0" * 32,
+        start_sfen=START_SFEN,
+        move_codes=move,
+        ending="unknown",
+        winner=None,
+        has_result=False,
+        search_values=np.full(1, 0.5, np.float32),
+        full_search=np.ones(1, np.bool_),
+        models=np.full(1, NO_MODEL, np.int32),
+        policy_offsets=np.arange(2, dtype=np.int32),
+        policy_codes=move,
+        policy_weights=np.ones(1, np.uint16),
+    )
