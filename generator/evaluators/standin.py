@@ -4,17 +4,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
-from kifumill_core.jit.hashing import bytes_hasher
-from kifumill_core.leaves import HISTORY_OFFSET, POLICY_LABELS, Leaves
+from kifumill_core.jit.hashing import bytes_hasher, mix
+from kifumill_core.leaves import HAND_OFFSET, HAND_PLANES, POLICY_LABELS, Leaves
 
-_hash_features = bytes_hasher(HISTORY_OFFSET)
+_LAST_BYTE = HAND_OFFSET + HAND_PLANES // 8
+"""Of dlshogi's 119 planes, whose last is this byte's lowest bit."""
+_hash_bytes = bytes_hasher(_LAST_BYTE - 1)
 
 
 @kernel
 def _answer(leaves: Leaves, rows: int, logits: NDArray[np.float32]) -> None:
     for row in range(rows):
-        leaves.values[row] = 0.4 + 0.2 * (_hash_features(leaves.features[row]) & 0xFFFF) / 0xFFFF
-    for index in range(leaves.offsets[rows]):
+        features = leaves.features[row]
+        rest = features[_LAST_BYTE - 1] << 1 | features[_LAST_BYTE] & 1
+        leaves.values[row] = 0.4 + (mix(_hash_bytes(features), rest) & 0xFFFF) * (0.2 / 0xFFFF)
+    for index in range(np.uint32(leaves.offsets[rows])):
         leaves.logits[index] = logits[leaves.labels[index]]
 
 
