@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,7 +43,7 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
             yield line.rstrip("\n\x1a").lstrip("\ufeff")
 
 
-def open_input(path: str | os.PathLike[str]) -> BinaryIO:
+def open_input(path: str | os.PathLike[str]) -> BufferedReader:
     """Open a file that a user named, for reading more than once."""
     if Path(path).exists() and not Path(path).is_file():
         raise KifumillError(f"{path} is not a plain file: name a file, not a folder or a pipe")

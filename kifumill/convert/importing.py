@@ -41,7 +41,7 @@ _TEXT: dict[str, Callable[[Path], Iterator[Kifu | Fault]]] = {
 }
 _EXTENSIONS = [*_BINARY, *_TEXT]
 FAULTS_SHOWN = 20
-"""For each file. The run's import log gets them all."""
+"""For each file. The rest go only to the run's import log."""
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Importer:
         games = self._games(path, key)
         # A file that gives nothing is not noted as imported, so it is reported every time.
         if (first := next(games, None)) is not None:
-            added = self._writer.add_source(key, chain([first], games))
+            added = self._writer.add_source(key, chain([first], games), checked=True)
             self.report.games += added.games
             self.report.positions += added.positions
         self.report.sound_files += first is not None or self.report.bad_records == bad_before

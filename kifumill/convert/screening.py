@@ -45,7 +45,7 @@ def _play_all(boards: Boards, turns: Any, moves: Any, passed: Any) -> None:
     for index in range(len(boards)):
         if not passed[index]:
             continue
-        board, turn, code = boards[index], turns[index], np.int64(moves[index])
+        board, turn, code = boards[index], turns[index], moves[index]
         if turn:
             turn_round(board, board)
         survey(board, position)

@@ -92,7 +92,7 @@ def decode_positions(codec: Codec, packed: Bytes) -> Decoded:
     boards, hands = np.zeros((len(packed), 81), np.uint8), np.zeros((len(packed), 3, 7), np.uint8)
     _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, text)
     sfens = [row.decode() for row in text.view(f"S{_SFEN_BYTES}")[:, 0].tolist()]
-    return Decoded(sfens, boards, hands[:, :_BOX], packed[:, 0] & 1)
+    return Decoded(sfens, boards, hands[:, :_BOX], packed[:, 0] & np.uint8(1))
 
 
 def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> Bytes:
