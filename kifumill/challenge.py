@@ -3,30 +3,8 @@
 import secrets
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from generator.evaluators.interface import Evaluator
 from kifumill_core.config import Config
-from kifumill_core.leaves import Leaves
-
-
-class _StoppedError(Exception):
-    """Ends a match from inside its evaluator."""
-
-
-@dataclass
-class _Stoppable:
-    evaluator: Evaluator
-    stop: threading.Event
-    description: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.description = self.evaluator.description
-
-    def evaluate(self, leaves: Leaves, rows: int) -> None:
-        if self.stop.is_set():
-            raise _StoppedError
-        self.evaluator.evaluate(leaves, rows)
 
 
 def match_challenge(
@@ -40,13 +18,10 @@ def match_challenge(
         from generator.match import play_match
 
         first, second = (
-            _Stoppable(open_evaluator(model, config.evaluator, gpu, config.worker.batch_size), stop)
+            open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
             for model in (ours, theirs)
         )
         games = config.learner.challenge_games
-        try:
-            return play_match(first, second, config, games, secrets.randbits(63))
-        except _StoppedError:
-            return 0.0
+        return play_match(first, second, config, games, secrets.randbits(63), stop=stop)
 
     return challenge

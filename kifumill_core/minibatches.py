@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.leaves import BOARD_PLANES, ENTERING_KING_HAND_PLANES, HAND_PLANES
+from kifumill_core.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    HISTORY_OFFSET,
+)
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.samples import Samples, concatenate, encode, game_fraction, game_samples, take
 from kifumill_core.shogi.encoding import unpack_planes
@@ -36,6 +41,8 @@ class Minibatch(NamedTuple):
     """(batch,): 1 for a win, 0.5 for a draw, 0 for a loss, NaN if the game has no result."""
     search_value: NDArray[np.float32]
     """(batch,): the search's chance to win, NaN if there is none."""
+    history: NDArray[np.int32]
+    """(batch, 16): the latest moves, newest first, as 1 + the label for their player, or 0."""
     valid: NDArray[np.bool_]
     """(batch,): False for the repeated samples that pad a remainder."""
 
@@ -154,5 +161,6 @@ def _minibatch(
     input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
     unpack_planes(encoded.features, input1, input2)
     targets = encoded.policy(), encoded.legal(), encoded.results, encoded.search_values
-    columns: list[np.ndarray] = [input1, input2, *targets, valid.ravel()]
+    history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
+    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel()]
     return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.game import Game
-from kifumill_core.leaves import POLICY_LABELS, new_leaves
-from kifumill_core.shogi.encoding import MIRRORED_LABELS, encode_positions
+from kifumill_core.leaves import HISTORY_OFFSET, HISTORY_PLIES, POLICY_LABELS, new_leaves
+from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions
 from kifumill_core.shogi.replay import pack_game
+
+POSITION_BYTES = PACKED_BYTES + 2 * HISTORY_PLIES
+_MIRRORED_HISTORY = np.append(0, MIRRORED_LABELS + 1).astype(np.uint16)
 
 
 class Samples(NamedTuple):
     """Columns with one row a position. Chances are for the side to move, and NaN when absent."""
 
-    positions: NDArray[np.uint8]  # (rows, PACKED_BYTES)
+    positions: NDArray[np.uint8]  # (rows, POSITION_BYTES): the packed board, then its latest moves
     results: NDArray[np.float32]  # 1, 0.5 or 0
     search_values: NDArray[np.float32]
     policy_counts: NDArray[np.uint16]  # at least 1
@@ -73,7 +76,7 @@ def game_samples(games: Sequence[Game]) -> Samples:
     counts = np.concatenate([ends[1:] - ends[:-1] for ends in offsets])
     weights = np.concatenate([game.policy_weights for game in games])
     samples = Samples(
-        positions,
+        np.hstack([positions, _histories(played, plies).view(np.uint8)]),
         np.where(turns == 0, black_results, 1 - black_results),
         np.concatenate([game.search_values for game in games]),
         np.maximum(counts, 1).astype(np.uint16),
@@ -108,7 +111,10 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
 def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
     """Features, legal moves and targets for a result of `take`, mirrored where asked."""
     leaves = new_leaves(samples.rows)
-    encode_positions(samples.positions, mirrored, leaves)
+    encode_positions(samples.positions[:, :PACKED_BYTES], mirrored, leaves)
+    history = samples.positions[:, PACKED_BYTES:].view(np.uint16)
+    history = np.where(mirrored[:, None], _MIRRORED_HISTORY[history], history)
+    leaves.features[:, HISTORY_OFFSET:] = history.view(np.uint8)
     counts = samples.policy_counts
     labels, weights = samples.policy[:, 0], samples.policy[:, 1].astype(np.float32)
     labels = np.where(np.repeat(mirrored, counts), MIRRORED_LABELS[labels], labels)
@@ -120,6 +126,14 @@ def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
         samples.results,
         samples.search_values,
     )
+
+
+def _histories(played: NDArray[np.uint16], plies: list[int]) -> NDArray[np.uint16]:
+    """For each ply of several games, its game's earlier moves in the form that features have."""
+    rows = np.arange(len(played))[:, None]
+    earlier = rows - 1 - np.arange(HISTORY_PLIES)
+    in_game = earlier >= np.repeat(_starts(np.array(plies)), plies)[:, None]
+    return (played[earlier * in_game] + 1) * in_game
 
 
 def _starts(counts: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """The learner against PyTorch on one CPU core: the same network, weights, batch size and step.
 
-Both run forward, loss, backward, clipping and AdamW. Ours also draws and encodes its minibatch,
-where PyTorch's is ready beforehand. PyTorch runs in the faster of its two memory formats. The
-first losses must agree, which shows that the networks are the same. Needs `pip install torch`.
+Both run forward, loss, backward, clipping and AdamW. Only ours also draws and encodes its minibatch
+and averages its weights. PyTorch runs in the faster of its two memory formats. The first losses
+must agree, which shows that the networks are the same. Needs `pip install torch`.
 """
 
 import argparse
@@ -50,7 +50,10 @@ class TorchNetwork:
         trunk = self.norm("stem", stem).relu_()
         for block in range(self.blocks):
             first, second = f"block{block}a", f"block{block}b"
-            branch = self.norm(first, self.convolve(first, trunk)).relu_()
+            branch = self.convolve(first, trunk)
+            if f"{first}/pool" in tensors:
+                branch = branch + (trunk.mean((2, 3)) @ tensors[f"{first}/pool"])[:, :, None, None]
+            branch = self.norm(first, branch).relu_()
             trunk = self.norm(second, self.convolve(second, branch)).add_(trunk).relu_()
         policy = self.convolve("policy", trunk).flatten(1) + tensors["policy/b"]
         value = self.norm("value", self.convolve("value", trunk)).relu_().flatten(1)

@@ -1,7 +1,7 @@
 """RUN/checkpoints/STEP.npz: all that a learner needs to go on.
 
 A checkpoint is a NumPy archive, written atomically and read without pickle. `progress` is JSON with
-the format's version; `weights/*` and `moments/*` are float32; `checksum` covers all of them.
+the format's version; `weights/*`, `moments/*` and `averages/*` are float32; `checksum` covers all.
 """
 
 import io
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.network.weights import Weights
@@ -29,10 +30,7 @@ class Progress(msgspec.Struct, kw_only=True):
     format: int = CHECKPOINT_FORMAT
     lineage: str
     """Drawn when learning starts from random weights. Its models carry it."""
-    blocks: int
-    channels: int
-    seed: int
-    """Of those random weights."""
+    network: NetworkSettings
     step: int = 0
     samples: int = 0
     offered_step: int = 0
@@ -51,6 +49,7 @@ class Checkpoint(NamedTuple):
     progress: Progress
     weights: Weights
     moments: Weights
+    averages: Weights
 
 
 def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
@@ -58,6 +57,7 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
         "progress": np.frombuffer(msgspec.json.encode(checkpoint.progress), np.uint8),
         **{f"weights/{name}": array for name, array in checkpoint.weights.items()},
         **{f"moments/{name}": array for name, array in checkpoint.moments.items()},
+        **{f"averages/{name}": array for name, array in checkpoint.averages.items()},
     }
     archive = io.BytesIO()
     np.savez(archive, checksum=_checksum(arrays), **arrays)
@@ -102,8 +102,8 @@ def _decode(data: bytes, path: Path) -> Checkpoint:
         arrays = dict(archive)
     if arrays.pop("checksum") != _checksum(arrays):
         raise ValueError("its checksum does not match")
-    weights, moments = (
+    groups = (
         {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}
-        for group in ("weights/", "moments/")
+        for group in ("weights/", "moments/", "averages/")
     )
-    return Checkpoint(msgspec.convert(progress, Progress), weights, moments)
+    return Checkpoint(msgspec.convert(progress, Progress), *groups)

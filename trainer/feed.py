@@ -43,6 +43,7 @@ class Feed(ABC):
     ) -> None:
         self._run, self._settings, self._state = run, settings, state
         self._held_out_share = settings.held_out
+        self.run_positions = 0
         self.training = Window(capacity)
         self.held_out = Window(self._held_out_size(capacity))
 
@@ -83,7 +84,6 @@ class LiveFeed(Feed):
     def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
         super().__init__(run, settings, state, settings.max_window)
         self._cursor = Cursor()
-        self.training.limit = 0
 
     def load(self, stop: threading.Event) -> None:
         self._skip_to_window()
@@ -109,7 +109,8 @@ class LiveFeed(Feed):
         self._cursor = max(self._cursor, cursor_before(self._run, self.training.limit))
 
     def _resize(self, run_positions: int) -> None:
-        self.training.limit = max(self.training.limit, window_size(self._settings, run_positions))
+        self.run_positions = max(self.run_positions, run_positions)
+        self.training.limit = window_size(self._settings, self.run_positions)
         self.held_out.limit = self._held_out_size(self.training.limit)
 
     def _read(self) -> bool:
@@ -139,13 +140,14 @@ class ArchiveFeed(Feed):
     """
 
     def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
-        self._total = read_totals(run).positions
-        super().__init__(run, settings, state, max(1, min(self._total, settings.max_window)))
+        total = read_totals(run).positions
+        super().__init__(run, settings, state, max(1, min(total, settings.max_window)))
+        self.run_positions = total
         self._sliding = False
         self._owed = 0
 
     def load(self, stop: threading.Event) -> None:
-        log.info("loading %s of %s positions", f"{self.training.capacity:,}", f"{self._total:,}")
+        log.info("loading %s", f"{self.training.capacity:,} of {self.run_positions:,} positions")
         self._fill(stop)
         if not len(self.training) and len(self.held_out) and not stop.is_set():
             log.warning("every game fell to validation, so none is held out")

@@ -25,6 +25,7 @@ from kifumill_core.run_folder import RunFolder
 from kifumill_core.samples import Encoded
 from trainer.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
 from trainer.feed import ArchiveFeed, LiveFeed
+from trainer.learner_history import PublishedModel, append_learner_history
 from trainer.learner_process import StoppedWhileFullError, sole_learner, with_space
 from trainer.learner_report import LearnerReport
 from trainer.prefetch import Prefetcher
@@ -79,8 +80,8 @@ class Learner:
         self._good = _resume(run, config.network)
         """The last checkpoint: what a divergence goes back to."""
         self._progress = progress = msgspec.structs.replace(self._good.progress)
-        self._untrained = random_weights(config.network, progress.seed)
-        self._rng = np.random.default_rng([progress.seed, progress.step])
+        self._untrained = random_weights(progress.network, progress.network.seed)
+        self._rng = np.random.default_rng([progress.network.seed, progress.step])
         feed_kind = LiveFeed if steps is None else ArchiveFeed
         self._feed = feed_kind(run, config.learner, progress.feed)
         self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
@@ -156,14 +157,15 @@ class Learner:
 
     def _checkpoint(self) -> bytes:
         """Save the weights if they are healthy, and return them as a model."""
-        settings, weights = self._settings, self._training.weights()
+        settings, training = self._settings, self._training
+        weights, averages = training.weights(), training.averaged_weights()
         batches = self._feed.training.survey(HEALTH_SAMPLES, settings.batch_size, self._rng)
-        earlier = [self._good.weights, self._untrained]
-        model = healthy_model(weights, earlier, batches, settings, self._backend)
+        earlier = [self._good.averages, self._untrained]
+        model = healthy_model(weights, averages, earlier, batches, settings, self._backend)
         self._progress.rate_scale = min(1.0, self._progress.rate_scale * _RATE_RECOVERY)
         self._report.message = ""
         progress = msgspec.structs.replace(self._progress)
-        self._good = good = Checkpoint(progress, weights, self._training.moments())
+        self._good = good = Checkpoint(progress, weights, training.moments(), averages)
         self._with_space(lambda: save_checkpoint(self._run, good, settings.keep_checkpoints))
         self._next_checkpoint = time.monotonic() + settings.checkpoint_seconds
         return model
@@ -178,6 +180,8 @@ class Learner:
         generation = self._with_space(lambda: self._publisher.offer(model, last=last))
         progress = self._progress
         progress.offered_step = progress.step
+        if generation is not None:
+            self._with_space(lambda: append_learner_history(self._run, self._entry(generation)))
         log.info(
             "step %d, %s: training loss %s; held-out loss %s",
             progress.step,
@@ -186,12 +190,26 @@ class Learner:
             progress.held_out or "not known yet",
         )
 
+    def _entry(self, generation: int) -> PublishedModel:
+        progress = self._progress
+        return PublishedModel(
+            time=time.time(),
+            generation=generation,
+            step=progress.step,
+            samples=progress.samples,
+            positions=self._feed.run_positions,
+            learning_rate=self._report.learning_rate,
+            training=progress.training,
+            held_out=progress.held_out,
+            first_held_out=progress.first_held_out,
+        )
+
     def _validate(self) -> None:
         settings, window = self._settings, self._feed.held_out
         if batches := window.survey(settings.validation_samples, settings.batch_size, self._rng):
             self._progress.first_held_out, self._progress.held_out = (
                 mean_losses(measure(weights, batches, settings, self._backend))
-                for weights in (self._untrained, self._training.weights())
+                for weights in (self._untrained, self._training.averaged_weights())
             )
 
     def _recover(self, error: DivergenceError) -> None:
@@ -212,9 +230,10 @@ class Learner:
         log.warning("%s", self._report.message)
 
     def _go_back(self) -> None:
-        self._training = Training(self._good.weights, self._settings, self._backend)
-        if self._good.moments:
-            self._training.restore_moments(self._good.moments, self._good.progress.step)
+        progress, weights, moments, averages = self._good
+        self._training = Training(weights, self._settings, self._backend)
+        if moments:
+            self._training.restore(moments, averages, progress.step)
         self._recent_losses: LossSums = np.zeros((2, 2))
         self._show_progress()
 
@@ -233,17 +252,17 @@ class Learner:
 def _resume(run: RunFolder, network: NetworkSettings) -> Checkpoint:
     checkpoint = load_checkpoint(run)
     if checkpoint is None:
-        progress = Progress(
-            lineage=secrets.token_hex(8),
-            blocks=network.blocks,
-            channels=network.channels,
-            seed=network.seed,
-        )
-        return Checkpoint(progress, random_weights(network, network.seed), {})
-    blocks, channels = checkpoint.progress.blocks, checkpoint.progress.channels
-    if (blocks, channels) != (network.blocks, network.channels):
+        weights = random_weights(network, network.seed)
+        progress = Progress(lineage=secrets.token_hex(8), network=network)
+        return Checkpoint(progress, weights, {}, weights)
+    needed = [
+        f"network.{key} = {str(value).lower()}"
+        for key, value in msgspec.structs.asdict(checkpoint.progress.network).items()
+        if key not in ("seed", "first_model") and value != getattr(network, key)
+    ]
+    if needed:
         raise KifumillError(
-            f"this run's network has network.blocks = {blocks} and network.channels = {channels}: "
-            f"set those, or move {run.checkpoints} away to learn a new one from the same games"
+            f"this run's network has {' and '.join(needed)}: set that, "
+            f"or move {run.checkpoints} away to learn a new one from the same games"
         )
     return checkpoint

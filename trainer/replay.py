@@ -7,8 +7,7 @@ import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.errors import KifumillError
-from kifumill_core.samples import Encoded, Samples, encode, take
-from kifumill_core.shogi.encoding import PACKED_BYTES
+from kifumill_core.samples import POSITION_BYTES, Encoded, Samples, encode, take
 
 _GROWTH = 0.4
 """KataGo's beta: what the window gains for each new position when it starts to slide."""
@@ -32,7 +31,7 @@ class Window:
         try:
             # `full` touches every page now, so memory is flat from the start of a run.
             self._ring = Samples(
-                np.full((capacity, PACKED_BYTES), 0, np.uint8),
+                np.full((capacity, POSITION_BYTES), 0, np.uint8),
                 np.full(capacity, 0, np.float32),
                 np.full(capacity, 0, np.float32),
                 np.full(capacity, 0, np.uint16),

@@ -26,12 +26,13 @@ def mean_losses(sums: LossSums) -> Losses:
 
 def healthy_model(
     weights: Weights,
+    averages: Weights,
     earlier: list[Weights],
     batches: list[Encoded],
     settings: LearnerSettings,
     backend: Backend,
 ) -> bytes:
-    """The weights as ONNX, if they are finite and not much worse than any `earlier` ones.
+    """The averages as ONNX, if they and the weights are finite and not much worse than `earlier`.
 
     `batches` are training positions: on held-out ones, overfitting would look like divergence.
     """
@@ -40,12 +41,12 @@ def healthy_model(
         losses = mean_losses(measure(candidate, batches, settings, backend))
         return losses.policy + settings.value_weight * losses.value
 
-    if not all(np.isfinite(array).all() for array in weights.values()):
+    if not all(np.isfinite(array).all() for array in (*weights.values(), *averages.values())):
         raise DivergenceError("its weights are not finite")
-    now, before = loss(weights), min(map(loss, earlier))
+    now, before = np.maximum(loss(weights), loss(averages)), min(map(loss, earlier))
     if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
         raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
-    model = to_onnx(fold_norms(weights))
+    model = to_onnx(fold_norms(averages))
     try:
         check_model(model)
     except KifumillError:

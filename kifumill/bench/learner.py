@@ -19,7 +19,8 @@ from kifumill_core.shogi.position import Position
 from trainer.prefetch import Prefetcher
 from trainer.replay import Window
 
-ROUNDS = 5
+_REPLAY_ROUNDS = 25
+"""Short turns, because the difference sought is smaller than a machine's drift in a second."""
 _GAMES, _PLIES, _TARGET_MOVES = 40, 150, 32
 _REPLAY_NETWORK = NetworkSettings(blocks=4, channels=64)
 
@@ -47,12 +48,14 @@ def call_rate(action: Callable[[], object], seconds: float) -> float:
     return calls / (time.perf_counter() - started)
 
 
-def interleaved_rates(actions: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+def interleaved_rates(
+    actions: Sequence[Callable[[], object]], seconds: float, rounds: int = 5
+) -> list[list[float]]:
     """Each action's rate in each round. They take turns, so that drift hits all alike."""
     for action in actions:
         action()  # the first call compiles, tunes and allocates
-    rounds = [[call_rate(action, seconds / ROUNDS) for action in actions] for _ in range(ROUNDS)]
-    return [list(rates) for rates in zip(*rounds, strict=True)]
+    turns = [[call_rate(action, seconds / rounds) for action in actions] for _ in range(rounds)]
+    return [list(rates) for rates in zip(*turns, strict=True)]
 
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
@@ -109,7 +112,8 @@ def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dic
 
     step = training_step(_REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), Backend.open(-1))
     with threadpool_limits(1):
-        few, many, steps = interleaved_rates([drawing(small), drawing(large), step], seconds / 3)
+        actions = [drawing(small), drawing(large), step]
+        few, many, steps = interleaved_rates(actions, seconds / 3, _REPLAY_ROUNDS)
     return {
         "batch_size": batch_size,
         "small_window": small,

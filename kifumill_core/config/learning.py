@@ -10,6 +10,13 @@ SHARED_GPU = -2
 class NetworkSettings(Section, frozen=True, kw_only=True):
     blocks: Annotated[int, doc("Residual blocks.", ge=1, le=80)] = 2
     channels: Annotated[int, doc("Channels in each block.", ge=4, le=1024)] = 32
+    global_pooling: Annotated[
+        bool, doc("Every second block also sees the mean of each channel over the board.")
+    ] = True
+    history_units: Annotated[
+        int,
+        doc("Size of an LSTM over the last 16 moves. 0: none, as dlshogi needs.", ge=0, le=1024),
+    ] = 0
     seed: Annotated[int, doc("Seed of the first, random weights.", ge=0)] = 0
     first_model: Annotated[
         str, doc("An ONNX model in dlshogi's layout to start a run with. Empty: random weights.")
@@ -39,6 +46,9 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         float, doc("AdamW's decay of weight matrices, a multiple of the rate.", ge=0, le=1)
     ] = 0.02
     clip_norm: Annotated[float, doc("Gradients are cut to this L2 norm.", gt=0, le=1e6)] = 5.0
+    average_steps: Annotated[
+        int, doc("Models average the weights of about this many steps. 0: the last alone.", ge=0)
+    ] = 100
     mirror: Annotated[bool, doc("Mirror half of the samples left to right.")] = True
     search_value_share: Annotated[
         float, doc("The search value's share of the value target, beside the result.", ge=0, le=1)
@@ -55,7 +65,7 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         int, doc("The replay window holds every position until there are this many.", ge=1)
     ] = 20_000
     max_window: Annotated[
-        int, doc("Most positions in the window. Each takes about 275 bytes.", ge=1, le=2**31)
+        int, doc("Most positions in the window. Each takes about 300 bytes.", ge=1, le=2**31)
     ] = 500_000
     window_exponent: Annotated[
         float, doc("The window grows as the run's positions to this power.", gt=0, le=1)

@@ -100,7 +100,11 @@ class Backend:
                 yield
                 return
             cuda = chainer.backends.cuda
-            with cuda.Device(self.gpu) as device, chainer.using_config("autotune", True):
+            with (
+                cuda.Device(self.gpu) as device,
+                chainer.using_config("autotune", True),
+                chainer.using_config("use_cudnn", "auto" if self.cudnn else "never"),
+            ):
                 # CUPY_TF32 does not reach batched products. The mode of the thread's handle does.
                 mode = _CUBLAS_TF32_MATH if self.precision == "tf32" else _CUBLAS_DEFAULT_MATH
                 cuda.cublas.setMathMode(device.cublas_handle, mode)

@@ -17,6 +17,7 @@ class ChainerModel:
         self._backend = backend
         with backend.active():
             self._network = ResNet(from_onnx(model), backend)
+        self.reads_history = self._network.reads_history
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         if rows == 0:

@@ -20,9 +20,9 @@ def random_weights(settings: NetworkSettings, seed: int) -> Weights:
     value_planes, hidden_units = max(2, channels // 8), max(32, channels)
     weights: Weights = {}
 
-    def add(layer: str, *shape: int, gain: float = 1.0) -> None:
+    def add(layer: str, *shape: int, gain: float = 1.0, part: str = "W") -> None:
         deviation = gain * math.sqrt(2 / math.prod(shape[:-1]))
-        weights[f"{layer}/W"] = deviation * rng.standard_normal(shape, np.float32)
+        weights[f"{layer}/{part}"] = deviation * rng.standard_normal(shape, np.float32)
 
     def add_normed(layer: str, *shape: int, gamma: float = 1.0) -> None:
         add(layer, *shape)
@@ -40,7 +40,25 @@ def random_weights(settings: NetworkSettings, seed: int) -> Weights:
     add("outcome", hidden_units, 1, gain=_HEAD_GAIN)
     for layer, size in (("policy", POLICY_LABELS), ("hidden", hidden_units), ("outcome", 1)):
         weights[f"{layer}/b"] = np.zeros(size, np.float32)
+    # Options draw last, so that networks with and without them share their other weights.
+    for block in range(settings.blocks - 1, -1, -2) if settings.global_pooling else ():
+        add(f"block{block}a", channels, channels, gain=0.5, part="pool")
+    if units := settings.history_units:
+        weights.update(_lstm_weights(units, rng))
+        add("history", units, POLICY_LABELS, gain=_HEAD_GAIN, part="policy")
+        add("history", units, hidden_units, gain=0.5, part="value")
     return weights
+
+
+def _lstm_weights(units: int, rng: np.random.Generator) -> Weights:
+    biases = np.zeros((8, units), np.float32)
+    biases[1] = 1  # the forget gate starts open
+    return {
+        "history/moves": 0.3 * rng.standard_normal((POLICY_LABELS + 1, units), np.float32),
+        "history/W": units**-0.5 * rng.standard_normal((4, units, units), np.float32),
+        "history/R": units**-0.5 * rng.standard_normal((4, units, units), np.float32),
+        "history/b": biases,
+    }
 
 
 def random_model(settings: NetworkSettings, seed: int) -> bytes:

@@ -33,6 +33,9 @@ class Layers(Protocol):
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         """Add (batch, channels) to every square."""
 
+    def board_mean(self, board: Variable) -> Variable:
+        """(batch, channels)."""
+
     def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
         """`norm` is gamma, beta, and the running mean and variance, which are updated."""
 
@@ -64,6 +67,9 @@ class WinogradLayers:
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         return board + rows
+
+    def board_mean(self, board: Variable) -> Variable:
+        return F.sum(board, axis=(0, 1)) / SQUARES
 
     def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
         gamma, beta, mean, variance = norm
@@ -98,6 +104,9 @@ class CudnnLayers:
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         return board + rows.reshape(*rows.shape, 1, 1)
+
+    def board_mean(self, board: Variable) -> Variable:
+        return F.sum(board, axis=(2, 3)) / SQUARES
 
     def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
         gamma, beta, mean, variance = norm

@@ -2,10 +2,20 @@
 
 from typing import Any
 
-from kifumill_core.leaves import BOARD_PLANES, HAND_OFFSET, HAND_PLANES, PLANE_BYTES
+import numpy as np
+
+from kifumill_core.leaves import BOARD_PLANES, HAND_OFFSET, HAND_PLANES, HISTORY_OFFSET, PLANE_BYTES
 from kifumill_core.network.backend import Backend
 from kifumill_core.network.chainer_setup import import_chainer
-from kifumill_core.network.weights import NORM_PARTS, SQUARES, STATISTICS, Weights, count_blocks
+from kifumill_core.network.recurrent import read_history
+from kifumill_core.network.weights import (
+    NORM_PARTS,
+    SQUARES,
+    STATISTICS,
+    Weights,
+    count_blocks,
+    reads_history,
+)
 
 
 class ResNet:
@@ -18,11 +28,13 @@ class ResNet:
         self.backend, self._layers = backend, backend.layers
         self._chainer = import_chainer()
         self._blocks = count_blocks(weights)
+        self.reads_history = reads_history(weights)
         self._folded = "stem/gamma" not in weights
         self._tensors = {name: self._place(name, array) for name, array in weights.items()}
 
     def _place(self, name: str, host_array: Any) -> Any:
-        array = self.backend.xp.array(host_array, dtype=self.backend.dtype, order="C")
+        dtype = np.float32 if name.startswith("history/") else self.backend.dtype
+        array = self.backend.xp.array(host_array, dtype=dtype, order="C")
         if self._folded:
             return self._layers.prepare_kernel(array) if array.ndim == 4 else array
         return array if name.endswith(STATISTICS) else self._chainer.Parameter(array)
@@ -31,26 +43,41 @@ class ResNet:
         """The tensors that gradients change."""
         return {name: t for name, t in self._tensors.items() if not name.endswith(STATISTICS)}
 
+    def arrays(self) -> dict[str, Any]:
+        """A training network's weights, in place on the device."""
+        return {name: self._chainer.as_array(tensor) for name, tensor in self._tensors.items()}
+
     def weights(self) -> Weights:
-        """A copy of a training network's weights."""
-        as_array = self._chainer.as_array
-        return {name: self.backend.to_host(as_array(t)) for name, t in self._tensors.items()}
+        return {name: self.backend.to_host(array) for name, array in self.arrays().items()}
 
     def __call__(self, features: Any) -> tuple[Any, Any]:
-        """Policy logits (batch, 2187) and value logits (batch,) for features (batch, 704)."""
+        """Policy logits (batch, 2187) and value logits (batch,) for features on the host."""
         layers, tensors, functions = self._layers, self._tensors, self._chainer.functions
         board, hands = self._unpack(self.backend.xp.asarray(features))
         hand_bias = functions.matmul(hands, tensors["hand/W"])
         stem = layers.add_to_squares(self._convolve("stem", board), hand_bias)
         trunk = self._activate("stem", stem)
         for block in range(self._blocks):
-            first, second = f"block{block}a", f"block{block}b"
-            branch = self._activate(first, self._convolve(first, trunk))
-            trunk = self._activate(second, self._convolve(second, branch), skip=trunk)
+            trunk = self._block(f"block{block}a", f"block{block}b", trunk)
         policy = layers.flatten(layers.pointwise(trunk, tensors["policy/W"])) + tensors["policy/b"]
         value = layers.flatten(self._activate("value", layers.pointwise(trunk, tensors["value/W"])))
-        hidden = functions.relu(self._dense("hidden", value))
-        return policy, self._dense("outcome", hidden).reshape(-1)
+        hidden = self._dense("hidden", value)
+        if self.reads_history:
+            history = features[:, HISTORY_OFFSET:].view(np.uint16)
+            state = read_history(history, tensors, self.backend.xp)
+            policy, hidden = (
+                head + functions.cast(functions.matmul(state, tensors[name]), head.dtype)
+                for head, name in ((policy, "history/policy"), (hidden, "history/value"))
+            )
+        return policy, self._dense("outcome", functions.relu(hidden)).reshape(-1)
+
+    def _block(self, first: str, second: str, trunk: Any) -> Any:
+        branch = self._convolve(first, trunk)
+        if (pool := self._tensors.get(f"{first}/pool")) is not None:
+            bias = self._chainer.functions.matmul(self._layers.board_mean(trunk), pool)
+            branch = self._layers.add_to_squares(branch, bias)
+        branch = self._convolve(second, self._activate(first, branch))
+        return self._activate(second, branch, skip=trunk)
 
     def _unpack(self, features: Any) -> tuple[Any, Any]:
         """The board's planes, and one number (batch, 57) for each constant plane."""
@@ -59,7 +86,7 @@ class ResNet:
         planes = features[:, :HAND_OFFSET].reshape(rows, BOARD_PLANES, PLANE_BYTES)
         by_byte = xp.ascontiguousarray(planes.transpose(2, 0, 1))
         squares = (by_byte[:, None] >> shifts[:, None, None]) & 1
-        hands = (features[:, HAND_OFFSET:, None] >> shifts) & 1
+        hands = (features[:, HAND_OFFSET:HISTORY_OFFSET, None] >> shifts) & 1
         return (
             self._layers.arrange(squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES], dtype),
             hands.reshape(rows, -1)[:, :HAND_PLANES].astype(dtype),

@@ -18,6 +18,8 @@ LossSums = NDArray[np.float64]
 
 _ILLEGAL_LOGIT = -1e9
 _MOMENTS = ("m", "v")
+_AVERAGED_SHARE = 0.1
+"""The average spans at most this share of the steps so far, so that it never lags far."""
 
 
 def value_targets(
@@ -64,7 +66,7 @@ def measure(
 
 
 class Training:
-    """A network and its optimiser's state."""
+    """A network, its optimiser's state, and a moving average of its weights."""
 
     def __init__(self, weights: Weights, settings: LearnerSettings, backend: Backend) -> None:
         chainer = import_chainer()
@@ -77,8 +79,9 @@ class Training:
             # Chainer scales the step by alpha * eta and the decay by eta, so eta is the rate.
             self._optimizer = chainer.optimizers.Adam(alpha=1.0).setup(self._link)
             self._optimizer.add_hook(chainer.optimizer_hooks.GradientClipping(settings.clip_norm))
-            for parameter in self._link.params():
-                if parameter.ndim > 1:
+            self._averages = {name: array.copy() for name, array in self._network.arrays().items()}
+            for name, parameter in self._network.parameters().items():
+                if not name.endswith(("/b", "/gamma", "/beta")):
                     parameter.update_rule.hyperparam.weight_decay_rate = settings.weight_decay
 
     def step(self, batch: Encoded, rate: float) -> LossSums:
@@ -90,7 +93,21 @@ class Training:
             ((policy + self._settings.value_weight * value) / rows).backward()
             self._optimizer.eta = rate
             self._optimizer.update()
+            self._average()
             return np.array([[float(policy.array), rows], [float(value.array), valued]])
+
+    def _average(self) -> None:
+        span = min(self._settings.average_steps, _AVERAGED_SHARE * self._optimizer.t)
+        for name, array in self._network.arrays().items():
+            if span <= 1:
+                self._averages[name][...] = array
+            else:
+                self._averages[name] += (array - self._averages[name]) / span
+
+    def averaged_weights(self) -> Weights:
+        """What a model is made of. Batch norm's statistics are averaged with the rest."""
+        with self._backend.active():
+            return {name: self._backend.to_host(array) for name, array in self._averages.items()}
 
     def weights(self) -> Weights:
         with self._backend.active():
@@ -105,9 +122,11 @@ class Training:
                 for moment, array in (parameter.update_rule.state or {}).items()
             }
 
-    def restore_moments(self, moments: Weights, step: int) -> None:
+    def restore(self, moments: Weights, averages: Weights, step: int) -> None:
         deserializer, xp = import_chainer().serializers.NpzDeserializer, self._backend.xp
+        self._optimizer.t = step
         with self._backend.active():
+            self._averages = {name: xp.array(array) for name, array in averages.items()}
             for name, parameter in self._network.parameters().items():
                 state = {moment: xp.array(moments[f"{name}/{moment}"]) for moment in _MOMENTS}
                 parameter.update_rule.serialize(deserializer({"t": np.array(step), **state}))

@@ -1,16 +1,18 @@
 """The network's weights as plain arrays, named `layer/part`.
 
     stem      3x3 convolution of input1, plus `hand`: a 1x1 convolution of input2
-    blockNa   3x3 convolution
+    blockNa   3x3 convolution, plus with global pooling `pool` times the mean of its input
     blockNb   3x3 convolution, plus the block's input
     policy    1x1 convolution to 27 planes, plus one bias for each label
     value     1x1 convolution, then the dense layers `hidden` and `outcome`
+    history   optional: an embedding `moves` and an LSTM, whose state adds to the policy logits
+              and to `hidden`. `W` and `R` are (4, out, in), in Chainer's order of gates i, f, c, o
 
 Kernels are (rows, columns, in, out) and matrices (in, out). The stem, the blocks and `value` end
 in batch norm and ReLU. Folding replaces each batch norm by a scaled `W` and a bias `b`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +29,12 @@ STATISTICS = ("mean", "variance")
 """The parts that are averaged from the data, not learned by gradient."""
 
 
-def count_blocks(weights: Mapping[str, object]) -> int:
+def count_blocks(weights: Collection[str]) -> int:
     return sum(name.startswith("block") and name.endswith("a/W") for name in weights)
+
+
+def reads_history(weights: Collection[str]) -> bool:
+    return "history/moves" in weights
 
 
 def fold_norms(weights: Weights) -> Weights:
@@ -39,6 +45,7 @@ def fold_norms(weights: Weights) -> Weights:
         scale = gamma / np.sqrt(variance + NORM_EPSILON)
         folded[f"{layer}/W"] = weights[f"{layer}/W"] * scale
         folded[f"{layer}/b"] = beta - mean * scale
-        if layer == "stem":
-            folded["hand/W"] = weights["hand/W"] * scale
+        side = "hand/W" if layer == "stem" else f"{layer}/pool"
+        if side in weights:
+            folded[side] = weights[side] * scale
     return folded

@@ -1,0 +1,89 @@
+"""Small networks, runs and minibatches for the learner's tests."""
+
+import dataclasses
+import time
+
+import msgspec
+import numpy as np
+import pytest
+
+from kifumill_core.config import Config
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.leaves import HISTORY_OFFSET
+from kifumill_core.network.chainer_setup import chainer_installed
+from kifumill_core.network.initial import random_weights
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.samples import encode, game_samples
+from kifumill_core.shogi.playouts import sample_leaves
+from kifumill_core.store.writer import GameWriter
+from tests.games import random_game
+
+TINY = NetworkSettings(blocks=1, channels=8)
+RECURRENT = NetworkSettings(blocks=2, channels=8, history_units=6)
+needs_chainer = pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
+
+
+def tiny_config(**learner):
+    quick = LearnerSettings(
+        batch_size=16,
+        start_positions=16,
+        max_window=5000,
+        publish_steps=5,
+        warmup_steps=2,
+        validation_samples=32,
+        held_out=0.25,
+    )
+    return Config(network=TINY, learner=msgspec.structs.replace(quick, **learner))
+
+
+def run_with_games(folder, seeds=range(12), plies=30):
+    """A run, new or not, with one more stored batch for each seed."""
+    run = RunFolder.create(folder)
+    writer = GameWriter(run)
+    for seed in seeds:
+        writer.append([random_game(seed, plies)])
+    return run
+
+
+def moves_only(game):
+    """As a teacher record with no policy target, search value or result."""
+    return dataclasses.replace(
+        game,
+        ending="unknown",
+        winner=None,
+        has_result=False,
+        search_values=np.full(len(game), np.nan, np.float32),
+        policy_offsets=np.zeros(len(game) + 1, np.int32),
+        policy_codes=np.zeros(0, np.uint16),
+        policy_weights=np.zeros(0, np.uint16),
+    )
+
+
+def encoded(*games):
+    samples = game_samples(games)
+    return encode(samples, np.zeros(samples.rows, np.bool_))
+
+
+def leaves_with_history(rows):
+    """Histories of every length, in no order, the first one empty."""
+    leaves, rng = sample_leaves(rows), np.random.default_rng(0)
+    lengths = np.arange(rows)[:, None] * 7 % 17
+    history = rng.integers(1, 2188, (rows, 16)) * (np.arange(16) < lengths)
+    leaves.features[:, HISTORY_OFFSET:] = history.astype(np.uint16).view(np.uint8)
+    return leaves
+
+
+def rough_weights(network=TINY, seed=0):
+    """Weights in which no bias, scale or statistic has its neutral value."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: array + rng.uniform(-0.1, 0.1, array.shape).astype(np.float32)
+        for name, array in random_weights(network, seed).items()
+    }
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
