@@ -6,7 +6,7 @@ One thread calls `offer` and `take`. The loading thread hands its result over in
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from generator.evaluators.interface import Evaluator
 
@@ -37,6 +37,11 @@ class ModelLoader:
         evaluator = result.result()
         self._has_loaded = True
         return evaluator, generation
+
+    def settle(self, timeout: float) -> None:
+        """Python can abort if it exits while a thread is inside ONNX Runtime."""
+        if self._loading is not None:
+            wait([self._loading[0]], timeout)
 
     def _start_next(self) -> None:
         if self._loading is not None or self._next is None:

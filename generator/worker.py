@@ -4,6 +4,7 @@ The calling thread does all the steering, in short rounds that never wait on the
 model. Search threads only call `_finished`.
 """
 
+import atexit
 import logging
 import secrets
 import socket
@@ -87,6 +88,7 @@ class Worker:
         self._spool, self._uplink = spool, uplink
         self._games_left, self._openings = games, openings
         self._loader = ModelLoader(self._load)
+        atexit.register(self._loader.settle, DRAIN_SECONDS)
         self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
         self._assignment: Assignment | None = None
         self._model: tuple[Evaluator, int] | None = None

@@ -1,11 +1,11 @@
 """`make chaos`: kill and stop every kind of process at random, then account for every game.
 
-The cast is `kifumill run` (launcher, collector, learner and a worker) and two more workers: one
-finds the trainer through the run folder, and one goes through a link that is cut and restored.
+The cast is `kifumill run` (launcher, collector, learner, rater and a worker) and two more workers:
+one finds the trainer through the run folder, and one goes through a link that is cut and restored.
 The seed fixes who gets which signal, in what order and after what pause. It passes if
 
 - the games ever spooled are exactly the games stored, each once, and the run verifies;
-- each orderly stop saved all its games in progress, and each was played on from where it stood;
+- each orderly stop of those two saved every game in progress, to go on from where it stood;
 - no child outlived its launcher.
 """
 
@@ -33,7 +33,7 @@ from kifumill_core.store.reader import read_games
 
 CONFIG = load_config(TINY)
 SETTINGS = (TINY, "--set", "delivery.keep_delivered=true")
-VICTIMS = ("launcher", "learner", "worker 0", *["collector"] * 3, *["near", "far"] * 2)
+VICTIMS = ("launcher", "learner", "rater", "worker 0", *["collector"] * 2, *["near", "far"] * 2)
 """Dealt like a deck of cards, so that even a short run hits every one."""
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 

@@ -64,7 +64,7 @@ class Command:
             return file.read().decode(errors="replace")
 
     def children(self) -> dict[str, psutil.Process]:
-        """A launcher's live children, by name: collector, learner, worker 0."""
+        """A launcher's live children, by name: collector, learner, rater, worker 0."""
         found = {}
         with suppress(psutil.Error):
             for child in psutil.Process(self.process.pid).children():

@@ -1,4 +1,4 @@
-"""The program of a launcher's child: a collector, a learner or a worker.
+"""The program of a launcher's child: a collector, a learner, a worker or a rater.
 
 Each imports only what its role needs, so the collector serves without waiting for Chainer.
 """
@@ -28,6 +28,7 @@ log = logging.getLogger("kifumill.launch.child")
 
 
 def collect(job: Job, run: RunFolder) -> None:
+    from kifumill.monitor.recorder import record_run
     from kifumill_core.models import ensure_first_model
     from trainer.collector import run_collector
     from trainer.inbox import watch_inbox
@@ -40,7 +41,12 @@ def collect(job: Job, run: RunFolder) -> None:
     ensure_first_model(run, job.config)
     stop = stop_on_signals()
     threading.Thread(target=watch_inbox, args=(run, job.config, stop), daemon=True).start()
+    recorder = threading.Thread(
+        target=record_run, args=(run, job.config.monitor, stop), daemon=True
+    )
+    recorder.start()
     run_collector(run, job.config, job.bind, stop, openings)
+    recorder.join(3)
 
 
 def learn(job: Job, run: RunFolder) -> None:
@@ -56,6 +62,12 @@ def play(job: Job, run: RunFolder) -> None:
     from generator.worker import run_worker
 
     run_worker(job.config, job.folder, job.gpu, stop_on_signals())
+
+
+def rate(job: Job, run: RunFolder) -> None:
+    from kifumill.ratings.rater import run_rater
+
+    run_rater(run, job.config, job.gpu, stop_on_signals())
 
 
 def _follow_launcher() -> None:
@@ -81,7 +93,7 @@ def main() -> int:
     job = msgspec.json.decode(line, type=Job)
     threading.Thread(target=_follow_launcher, daemon=True).start()
     try:
-        role = {"collector": collect, "learner": learn, "worker": play}[job.role]
+        role = {"collector": collect, "learner": learn, "worker": play, "rater": rate}[job.role]
         role(job, RunFolder.open(job.folder))
     except (KifumillError, OSError) as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

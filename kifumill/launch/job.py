@@ -6,7 +6,7 @@ import msgspec
 
 from kifumill_core.config import Config
 
-Role = Literal["collector", "learner", "worker"]
+Role = Literal["collector", "learner", "worker", "rater"]
 
 
 class Job(msgspec.Struct, frozen=True):

@@ -49,6 +49,10 @@ def launch(plan: Plan, quiet: bool = False) -> None:
     _check(plan)
     run = RunFolder.create(plan.folder)
     with _sole_launcher(run) as family_lock:
+        if plan.config.monitor.prometheus_port:  # only now has an earlier trainer let go of it
+            from kifumill.monitor.prometheus import check_port
+
+            check_port(plan.config.monitor)
         log_to_file(run.logs / "trainer.log", plan.config.storage.log_mb)
         stop = stop_on_signals()
         collector, *others = children = _children(plan, family_lock)
@@ -60,8 +64,8 @@ def launch(plan: Plan, quiet: bool = False) -> None:
                 stop_together(others)  # first, so that the collector takes their last games
                 stop_together([collector])
         progress.summarise(run)
-        if failed := [child for child in children if child.given_up]:
-            raise KifumillError(_obituary(failed[0]))
+        if failures := "; ".join(child.failure for child in children if child.failure):
+            raise KifumillError(f"{failures}: see {run.logs / 'trainer.log'}")
 
 
 def _check(plan: Plan) -> None:
@@ -112,6 +116,9 @@ def _children(plan: Plan, family_lock: BinaryIO) -> list[Child]:
     if config.learner.enabled:
         job = Job("learner", config, folder, plan.learner_gpu)
         children.append(Child("learner", job, learner_threads(plan, _cores()), family_lock))
+    if config.rating.share > 0:
+        job = Job("rater", config, folder, plan.learner_gpu)
+        children.append(Child("rater", job, 1, family_lock))
     return children
 
 
@@ -141,7 +148,8 @@ def _keep_going(
         for child in children:
             if (status := child.reap()) is None:
                 continue
-            if status == USER_MISTAKE and time.monotonic() < trial_end:
+            on_trial = time.monotonic() < trial_end and child.job.role != "rater"
+            if status == USER_MISTAKE and on_trial:
                 raise KifumillError(child.last_words)
             if status == USER_MISTAKE:
                 log.error("%s: %s", child.name, child.last_words)
@@ -155,9 +163,3 @@ def _is_hopeless(children: Sequence[Child]) -> bool:
     """Games are worth collecting without a learner, and with any one worker."""
     workers = [child.given_up for child in children if child.job.role == "worker"]
     return children[0].given_up or (bool(workers) and all(workers))
-
-
-def _obituary(child: Child) -> str:
-    return (
-        f"{child.name} kept failing ({child.last_words}): see {child.job.folder}/logs/trainer.log"
-    )

@@ -33,6 +33,8 @@ class Child:
         self.name, self.job = name, job
         self.last_words = ""
         self.given_up = False
+        self.failure = ""
+        """Why the launcher, whenever it ends, must not report success."""
         threads = dict.fromkeys(_THREAD_VARIABLES, str(blas_threads))
         self._environment = {**threads, **os.environ}
         if threads.keys() & os.environ.keys():  # the user has chosen
@@ -84,7 +86,8 @@ class Child:
         delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
         if delay is None:
             self.given_up = True
-            log.error("%s %s again, and is not restarted", self.name, _ending(status))
+            self.failure = f"{self.name} kept failing ({self.last_words})"
+            log.error("%s, and is not restarted", self.failure)
         else:
             self._start_time = time.monotonic() + delay
             log.warning("%s %s: restarting it in %.1f s", self.name, _ending(status), delay)
@@ -117,11 +120,11 @@ def stop_together(children: Sequence[Child]) -> None:
     for child in children:
         status = child.reap(max(0, deadline - time.monotonic()))
         if child.running:
-            log.error("%s did not stop within %.0f s, so it was killed", child.name, STOP_SECONDS)
+            child.failure = f"{child.name} did not stop within {STOP_SECONDS:.0f} s and was killed"
             child.signal(signal.SIGKILL)
             child.reap(STOP_SECONDS)
         elif status is not None and status > 0:
-            log.error("%s: %s", child.name, child.last_words)
+            child.failure = f"{child.name} failed as it stopped ({child.last_words})"
 
 
 def _ending(status: int) -> str:

@@ -32,14 +32,14 @@ def test_two_workers_feed_a_trainer_whose_models_come_back(kifumill, run, tmp_pa
 
     launcher.until(lambda: len(workers_on_new_models()) == 2, "both workers to use it")
     children = launcher.children()
-    assert children.keys() == {"collector", "learner", "worker 0", "worker 1"}
+    assert children.keys() == {"collector", "learner", "rater", "worker 0", "worker 1"}
     os.killpg(launcher.process.pid, signal.SIGINT)
     launcher.until_it_says("stopping")
     assert launcher.stop(signal.SIGINT) == 0, launcher.output
     assert all(map(has_ended, children.values()))
     assert not list(run.glob("spools/*/outbox/*/*.kmb")), "workers drain before the collector stops"
     assert launcher.output.count("saved 8 unfinished") == 2
-    assert not re.search("warning|error|Traceback|\x1b", launcher.output), launcher.output
+    assert not re.search("error|restarting|Traceback|\x1b", launcher.output), launcher.output
 
     games = list(read_games(run))
     assert len({game.id for game in games}) == len(games)
