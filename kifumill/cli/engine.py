@@ -1,5 +1,148 @@
-"""Commands."""
+"""`arena`, `rate` and `usi`."""
 
+import json
+import secrets
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
 import typer
 
+from kifumill.cli.options import AsJson, ConfigFile, Gpu, Overrides, RunArgument
+from kifumill_core.errors import KifumillError
+from kifumill_core.signals import INTERRUPTED, exit_on_signals, stop_on_signals
+
 commands = typer.Typer()
+
+_SIDES = (
+    "An ONNX file, a run folder, random, usi:COMMAND, fairy-skill-minus20, fairy-skill0, "
+    "fairy-300, fairy-1000, gps-1, gps-2 or gps-3."
+)
+SideOverrides = Annotated[
+    list[str] | None, typer.Option(metavar="SECTION.KEY=VALUE", help="--set for one side.")
+]
+EngineOptions = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="A USI option of that engine.")
+]
+Go = Annotated[str, typer.Option(metavar="LIMIT", help="That engine's limit, as in 'nodes 1000'.")]
+
+
+def _number(description: str, least: int = 1) -> Any:
+    return typer.Option(metavar="N", min=least, help=description)
+
+
+@commands.command()
+def arena(
+    a: Annotated[str, typer.Argument(metavar="A", help=_SIDES)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Its opponent, likewise.")],
+    config_file: ConfigFile = None,
+    games: Annotated[int, _number("Games to play, in pairs with colours swapped.")] = 100,
+    simulations: Annotated[int | None, _number("Short for --set search.simulations=N.")] = None,
+    openings: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="SFEN or USI lines, HCP, CSA or KIF.")
+    ] = None,
+    random_plies: Annotated[
+        int | None, _number("Random moves that end each opening. Default: 4, or 0 with a file.", 0)
+    ] = None,
+    seed: Annotated[int | None, _number("The same seed gives the same openings.", 0)] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the games. Default: runs/arena-TIME.")
+    ] = None,
+    gpu: Gpu = -1,
+    overrides: Overrides = None,
+    set_a: SideOverrides = None,
+    set_b: SideOverrides = None,
+    option_a: EngineOptions = None,
+    option_b: EngineOptions = None,
+    go_a: Go = "",
+    go_b: Go = "",
+    engine_processes: Annotated[int, _number("Copies of each engine that run at once.")] = 1,
+    move_seconds: Annotated[int, _number("An engine that takes longer over a move has hung.")] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Play a match, and give A's score and Elo."""
+    exit_on_signals(INTERRUPTED)
+    from generator.match import RANDOM_PLIES
+    from kifumill.arena.contest import Contest, play_contest
+    from kifumill.arena.sides import find_side
+    from kifumill.arena.summary import describe, summarise
+    from kifumill_core.config.loading import load_config
+    from kifumill_core.logs import start_logging
+    from kifumill_core.openings import load_openings
+
+    start_logging()
+    shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
+    contest = Contest(
+        a=find_side(a, load_config(config_file, shared + (set_a or [])), go_a, option_a or ()),
+        b=find_side(b, load_config(config_file, shared + (set_b or [])), go_b, option_b or ()),
+        config=load_config(config_file, shared),
+        games=games,
+        seed=secrets.randbits(32) if seed is None else seed,
+        folder=save or Path("runs", time.strftime("arena-%Y%m%d-%H%M%S")),
+        book=load_openings(openings) if openings else (),
+        random_plies=(0 if openings else RANDOM_PLIES) if random_plies is None else random_plies,
+        gpu=gpu,
+        engine_processes=engine_processes,
+        move_seconds=move_seconds,
+    )
+    began = time.monotonic()
+    ended = play_contest(contest, stop_on_signals())
+    summary = summarise(contest, ended, time.monotonic() - began)
+    print(json.dumps(summary) if as_json else describe(summary))
+    if summary["unplayed"]:
+        raise typer.Exit(INTERRUPTED)
+    if not summary["games"]:
+        raise KifumillError("every game was discarded: check the engine's limit and --move-seconds")
+
+
+@commands.command()
+def rate(
+    folder: RunArgument,
+    config_file: ConfigFile = None,
+    models: Annotated[int, _number("Models to have rated, evenly spaced up to the newest.")] = 10,
+    gpu: Gpu = -1,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rate a run's models against its earlier ones, and print its Elo curve."""
+    from kifumill.ratings.history import read_ratings
+    from kifumill.ratings.rater import rate_run
+    from kifumill_core.config.loading import load_config
+    from kifumill_core.logs import start_logging
+    from kifumill_core.run_folder import RunFolder
+
+    start_logging()
+    run, stop = RunFolder.open(folder), stop_on_signals()
+    rate_run(run, load_config(config_file, overrides), gpu, models, stop)
+    ratings = read_ratings(run)
+    if as_json:
+        print(msgspec.json.encode({"ratings": ratings}).decode())
+    else:
+        print("model     Elo      95% interval   games")
+        for each in ratings:
+            interval = f"{each.low:+7.0f} to {each.high:+6.0f}"
+            print(f"{each.generation:5} {each.elo:+7.0f} {interval} {each.games:7}")
+    if stop.is_set():
+        raise typer.Exit(INTERRUPTED)
+
+
+@commands.command()
+def usi(
+    model: Annotated[
+        Path, typer.Option(metavar="M.onnx", help="A model, or a run folder for its latest.")
+    ],
+    config_file: ConfigFile = None,
+    gpu: Gpu = -1,
+    overrides: Overrides = None,
+) -> None:
+    """Be a USI engine, for a GUI or a match runner."""
+    exit_on_signals()
+    from kifumill.usi.session import Session, write_line
+    from kifumill_core.config.loading import load_config
+
+    if not model.exists():
+        raise KifumillError(f"{model} does not exist: give an ONNX file or a run folder")
+    session = Session(model, load_config(config_file, overrides), gpu, write_line)
+    session.serve(line.decode("utf-8-sig", "surrogateescape") for line in sys.stdin.buffer)

@@ -1,0 +1,1 @@
+"""Matches between models, USI engines and a random mover."""

@@ -1,0 +1,106 @@
+"""One arena match, from opening its players to saving its games."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from generator.evaluators.loading import open_evaluator
+from generator.match import ModelPlayer, draw_openings, games_in_play
+from generator.referee import Played, Player, referee
+from kifumill.arena.engine import EnginePlayer
+from kifumill.arena.sides import RandomPlayer, Side
+from kifumill_core.config import Config
+from kifumill_core.errors import KifumillError
+from kifumill_core.network.intake import read_model
+from kifumill_core.openings import Opening
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.store.writer import GameWriter
+
+PROGRESS_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Contest:
+    a: Side
+    b: Side
+    config: Config
+    games: int
+    seed: int
+    folder: Path
+    book: Sequence[Opening]
+    random_plies: int
+    gpu: int
+    engine_processes: int
+    move_seconds: float
+
+
+def play_contest(contest: Contest, stop: threading.Event) -> list[Played]:
+    """Every game that ended before `stop`, discarded ones too. The others are saved as they end."""
+    _check(contest)
+    games, seed, max_plies = contest.games, contest.seed, contest.config.selfplay.max_plies
+    openings = draw_openings(games, seed, max_plies, contest.book, contest.random_plies)
+    at_once = games_in_play(contest.config, games)
+    ended: list[Played] = []
+    with ExitStack() as stack:
+        sides = [_players(side, contest, at_once, stop, stack) for side in (contest.a, contest.b)]
+        writer = GameWriter(RunFolder.create(contest.folder))
+        match = referee(
+            sides,
+            openings,
+            games=games,
+            at_once=at_once,
+            max_plies=max_plies,
+            seed=seed,
+            go_on=lambda: not stop.is_set(),
+        )
+        logged = time.monotonic()
+        with closing(match):
+            for played in match:
+                ended.append(played)
+                _save(played, contest, writer)
+                if time.monotonic() > logged + PROGRESS_SECONDS:
+                    logged = time.monotonic()
+                    log.info("%d of %d games", len(ended), games)
+    return ended
+
+
+def _check(contest: Contest) -> None:
+    if (contest.folder / "models" / "latest.onnx").exists():
+        raise KifumillError(f"{contest.folder} is a training run: --save to another folder")
+    limits = {each.config.selfplay.max_plies for each in (contest, contest.a, contest.b)}
+    if len(limits) > 1:
+        raise KifumillError("selfplay.max_plies holds for both sides: give it with --set")
+
+
+def _players(
+    side: Side, contest: Contest, at_once: int, stop: threading.Event, stack: ExitStack
+) -> list[Player]:
+    if side.engine:
+        return [
+            stack.enter_context(closing(EnginePlayer(side.engine, contest.move_seconds, stop)))
+            for _ in range(min(contest.engine_processes, at_once))
+        ]
+    if side.model:
+        config, model = side.config, read_model(side.model)
+        evaluator = open_evaluator(model, config.evaluator, contest.gpu, config.worker.batch_size)
+        log.info(
+            "%s: %s, %d simulations, %s",
+            *(side.name, config.search.algorithm, config.search.simulations, evaluator.description),
+        )
+        return [ModelPlayer(evaluator, config, at_once)]
+    return [RandomPlayer()]
+
+
+def _save(played: Played, contest: Contest, writer: GameWriter) -> None:
+    if played.game.has_result and len(played.game):
+        names = [
+            f"{label} {side.name[-40:]}" for label, side in (("A", contest.a), ("B", contest.b))
+        ]
+        black, white = names if played.a_plays == "black" else reversed(names)
+        writer.append([replace(played.game, worker=f"{black} vs {white}")])

@@ -1,0 +1,63 @@
+"""A match's score and Elo difference, with a 95% interval that respects the pairing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from generator.referee import Played
+
+Z_95 = 1.959964
+ELO_PER_LOGIT = 400 / math.log(10)
+
+
+class Estimate(NamedTuple):
+    score: float
+    games: int
+    effective_games: float
+    """The number of independent, decisive games that would tell as much."""
+
+    def score_interval(self) -> tuple[float, float]:
+        """Wilson's."""
+        score, spread = self.score, Z_95**2 / self.effective_games
+        centre = score + spread / 2
+        radius = math.sqrt(spread * score * (1 - score) + spread**2 / 4)
+        return max(0.0, (centre - radius) / (1 + spread)), min(
+            1.0, (centre + radius) / (1 + spread)
+        )
+
+    def elo(self, score: float) -> float:
+        """A score counts as half a game short of perfect at most, which keeps this finite."""
+        least = 0.5 / (self.games + 1)
+        score = min(max(score, least), 1 - least)
+        return ELO_PER_LOGIT * math.log(score / (1 - score))
+
+
+def estimate(clusters: Sequence[Sequence[float]]) -> Estimate:
+    """From game scores in clusters, which are independent of each other but not within.
+
+    The variance counts one more cluster all won and one all lost, so that it is never zero.
+    """
+    games, points = sum(map(len, clusters)), sum(map(sum, clusters))
+    size = games / len(clusters)
+    padded = [(sum(scores), len(scores)) for scores in clusters] + [(size, size), (0.0, size)]
+    padded_games = games + 2 * size
+    mean = (points + size) / padded_games
+    variance = sum((won - mean * count) ** 2 for won, count in padded) / padded_games
+    return Estimate(points / games, games, games * mean * (1 - mean) / variance)
+
+
+def estimate_match(scored: Sequence[Played]) -> Estimate:
+    """A pair is one cluster. So are pairs that repeat each other, since they tell nothing new."""
+    pairs = defaultdict(list)
+    for played in sorted(scored, key=lambda played: played.number):
+        pairs[played.number // 2].append(played)
+    clusters: defaultdict[object, list[float]] = defaultdict(list)
+    for pair in pairs.values():
+        clusters[tuple(map(course, pair))] += (played.score for played in pair)
+    return estimate(list(clusters.values()))
+
+
+def course(played: Played) -> tuple[str, bytes]:
+    """Equal for games that went the same way."""
+    return played.game.start_sfen, played.game.move_codes.tobytes()

@@ -1,0 +1,75 @@
+"""RUN/history/ratings.json: a run's rating matches, and the curve that they give.
+
+The rater replaces the whole file at once, so any process may read it at any time.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import write_atomic
+from kifumill_core.run_folder import RunFolder
+
+RATINGS_FORMAT = 1
+
+
+class Match(msgspec.Struct, frozen=True):
+    generation: int
+    anchor: int
+    score: float
+    """Of `generation`."""
+    games: int
+    effective_games: float
+    simulations: int
+
+
+class Rating(msgspec.Struct, frozen=True):
+    """Elo above the run's first model, with a 95% interval."""
+
+    generation: int
+    time: float
+    """When the model was published, in Unix seconds."""
+    elo: float
+    low: float
+    high: float
+    games: int
+
+
+class History(msgspec.Struct, frozen=True):
+    format: int
+    anchors: tuple[int, ...] = ()
+    matches: tuple[Match, ...] = ()
+    ratings: tuple[Rating, ...] = ()
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def history_path(run: RunFolder) -> Path:
+    return run.path / "history" / "ratings.json"
+
+
+def read_history(run: RunFolder) -> History:
+    path = history_path(run)
+    try:
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Version).format) > RATINGS_FORMAT:
+            raise KifumillError(f"{path} has ratings format {version}: upgrade kifumill")
+        return msgspec.json.decode(data, type=History)
+    except FileNotFoundError:
+        return History(RATINGS_FORMAT)
+    except msgspec.DecodeError as error:
+        raise KifumillError(
+            f"{path} is damaged ({error}): delete it, then run `kifumill rate`"
+        ) from None
+
+
+def read_ratings(run: RunFolder) -> list[Rating]:
+    """The Elo curve, oldest model first."""
+    return list(read_history(run).ratings)
+
+
+def write_history(run: RunFolder, history: History) -> None:
+    write_atomic(history_path(run), msgspec.json.encode(history))

@@ -1,0 +1,79 @@
+"""Which models get rated, and when: beside a trainer, or all at once afterwards."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import BinaryIO
+
+from kifumill.ratings.history import history_path, read_ratings
+from kifumill_core.config import Config
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import try_lock
+from kifumill_core.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Pace:
+    """Holds this process's CPU time to a share of the time since it was made."""
+
+    def __init__(
+        self,
+        share: float,
+        stop: threading.Event,
+        wall_clock: Callable[[], float] = time.monotonic,
+        cpu_clock: Callable[[], float] = time.process_time,
+    ) -> None:
+        self._ahead = lambda: cpu_clock() / share - wall_clock()
+        self._start, self._stop = self._ahead(), stop
+
+    def go_on(self) -> bool:
+        """Wait until the time used is earned. False once stopped."""
+        return not self._stop.wait(max(0.0, self._ahead() - self._start))
+
+
+def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -> None:
+    """Rate the newest model again and again until `stop`. It needs a process of its own."""
+    if config.rating.share == 0:
+        return
+    pace = Pace(config.rating.share, stop)
+    while not stop.wait(config.rating.interval_seconds) and pace.go_on():
+        try:
+            if newest := _unrated(run, run.generations()[1:][-1:]):
+                with _lock(run):
+                    _rate(run, config, gpu, newest[0], pace.go_on)
+        except (KifumillError, OSError) as error:
+            log.warning("no rating this time: %s", error)
+
+
+def rate_run(run: RunFolder, config: Config, gpu: int, models: int, stop: threading.Event) -> None:
+    """See that `models` of the kept models are rated, evenly spaced up to the newest."""
+    later = run.generations()[1:]
+    if not later:
+        raise KifumillError(f"{run.path} has fewer than two models: train it first")
+    count = min(models, len(later))
+    chosen = [later[(index + 1) * len(later) // count - 1] for index in range(count)]
+    with _lock(run):
+        for generation in _unrated(run, chosen):
+            if not stop.is_set():
+                _rate(run, config, gpu, generation, lambda: not stop.is_set())
+
+
+def _unrated(run: RunFolder, generations: list[int]) -> list[int]:
+    return sorted(set(generations) - {rating.generation for rating in read_ratings(run)})
+
+
+def _rate(
+    run: RunFolder, config: Config, gpu: int, generation: int, go_on: Callable[[], bool]
+) -> None:
+    from kifumill.ratings.anchors import rate_model  # a run's start need not wait for the search
+
+    rate_model(run, config, gpu, generation, go_on)
+
+
+def _lock(run: RunFolder) -> BinaryIO:
+    history_path(run).parent.mkdir(exist_ok=True)
+    if (lock := try_lock(history_path(run).with_suffix(".lock"))) is None:
+        raise KifumillError(f"another process is rating {run.path}: wait for it, or stop it")
+    return lock
