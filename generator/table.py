@@ -39,7 +39,7 @@ class Table:
         self.fill(seat)
 
     def unfinished(self) -> list[Game]:
-        games = []
+        games: list[Game] = []
         for group in self.groups:  # a group at a time, so that play is never held up for long
             with self._lock:
                 occupied, seats = self.forest.occupied_seats(), range(group.first, group.end)

@@ -27,11 +27,11 @@ _KERNEL_TYPES = {bool: np.bool_, int: np.int64, float: np.float64}
 
 def _rules(search: SearchSettings, selfplay: SelfPlaySettings, single_moves: bool) -> NDArray[Any]:
     values = {"gumbel": search.algorithm == "gumbel", "single_moves": single_moves}
-    layout = [(name, np.bool_) for name in values]
+    layout: list[tuple[str, type]] = [(name, np.bool_) for name in values]
     for section in (search, selfplay):
         for setting in msgspec.structs.fields(section):
             if kind := _KERNEL_TYPES.get(type(setting.default)):
-                layout.append((setting.name, kind))  # type: ignore[arg-type]
+                layout.append((setting.name, kind))
                 values[setting.name] = getattr(section, setting.name)
     return np.array([tuple(values.values())], np.dtype(layout, align=True))
 

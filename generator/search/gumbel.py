@@ -23,7 +23,7 @@ from generator.search.tree import (
     log_sum_exp,
     prior_of,
 )
-from kifumill_core.jit import inline
+from kifumill_core.jit import inline, signed
 from kifumill_core.jit.lanes import WIDTH, exp, load, spread, store
 
 _NARROWEST_SPAN = 1e-8
@@ -131,7 +131,7 @@ def choose(tree: Tree, node: Node, rules: Rules, weights: Any) -> int:
         store(weights, rank, load(tree.priors, first + rank) * exp(sigma))
     for rank in range(count):
         weights_sum += weights[rank]
-    choice, best = np.int64(count), candidate_weight / weights_sum if candidate_weight else NEVER
+    choice, best = signed(count), candidate_weight / weights_sum if candidate_weight else NEVER
     for rank in range(count):
         lag = weights[rank] / weights_sum - tree.visits[first + rank] / node.visits
         if lag > best:
@@ -153,7 +153,7 @@ def conclude(tree: Tree, rules: Rules, target: Any) -> int:
         standing = 0.0 if child.proof == WON else np.float64(tree.visits[branch])
         score = _root_score(tree, branch, factor)
         if standing > best_standing or (standing == best_standing and score > best):
-            choice, best, best_standing = np.int64(child.move_index), score, standing
+            choice, best, best_standing = signed(child.move_index), score, standing
     top = target[best_logit(target, 0, root.move_count)]
     for index in range(0, root.move_count, WIDTH):
         store(target, index, exp(load(target, index) - spread(top)))

@@ -20,7 +20,7 @@ from generator.search.tree import (
     log_sum_exp,
     prior_of,
 )
-from kifumill_core.jit import inline
+from kifumill_core.jit import inline, signed
 from kifumill_core.jit.lanes import (
     WIDTH,
     lane_numbers,
@@ -90,5 +90,5 @@ def conclude(tree: Tree, rules: Rules, target: Any) -> int:
         score = visits / -math.log(uniform(tree.seat)) if sampling else visits + tree.means[branch]
         score = -1 / (1 + visits) if child.proof == WON else score
         if score > best:
-            choice, best = np.int64(child.move_index), score
+            choice, best = signed(child.move_index), score
     return choice

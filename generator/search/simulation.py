@@ -21,7 +21,7 @@ from generator.search.tree import (
     copy_logits,
     grow,
 )
-from kifumill_core.jit import inline
+from kifumill_core.jit import inline, signed
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.lanes import WIDTH
 from kifumill_core.leaves import Leaves
@@ -43,7 +43,7 @@ from kifumill_core.shogi.survey import Survey, may_declare, survey
 @inline
 def descend(tree: Tree, rules: Rules, exploration: Any, scratch: Any) -> Node:
     """A new leaf, or an old one that is proven."""
-    index = np.int64(ROOT)
+    index = signed(ROOT)
     while True:
         node = tree.nodes[index]
         if not rules.gumbel:
@@ -54,7 +54,7 @@ def descend(tree: Tree, rules: Rules, exploration: Any, scratch: Any) -> Node:
             rank = gumbel.choose(tree, node, rules, scratch)
         if rank == node.branch_count:
             return grow(tree, index)
-        index = np.int64(tree.children[node.first_branch + rank])
+        index = signed(tree.children[node.first_branch + rank])
         if tree.nodes[index].proof != OPEN:
             return tree.nodes[index]
 

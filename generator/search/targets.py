@@ -7,7 +7,7 @@ from numba.core import types
 
 from generator.search.tree import ROOT, Tree
 from kifumill_core.game import POLICY_TOTAL
-from kifumill_core.jit import inline
+from kifumill_core.jit import inline, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.leaves import MAX_MOVES
 from kifumill_core.shogi.board import oriented
@@ -23,7 +23,7 @@ _new_buckets = stack_array(types.float32, _BUCKETS)
 
 @inline
 def _bucket(weight: float) -> int:
-    return max(0, (np.float32(weight).view(np.int32) >> _BUCKET_SHIFT) - _FIRST_BUCKET)
+    return max(0, (signed(np.float32(weight).view(np.int32)) >> _BUCKET_SHIFT) - _FIRST_BUCKET)
 
 
 @inline
@@ -51,7 +51,7 @@ def record_policy(tree: Tree, target: Any, tail: float) -> int:
         lowest_kept += 1
         lost += masses[lowest_kept]
 
-    first = end = np.int64(tree.seat.policy_entries)
+    first = end = signed(tree.seat.policy_entries)
     for index in range(root.move_count):
         tree.policy_codes[end] = oriented(tree.moves[index], root.board.turn)
         tree.policy_weights[end] = _coarse(target[index])

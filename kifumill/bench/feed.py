@@ -13,6 +13,7 @@ import msgspec
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import open_evaluator
 from generator.evaluators.standin import StandIn
+from generator.playstats import PlayRates
 from generator.selfplay import SelfPlay, games_at_once
 from generator.spool import Spool
 from kifumill.bench.evaluator import calls_per_second
@@ -128,7 +129,8 @@ def bench_worker(
 ) -> WorkerResult:
     """Play takes turns with the bare evaluator, which repeats a batch from the turn before."""
     evaluator = open_evaluator(model, config.evaluator, -1, config.worker.batch_size)
-    sampled, turn, rounds = _Sampled(evaluator), seconds / ROUNDS / 2, []
+    sampled, turn = _Sampled(evaluator), seconds / ROUNDS / 2
+    rounds: list[tuple[PlayRates, float]] = []
     with _spooling_play(config, sampled, openings) as play:
         play.wait(turn)
         for _ in range(ROUNDS):

@@ -9,10 +9,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 from kifumill_core.jit.cache import cache_on_disk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+signed: Callable[[Any], int] = cast(Any, np.int64)
+"""Widens an integer in a kernel. Numba turns a mix of signed and unsigned into a float."""
 
 _FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import VarArg, unliteral
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 from numba.np.arrayobj import populate_array
@@ -40,7 +41,7 @@ def define(function: Any, returns: Any, emit: Callable[..., Any], *operands: Any
     def widened(kind: Any) -> Any:
         if isinstance(kind, types.Integer):
             return types.int64
-        return types.float32 if isinstance(kind, types.Float) else types.unliteral(kind)
+        return types.float32 if isinstance(kind, types.Float) else unliteral(kind)
 
     class Template(AbstractTemplate):
         key = function
@@ -58,7 +59,7 @@ def define(function: Any, returns: Any, emit: Callable[..., Any], *operands: Any
         return context.get_dummy_value() if returns == types.void else result
 
     infer_global(function, types.Function(Template))
-    lower_builtin(function, *(operands or [types.VarArg(types.Any)]))(lower)
+    lower_builtin(function, *(operands or [VarArg(types.Any)]))(lower)
 
 
 def primitive(returns: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -97,7 +98,8 @@ register_model(_Struct)(models.RecordModel)
 
 def struct_type(members: list[tuple[str, Any, int]]) -> Any:
     """The type of a record for `stack_record`, from each member's name, type and size."""
-    fields, offset = [], 0
+    fields: list[Any] = []
+    offset = 0
     for name, kind, size in members:
         fields.append((name, {"type": kind, "offset": offset}))
         offset += size

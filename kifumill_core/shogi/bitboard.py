@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.core.imputils import RefType, iternext_impl, lower_constant
+from numba.core.types.common import SimpleIteratorType
 from numba.extending import lower_builtin, models, register_model, typeof_impl
 from numpy.typing import NDArray
 
@@ -45,7 +46,7 @@ class _BitboardType(types.IterableType):
         return _iterator_type
 
 
-class _IteratorType(types.SimpleIteratorType):
+class _IteratorType(SimpleIteratorType):
     pass
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.jit import inline, kernel, routine
+from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.leaves import (
     BOARD_PLANES,
@@ -92,7 +92,7 @@ def _note_piece(planes: Any, position: Survey, square: int, attacked: Bitboard) 
 def _hand_bits(hand: Any) -> int:
     bits = 0
     for index in range(7):
-        bits |= (1 << min(np.int64(hand[index]), _HAND_CAP[index])) - 1 << _HAND_PLANE[index]
+        bits |= (1 << min(signed(hand[index]), _HAND_CAP[index])) - 1 << _HAND_PLANE[index]
     return bits
 
 

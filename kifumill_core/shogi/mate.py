@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from numba.core import types
-
-from kifumill_core.jit import inline, routine
+from kifumill_core.jit import inline, routine, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.leaves import MAX_MOVES
 from kifumill_core.shogi.attacks import (
@@ -191,7 +189,7 @@ def _two_plies_deeper(shorter: Callable[[Survey], int], name: str) -> Callable[[
                 if tried == 1:
                     listed = list_evasions(checked, answers, MAX_MOVES)
             if tried == listed:
-                return types.int64(checks[index])
+                return signed(checks[index])
         return NO_MOVE
 
     search.__qualname__ = name  # compiled code is linked by name

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kifumill_core.errors import KifumillError
 from kifumill_core.game import Game
-from kifumill_core.jit import kernel
+from kifumill_core.jit import kernel, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.shogi.board import BOARD, board_key, copy_board, oriented
 from kifumill_core.shogi.encoding import PACKED_BYTES, label_of
@@ -71,11 +71,11 @@ def _replay(
             moves[index] = oriented(moves[index], turn)
         for index in range(n):
             legal[moves[index]] = True
-        code = np.int64(codes[ply])
+        code = signed(codes[ply])
         if code >= _CODES or not legal[code]:
             return _ILLEGAL_MOVE, ply, code
         for entry in range(np.uint32(offsets[ply]), np.uint32(offsets[ply + 1])):
-            target = np.int64(policy_codes[entry])
+            target = signed(policy_codes[entry])
             if target >= _CODES or not legal[target]:
                 return _ILLEGAL_TARGET, ply, target
             legal[target] = False  # so a move cannot be listed twice
