@@ -105,6 +105,7 @@ def _find_uv() -> str | None:
 def _packages(action: str, *arguments: str, **variables: str) -> None:
     if uv := _find_uv():
         command = [uv, "pip", action, "--python", sys.executable]
+        command += ["--compile-bytecode"] if action == "install" else []  # as pip does
     else:
         if not importlib.util.find_spec("pip"):
             _run([sys.executable, "-P", "-m", "ensurepip"])

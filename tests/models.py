@@ -10,7 +10,7 @@ from generator.evaluators.accuracy import Answers
 CHANNELS = 8
 
 
-def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True):
+def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True, recurrent=False):
     """Shaped like dlshogi's: three first convolutions, a batch norm, a block and two heads."""
     rng, nodes, weights = np.random.default_rng(seed), [], []
 
@@ -31,6 +31,13 @@ def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True):
     stem = node("Add", board, conv("input2", hand_planes, CHANNELS, 1))
     norm = [weight(CHANNELS, scale=0.1, around=around) for around in (1, 0, 0, 1)]
     trunk = node("Relu", node("BatchNormalization", stem, *norm))
+    if recurrent:  # with global pooling, and a memory of the latest moves
+        moves = node("Gather", weight(2188, 4, scale=1), node("Transpose", "history"))
+        gates = weight(1, 4 * CHANNELS, 4, scale=1), weight(1, 4 * CHANNELS, CHANNELS, scale=0.3)
+        states = node("LSTM", moves, *gates, hidden_size=CHANNELS)
+        memory = node("Transpose", node("ReduceMean", states, axes=[0]), perm=[2, 3, 0, 1])
+        pooled = conv(node("GlobalAveragePool", trunk), CHANNELS, CHANNELS, 1)
+        trunk = node("Add", trunk, node("Add", pooled, memory))
     branch = conv(node("Relu", conv(trunk, CHANNELS, CHANNELS, 3)), CHANNELS, CHANNELS, 3)
     trunk = node("Relu", node("Add", branch, trunk))
     node("Flatten", conv(trunk, CHANNELS, 27, 1, scale=0.5), output="output_policy")
@@ -42,6 +49,8 @@ def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True):
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, *shape])
 
     inputs = [port("input1", 62, 9, 9), port("input2", hand_planes, 9, 9)]
+    if recurrent:
+        inputs.append(helper.make_tensor_value_info("history", TensorProto.INT32, [batch, 16]))
     if opset < 10:  # exporters of that time listed the weights too
         inputs += [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
     outputs = [port("output_policy", 2187), port("output_value", 1)]
@@ -74,7 +83,9 @@ def plain_answers(model, leaves):
         board = bits[: 62 * 88].reshape(62, 88)[:, :81].reshape(62, 9, 9)
         hands = bits[62 * 88 :][:hand_planes].reshape(-1, 1, 1)
         planes = np.tile(board, (batch, 1, 1, 1)), np.tile(hands, (batch, 1, 9, 9))
-        policy, value = session.run(None, {"input1": planes[0], "input2": planes[1]})
+        history = np.tile(features[704:].view("<u2").astype(np.int32), (batch, 1))
+        names = [port.name for port in session.get_inputs()]
+        policy, value = session.run(None, dict(zip(names, (*planes, history), strict=False)))
         logits.append(policy[0, leaves.labels[leaves.offsets[row] : leaves.offsets[row + 1]]])
         values.append(value[0, 0])
     return Answers(leaves.offsets, np.concatenate(logits), np.array(values))

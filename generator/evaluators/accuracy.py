@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
 from kifumill_core.game import Game
-from kifumill_core.leaves import Leaves, new_leaves
+from kifumill_core.leaves import HISTORY_PLIES, Leaves, new_leaves
+from kifumill_core.network.intake import random_history
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.replay import pack_game
@@ -47,13 +50,24 @@ def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
             break
         latest.append(game)
         plies += len(game)
+    random = np.random.default_rng(seed)
     if plies < 2 * rows:
-        return sample_leaves(rows, seed)
-    positions = np.concatenate([pack_game(game).positions for game in latest])
-    chosen = np.random.default_rng(seed).choice(len(positions), rows, replace=False)
+        leaves = sample_leaves(rows, seed)
+        history_of(leaves.features)[:] = random_history(rows, random)
+        return leaves
+    packed, chosen = list(map(pack_game, latest)), random.choice(plies, rows, replace=False)
+    positions = np.concatenate([game.positions for game in packed])
+    histories = np.concatenate([_histories(game.move_labels) for game in packed])
     leaves = new_leaves(rows)
     encode_positions(positions[chosen], np.zeros(rows, np.bool_), leaves)
+    history_of(leaves.features)[:] = histories[chosen]
     return leaves
+
+
+def _histories(labels: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """For each ply, the moves before it."""
+    entries = np.pad(labels + 1, (HISTORY_PLIES, 0))
+    return sliding_window_view(entries, HISTORY_PLIES)[:-1, ::-1]
 
 
 def answer(evaluator: Evaluator, leaves: Leaves) -> Answers:

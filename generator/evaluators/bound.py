@@ -3,10 +3,11 @@
 import numpy as np
 import onnxruntime
 
-from generator.evaluators.host import index_moves, spans
+from generator.evaluators.host import history_of, index_moves, spans
 from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUES
-from kifumill_core.leaves import FEATURE_BYTES, MAX_MOVES, Leaves
+from kifumill_core.leaves import FEATURE_BYTES, HISTORY_PLIES, MAX_MOVES, Leaves
 from kifumill_core.network.cuda import use_gpu
+from kifumill_core.network.intake import HISTORY
 
 _MOVES_A_ROW = 160  # real games average about 90
 
@@ -23,17 +24,17 @@ class BoundEvaluator:
         self.description = description
         self._session, self._gpu = session, gpu
         shapes = {value.name: value.shape for value in session.get_inputs()}
+        self.reads_history = HISTORY in shapes
         rows, moves = shapes[FEATURES][0], shapes[MOVES][0]
         self._features = np.zeros((rows, FEATURE_BYTES), np.uint8)
         self._moves = np.zeros(moves, np.int32)
+        self._history = np.zeros((rows, HISTORY_PLIES), np.int32)
         self._logits = np.zeros(moves, np.float32)
         self._values = np.zeros(rows, np.float32)
         self._select_device()
         self._binding = session.io_binding()
-        self._uploads = [
-            (self._bind_input(FEATURES, self._features), self._features),
-            (self._bind_input(MOVES, self._moves), self._moves),
-        ]
+        inputs = {FEATURES: self._features, MOVES: self._moves, HISTORY: self._history}
+        self._uploads = [(self._bind_input(name, inputs[name]), inputs[name]) for name in shapes]
         for name, host in ((LOGITS, self._logits), (VALUES, self._values)):
             self._binding.bind_output(name, "cpu", 0, np.float32, host.shape, host.ctypes.data)
 
@@ -42,6 +43,8 @@ class BoundEvaluator:
         for first, end in spans(leaves, rows, len(self._values), len(self._moves)):
             # What a short run leaves of the run before it is evaluated again and ignored.
             self._features[: end - first] = leaves.features[first:end]
+            if self.reads_history:
+                self._history[:] = history_of(self._features)
             index_moves(leaves, first, end, self._moves)
             for on_device, host in self._uploads:
                 on_device.update_inplace(host)

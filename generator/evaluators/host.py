@@ -1,16 +1,24 @@
 """The host's share of an evaluation: cutting a batch into runs, and feeding a model on the CPU."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
-from kifumill_core.leaves import BOARD_PLANES, FEATURE_BYTES, MAX_MOVES, POLICY_LABELS, Leaves
-from kifumill_core.network.intake import ModelSpec
+from kifumill_core.leaves import (
+    BOARD_PLANES,
+    FEATURE_BYTES,
+    HISTORY_OFFSET,
+    MAX_MOVES,
+    POLICY_LABELS,
+    Leaves,
+)
+from kifumill_core.network.intake import HISTORY, ModelSpec
 from kifumill_core.shogi.encoding import unpack_planes
 
-Tensors = dict[str, NDArray[np.float32]]
+Tensors = dict[str, NDArray[Any]]
 Feeder = Callable[[NDArray[np.uint8]], Tensors]
 """From features to a model's inputs, which last until the next call."""
 Forward = Callable[[Tensors], Sequence[NDArray[np.float32]]]
@@ -37,6 +45,15 @@ def index_moves(leaves: Leaves, first: int, end: int, indices: NDArray[np.int32]
             indices[move - start] = (row - first) * POLICY_LABELS + leaves.labels[move]
 
 
+def history_of(features: NDArray[np.uint8]) -> NDArray[np.uint16]:
+    """A view, (rows, HISTORY_PLIES)."""
+    return features[:, HISTORY_OFFSET:].view(np.uint16)
+
+
+def history_input(spec: ModelSpec, features: NDArray[np.uint8]) -> Tensors:
+    return {HISTORY: history_of(features).astype(np.int32)} if spec.reads_history else {}
+
+
 def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
     board = np.zeros((rows, BOARD_PLANES, 9, 9), np.float32)
     hands = np.zeros((rows, spec.hand_planes, 9, 9), np.float32)
@@ -44,7 +61,7 @@ def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
     def feed(features: NDArray[np.uint8]) -> Tensors:
         planes = {"input1": board[: len(features)], "input2": hands[: len(features)]}
         unpack_planes(features, *planes.values())
-        return planes
+        return planes | history_input(spec, features)
 
     return feed
 
@@ -60,7 +77,7 @@ class HostEvaluator:
         batch_size: int,
         description: str,
     ) -> None:
-        self.description = description
+        self.description, self.reads_history = description, spec.reads_history
         self._rows = spec.fixed_batch or batch_size
         self._forward, self._feed = forward, new_feeder(spec, self._rows)
         self._padded = np.zeros((spec.fixed_batch or 0, FEATURE_BYTES), np.uint8)

@@ -1,6 +1,6 @@
 """Rewrites a network's trunk to run in 8-bit integers on the CPU.
 
-Convolutions and the sums that join them become integer operators, each with its ReLU folded into
+Convolutions and the sums and poolings between them become integer operators, each with its ReLU folded into
 its output range. The heads stay in float: they cost little, and their rounding would go straight
 into the answers. ONNX Runtime's own quantiser works through temporary files and is too slow to
 repeat for every model of a run.
@@ -21,6 +21,10 @@ from kifumill_core.network.intake import new_session
 
 WEIGHT_LIMIT = 64
 """AVX2 adds two u8 x s8 products in 16 bits and saturates: 2 x 255 x 64 is the most that fits."""
+
+_BETWEEN_CONVOLUTIONS = ("Add", "GlobalAveragePool")
+_VENDOR = "com.microsoft"
+"""The domain of their integer forms."""
 
 Ranges = dict[str, tuple[float, float]]
 
@@ -58,7 +62,7 @@ def _plan(graph: onnx.GraphProto) -> dict[str, _Step]:
         output = node.output[0]
         if node.op_type == "Conv" and output in trunk and set(node.input[1:]) <= weights.keys():
             operands = [node.input[0]]
-        elif node.op_type == "Add" and set(node.input) <= integers:
+        elif node.op_type in _BETWEEN_CONVOLUTIONS and set(node.input) <= integers:
             operands = list(node.input)
         else:
             continue
@@ -126,7 +130,7 @@ class _Rewrite:
         )
         opsets = {opset.domain: opset.version for opset in self._model.opset_import}
         opsets[""] = max(opsets.get("", 0), 10)  # the first with integer convolutions
-        opsets["com.microsoft"] = 1  # for QLinearAdd
+        opsets[_VENDOR] = 1
         return helper.make_model(
             rewritten,
             ir_version=self._model.ir_version,
@@ -136,10 +140,8 @@ class _Rewrite:
     def _add_step(self, step: _Step) -> None:
         inputs = [name for operand in step.operands for name in self._as_integers(operand)]
         result, *scaling = self._integer_names(step.result)
-        if step.node.op_type == "Add":
-            node = helper.make_node(
-                "QLinearAdd", inputs + scaling, [result], domain="com.microsoft"
-            )
+        if (kind := step.node.op_type) in _BETWEEN_CONVOLUTIONS:
+            node = helper.make_node(f"QLinear{kind}", inputs + scaling, [result], domain=_VENDOR)
         else:
             *filters, bias = self._integer_filters(step)
             node = helper.make_node("QLinearConv", [*inputs, *filters, *scaling, bias], [result])

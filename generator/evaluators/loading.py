@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import cast
 
 from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
 from generator.evaluators.interface import Evaluator
@@ -18,12 +18,9 @@ from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.game import Game
 from kifumill_core.leaves import Leaves
-from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.backend import Backend, Precision
 from kifumill_core.network.cuda import prepare_gpu
 from kifumill_core.network.intake import admit_model, check_answers, one_line
-
-if TYPE_CHECKING:
-    from kifumill_core.network.backend import Backend
 
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
@@ -125,14 +122,11 @@ def _sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
     return answers
 
 
-def _chainer_backend(gpu: int, precision: str, cudnn: bool) -> "Backend":
-    import_chainer()  # an extra, so its modules load only here
-    from kifumill_core.network.backend import Backend
-
-    return Backend.open(gpu, cudnn=cudnn, precision=precision)
+def _chainer_backend(gpu: int, precision: str, cudnn: bool) -> Backend:
+    return Backend.open(gpu, cudnn=cudnn, precision=cast(Precision, precision))
 
 
-def _open_chainer(model: bytes, backend: "Backend") -> Evaluator:
-    from kifumill_core.network.inference import ChainerModel
+def _open_chainer(model: bytes, backend: Backend) -> Evaluator:
+    from kifumill_core.network.inference import ChainerModel  # Chainer is an extra
 
     return ChainerModel(model, backend)

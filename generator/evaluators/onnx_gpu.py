@@ -27,7 +27,7 @@ def open_on_gpu(
     rows = model.spec.fixed_batch or batch_size
     # TensorRT chooses each layer's type itself.
     network = to_fp16(model.proto) if precision == "fp16" and not tensorrt else model.proto
-    wrapped = wrap(network, model.spec.hand_planes, rows, move_capacity(rows))
+    wrapped = wrap(network, model.spec, rows, move_capacity(rows))
     if tensorrt:
         session = _tensorrt_session(wrapped, gpu, precision, settings.engine_cache_mb)
     else:

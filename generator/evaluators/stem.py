@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from generator.evaluators.host import Feeder, Tensors
+from generator.evaluators.host import Feeder, Tensors, history_input
 from kifumill_core.jit import inline, kernel
 from kifumill_core.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
 from kifumill_core.network.intake import INPUTS, ModelSpec
@@ -30,13 +30,13 @@ class Stem(NamedTuple):
     hands: Floats  # (hand planes, channels): to every square
     bias: Floats  # (channels,)
 
-    def feeder(self, _: ModelSpec, rows: int) -> Feeder:
+    def feeder(self, spec: ModelSpec, rows: int) -> Feeder:
         sums = np.zeros((rows, 9, 9, len(self.bias)), np.float32)
         flat = Stem(*(array.ravel() for array in self))
 
         def feed(features: NDArray[np.uint8]) -> Tensors:
             _sum_filters(features, flat, sums.reshape(rows, -1))
-            return {STEM: sums[: len(features)]}
+            return {STEM: sums[: len(features)]} | history_input(spec, features)
 
         return feed
 
@@ -56,10 +56,11 @@ def split_stem(model: onnx.ModelProto, spec: ModelSpec) -> tuple[Stem, onnx.Mode
         return None
     (joint,) = read & stems.keys()
     shape = [spec.fixed_batch or "batch", 9, 9, len(stems[joint].bias)]
+    sums = helper.make_tensor_value_info(STEM, TensorProto.FLOAT, shape)
     graph = helper.make_graph(
         [helper.make_node("Transpose", [STEM], [joint], perm=[0, 3, 1, 2]), *rest],
         "body",
-        [helper.make_tensor_value_info(STEM, TensorProto.FLOAT, shape)],
+        [sums, *(value for value in model.graph.input if value.name not in INPUTS)],
         model.graph.output,
         model.graph.initializer,
         sparse_initializer=model.graph.sparse_initializer,

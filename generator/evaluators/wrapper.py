@@ -2,13 +2,21 @@
 
 Every shape is fixed. The wrapper uses only Cast, Flatten, Gather and Reshape, which mean the same
 in every opset that a model may have, and which TensorRT takes: it has no bit operations.
+A recurrent model keeps its history input.
 """
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from kifumill_core.leaves import BOARD_PLANES, FEATURE_BYTES, HAND_OFFSET, PLANE_BYTES
+from kifumill_core.leaves import (
+    BOARD_PLANES,
+    FEATURE_BYTES,
+    HAND_OFFSET,
+    HISTORY_PLIES,
+    PLANE_BYTES,
+)
+from kifumill_core.network.intake import HISTORY, ModelSpec
 
 FEATURES = "packed:features"
 """uint8 (rows, FEATURE_BYTES)"""
@@ -20,7 +28,7 @@ VALUES = "packed:values"
 """float32 (rows,)"""
 
 
-def wrap(model: onnx.ModelProto, hand_planes: int, rows: int, moves: int) -> onnx.ModelProto:
+def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx.ModelProto:
     before = [
         # TensorRT casts uint8 to floats alone.
         helper.make_node("Cast", [FEATURES], ["packed:floats"], to=TensorProto.FLOAT),
@@ -35,18 +43,20 @@ def wrap(model: onnx.ModelProto, hand_planes: int, rows: int, moves: int) -> onn
         helper.make_node("Gather", ["packed:policy", MOVES], [LOGITS]),
         helper.make_node("Reshape", ["output_value", "packed:flat"], [VALUES]),
     ]
+    history = helper.make_tensor_value_info(HISTORY, TensorProto.INT32, [rows, HISTORY_PLIES])
     graph = helper.make_graph(
         [*before, *model.graph.node, *after],
         "packed",
         [
             helper.make_tensor_value_info(FEATURES, TensorProto.UINT8, [rows, FEATURE_BYTES]),
             helper.make_tensor_value_info(MOVES, TensorProto.INT32, [moves]),
+            *([history] if spec.reads_history else []),
         ],
         [
             helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, [moves]),
             helper.make_tensor_value_info(VALUES, TensorProto.FLOAT, [rows]),
         ],
-        [*model.graph.initializer, *_tables(hand_planes)],
+        [*model.graph.initializer, *_tables(spec.hand_planes)],
         sparse_initializer=model.graph.sparse_initializer,
     )
     return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)

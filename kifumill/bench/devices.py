@@ -12,6 +12,7 @@ from generator.evaluators.accuracy import trial_leaves
 from kifumill.bench.cases import Case, cases_for, in_own_process
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.evaluator import ROUNDS, calls_per_second
+from kifumill.bench.search import search_rate
 from kifumill.diagnosis import cpu_name
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
@@ -46,16 +47,16 @@ def bench_devices(
                 measured, fault = [], str(error)
             speeds += measured
             skipped += [f"{device}, {case}: {fault}"] if fault else []
-    search_rate, cores = _search_rate(config, seconds), _cores()
+    thread_rate, cores = search_rate(config, seconds), _cores()
     return DeviceReport(
         machine=platform.node(),
         cores=cores,
         devices={"CPU" if gpu < 0 else f"GPU {gpu}": name for gpu, name in names.items()},
         network=f"{config.network.blocks}x{config.network.channels}",
-        search_evals_per_second=search_rate,
+        search_evals_per_second=thread_rate,
         speeds=speeds,
         skipped=skipped,
-        recommendations=recommend(speeds, search_rate, cores),
+        recommendations=recommend(speeds, thread_rate, cores),
     )
 
 
@@ -67,7 +68,8 @@ def _measure(
     case: Case, device: str, network: NetworkSettings, batch_sizes: Sequence[int], seconds: float
 ) -> tuple[list[Speed], str]:
     """The speeds up to the first batch size that fails, and why it failed."""
-    model, speeds = random_model(network, seed=0), []
+    model = random_model(network, seed=0)
+    speeds: list[Speed] = []
     for size in sorted(set(batch_sizes)):
         try:
             evaluations = _evaluation_speed(case, model, size, seconds)
@@ -98,10 +100,6 @@ def _training_speed(
     return training_speed(
         network, size, case.gpu, cudnn=case.cudnn, precision=case.precision, seconds=seconds
     )
-
-
-def _search_rate(config: Config, seconds: float) -> float:
-    raise NotImplementedError
 
 
 def _cores() -> int:

@@ -18,9 +18,17 @@ from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import load_external_data_for_tensor
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.leaves import BOARD_PLANES, ENTERING_KING_HAND_PLANES, HAND_PLANES, POLICY_LABELS
+from kifumill_core.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    HISTORY_PLIES,
+    POLICY_LABELS,
+)
 
 INPUTS = ("input1", "input2")
+HISTORY = "history"
+"""A recurrent model's third input: int32 (rows, HISTORY_PLIES), as in `leaves`."""
 OUTPUTS = ("output_policy", "output_value")
 LAYOUT = (
     "dlshogi's layout, in float32: input1 [batch, 62, 9, 9], input2 [batch, 57 or 119, 9, 9], "
@@ -39,6 +47,7 @@ class ModelSpec(NamedTuple):
     """The planes of `input2`: 57, or 119 with the entering-king planes."""
     fixed_batch: int | None
     """The only batch size that it takes, or None if it takes any."""
+    reads_history: bool = False
 
 
 class CheckedModel(NamedTuple):
@@ -140,6 +149,12 @@ def new_session(
     return session
 
 
+def random_history(rows: int, random: np.random.Generator) -> np.ndarray:
+    """Arbitrary moves: none in the first row, and more in each row until it is full."""
+    moves = random.integers(1, POLICY_LABELS, (rows, HISTORY_PLIES), np.uint16, endpoint=True)
+    return moves * (np.arange(HISTORY_PLIES) < 8 * np.arange(rows)[:, None])
+
+
 def one_line(error: BaseException) -> str:
     """A library's error, cut to fit in one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
@@ -218,7 +233,7 @@ def _check_weights(graph: onnx.GraphProto) -> None:
 
 def _freeze_weights(model: onnx.ModelProto) -> None:
     """Old exporters list the weights as inputs, which keeps the runtime from optimising them."""
-    inputs = [value for value in model.graph.input if value.name in INPUTS]
+    inputs = [value for value in model.graph.input if value.name in (*INPUTS, HISTORY)]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)
@@ -233,6 +248,7 @@ def _layout(graph: onnx.GraphProto) -> ModelSpec:
     weights = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in weights}
     outputs = {value.name: value for value in graph.output}
+    history = inputs.pop(HISTORY, None)
     if set(inputs) != set(INPUTS) or not set(outputs) >= set(OUTPUTS):
         raise _wrong_layout(f"inputs {list(inputs)[:6]} and outputs {list(outputs)[:6]}")
     for value in (*inputs.values(), *(outputs[name] for name in OUTPUTS)):
@@ -250,7 +266,12 @@ def _layout(graph: onnx.GraphProto) -> ModelSpec:
             f"the model's batch size is fixed at {board[0]}: export it with a free one, "
             f"or at most {MAX_FIXED_BATCH}"
         )
-    return ModelSpec(hands[1] or HAND_PLANES, board[0])
+    if history and (
+        history.type.tensor_type.elem_type != onnx.TensorProto.INT32
+        or _shape(history) != [board[0], HISTORY_PLIES]
+    ):
+        raise KifumillError(f"the model's {HISTORY} must be int32 [batch, {HISTORY_PLIES}]")
+    return ModelSpec(hands[1] or HAND_PLANES, board[0], history is not None)
 
 
 def _wrong_layout(found: str) -> KifumillError:
@@ -263,14 +284,19 @@ def _trial_run(session: onnxruntime.InferenceSession, spec: ModelSpec) -> None:
     random = np.random.default_rng(0)
     board = random.random((rows, BOARD_PLANES, 9, 9), np.float32) < 0.05
     hands = np.tile(random.random((rows, spec.hand_planes, 1, 1)) < 0.1, (9, 9))
-    planes = {"input1": board.astype(np.float32), "input2": hands.astype(np.float32)}
+    inputs: dict[str, np.ndarray] = {
+        "input1": board.astype(np.float32),
+        "input2": hands.astype(np.float32),
+    }
+    if spec.reads_history:
+        inputs[HISTORY] = random_history(rows, random).astype(np.int32)
     options = onnxruntime.RunOptions()
     options.log_severity_level = 4
     watchdog = threading.Timer(_TRIAL_SECONDS, setattr, (options, "terminate", True))
     watchdog.daemon = True
     watchdog.start()
     try:
-        logits, values = session.run(OUTPUTS, planes, options)
+        logits, values = session.run(OUTPUTS, inputs, options)
     except Exception as error:  # the runtime's errors share no base class
         cause = "it never ends" if options.terminate else one_line(error)
         raise KifumillError(

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from generator.evaluators import providers
-from generator.evaluators.accuracy import answer, drift
+from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.bound import BoundEvaluator, move_capacity
 from generator.evaluators.builder import build_in_child
 from generator.evaluators.providers import CPU, CUDA, TENSORRT, device_session
@@ -22,19 +22,21 @@ from tests.models import foreign_model, plain_answers
 
 def wrapped(model, rows):
     parsed, spec = parse_model(model.SerializeToString())
-    return wrap(parsed, spec.hand_planes, rows, move_capacity(rows))
+    return wrap(parsed, spec, rows, move_capacity(rows))
 
 
 def bound(model, rows):
     return BoundEvaluator(device_session(wrapped(model, rows), [(CPU, {})]), -1, "")
 
 
-@pytest.mark.parametrize("form", [{}, {"hand_planes": 119}, {"batch": 8}, {"opset": 9}])
+@pytest.mark.parametrize(
+    "form", [{}, {"hand_planes": 119}, {"batch": 8}, {"opset": 9}, {"recurrent": True}]
+)
 def test_the_wrapper_gives_the_models_own_answers(form):
     model = foreign_model(**form)
     evaluator = bound(model, 8)
     for rows in (8, 3, 21):  # full, short, and in several runs
-        leaves = sample_leaves(rows, seed=rows)
+        leaves = trial_leaves((), rows, seed=rows)
         assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 1e-4
 
 

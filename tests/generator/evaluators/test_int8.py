@@ -8,6 +8,7 @@ from generator.evaluators.host import plane_feeder
 from generator.evaluators.int8 import quantise
 from generator.evaluators.onnx_cpu import open_int8
 from generator.evaluators.stem import STEM, split_stem
+from kifumill_core.leaves import FEATURE_BYTES
 from kifumill_core.network.intake import admit_model, new_session, parse_model
 from kifumill_core.shogi.playouts import sample_leaves
 from tests.models import edit_weight, foreign_model, plain_answers
@@ -26,6 +27,7 @@ def test_the_stem_equals_the_convolutions_that_it_replaces(hand_planes):
     bits = np.random.default_rng(0).random((6, 64, 88)) < 0.3
     bits[:, :62, 81:] = False
     features = np.packbits(bits.reshape(6, -1), axis=1, bitorder="little")
+    features = np.pad(features, ((0, 0), (0, FEATURE_BYTES - features.shape[1])))
     joint = body.graph.node[0].output[0]
     model.graph.output.append(ValueInfoProto(name=joint))
     (wanted,) = new_session(model).run([joint], plane_feeder(spec, 6)(features))
@@ -49,6 +51,13 @@ def test_the_trunk_is_in_integers_and_the_heads_are_not():
     kinds = [node.op_type for node in integers.graph.node]
     trunk = ["QuantizeLinear", "QLinearConv", "QLinearConv", "QLinearAdd", "DequantizeLinear"]
     assert kinds[3:8] == trunk and kinds.count("Conv") == 2
+
+
+def test_global_pooling_stays_in_integers():
+    model = foreign_model(recurrent=True)
+    checked = admit_model(model.SerializeToString())
+    integers = quantise(checked.proto, [plane_feeder(checked.spec, 8)(sample_leaves(8).features)])
+    assert "QLinearGlobalAveragePool" in [node.op_type for node in integers.graph.node]
 
 
 def test_full_activations_times_full_weights_do_not_saturate():

@@ -14,18 +14,24 @@ from generator.evaluators.providers import CPU
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.errors import KifumillError
-from kifumill_core.leaves import new_leaves
+from kifumill_core.leaves import HISTORY_OFFSET, new_leaves
 from kifumill_core.network.initial import random_weights
 from kifumill_core.network.intake import check_model
 from kifumill_core.network.onnx_graph import to_onnx
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.encoding import encode_positions
-from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.replay import pack_game
 from tests.games import random_game
 from tests.models import edit_weight, foreign_model, plain_answers
 
-FORMS = [{}, {"hand_planes": 119}, {"batch": 1}, {"batch": 7, "hand_planes": 119}]
+FORMS = [
+    {},
+    {"hand_planes": 119},
+    {"batch": 1},
+    {"batch": 7, "hand_planes": 119},
+    {"recurrent": True},
+    {"opset": 9},
+]
 
 
 def opened(model, gpu=-1, batch_size=16, games=(), **settings):
@@ -35,7 +41,7 @@ def opened(model, gpu=-1, batch_size=16, games=(), **settings):
 
 @pytest.fixture(scope="module")
 def leaves():
-    return sample_leaves(40, seed=9)
+    return trial_leaves((), 40, seed=9)
 
 
 def test_onnx_runtime_and_chainer_agree_in_fp32(leaves):
@@ -51,14 +57,14 @@ def test_onnx_runtime_and_chainer_agree_in_fp32(leaves):
     assert drift(answer(runtime, leaves), answer(chainer, leaves)).largest < 1e-4
 
 
-@pytest.mark.parametrize("form", [*FORMS, {"opset": 9}])
+@pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_model_gives_its_own_answers(form, leaves):
     model = foreign_model(**form)
     evaluator = opened(model, precision="fp32")
     assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 1e-4
 
 
-@pytest.mark.parametrize("form", [*FORMS, {"opset": 9}])
+@pytest.mark.parametrize("form", FORMS)
 def test_int8_is_the_default_and_stays_close(form, leaves):
     model = foreign_model(**form)
     evaluator = opened(model)
@@ -91,6 +97,13 @@ def test_answers_depend_on_neither_the_batch_nor_the_loading(precision, leaves):
     assert all(drift(first, other).largest < 1e-6 for other in others)
 
 
+def test_an_evaluator_says_whether_it_reads_history(cpu_as_gpu):
+    for recurrent in (False, True):
+        model = foreign_model(recurrent=recurrent)
+        evaluators = opened(model), opened(model, precision="fp32"), opened(model, gpu=0)
+        assert [evaluator.reads_history for evaluator in evaluators] == [recurrent] * 3
+
+
 def test_only_the_rows_asked_for_are_written(leaves):
     leaves.logits[:], leaves.values[:] = 99, 99
     opened(foreign_model(batch=4)).evaluate(leaves, 5)
@@ -103,6 +116,9 @@ def test_positions_come_from_the_games_when_there_are_enough():
     packed = np.concatenate([pack_game(game).positions for game in games])
     every = new_leaves(len(packed))
     encode_positions(packed, np.zeros(len(packed), bool), every)
+    entries = [(1 + pack_game(game).move_labels).tolist() for game in games]
+    recent = [(each[:ply][::-1] + [0] * 16)[:16] for each in entries for ply in range(len(each))]
+    every.features[:, HISTORY_OFFSET:].view(np.uint16)[:] = recent
     played = set(map(bytes, every.features))
     assert set(map(bytes, trial_leaves(games, 50, seed=0).features)) <= played
     assert not set(map(bytes, trial_leaves(games[:1], 50, seed=0).features)) <= played
@@ -173,7 +189,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(onnx_gpu, "BoundEvaluator", lambda s, _, name: BoundEvaluator(s, -1, name))
 
 
-@pytest.mark.parametrize("form", [*FORMS, {"opset": 9}])
+@pytest.mark.parametrize("form", FORMS)
 def test_a_gpu_runs_in_fp16_by_default(cpu_as_gpu, form, leaves):
     model = foreign_model(**form)
     evaluator = opened(model, gpu=0)

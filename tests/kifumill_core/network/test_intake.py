@@ -25,6 +25,7 @@ def refusal(model):
         ({"hand_planes": 119}, ModelSpec(119, None)),
         ({"batch": 4}, ModelSpec(57, 4)),
         ({"batch": None}, ModelSpec(57, None)),
+        ({"recurrent": True}, ModelSpec(57, None, reads_history=True)),
         ({"opset": 9}, ModelSpec(57, None)),
     ],
 )
@@ -39,6 +40,10 @@ def test_another_shape_is_refused_with_what_was_expected():
     renamed = foreign_model()
     renamed.graph.output[0].name = "policy"
     assert "['policy', 'output_value']" in refusal(renamed) and "output_policy" in refusal(renamed)
+
+    longer = foreign_model(recurrent=True)
+    longer.graph.input[2].type.tensor_type.shape.dim[1].dim_value = 32
+    assert "history must be int32 [batch, 16]" in refusal(longer)
 
     halves = foreign_model()
     halves.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
