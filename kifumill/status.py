@@ -34,6 +34,8 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     rejected_batches: int = 0
     workers: list[WorkerStatus] = []
     """Those in contact now."""
+    silent_workers: list[WorkerStatus] = []
+    """Those that fell silent without saying that they stop. The collector forgets in an hour."""
     learner: LearnerReport | None = None
 
     @property
@@ -44,8 +46,11 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         model = "no model yet" if self.generation is None else f"model {self.generation}"
         return f"{self.games:,} games, {self.positions:,} positions, {model}"
 
-    def rows(self) -> list[tuple[str, str]]:
-        """Labels and texts for people. Workers that are not playing come first."""
+    @property
+    def positions_per_second(self) -> float:
+        return sum(report.positions_per_second for report in self.playing)
+
+    def trainer_rows(self) -> list[tuple[str, str]]:
         collector = f"serving on {self.address}" if self.address else "not running"
         if self.paused:
             collector = f"paused: {self.paused}"
@@ -54,10 +59,17 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         rows = [("run", self.headline()), ("collector", collector)]
         if self.learner is not None:
             rows += _learner_rows(self.learner)
+        return rows
+
+    def workforce(self) -> str:
+        count = f"{len(self.playing)} of {len(self.workers) + len(self.silent_workers)}"
+        return f"{count} playing, {self.positions_per_second:,.0f} positions/s"
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Labels and texts for people. Workers that are not playing come first."""
+        rows = self.trainer_rows()
         if len(self.workers) > 1:
-            rate = sum(report.positions_per_second for report in self.playing)
-            count = f"{len(self.playing)} of {len(self.workers)}"
-            rows.append(("workers", f"{count} playing, {rate:,.0f} positions/s"))
+            rows.append(("workers", self.workforce()))
         workers = sorted(self.workers, key=lambda each: (each.report.state == PLAYING, each.name))
         rows += [("worker", f"{each.name}: {each.report}") for each in workers[:MOST_WORKER_LINES]]
         return rows
@@ -82,21 +94,28 @@ def read_status(run: RunFolder, since: float = 0.0) -> RunStatus:
     )
     if collector is None or not collector.serving or collector.time < since:
         return status
-    workers = [
+    known = [
         WorkerStatus(contact.name, contact.last_contact, parse_report(contact.report))
         for contact in collector.workers
-        if contact.last_contact >= since
     ]
+    gone = [worker for worker in known if worker.last_contact < since]
     return msgspec.structs.replace(
-        status, address=collector.address, paused=collector.paused, workers=workers
+        status,
+        address=collector.address,
+        paused=collector.paused,
+        workers=[worker for worker in known if worker.last_contact >= since],
+        silent_workers=[worker for worker in gone if worker.report.state != "stopped"],
     )
 
 
+def printable(text: str) -> str:
+    """Names come from the network, so nothing in them may steer a terminal or reorder a page."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
 def as_lines(rows: list[tuple[str, str]]) -> str:
-    """Names come from the network, so nothing in them may steer the terminal."""
     width = max(len(label) for label, _ in rows) + 2
-    lines = (label.ljust(width) + text for label, text in rows)
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(printable(label.ljust(width) + text) for label, text in rows)
 
 
 def _learner_rows(learner: LearnerReport) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ from kifumill.cli import (
     machine,
     play,
     store,
+    watch,
 )
 from kifumill_core.errors import KifumillError
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for module in (launch, play, learn, store, convert, engine, machine):
+for module in (launch, watch, play, learn, store, convert, engine, machine):
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)

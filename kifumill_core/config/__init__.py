@@ -5,7 +5,9 @@ import msgspec
 from kifumill_core.config.delivery import DeliverySettings, StorageSettings
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.config.monitor import MonitorSettings
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
+from kifumill_core.config.rating import RatingSettings
 from kifumill_core.config.section import Section
 from kifumill_core.config.worker import WorkerSettings
 
@@ -19,3 +21,5 @@ class Config(Section, frozen=True, kw_only=True):
     storage: StorageSettings = msgspec.field(default_factory=StorageSettings)
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
     learner: LearnerSettings = msgspec.field(default_factory=LearnerSettings)
+    monitor: MonitorSettings = msgspec.field(default_factory=MonitorSettings)
+    rating: RatingSettings = msgspec.field(default_factory=RatingSettings)

@@ -1,0 +1,1 @@
+"""Watching a run: its state with warnings, its history, TensorBoard and Prometheus."""

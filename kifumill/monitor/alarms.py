@@ -1,0 +1,122 @@
+"""The warnings of `kifumill status`. Each rule is given its facts, and reads no file or clock."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Literal
+
+import msgspec
+
+from generator.worker_report import PLAYING
+from kifumill.monitor.recent import RecentPlay, wilson_interval
+from kifumill.status import RunStatus, WorkerStatus
+
+Kind = Literal["silent_worker", "stale_models", "learner_behind", "repeated_games", "lopsided"]
+
+STALE_SECONDS = 300.0
+"""Time enough to fetch a model and build a TensorRT engine for it."""
+OVERDUE_GAPS = 5
+BEHIND_SECONDS = 30.0
+MOST_REPEATS = 0.05
+FAIR_SHARES = (0.4, 0.6)
+_Z = 3.29  # 99.9%, since whoever watches a run tests it again and again
+_LEAST_REPEATS = 5
+_NAMED_WORKERS = 3
+
+
+class Alarm(msgspec.Struct, frozen=True):
+    kind: Kind
+    message: str
+
+
+def silent_workers(status: RunStatus, now: float) -> Alarm | None:
+    if not (silent := status.silent_workers):
+        return None
+    seconds = now - max(worker.last_contact for worker in silent)
+    return Alarm(
+        "silent_worker",
+        f"no word for {brief_time(seconds)} from {_names(silent)}: see worker.log in the spool",
+    )
+
+
+def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> Alarm | None:
+    """`outdated_seconds` gives, by generation, how long a newer model has been out."""
+    stale = [
+        worker
+        for worker in status.workers
+        if worker.report.state == PLAYING
+        and outdated_seconds.get(worker.report.generation, 0.0) > STALE_SECONDS
+    ]
+    if not stale:
+        return None
+    oldest = min(worker.report.generation for worker in stale)
+    return Alarm(
+        "stale_models",
+        f"model {status.generation} is out, but play goes on with models as old as {oldest} "
+        f"on {_names(stale)}: see worker.log in the spool",
+    )
+
+
+def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) -> Alarm | None:
+    """`published_at` holds the run's positions at each of the learner's latest models.
+
+    Positions measure the wait, so that the days for which a run lay stopped do not count.
+    """
+    if not status.playing or age <= STALE_SECONDS or not published_at:
+        return None
+    usual = max((later - earlier for earlier, later in pairwise(published_at)), default=0)
+    waited = status.positions - published_at[-1]
+    if waited <= OVERDUE_GAPS * (usual or published_at[-1]):
+        return None
+    return Alarm(
+        "stale_models",
+        f"no new model for {brief_time(age)} and {waited:,} positions: see logs/trainer.log",
+    )
+
+
+def learner_behind(status: RunStatus) -> Alarm | None:
+    learner = status.learner
+    if learner is None or learner.state == "stopped" or learner.samples_per_second <= 0:
+        return None
+    seconds = learner.backlog / learner.samples_per_second
+    if seconds <= BEHIND_SECONDS or learner.backlog <= learner.window / 2:
+        return None
+    return Alarm(
+        "learner_behind",
+        f"the learner is {learner.backlog:,} samples ({brief_time(seconds)}) behind the games: "
+        "give it a faster device, or lower learner.samples_per_position",
+    )
+
+
+def repeated_games(recent: RecentPlay) -> Alarm | None:
+    if recent.repeats < _LEAST_REPEATS or recent.repeats <= MOST_REPEATS * recent.games:
+        return None
+    return Alarm(
+        "repeated_games",
+        f"{recent.repeats:,} of the last {recent.games:,} games repeat another move for move: "
+        "raise the search's root noise or selfplay.random_plies, or give more openings",
+    )
+
+
+def lopsided(recent: RecentPlay) -> Alarm | None:
+    low, high = wilson_interval(recent.black_wins, recent.decided, _Z)
+    if low <= FAIR_SHARES[1] and high >= FAIR_SHARES[0]:
+        return None
+    return Alarm(
+        "lopsided",
+        f"Black won {recent.black_wins / recent.decided:.0%} of the last {recent.decided:,} "
+        f"decided even games (99.9% interval {max(low, 0):.0%} to {high:.0%}): "
+        "check the openings and the model",
+    )
+
+
+def brief_time(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _names(workers: Sequence[WorkerStatus]) -> str:
+    names = ", ".join(worker.name for worker in workers[:_NAMED_WORKERS])
+    more = len(workers) - _NAMED_WORKERS
+    return f"{names} and {more:,} more" if more > 0 else names

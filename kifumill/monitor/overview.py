@@ -1,0 +1,90 @@
+"""All that `kifumill status` shows: the processes' reports, and what takes a little longer."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from kifumill.monitor import alarms
+from kifumill.monitor.alarms import Alarm
+from kifumill.monitor.disk import DiskUse, read_disk_use
+from kifumill.monitor.latest import latest_models, latest_rating
+from kifumill.monitor.recent import RECENT_GAMES, RecentPlay, summarise_play
+from kifumill.monitor.sampling import recent_games
+from kifumill.ratings.history import Rating
+from kifumill.status import RunStatus, read_status
+from kifumill_core.run_folder import RunFolder
+
+REFRESH_SECONDS = 1.0
+SAMPLE_SECONDS = 15.0
+
+
+class Overview(RunStatus, frozen=True, kw_only=True):
+    time: float
+    """Unix time of reading."""
+    elo: Rating | None
+    recent: RecentPlay
+    disk: DiskUse
+    warnings: list[Alarm]
+
+
+class OverviewReader:
+    """For reading again and again. It decodes the latest games only now and then."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._recent, self._sampled_games, self._next_sample = RecentPlay(), 0, 0.0
+
+    def read(self) -> Overview:
+        run, status, now = self._run, read_status(self._run), time.time()
+        if status.games != self._sampled_games and time.monotonic() >= self._next_sample:
+            self._recent = summarise_play(recent_games(run, RECENT_GAMES))
+            self._sampled_games, self._next_sample = status.games, time.monotonic() + SAMPLE_SECONDS
+        raised = (
+            alarms.silent_workers(status, now),
+            *_model_alarms(run, status, now),
+            alarms.learner_behind(status),
+            alarms.repeated_games(self._recent),
+            alarms.lopsided(self._recent),
+        )
+        return Overview(
+            **msgspec.structs.asdict(status),
+            time=now,
+            elo=latest_rating(run),
+            recent=self._recent,
+            disk=read_disk_use(run),
+            warnings=[alarm for alarm in raised if alarm is not None],
+        )
+
+
+def read_overview(run: RunFolder) -> Overview:
+    return OverviewReader(run).read()
+
+
+def follow_overview(run: RunFolder) -> Iterator[Overview]:
+    reader = OverviewReader(run)
+    while True:
+        yield reader.read()
+        time.sleep(REFRESH_SECONDS)
+
+
+def _model_alarms(run: RunFolder, status: RunStatus, now: float) -> Iterator[Alarm | None]:
+    if (newest := status.generation) is None:
+        return
+    in_play = {report.generation for report in status.playing if report.generation < newest}
+    outdated = {generation: _age(run, generation + 1, now) for generation in in_play}
+    yield alarms.stale_workers(status, outdated)
+    # If the newest came from elsewhere, the learner's pace says nothing of when the next is due.
+    if (models := latest_models(run)) and models[-1].generation == newest:
+        positions = [model.positions for model in models]
+        yield alarms.overdue_model(status, now - models[-1].time, positions)
+
+
+def _age(run: RunFolder, generation: int, now: float) -> float:
+    """A model that retention has deleted is older than the next that is kept."""
+    for later in run.generations():
+        with suppress(FileNotFoundError):
+            if later >= generation:
+                return now - run.model(later).stat().st_mtime
+    return 0.0

@@ -1,0 +1,56 @@
+"""What the latest self-play games say about the health of a run."""
+
+import math
+from collections.abc import Iterable
+
+import msgspec
+
+from kifumill_core.game import NO_MODEL, Game
+from kifumill_core.shogi.notation import START_SFEN
+
+RECENT_GAMES = 1000
+
+
+class RecentPlay(msgspec.Struct, frozen=True, kw_only=True):
+    games: int = 0
+    mean_plies: float = 0.0
+    draws: int = 0
+    repeats: int = 0
+    """Games with the start and the moves of another, which is itself not counted."""
+    decided: int = 0
+    """Distinct games from the usual start that someone won. Handicaps would bias the count."""
+    black_wins: int = 0
+    """Of those."""
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.games:,} games, {self.mean_plies:.0f} plies, "
+            f"{self.draws / max(1, self.games):.0%} drawn, {self.repeats:,} repeated"
+        )
+        return f"{text}, Black wins {self.black_wins / self.decided:.0%}" if self.decided else text
+
+
+def has_usual_start(game: Game) -> bool:
+    return game.start_sfen.split()[:3] == START_SFEN.split()[:3]
+
+
+def summarise_play(games: Iterable[Game]) -> RecentPlay:
+    """Imported games are left out: they say nothing of how this run plays."""
+    played = [game for game in games if (game.models != NO_MODEL).any()]
+    distinct = {(game.start_sfen, game.move_codes.tobytes()): game for game in played}
+    winners = [game.winner for game in distinct.values() if game.winner and has_usual_start(game)]
+    return RecentPlay(
+        games=len(played),
+        mean_plies=sum(map(len, played)) / max(1, len(played)),
+        draws=sum(game.has_result and game.winner is None for game in played),
+        repeats=len(played) - len(distinct),
+        decided=len(winners),
+        black_wins=winners.count("black"),
+    )
+
+
+def wilson_interval(wins: int, games: int, z: float) -> tuple[float, float]:
+    """Where the true share of wins lies, to `z` standard errors. Sound for few games too."""
+    centre = wins + z * z / 2
+    reach = z * math.sqrt(wins * (games - wins) / max(1, games) + z * z / 4)
+    return (centre - reach) / (games + z * z), (centre + reach) / (games + z * z)

@@ -1,0 +1,103 @@
+"""An overview on a terminal, once or live."""
+
+import time
+from collections import Counter
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from generator.worker_report import PLAYING
+from kifumill.monitor.alarms import brief_time
+from kifumill.monitor.overview import Overview, follow_overview
+from kifumill.status import WorkerStatus, printable
+from kifumill_core.run_folder import RunFolder
+
+LISTED_WORKERS = 16
+
+
+def watch(run: RunFolder, console: Console) -> None:
+    """Until Ctrl-C. What is not a terminal gets one overview after another."""
+    if not console.is_interactive:
+        for overview in follow_overview(run):
+            console.print(_title(run))
+            show(overview, console)
+            console.print()
+        return
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        for overview in follow_overview(run):
+            head = Group(_title(run, "Ctrl-C leaves"), _summary(overview))
+            room = console.height - len(console.render_lines(head)) - 3
+            live.update(Group(head, *_worker_table(overview, max(1, room))), refresh=True)
+
+
+def show(overview: Overview, console: Console) -> None:
+    with console.capture() as capture:
+        console.print(Group(_summary(overview), *_worker_table(overview, LISTED_WORKERS)))
+    lines = (line.rstrip() for line in capture.get().splitlines())
+    print(*lines, sep="\n", file=console.file, flush=True)
+
+
+def _title(run: RunFolder, *notes: str) -> Text:
+    title = Text(printable(str(run.path)), "bold", no_wrap=True, overflow="ellipsis")
+    return title.append("  ".join(("", time.strftime("%H:%M:%S"), *notes)), "not bold dim")
+
+
+def _summary(overview: Overview) -> Table:
+    rows = overview.trainer_rows()
+    if (rating := overview.elo) is not None:
+        interval = f"95% interval {rating.low:+.0f} to {rating.high:+.0f}"
+        rows.append(("Elo", f"{rating.elo:+.0f} for model {rating.generation} ({interval})"))
+    if overview.recent.games:
+        rows.append(("latest", str(overview.recent)))
+    rows.append(("disk", str(overview.disk)))
+    if overview.workers or overview.silent_workers:
+        limits = Counter(report.bottleneck for report in overview.playing if report.bottleneck)
+        bound = [f"{count} {limit}-bound" for limit, count in limits.most_common(2)]
+        rows.append(("workers", ", ".join([overview.workforce(), *bound])))
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for label, text in rows:
+        table.add_row(label, Text(printable(text)))
+    for alarm in overview.warnings:
+        table.add_row("warning", Text(printable(alarm.message)), style="yellow")
+    return table
+
+
+def _worker_table(overview: Overview, most: int) -> list[RenderableType]:
+    """Those in trouble come first, and if not all fit, then the slowest."""
+    entries = [(worker, "silent") for worker in overview.silent_workers]
+    crowded = len(entries) + len(overview.workers) > most
+
+    def urgency(worker: WorkerStatus) -> tuple[bool, float, str]:
+        rate = worker.report.positions_per_second if crowded else 0.0
+        return worker.report.state == PLAYING, rate, worker.name
+
+    entries += [(worker, worker.report.state) for worker in sorted(overview.workers, key=urgency)]
+    if not entries:
+        return []
+    figures = ("pos/s", "evals/s", "fill", "hits", "model", "seen")
+    table = Table(
+        Column("worker", overflow="ellipsis"),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
+        Column("bottleneck", overflow="ellipsis"),
+        box=None,
+        pad_edge=False,
+    )
+    for worker, state in entries[:most]:
+        cells = _cells(worker, state, overview.time)
+        texts = (Text(printable(cell), no_wrap=True) for cell in cells)
+        table.add_row(*texts, style=None if state == PLAYING else "yellow")
+    more = f"and {len(entries) - most:,} more: --json lists them all"
+    return [Text(), table, *([Text(more, "dim")] if crowded else [])]
+
+
+def _cells(worker: WorkerStatus, state: str, now: float) -> list[str]:
+    report = worker.report
+    rates = [""] * 4
+    if state == PLAYING:
+        rates = [f"{report.positions_per_second:,.0f}", f"{report.evaluations_per_second:,.0f}"]
+        rates += [f"{report.batch_fill:.0%}", f"{report.cache_hit_rate:.0%}"]
+    model = str(report.generation) if report.generation >= 0 else ""
+    limit = report.bottleneck if state == PLAYING else state
+    return [worker.name, *rates, model, brief_time(now - worker.last_contact), limit]

@@ -1,0 +1,136 @@
+"""The report's charts, as SVG text that stands alone or inside a page. Empty with no data.
+
+No name from a run is drawn here, and mathtext is off besides.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from kifumill.monitor.sampling import evenly
+from kifumill.monitor.throughput import Throughput
+from kifumill.ratings.history import Rating
+from trainer.learner_history import PublishedModel
+
+Size = tuple[float, float]
+SMALL, MEDIUM, LARGE = (3.7, 2.7), (5.0, 2.9), (7.0, 3.4)
+"""In inches."""
+
+_BLUE, _ORANGE, _FAINT, _RULE = "#27608f", "#d9822b", "#666d78", "#e4e1da"
+_MOST_POINTS = 500
+_MARKED_POINTS = 40
+_MOST_BINS = 40
+
+
+def elo_chart(curve: Sequence[Rating], size: Size = LARGE) -> str:
+    """Elo by generation, with its intervals. For a run: `elo_chart(read_ratings(run))`."""
+    if not (curve := evenly(curve, _MOST_POINTS)):
+        return ""
+    generations = [point.generation for point in curve]
+    low, high = [point.low for point in curve], [point.high for point in curve]
+    with _axes(size, "model", "Elo") as axes:
+        axes.fill_between(generations, low, high, color=_BLUE, alpha=0.15, linewidth=0)
+        if len(curve) <= _MARKED_POINTS:
+            axes.vlines(generations, low, high, color=_BLUE, alpha=0.5, linewidth=1)
+        _line(axes, generations, [point.elo for point in curve], _BLUE)
+        _count_across(axes)
+        return _svg(axes)
+
+
+def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value"]) -> str:
+    models = evenly([model for model in history if model.training], _MOST_POINTS)
+    if not models:
+        return ""
+    with _axes(SMALL, "step", "loss") as axes:
+        for data, colour in (("training", _BLUE), ("held_out", _ORANGE)):
+            if measured := [model for model in models if getattr(model, data)]:
+                losses = [getattr(getattr(model, data), head) for model in measured]
+                _line(axes, [model.step for model in measured], losses, colour, data)
+        axes.legend(frameon=False)
+        _count_across(axes)
+        return _svg(axes)
+
+
+def throughput_chart(throughput: Throughput) -> str:
+    if not throughput.workers:
+        return ""
+    edges = np.cumsum([0, *throughput.seconds])
+    unit, length = ("hours", 3600) if edges[-1] > 7200 else ("minutes", 60)
+    rates = np.sum([throughput.others, *throughput.workers.values()], axis=0) / throughput.seconds
+    with _axes(MEDIUM, f"{unit} of running", "positions/s") as axes:
+        axes.stairs(rates, edges / length, fill=True, color=_BLUE, alpha=0.15)
+        axes.stairs(rates, edges / length, baseline=None, color=_BLUE, linewidth=1.4)
+        axes.set_xlim(0, edges[-1] / length)
+        axes.set_ylim(0, max(1, 1.1 * rates.max()))
+        _count_upwards(axes)
+        return _svg(axes)
+
+
+def length_chart(lengths: Sequence[int]) -> str:
+    if not lengths:
+        return ""
+    # An even width, or wins for Black and for White, which alternate, would draw a comb.
+    width = 2 * (max(lengths) // (2 * _MOST_BINS) + 1)
+    bins = (np.arange(0, max(lengths) + 2 * width, width) - 0.5).tolist()
+    with _axes(MEDIUM, "plies", "games") as axes:
+        axes.hist(lengths, bins=bins, color=_BLUE, rwidth=0.88)
+        _count_across(axes)
+        _count_upwards(axes)
+        return _svg(axes)
+
+
+@contextmanager
+def _axes(size: Size, across: str, upwards: str) -> Iterator[Axes]:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()  # a user's matplotlibrc might ask for TeX
+        matplotlib.rc("text", parse_math=False, color=_FAINT)
+        matplotlib.rc("font", size=9)
+        matplotlib.rcParams["font.sans-serif"] = ["DejaVu Sans"]
+        matplotlib.rc("svg", fonttype="none", hashsalt="kifumill")
+        axes = Figure(figsize=size, layout="constrained").add_subplot(axisbelow=True)
+        axes.set_xlabel(across, color=_FAINT)
+        axes.set_ylabel(upwards, color=_FAINT)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.spines["bottom"].set_color(_FAINT)
+        axes.tick_params(colors=_FAINT, left=False)
+        axes.grid(axis="y", color=_RULE)
+        yield axes
+
+
+def _line(axes: Axes, x: Sequence[int], y: Sequence[float], colour: str, name: str = "") -> None:
+    marker = "o" if len(x) <= _MARKED_POINTS else ""
+    axes.plot(x, y, color=colour, marker=marker, markersize=3.5, label=name.replace("_", " "))
+
+
+def _count_across(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(_brief_count)
+
+
+def _count_upwards(axes: Axes) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(_brief_count)
+
+
+def _brief_count(count: float, _position: int) -> str:
+    for suffix, unit in (("M", 1e6), ("k", 1e3)):
+        if count >= unit:
+            return f"{count / unit:g}{suffix}"
+    return f"{count:g}"
+
+
+def _svg(axes: Axes) -> str:
+    figure, text = axes.get_figure(root=True), io.StringIO()
+    assert figure is not None
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    )
+    svg = text.getvalue()
+    return svg[svg.index("<svg") :]

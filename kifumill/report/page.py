@@ -1,0 +1,98 @@
+"""Gathers a run's figures, charts and games into one page.
+
+Everything reaches the page through Jinja's escaping, bar our own style, script and charts, and
+the charts are given no names.
+"""
+
+import base64
+import hashlib
+import statistics
+import time
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from kifumill.monitor.overview import read_overview
+from kifumill.monitor.sampling import recent_games, spread_games
+from kifumill.monitor.throughput import Throughput, read_throughput
+from kifumill.ratings.history import read_ratings
+from kifumill.report import charts
+from kifumill.report.exhibits import ENDINGS, choose_exhibits
+from kifumill.report.survey import Results, Survey, survey_games
+from kifumill.report.workers import worker_rows
+from kifumill.status import printable
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import write_atomic
+from kifumill_core.run_folder import RunFolder
+from trainer.learner_history import read_learner_history
+
+SAMPLED_GAMES = 4000
+_EXHIBIT_POOL = 100
+_LISTED = 8
+
+
+def write_report(run: RunFolder, path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise KifumillError(f"--out {path}: give the name of a file that ends in .html")
+    page = render_report(run).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(path, page)
+    except OSError as error:
+        raise KifumillError(
+            f"cannot write {path} ({error.strerror}): name another place with --out"
+        ) from None
+
+
+def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
+    survey = survey_games(spread_games(run, sampled_games))
+    overview, throughput = read_overview(run), read_throughput(run)
+    script = _asset("board.js")
+    return _template().render(
+        name=printable(run.path.resolve().name),
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+        overview=overview,
+        warnings=[printable(alarm.message) for alarm in overview.warnings],
+        charts=_charts(run, throughput, survey),
+        workers=worker_rows(throughput),
+        survey=survey,
+        median_plies=statistics.median_low(survey.lengths or [0]),
+        endings=[(ENDINGS[ending], results) for ending, results in _commonest(survey.endings)],
+        openings=_commonest(survey.openings),
+        listed=_LISTED,
+        exhibits=choose_exhibits(recent_games(run, _EXHIBIT_POOL), survey.first_game),
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _charts(run: RunFolder, throughput: Throughput, survey: Survey) -> dict[str, Markup]:
+    history = read_learner_history(run)
+    drawn = {
+        "elo": charts.elo_chart(read_ratings(run), charts.SMALL),
+        "policy": charts.loss_chart(history, "policy"),
+        "value": charts.loss_chart(history, "value"),
+        "throughput": charts.throughput_chart(throughput),
+        "lengths": charts.length_chart(survey.lengths),
+    }
+    return {name: Markup(svg) for name, svg in drawn.items()}
+
+
+def _commonest(tally: dict[Any, Results]) -> list[tuple[Any, Results]]:
+    return sorted(tally.items(), key=lambda entry: -entry[1].games)[:_LISTED]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(number="{:,.0f}".format, percent="{:.1%}".format)
+    return environment.from_string(_asset("page.html"))
+
+
+def _asset(name: str) -> str:
+    return files("kifumill.report").joinpath(name).read_text(encoding="utf-8")

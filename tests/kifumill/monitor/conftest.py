@@ -1,0 +1,8 @@
+import pytest
+
+from kifumill_core.run_folder import RunFolder
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder.create(tmp_path / "run")
