@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import zmq
 
 from kifumill_core import keys, wire
@@ -23,7 +22,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import try_lock
-from kifumill_core.game import NO_MODEL, Game
+from kifumill_core.game import unsearched_game
 from kifumill_core.openings import Opening
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
@@ -206,28 +205,10 @@ def _load_rules() -> Future[Check]:
         try:
             from kifumill_core.shogi.replay import check_game
 
-            check_game(_first_move())
+            check_game(unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]))
             future.set_result(check_game)
         except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=load, name="rules", daemon=True).start()
     return future
-
-
-def _first_move() -> Game:
-    move = np.array([move_from_usi("7g7f")], np.uint16)
-    return Game(
-        id="0" * 32,
-        start_sfen=START_SFEN,
-        move_codes=move,
-        ending="unknown",
-        winner=None,
-        has_result=False,
-        search_values=np.full(1, 0.5, np.float32),
-        full_search=np.ones(1, np.bool_),
-        models=np.full(1, NO_MODEL, np.int32),
-        policy_offsets=np.arange(2, dtype=np.int32),
-        policy_codes=move,
-        policy_weights=np.ones(1, np.uint16),
-    )

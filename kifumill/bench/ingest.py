@@ -1,0 +1,136 @@
+"""The collector's speed: a real one, fed over loopback, storing into a temporary run."""
+
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import zmq
+
+from generator.connection import Connection
+from kifumill_core import wire
+from kifumill_core.address import Address
+from kifumill_core.config import Config
+from kifumill_core.errors import KifumillError
+from kifumill_core.game import POLICY_TOTAL, Game, unsearched_game
+from kifumill_core.records import encode_batch
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.shogi.position import Position
+from kifumill_core.store.reader import cursor_before, read_batches, read_totals
+from trainer.collector import run_collector
+
+_GAMES_A_BATCH = 4  # about what one GPU finishes between two writes of its spool
+_WINDOW = 24
+_PATIENCE_MS = 120_000  # the first batch may have to wait for the kernels to compile
+
+
+class IngestSpeed(NamedTuple):
+    positions_per_second: float
+    """By the wall clock or by the process's CPU time, sender included, whichever is longer."""
+    bytes_per_position: float
+    policy_moves_per_position: float
+    positions: int
+    wall_seconds: float
+    cpu_seconds: float
+
+
+def dense_games(count: int = 64, plies: int = 160) -> list[Game]:
+    """Seeded random games whose policy targets cover every legal move."""
+    return [_dense_game(np.random.default_rng(seed), plies) for seed in range(count)]
+
+
+def latest_games(path: Path) -> list[Game]:
+    run = RunFolder.open(path)
+    games = [game for each in read_batches(run, cursor_before(run, 20_000)) for game in each.games]
+    if not any(map(len, games)):
+        raise KifumillError(f"{path} holds no games: name a run that does")
+    return games
+
+
+def measure_ingest(games: Sequence[Game], seconds: float) -> IngestSpeed:
+    starts = range(0, len(games), _GAMES_A_BATCH)
+    batches = [encode_batch(games[start : start + _GAMES_A_BATCH]) for start in starts]
+    with tempfile.TemporaryDirectory(prefix="kifumill-ingest-") as folder:
+        run, config = RunFolder.create(folder), Config()
+        with (
+            _collector(run, config) as address,
+            zmq.Context() as context,
+            closing(Connection(context, address, config.delivery)) as connection,
+        ):
+            _feed(connection, run, batches, 0)
+            warm = read_totals(run).positions
+            wall, cpu = time.perf_counter(), time.process_time()
+            _feed(connection, run, batches, seconds)
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        total = read_totals(run).positions
+        size = sum(path.stat().st_size for path in run.shards.glob("*.kms"))
+    density = sum(len(game.policy_codes) for game in games) / sum(map(len, games))
+    positions = total - warm
+    return IngestSpeed(positions / max(wall, cpu), size / total, density, positions, wall, cpu)
+
+
+def _feed(connection: Connection, run: RunFolder, batches: list[bytes], seconds: float) -> None:
+    """Send the batches round and round, each at least once, and wait for every ack."""
+    stream, deadline = secrets.token_bytes(16), time.perf_counter() + seconds
+    sent = acked = 0
+    connection.socket.poll(_PATIENCE_MS, zmq.POLLOUT)
+    while (more := sent < len(batches) or time.perf_counter() < deadline) or acked < sent:
+        if more and sent - acked < _WINDOW:
+            batch_id, batch = wire.BatchId(stream, sent + 1), batches[sent % len(batches)]
+            sent += connection.send(wire.Deliver(run.id, "bench", batch_id, acked + 1, batch))
+            continue
+        if not connection.socket.poll(_PATIENCE_MS):
+            raise KifumillError(f"the collector does not answer: is there room in {run.path}?")
+        for reply in connection.replies():
+            if not isinstance(reply, wire.Ack) or reply.rejection:
+                raise KifumillError(f"the collector did not store a batch: {reply}")
+            acked += 1
+
+
+@contextmanager
+def _collector(run: RunFolder, config: Config) -> Iterator[Address]:
+    stop = threading.Event()
+    ready: Future[str] = Future()
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(
+            run_collector, run, config, "tcp://127.0.0.1:*", stop, (), ready.set_result
+        )
+        try:
+            while not wait([ready], 0.05).done:
+                if job.done():
+                    job.result()
+            yield Address.parse(ready.result())
+        finally:
+            stop.set()
+
+
+def _dense_game(rng: np.random.Generator, plies: int) -> Game:
+    position = Position()
+    offsets, codes, weights = [0], [], []
+    while position.outcome() is None and len(position.move_codes) < plies:
+        legal = position.legal_codes()
+        shares = np.exp(rng.normal(0, 1.5, len(legal)))
+        weights.append(1 + (shares / shares.sum() * (POLICY_TOTAL - len(legal))).astype(np.uint16))
+        codes += legal
+        offsets.append(len(codes))
+        position.push_code(legal[shares.argmax()])
+    winner, ending = position.outcome() or (None, "move_limit")
+    length = len(position.move_codes)
+    return replace(
+        unsearched_game(rng.bytes(16).hex(), position.start_sfen, position.move_codes),
+        ending=ending,
+        winner=winner,
+        has_result=True,
+        search_values=rng.random(length, np.float32),
+        full_search=np.ones(length, np.bool_),
+        policy_offsets=np.array(offsets, np.int32),
+        policy_codes=np.array(codes, np.uint16),
+        policy_weights=np.concatenate(weights),
+    )

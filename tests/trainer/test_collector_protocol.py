@@ -1,0 +1,155 @@
+import os
+import random
+import shutil
+
+import pytest
+
+from generator.downloads import Downloads
+from generator.transfers import RetryTimer, SendWindow
+from kifumill_core import wire
+from kifumill_core.config import Config
+from kifumill_core.config.delivery import StorageSettings
+from kifumill_core.records import MAX_BATCH_BYTES, encode_batch
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.shogi.replay import check_game
+from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
+from tests.delivery import SAMPLES, full_disk, game, games, ids, illegal_game, stored_ids
+from trainer.collector_parcels import Parcels
+from trainer.collector_protocol import Reception
+from trainer.collector_report import read_collector_report
+
+STREAM = b"s" * 16
+ASSIGNMENT = wire.Assignment(Config().search, Config().selfplay)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder.create(tmp_path / "run")
+
+
+def start(run):
+    return Reception(run, StorageSettings(shard_mb=0.002), Parcels(run, ASSIGNMENT))
+
+
+def delivery(run, sequence, oldest=1, batch=None):
+    batch = encode_batch([game(sequence)]) if batch is None else batch
+    return wire.encode(wire.Deliver(run.id, "w", wire.BatchId(STREAM, sequence), oldest, batch))
+
+
+def deliver(reception, *frames, now=0):
+    for frame in frames:
+        assert reception.receive(b"peer", frame, now) is None
+    return [ack for _, ack in reception.settle(check_game, now)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_batch_is_stored_once_through_loss_disorder_and_kills(run, seed):
+    rng = random.Random(seed)
+    outbox = [(wire.BatchId(STREAM, sequence), 1) for sequence in range(1, 31)]
+    window, reception, late = SendWindow(RetryTimer(1, rng)), start(run), []
+    for now in range(2000):
+        sent = [delivery(run, each.sequence, oldest) for each, oldest in window.due(outbox, now)]
+        late += sent
+        arriving = [each for each in sent if rng.random() < 0.8] + rng.sample(late, 1)
+        path = shard_path(run, newest_shard(run))
+        before = path.stat().st_size if path.exists() else 0
+        acks = deliver(reception, *arriving, now=now)
+        if rng.random() < 0.2:  # killed somewhere in the write, so before any ack
+            os.truncate(path, rng.randint(before, path.stat().st_size))
+            if path != shard_path(run, newest_shard(run)):
+                os.truncate(shard_path(run, newest_shard(run)), rng.randrange(60))
+            reception, acks = start(run), []
+        for ack in acks:
+            if rng.random() < 0.8:
+                window.acknowledged(ack.id, now)
+                outbox = [each for each in outbox if each[0] != ack.id]
+        if not outbox:
+            break
+    assert not outbox
+    assert stored_ids(run) == ids(games(1, 31))
+    assert reception.report(0).missing_batches == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: b"garbage", "not a batch"),
+        (lambda: bytes(MAX_BATCH_BYTES + 1), "over the limit"),
+        (lambda: encode_batch([game(0), illegal_game()]), "illegal"),
+    ],
+)
+def test_a_bad_batch_is_rejected_counted_and_set_aside_and_the_stream_goes_on(run, make, reason):
+    for reception in (start(run), start(run)):  # the second time, as if the reject had been lost
+        (ack,) = deliver(reception, delivery(run, 1, batch=make()))
+        assert reason in ack.rejection
+    assert deliver(reception, delivery(run, 2)) == [wire.Ack(wire.BatchId(STREAM, 2), 1)]
+    assert stored_ids(run) == [game(2).id]
+    assert reception.report(0).rejected_batches == 1
+    assert [path.read_bytes() for path in aside_folder(run).iterdir()] == [make()]
+
+
+def test_a_full_disk_holds_back_acks_until_there_is_room(run, monkeypatch):
+    reception = start(run)
+    deliver(reception, delivery(run, 1))
+    with full_disk(monkeypatch):
+        assert deliver(reception, delivery(run, 2), now=10) == []
+        assert "No space left" in reception.receive(b"peer", wire.encode(wire.Hello()), 10).paused
+    assert len(deliver(reception, delivery(run, 2), now=20)) == 1
+    assert stored_ids(run) == ids(games(1, 3))
+    assert not reception.report(20).paused
+
+
+@pytest.mark.parametrize("by_receipt", [False, True])
+def test_a_rollback_is_reported_and_the_lost_batches_may_still_come(
+    run, tmp_path, caplog, by_receipt
+):
+    deliver(start(run), delivery(run, 1))
+    backup = RunFolder.open(shutil.copytree(run.path, tmp_path / "backup"))
+    deliver(start(run), *(delivery(run, sequence) for sequence in (2, 3, 4)))
+    reception = start(backup)
+    if by_receipt:
+        reception.receive(b"peer", wire.encode(wire.Hello(run.id, "w", wire.BatchId(STREAM, 4))), 0)
+    deliver(reception, *([] if by_receipt else [delivery(run, 5, oldest=5)]))
+    assert "batches 2 to 4" in caplog.text
+    reception = start(backup)
+    assert reception.report(0).missing_batches == 3
+    deliver(reception, *(delivery(run, sequence) for sequence in (3, 1, 2, 3, 4, 5)))
+    assert sorted(stored_ids(backup)) == sorted(ids(games(1, 6)))
+    assert reception.report(0).missing_batches == 0
+
+
+def test_strangers_are_told_why_and_counted(run):
+    reception, other = start(run), RunFolder(run.path, "another")
+    assert reception.receive(b"peer", delivery(other, 1), 0) == wire.WrongRun(run.id)
+    assert "protocol 7" in reception.receive(b"peer", b"KMW\0\7\0anything", 0).reason
+    assert isinstance(reception.receive(b"peer", b"noise", 0), wire.Malformed)
+    assert deliver(reception) == stored_ids(run) == []
+    assert (reception.report(0).refusals, reception.report(0).malformed_messages) == (2, 1)
+
+
+def test_a_download_survives_loss_corruption_and_the_deletion_of_its_model(run):
+    rng = random.Random(0)
+    model = rng.randbytes(9 * wire.CHUNK_BYTES + 5)
+    run.model(3).write_bytes(model)
+    parcels, downloads = Parcels(run, ASSIGNMENT), Downloads(RetryTimer(1, rng))
+    parcels.refresh(0)
+    run.model(3).unlink()
+    corrupted = False
+    for now in range(300):
+        downloads.offer(wire.Welcome(run.id, parcels.assignment, parcels.newest.parcel, 3))
+        for chunk in [parcels.chunk(fetch, now) for fetch in downloads.due(now)]:
+            if not corrupted and chunk.offset == 0 and chunk.sha256 != parcels.assignment.sha256:
+                downloads.receive(wire.Chunk(chunk.sha256, 0, bytes(len(chunk.data))), now)
+                corrupted = True
+            elif rng.random() < 0.8:
+                downloads.receive(chunk, now)
+    parcels.close()
+    assert downloads.take_assignment() == ASSIGNMENT
+    assert downloads.take_model() == (3, model)
+    assert downloads.take_model() is None
+
+
+def test_the_sample_report_of_format_1_opens_whole(run):
+    shutil.copy(SAMPLES / "collector-report-1.json", run.status / "collector.json")
+    report = read_collector_report(run)
+    assert (report.games, report.workers[0].report) == (3, {"bottleneck": "search"})
