@@ -19,7 +19,7 @@ def fit_ratings(matches: Sequence[Match], times: Mapping[int, float]) -> tuple[R
     for row, match in zip(signs, matches, strict=True):
         row[generations.index(match.generation)], row[generations.index(match.anchor)] = 1, -1
     games = np.abs(signs).T @ [match.games for match in matches]
-    trials = np.array([match.effective_games for match in matches])
+    trials = np.array([match.effective_games for match in matches], float)
     points = trials * [match.score for match in matches] + _VIRTUAL_DRAWS / 2
     trials += _VIRTUAL_DRAWS
 

@@ -1,0 +1,117 @@
+import json
+import shlex
+import sys
+import threading
+
+import pytest
+from typer.testing import CliRunner
+
+import kifumill
+from kifumill.arena.sides import LADDER, find_side
+from kifumill.cli import app, engine
+from kifumill_core.config import Config
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.models import publish_model
+from kifumill_core.network.initial import random_model
+from kifumill_core.run_folder import RunFolder
+from tests.games import assert_legal
+
+# It does what its argument says at its first `go` ever, and resigns from then on.
+FAULTY_ENGINE = """
+import pathlib, sys, time
+fault, marker = sys.argv[1], pathlib.Path("faulted")
+for line in sys.stdin:
+    if line.startswith("go") and (fault == "always" or not marker.exists()):
+        marker.touch()
+        if fault in ("crash", "always"):
+            sys.exit(1)
+        time.sleep(600) if fault == "hang" else print("bestmove", fault, flush=True)
+    else:
+        answers = {"usi": "usiok", "isready": "readyok", "go": "bestmove resign"}
+        print(answers.get(line.split()[0], ""), end="\\r\\n", flush=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(engine, "exit_on_signals", lambda status: None)
+    monkeypatch.setattr(engine, "stop_on_signals", threading.Event)
+    monkeypatch.setattr("kifumill_core.logs.start_logging", lambda: None)
+    (tmp_path / "engine.py").write_text(FAULTY_ENGINE)
+
+
+def faulty(fault):
+    return "usi:" + shlex.join([sys.executable, "engine.py", fault])
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["arena", "--seed", "1", *arguments], catch_exceptions=False)
+
+
+def arena(*arguments):
+    return json.loads(invoke(*arguments, "--json").stdout)
+
+
+def test_a_runs_latest_model_plays_and_the_games_are_saved():
+    run = RunFolder.create("run")
+    for seed in range(2):
+        publish_model(run, random_model(NetworkSettings(blocks=1, channels=8), seed), "random")
+    result = arena("run", "random", "--games", "5", "--simulations", "4")
+    assert result["a"].endswith("000001.onnx")
+    assert result["games"] == result["distinct_games"] == 5
+    assert result["score"] == (result["wins"] + result["draws"] / 2) / 5
+    games = list(kifumill.read_games(result["saved"]))
+    assert sum(game.worker.startswith("A ") for game in games) == 3
+    assert sum(map(len, games)) == result["plies"]
+    for game in games:
+        assert_legal(game)
+    with pytest.raises(KifumillError, match="is a training run"):
+        invoke("random", "random", "--save", "run")
+
+
+@pytest.mark.parametrize(
+    ("fault", "limit", "discarded", "fouls"),
+    [("crash", "60", 1, 0), ("hang", "3", 1, 0), ("win", "60", 0, 1), ("5e5d", "60", 0, 1)],
+)
+def test_a_crash_or_hang_is_discarded_and_a_foul_loses(fault, limit, discarded, fouls):
+    result = arena("random", faulty(fault), "--games", "4", "--move-seconds", limit)
+    assert (result["discarded"], result["fouls"], result["score"]) == (discarded, fouls, 1)
+    assert result["games"] == len(list(kifumill.read_games(result["saved"]))) == 4 - discarded
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.onnx"], "does not exist"),
+        (["usi:./missing"], "cannot start"),
+        (["usi:"], "no whole command"),
+        (["usi:true"], "speaks USI"),
+        ([faulty("always")], "every game was discarded"),
+        ([faulty("win"), "--option-b", "Hash=1"], "has no option 'Hash'"),
+        (["random", "--go-b", "nodes 5"], "is no engine"),
+        (["random", "--set-a", "selfplay.max_plies=9"], "both sides"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(KifumillError, match=message):
+        invoke("--games", "12", "random", *arguments)
+
+
+def test_the_text_says_that_a_sweep_is_a_bound():
+    assert "or more" in invoke("random", faulty("resign"), "--games", "2").stdout
+
+
+def test_help_names_the_whole_ladder():
+    assert all(name in engine._SIDES for name in LADDER)
+
+
+@pytest.mark.parametrize("rung", ["fairy-300", "gps-1"])
+def test_the_ladder_beats_a_random_mover(rung):
+    try:
+        find_side(rung, Config())
+    except KifumillError as error:
+        pytest.skip(str(error))
+    result = arena(rung, "random", "--games", "2")
+    assert (result["wins"], result["discarded"]) == (2, 0)

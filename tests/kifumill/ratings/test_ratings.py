@@ -1,0 +1,98 @@
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from kifumill.ratings.fit import fit_ratings
+from kifumill.ratings.history import Match, history_path, read_history, read_ratings
+from kifumill.ratings.rater import Pace, rate_run, run_rater
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.config.loading import load_config
+from kifumill_core.errors import KifumillError
+from kifumill_core.models import prune_models, publish_model
+from kifumill_core.network.initial import random_model
+from kifumill_core.run_folder import RunFolder
+
+SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "ratings-1.json"
+# Games this short are all drawn, which is enough to become an anchor here.
+QUICK = ["rating.games=2", "rating.simulations=2", "selfplay.max_plies=6", "rating.share=1"]
+CONFIG = load_config(None, [*QUICK, "rating.anchor_score=0.5", "rating.interval_seconds=0.01"])
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = RunFolder.create(tmp_path)
+    for seed in range(5):
+        publish_model(run, random_model(NetworkSettings(blocks=1, channels=8), seed), "learner")
+    return run
+
+
+def test_ratings_add_up_along_a_chain_and_so_do_their_variances():
+    matches = [Match(generation, generation - 1, 0.75, 4000, 4000, 16) for generation in (1, 2)]
+    first, second, third = fit_ratings(matches, {0: 0, 1: 0, 2: 0})
+    assert (first.elo, first.low, first.high) == (0, 0, 0)
+    assert (second.elo, third.elo) == pytest.approx((190.85, 381.7), abs=0.2)
+    assert second.high - second.elo == pytest.approx(12.43, abs=0.05)
+    assert third.high - third.elo == pytest.approx(12.43 * 2**0.5, abs=0.05)
+
+
+def test_a_long_chain_of_sweeps_stays_finite_and_rising():
+    matches = [Match(n, n - back, 1.0, 24, 12, 16) for n in range(1, 60) for back in (1, 2)[:n]]
+    elos = [rating.elo for rating in fit_ratings(matches, dict.fromkeys(range(60), 0))]
+    assert elos == sorted(elos)
+    assert 5_000 < elos[-1] < 50_000
+
+
+def test_rating_resumes_and_its_anchors_outlive_retention(run):
+    run.model(1).with_suffix(".keep").touch()  # the user's
+    rate_run(run, CONFIG, -1, 2, threading.Event())
+    history = read_history(run)
+    assert [(match.generation, match.anchor) for match in history.matches] == [
+        (2, 0),
+        (4, 0),
+        (4, 2),
+    ]
+    rate_run(run, load_config(None, QUICK), -1, 4, threading.Event())
+    assert read_history(run).matches[:3] == history.matches
+    assert [rating.generation for rating in read_ratings(run)] == [0, 1, 2, 3, 4]
+    prune_models(run, keep=1)
+    assert run.generations() == [0, 1, 2, 4]
+
+
+def test_the_rater_rates_the_newest_model_until_stopped(run):
+    stop = threading.Event()
+    rater = threading.Thread(target=run_rater, args=(run, CONFIG, -1, stop), daemon=True)
+    rater.start()
+    while rater.is_alive() and not read_ratings(run):
+        rater.join(0.05)
+    stop.set()
+    rater.join()
+    assert [rating.generation for rating in read_ratings(run)] == [0, 4]
+
+
+def test_the_pace_waits_out_time_that_is_not_yet_earned():
+    class Clocks:
+        wall, cpu = 100.0, 7.0
+
+        def wait(self, seconds):
+            self.wall += seconds
+
+    clocks = Clocks()
+    pace = Pace(0.1, clocks, lambda: clocks.wall, lambda: clocks.cpu)
+    for _ in range(3):
+        clocks.wall, clocks.cpu = clocks.wall + 1, clocks.cpu + 2
+        assert pace.go_on()
+    assert clocks.wall == pytest.approx(160)
+
+
+def test_format_1_opens_and_others_are_refused(run):
+    history_path(run).parent.mkdir(exist_ok=True)
+    shutil.copy(SAMPLE, history_path(run))
+    history = read_history(run)
+    assert (history.anchors, history.matches) == ((0, 3), (Match(3, 0, 0.75, 24, 20.0, 16),))
+    assert [rating.elo for rating in history.ratings] == [0, 185.2]
+    for text, message in (('{"format": 2}', "upgrade"), ('{"format', "damaged")):
+        history_path(run).write_text(text)
+        with pytest.raises(KifumillError, match=message):
+            read_ratings(run)

@@ -1,0 +1,28 @@
+import itertools
+
+import pytest
+
+from kifumill.usi.limits import Limits, read_limits
+
+
+@pytest.mark.parametrize(
+    ("go", "expected"),
+    [
+        ("nodes 200", Limits(200, None, False)),
+        ("btime 0 wtime 0 byoyomi 0 nodes 200", Limits(200, None, False)),
+        ("btime 0 wtime 0 byoyomi 1000", Limits(None, 0.9, False)),
+        ("btime 1 wtime 60000 binc 1 winc 2000", Limits(None, 3.9, False)),
+        ("btime 9000 wtime -5", Limits(None, 0, False)),
+        ("ponder byoyomi 1000", Limits(None, 0.9, True)),
+        ("infinite", Limits(None, None, True)),
+        ("depth 3 nodes many", Limits(None, 1, False)),
+    ],
+)
+def test_whites_limits(go, expected):
+    assert read_limits(go.split(), "white", 100) == expected
+
+
+def test_a_move_never_plans_on_time_that_is_not_on_the_clock():
+    for clock, increment, byoyomi in itertools.product((0, 50, 300, 5000, 600_000), repeat=3):
+        go = f"btime {clock} wtime 999999 binc {increment} byoyomi {byoyomi}"
+        assert read_limits(go.split(), "black", 100).seconds * 1000 <= max(0, clock + byoyomi - 99)

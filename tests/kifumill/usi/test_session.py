@@ -1,0 +1,142 @@
+import queue
+import shlex
+import subprocess
+import sys
+import threading
+
+import cshogi
+import pytest
+from cshogi import CSA
+
+from kifumill.arena.sides import find_side
+from kifumill.usi.session import Session
+from kifumill_core.config import Config
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.errors import KifumillError
+from kifumill_core.network.initial import random_model
+
+MATE_IN_3 = "sfen 9/4k4/9/4P4/9/9/9/9/4K4 b 2G2r2b2g4s4n4l17p 1"
+MATED = "sfen 4k4/4G4/4P4/9/9/9/9/9/4K4 w - 1"
+DECLARABLE = "sfen RBGGSS+N+N+L/RBK6/9/9/9/9/9/9/7k1 b 2P 1"
+REPEATED = "startpos moves" + " 5i5h 5a5b 5h5i 5b5a" * 3
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("usi") / "a model.onnx"
+    path.write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 1))
+    return path
+
+
+@pytest.fixture(scope="module")
+def ask(model):
+    commands, answers = queue.Queue(), queue.Queue()
+    session = Session(model, Config(), -1, answers.put)
+    thread = threading.Thread(target=session.serve, args=(iter(commands.get, None),), daemon=True)
+    thread.start()
+
+    def ask(*lines, until="bestmove"):
+        for line in lines:
+            commands.put(line)
+        heard = [answers.get(timeout=300)]
+        while not heard[-1].startswith(until):
+            heard.append(answers.get(timeout=300))
+        return heard
+
+    ask("usi", "isready", until="readyok")
+    yield ask
+    commands.put("quit")
+    thread.join()
+
+
+def assert_playable(position, heard):
+    line = heard[-2].partition(" pv ")[2].split()
+    assert heard[-1] == f"bestmove {line[0]}"
+    board = cshogi.Board()
+    board.set_position(position)
+    for move in line:
+        assert move in map(cshogi.move_to_usi, board.legal_moves)
+        board.push_usi(move)
+    return board
+
+
+@pytest.mark.parametrize("go", ["nodes 1", "nodes 300", "byoyomi 200", "btime 0 wtime 0"])
+@pytest.mark.parametrize(
+    "position", ["startpos", "startpos moves 7g7f 3c3d 8h2b+ 3a2b B*5e", REPEATED + " 7g7f"]
+)
+def test_the_best_move_heads_a_legal_variation(ask, position, go):
+    heard = ask(f"position {position}", f"go {go}")
+    assert " score cp " in heard[-2]
+    assert_playable(position, heard)
+
+
+def test_a_node_count_is_kept(ask):
+    assert " nodes 300 " in ask("position startpos", "go nodes 300")[-2]
+
+
+def test_a_mate_is_shown_to_its_end(ask):
+    heard = ask(f"position {MATE_IN_3}", "go nodes 10")
+    assert " score mate 3 " in heard[-2]
+    assert assert_playable(MATE_IN_3, heard).is_game_over()
+    assert len(ask("go mate 1000", until="checkmate")[-1].split()) == 4
+    assert ask("position startpos", "go mate 1000", until="checkmate") == ["checkmate timeout"]
+
+
+@pytest.mark.parametrize(("go", "end"), [("infinite", "stop"), ("ponder byoyomi 10", "ponderhit")])
+def test_an_open_ended_search_answers_only_when_told(ask, go, end):
+    heard = ask(f"position {MATE_IN_3}", f"go {go}", until="info depth")
+    assert ask("isready", until="readyok") == ["readyok"]
+    assert_playable(MATE_IN_3, heard + ask(end))
+    heard = ask("position startpos", f"go {go}", until="info depth")
+    assert_playable("startpos", heard + ask(end))
+
+
+@pytest.mark.parametrize(("position", "answer"), [(MATED, "resign"), (DECLARABLE, "win")])
+def test_a_game_that_is_over(ask, position, answer):
+    assert ask(f"position {position}", "go nodes 5") == [f"bestmove {answer}"]
+
+
+def test_it_resigns_below_the_chance_that_it_is_given(ask):
+    option = "setoption name ResignPermille value"
+    assert ask(f"{option} 1000", "position startpos", "go nodes 8")[-1] == "bestmove resign"
+    assert ask(f"{option} 0", "go nodes 8")[-1] != "bestmove resign"
+
+
+@pytest.mark.parametrize("position", ["", "sfen 9/9 b", "startpos moves 7g7e", "startpos moves é"])
+def test_a_bad_position_is_named_and_not_played(ask, position):
+    complaint, answer = ask(f"position {position}", "go nodes 5")
+    assert complaint.startswith("info string bad position")
+    assert answer == "bestmove resign"
+
+
+def test_other_input_does_no_harm(ask):
+    lines = ["", "xyzzy", "stop", "ponderhit", "setoption", "setoption name TimeMargin value x"]
+    heard = ask(*lines, "setoption name USI_Hash value 9", "isready", until="readyok")
+    assert [line.split()[0] for line in heard] == ["info", "info", "info", "readyok"]
+
+
+def test_usiok_waits_for_no_heavy_library(model):
+    command = [sys.executable, "-X", "importtime", "-m", "kifumill", "usi", "--model", model]
+    result = subprocess.run(command, input="usi\r\n", capture_output=True, text=True, check=True)
+    assert result.stdout.endswith("usiok\n")
+    assert "numba" not in result.stderr
+    assert "onnx" not in result.stderr
+
+
+def test_cshogis_runner_plays_whole_games_against_fairy_stockfish(model, tmp_path):
+    try:
+        (fairy,) = find_side("fairy-300", Config()).engine.command
+    except KifumillError as error:
+        pytest.skip(str(error))
+    ours = tmp_path / "kifumill.sh"
+    command = shlex.join([sys.executable, "-m", "kifumill", "usi", "--model", str(model)])
+    ours.write_text(f"#!/bin/sh\nexec {command}\n")
+    ours.chmod(0o755)
+    runner = [sys.executable, "-m", "cshogi.cli", ours, fairy, "--games", "2", "--csa", tmp_path]
+    runner += ["--byoyomi", "5000", "1", "--options1", "NodesLimit:16", "--draw", "200"]
+    subprocess.run(runner, check=True, capture_output=True)
+    games = [game for path in tmp_path.glob("*.csa") for game in CSA.Parser.parse_file(str(path))]
+    assert len(games) == 2
+    for game in games:
+        assert game.endgame in ("%TORYO", "%SENNICHITE", "%JISHOGI", "%KACHI")
+        assert len(game.moves) > 4
