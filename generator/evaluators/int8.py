@@ -1,9 +1,9 @@
 """Rewrites a network's trunk to run in 8-bit integers on the CPU.
 
-Convolutions and the sums and poolings between them become integer operators, each with its ReLU folded into
-its output range. The heads stay in float: they cost little, and their rounding would go straight
-into the answers. ONNX Runtime's own quantiser works through temporary files and is too slow to
-repeat for every model of a run.
+Convolutions and the sums and poolings between them become integer operators, each with its ReLU
+folded into its output range. The heads stay in float: they cost little, and their rounding would go
+straight into the answers. ONNX Runtime's own quantiser works through temporary files, which a
+worker that takes a new model every few seconds can do without.
 """
 
 from collections import Counter

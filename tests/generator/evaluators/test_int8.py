@@ -8,7 +8,9 @@ from generator.evaluators.host import plane_feeder
 from generator.evaluators.int8 import quantise
 from generator.evaluators.onnx_cpu import open_int8
 from generator.evaluators.stem import STEM, split_stem
+from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.leaves import FEATURE_BYTES
+from kifumill_core.network.initial import random_model
 from kifumill_core.network.intake import admit_model, new_session, parse_model
 from kifumill_core.shogi.playouts import sample_leaves
 from tests.models import edit_weight, foreign_model, plain_answers
@@ -54,10 +56,10 @@ def test_the_trunk_is_in_integers_and_the_heads_are_not():
 
 
 def test_global_pooling_stays_in_integers():
-    model = foreign_model(recurrent=True)
-    checked = admit_model(model.SerializeToString())
+    checked = admit_model(random_model(NetworkSettings(channels=8, global_pooling=True), seed=0))
     integers = quantise(checked.proto, [plane_feeder(checked.spec, 8)(sample_leaves(8).features)])
-    assert "QLinearGlobalAveragePool" in [node.op_type for node in integers.graph.node]
+    kinds = [node.op_type for node in integers.graph.node]
+    assert "QLinearGlobalAveragePool" in kinds and kinds.count("DequantizeLinear") == 1
 
 
 def test_full_activations_times_full_weights_do_not_saturate():
