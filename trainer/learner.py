@@ -86,6 +86,7 @@ class Learner:
         self._feed = feed_kind(run, config.learner, progress.feed)
         self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
+        self._recent_losses: LossSums = np.zeros((2, 2))
         self._go_back()
 
     def learn(self) -> None:
@@ -234,7 +235,7 @@ class Learner:
         self._training = Training(weights, self._settings, self._backend)
         if moments:
             self._training.restore(moments, averages, progress.step)
-        self._recent_losses: LossSums = np.zeros((2, 2))
+        self._recent_losses.fill(0)
         self._show_progress()
 
     def _show_progress(self) -> None:
