@@ -1,6 +1,7 @@
 """Training samples: a game's positions packed once with their targets, and encoded when drawn."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def game_fraction(game: Game, purpose: str) -> float:
     return int.from_bytes(digest) / 2**32
 
 
-def game_samples(games: Sequence[Game]) -> Samples:
+def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
     """The plies that are for training. One with no policy target teaches the move played."""
     packed = [pack_game(game) for game in games]
     positions, played, labels, turns = (np.concatenate(part) for part in zip(*packed, strict=True))
@@ -75,10 +76,14 @@ def game_samples(games: Sequence[Game]) -> Samples:
     offsets = [game.policy_offsets for game in games]
     counts = np.concatenate([ends[1:] - ends[:-1] for ends in offsets])
     weights = np.concatenate([game.policy_weights for game in games])
+    values = [
+        _values_ahead(game, part.turns, value_horizon) if value_horizon else game.search_values
+        for game, part in zip(games, packed, strict=True)
+    ]
     samples = Samples(
         np.hstack([positions, _histories(played, plies).view(np.uint8)]),
         np.where(turns == 0, black_results, 1 - black_results),
-        np.concatenate([game.search_values for game in games]),
+        np.concatenate(values),
         np.maximum(counts, 1).astype(np.uint16),
         np.where(counts > 0, _starts(counts), len(labels) + np.arange(len(played))),
         np.column_stack([np.append(labels, played), np.append(weights, np.ones_like(played))]),
@@ -126,6 +131,22 @@ def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
         samples.results,
         samples.search_values,
     )
+
+
+def _values_ahead(game: Game, turns: NDArray[np.uint8], horizon: float) -> NDArray[np.float32]:
+    """TD(lambda) means of each ply's search value and the later ones, ending in the result.
+
+    A record whose ending is unknown may stop long before its result, so that is left out.
+    """
+    later_share = horizon / (horizon + 1)
+    for_black = np.where(turns == 0, game.search_values, 1 - game.search_values).tolist()
+    mean = math.nan if game.ending == "unknown" else _black_result(game)
+    for ply in reversed(range(len(game))):
+        if not math.isnan(value := for_black[ply]):
+            mean = value if math.isnan(mean) else value + later_share * (mean - value)
+        for_black[ply] = mean
+    means = np.array(for_black, np.float32)
+    return np.where(turns == 0, means, 1 - means)
 
 
 def _histories(played: NDArray[np.uint16], plies: list[int]) -> NDArray[np.uint16]:

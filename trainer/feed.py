@@ -70,10 +70,10 @@ class Feed(ABC):
             is_held_out = game_fraction(game, "held out") < self._held_out_share
             (held_out if is_held_out else training).append(game)
         if held_out:
-            self.held_out.add(game_samples(held_out))
+            self.held_out.add(game_samples(held_out, self._settings.value_horizon))
         if not training:
             return 0
-        samples = game_samples(training)
+        samples = game_samples(training, self._settings.value_horizon)
         self.training.add(samples)
         return samples.rows
 

@@ -53,6 +53,10 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     search_value_share: Annotated[
         float, doc("The search value's share of the value target, beside the result.", ge=0, le=1)
     ] = 0.5
+    value_horizon: Annotated[
+        float,
+        doc("Plies ahead over which that search value is averaged. 0: its own.", ge=0, le=10_000),
+    ] = 0.0
     value_weight: Annotated[
         float, doc("Weight of the value loss beside the policy loss.", ge=0, le=100)
     ] = 1.0

@@ -60,6 +60,20 @@ def test_results_are_for_the_side_to_move(winner, has_result, expected):
     np.testing.assert_array_equal(game_samples([game]).results, expected)
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected"), [("resign", [0.45, 0.3, 0.7]), ("unknown", [0.3, 0.6, 0.4])]
+)
+def test_a_horizon_averages_later_search_values_and_then_the_result(ending, expected):
+    game = dataclasses.replace(
+        random_game(0, 3),
+        ending=ending,
+        winner="black",
+        search_values=np.float32([0.2, np.nan, 0.4]),
+    )
+    found = game_samples([game, moves_only(game)], value_horizon=1).search_values
+    np.testing.assert_allclose(found, [*expected, *[np.nan] * 3], rtol=1e-6)
+
+
 def test_plies_without_a_full_search_are_left_out():
     game = random_game(0, 9)
     part = dataclasses.replace(game, full_search=np.arange(9) >= 6)

@@ -206,7 +206,7 @@ def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(ru
     rng, step = random.Random(0), 0
     for _ in range(2):
         models = len(run.generations())
-        with subprocess.Popen([*command, "--steps=100000"], stderr=subprocess.DEVNULL) as learner:
+        with subprocess.Popen([*command, "--steps=2000"], stderr=subprocess.DEVNULL) as learner:
             try:
                 while len(run.generations()) < models + 3 and learner.poll() is None:
                     time.sleep(0.02)

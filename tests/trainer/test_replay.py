@@ -94,6 +94,12 @@ def test_each_new_position_pays_for_a_bounded_number_of_samples_even_across_a_re
     assert (len(restarted.training), claims(restarted)) == (75, 3)
 
 
+def test_the_value_horizon_reaches_the_window(tmp_path):
+    run = run_with_games(tmp_path, [0])
+    expected = game_samples(list(read_games(run)), value_horizon=3).search_values
+    assert contents(loaded(LiveFeed, run, held_out=0, value_horizon=3).training) == set(expected)
+
+
 def test_training_waits_for_enough_positions(tmp_path):
     feed = loaded(LiveFeed, run_with_games(tmp_path, [0], 20), held_out=0, start_positions=21)
     assert claims(feed) == 0
@@ -112,7 +118,7 @@ def test_a_learner_that_is_behind_is_owed_no_more_than_its_window(tmp_path):
 def test_a_restart_reads_the_window_and_not_the_history(tmp_path, monkeypatch):
     run, expanded = run_with_games(tmp_path, range(40), 10), []
     monkeypatch.setattr(
-        feed_module, "game_samples", lambda games: expanded.extend(games) or game_samples(games)
+        feed_module, "game_samples", lambda games, _: expanded.extend(games) or game_samples(games)
     )
     feed = loaded(LiveFeed, run, held_out=0, max_window=30)
     assert [game.seed for game in expanded] == [37, 38, 39]
