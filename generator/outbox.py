@@ -9,6 +9,7 @@ import logging
 import re
 import secrets
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -34,6 +35,7 @@ class Outbox:
         self._sizes: dict[BatchId, int] = {}  # each stream's batches in order
         self.size = 0
         """Bytes."""
+        self.on_publish: Callable[[], None] = lambda: None
         self.receipt = _read_receipt(spool / "receipt")
         self._folder.mkdir(exist_ok=True)
         for stream in sorted(self._folder.iterdir()):
@@ -58,6 +60,7 @@ class Outbox:
         with self._lock:
             self._sizes[batch_id] = size
             self.size += size
+        self.on_publish()
 
     def first(self, count: int) -> list[tuple[BatchId, int]]:
         """The batches to send next, with their sizes. A stream's oldest comes before its others."""

@@ -6,9 +6,10 @@ themselves, so a chunk is never in the way of an ack. The public methods are for
 
 import logging
 import random
+import socket
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple, Self
 
 import zmq
@@ -92,12 +93,17 @@ class Uplink:
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
 
     def __enter__(self) -> Self:
+        self._bell, self._bell_pull = socket.socketpair()  # wakes the thread from its poll
+        self._spool.outbox.on_publish = self._ring
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
+        self._ring()
         self._thread.join()
+        self._bell.close()
+        self._bell_pull.close()
 
     def take_assignment(self) -> wire.Assignment | None:
         """The trainer's settings and openings, once, and again whenever they change."""
@@ -161,11 +167,15 @@ class Uplink:
 
     def _wait(self) -> None:
         connections = [each for each in (self._games, self._parcels) if each]
-        sockets = [socket for each in connections for socket in (each.socket, each.monitor)]
-        if sockets:
-            zmq.select(sockets, [], [], _POLL_SECONDS)
-        else:
-            self._stop.wait(_POLL_SECONDS)
+        sockets = [part for each in connections for part in (each.socket, each.monitor)]
+        seconds = min(self._next_hello - time.monotonic(), self._settings.resend_seconds)
+        zmq.select([*sockets, self._bell], [], [], max(seconds, 0.001))
+        with suppress(BlockingIOError):
+            self._bell.recv(4096, socket.MSG_DONTWAIT)
+
+    def _ring(self) -> None:
+        with suppress(OSError):  # it has been rung enough already, or the uplink has ended
+            self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
 
     def _keep_connected(self, context: zmq.Context, now: float) -> None:
         if self._greeted and now - self._heard < min(2 * _HELLO_SECONDS, self._silence):

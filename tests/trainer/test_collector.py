@@ -238,4 +238,4 @@ def test_256_workers_are_all_served_in_flat_memory():
     command = [sys.executable, SCRIPTS / "many_workers.py", "--seconds", "3"]
     finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     assert finished.returncode == 0, finished.stdout
-    assert json.loads(finished.stdout)["games"] >= 256 * 8
+    assert json.loads(finished.stdout)["games"] >= 256 * 16
