@@ -27,7 +27,9 @@ class RecentPlay(msgspec.Struct, frozen=True, kw_only=True):
             f"{self.games:,} games, {self.mean_plies:.0f} plies, "
             f"{self.draws / max(1, self.games):.0%} drawn, {self.repeats:,} repeated"
         )
-        return f"{text}, Black wins {self.black_wins / self.decided:.0%}" if self.decided else text
+        if self.decided:
+            text += f", Black won {self.black_wins / self.decided:.0%} of {self.decided:,}"
+        return text
 
 
 def has_usual_start(game: Game) -> bool:

@@ -52,12 +52,12 @@ class Recorder:
         with self._attempt("read the run's state"):
             overview = self._reader.read()
             self._log_warnings(overview)
+            with self._attempt("serve Prometheus metrics"):
+                self._serve(overview)
             with self._attempt("keep the history of throughput"):
                 self._keep_throughput(overview, seconds)
             with self._attempt("write TensorBoard's events"):
                 self._write_events(overview)
-            with self._attempt("serve Prometheus metrics"):
-                self._serve(overview)
 
     def close(self) -> None:
         if self._endpoint is not None:

@@ -15,6 +15,7 @@ from kifumill.status import WorkerStatus, printable
 from kifumill_core.run_folder import RunFolder
 
 LISTED_WORKERS = 16
+_FIGURES_WIDTH = 58
 
 
 def watch(run: RunFolder, console: Console) -> None:
@@ -29,12 +30,14 @@ def watch(run: RunFolder, console: Console) -> None:
         for overview in follow_overview(run):
             head = Group(_title(run, "Ctrl-C leaves"), _summary(overview))
             room = console.height - len(console.render_lines(head)) - 3
-            live.update(Group(head, *_worker_table(overview, max(1, room))), refresh=True)
+            workers = _worker_table(overview, max(1, room), console.width)
+            live.update(Group(head, *workers), refresh=True)
 
 
 def show(overview: Overview, console: Console) -> None:
+    workers = _worker_table(overview, LISTED_WORKERS, console.width)
     with console.capture() as capture:
-        console.print(Group(_summary(overview), *_worker_table(overview, LISTED_WORKERS)))
+        console.print(Group(_summary(overview), *workers))
     lines = (line.rstrip() for line in capture.get().splitlines())
     print(*lines, sep="\n", file=console.file, flush=True)
 
@@ -64,7 +67,7 @@ def _summary(overview: Overview) -> Table:
     return table
 
 
-def _worker_table(overview: Overview, most: int) -> list[RenderableType]:
+def _worker_table(overview: Overview, most: int, width: int) -> list[RenderableType]:
     """Those in trouble come first, and if not all fit, then the slowest."""
     entries = [(worker, "silent") for worker in overview.silent_workers]
     crowded = len(entries) + len(overview.workers) > most
@@ -78,18 +81,26 @@ def _worker_table(overview: Overview, most: int) -> list[RenderableType]:
         return []
     figures = ("pos/s", "evals/s", "fill", "hits", "model", "seen")
     table = Table(
-        Column("worker", overflow="ellipsis"),
+        Column("worker", no_wrap=True),
         *(Column(name, justify="right", no_wrap=True) for name in figures),
         Column("bottleneck", overflow="ellipsis"),
         box=None,
         pad_edge=False,
     )
     for worker, state in entries[:most]:
-        cells = _cells(worker, state, overview.time)
+        name = _shortened(worker.name, max(12, width - _FIGURES_WIDTH))
+        cells = [name, *_cells(worker, state, overview.time)]
         texts = (Text(printable(cell), no_wrap=True) for cell in cells)
         table.add_row(*texts, style=None if state == PLAYING else "yellow")
     more = f"and {len(entries) - most:,} more: --json lists them all"
     return [Text(), table, *([Text(more, "dim")] if crowded else [])]
+
+
+def _shortened(name: str, width: int) -> str:
+    """Cut in the middle, since names differ at both ends: the host, and the spool."""
+    if len(name) <= width:
+        return name
+    return f"{name[: width // 2]}…{name[-((width - 1) // 2) :]}"
 
 
 def _cells(worker: WorkerStatus, state: str, now: float) -> list[str]:
@@ -100,4 +111,4 @@ def _cells(worker: WorkerStatus, state: str, now: float) -> list[str]:
         rates += [f"{report.batch_fill:.0%}", f"{report.cache_hit_rate:.0%}"]
     model = str(report.generation) if report.generation >= 0 else ""
     limit = report.bottleneck if state == PLAYING else state
-    return [worker.name, *rates, model, brief_time(now - worker.last_contact), limit]
+    return [*rates, model, brief_time(now - worker.last_contact), limit]

@@ -49,7 +49,8 @@ class Throughput(msgspec.Struct, kw_only=True):
     def _begin_span(self) -> None:
         everyone = [self.others, *self.workers.values()]
         if len(self.seconds) >= MOST_SPANS:
-            for series in (self.seconds, *everyone):
+            _merge_pairs(self.seconds)
+            for series in everyone:
                 _merge_pairs(series)
             # A little under the mean, or a reading that comes early would lengthen the span.
             self.span_seconds = 0.98 * sum(self.seconds) / len(self.seconds)

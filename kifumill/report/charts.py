@@ -119,7 +119,7 @@ def _count_upwards(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(_brief_count)
 
 
-def _brief_count(count: float, _position: int) -> str:
+def _brief_count(count: float, _position: float) -> str:
     for suffix, unit in (("M", 1e6), ("k", 1e3)):
         if count >= unit:
             return f"{count / unit:g}{suffix}"

@@ -3,6 +3,8 @@ import os
 import shutil
 import socket
 import struct
+import subprocess
+import sys
 import threading
 from http.client import HTTPConnection
 from pathlib import Path
@@ -11,10 +13,9 @@ import msgspec
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from tensorboardX.proto.event_pb2 import Event
 
 from kifumill.monitor import throughput
-from kifumill.monitor.events import CURVE_POINTS, EventFolder, Scalars
+from kifumill.monitor.events import CURVE_POINTS, Event, EventFolder, Scalars
 from kifumill.monitor.prometheus import check_port
 from kifumill.monitor.recorder import Recorder, record_run
 from kifumill.monitor.throughput import MOST_SPANS, Throughput, read_throughput
@@ -97,6 +98,13 @@ def test_a_growing_curve_is_appended_to_and_then_thinned(tmp_path):
     assert list(tmp_path.iterdir()) == files and len(scalars(tmp_path, "x")) == 3
     folder.show(curve)
     assert CURVE_POINTS / 2 <= len(scalars(tmp_path, "x")) <= CURVE_POINTS
+
+
+def test_event_files_do_not_bring_pytorch_into_the_collector(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit(1)")
+    subprocess.run(
+        [sys.executable, "-c", "import kifumill.monitor.events"], cwd=tmp_path, check=True
+    )
 
 
 def test_a_full_disk_is_said_once_and_outlived(run, monkeypatch, caplog):
