@@ -69,6 +69,9 @@ class Cast:
 
         def is_at_work() -> bool:
             status = status_of(self.run, max(launcher.started, self._struck.get(name, 0)))
+            if name == "rater":
+                rater = launcher.children().get(name)
+                return rater is not None and rater.num_threads() > 2  # one awaits signals
             if name == "learner":
                 return bool(status.learner and status.learner.state not in ("loading", "stopped"))
             if name == "worker 0":
@@ -145,7 +148,8 @@ def torment(cast: Cast, count: int, seed: int) -> Counter[str]:
         if index % 100 == min(count, 100) // 2:
             cast.cut_link()
             tally["link cuts"] += 1
-        if chance.random() < 0.8:  # the others are hit wherever they are, start-up included
+        # Some are hit in start-up too, though not by INT: Python's own handler is then in place.
+        if chance.random() < 0.8 or number == signal.SIGINT:
             cast.await_work(victim)
         time.sleep(chance.uniform(0, 0.5))
         cast.strike(victim, number)

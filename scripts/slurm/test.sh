@@ -55,9 +55,12 @@ await() { # WHAT COMMAND...
 node_is_idle() { [[ $(sinfo -h -o %T 2>/dev/null) == idle ]]; }
 queue_is_empty() { [[ -z $(squeue -h) ]]; }
 job_has() { [[ $(scontrol show job "$1") == *"$2"* ]]; }
-games() { kifumill status run --json 2>/dev/null | python -c 'import json; print(json.loads(open(0).read() or "{}").get("games", 0))' || :; }
+games() { kifumill status run --json | python -c 'import json; print(json.load(open(0))["games"])'; }
 games_reach() { (($(games) >= $1)); }
-workers_playing() { (($(cat run/spools/*/worker.log 2>/dev/null | grep -c 'playing with') >= $1)); }
+workers_playing() { # STARTS: how many starts of a worker have got as far as play
+    local count='/spools to/ { new = 1 } /playing with/ { n += new; new = 0 } END { print n + 0 }'
+    (($(cat run/spools/*/worker.log 2>/dev/null | awk "$count") >= $1))
+}
 
 await_play() { # WORKER_STARTS
     await "both workers to play" workers_playing "$1"
