@@ -5,8 +5,9 @@ import zmq
 from kifumill_core.address import Address
 from kifumill_core.wire import MAX_MESSAGE_BYTES
 
-HIGH_WATER_MARK = 32
-"""Messages queued for each peer, each way. Every window in the protocol is smaller."""
+HIGH_WATER_MARK = 64
+"""Messages queued for each peer, each way. A window must stay under half of it: ZeroMQ learns of
+freed room only in steps of that half, and a ROUTER that thinks a queue is full drops the ack."""
 
 
 def new_socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
