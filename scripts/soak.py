@@ -1,8 +1,7 @@
 """`make soak`: run for 20 minutes, and check that memory, open files and positions/s stay flat.
 
-The first third is warm-up. The medians of the second third and of the last are compared. The
-replay window is capped, since a window that is still filling grows by design. Run it on an idle
-machine.
+The first third is warm-up. The medians of the second third and of the last are compared. Run it on
+an idle machine.
 """
 
 import argparse
@@ -47,15 +46,23 @@ def judge(samples: list[Sample]) -> list[tuple[str, str, float, float, bool]]:
     return rows
 
 
-def soak(folder: Path, minutes: float) -> list[Sample]:
+def report_flatness(samples: list[Sample]) -> bool:
+    rows = judge(samples)
+    print(f"\n{'':24}{'second third':>14}{'last third':>14}")
+    for name, measure, before, after, flat in rows:
+        print(f"{name:12}{measure:12}{before:14.1f}{after:14.1f}  {'flat' if flat else 'FAILED'}")
+    return all(row[-1] for row in rows)
+
+
+def soak(folder: Path, minutes: float, *arguments: str) -> list[Sample]:
+    """`kifumill run` in folder/run, with these further arguments."""
     run = folder / "run"
-    window = ("--set", "learner.min_window=10000", "--set", "learner.max_window=10000")
-    with Command(folder / "run.log", "run", "--dir", run, *window) as launcher:
+    with Command(folder / "run.log", "run", "--dir", run, *arguments) as launcher:
         launcher.until(lambda: status_of(run).playing, "play to begin")
         processes = {"launcher": psutil.Process(launcher.process.pid), **launcher.children()}
-        samples = []
+        samples, began = [], time.monotonic()
         for number in range(1, 241):
-            time.sleep(minutes / 4)
+            time.sleep(max(0.0, began + number * minutes / 4 - time.monotonic()))
             samples.append(take_sample(processes, run))
             if number % 24 == 0:
                 print(f"{minutes * number / 240:4.1f} min: {status_of(run).headline()}", flush=True)
@@ -69,11 +76,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=20)
     folder = Path(tempfile.mkdtemp(prefix="kifumill-soak-"))
     print(f"in {folder}, which is kept if anything is wrong", flush=True)
-    rows = judge(soak(folder, parser.parse_args().minutes))
-    print(f"\n{'':24}{'second third':>14}{'last third':>14}")
-    for name, measure, before, after, flat in rows:
-        print(f"{name:12}{measure:12}{before:14.1f}{after:14.1f}  {'flat' if flat else 'FAILED'}")
-    if not all(row[-1] for row in rows):
+    if not report_flatness(soak(folder, parser.parse_args().minutes)):
         return 1
     shutil.rmtree(folder)
     return 0

@@ -1,0 +1,83 @@
+"""`make experiment`: train with Gumbel and with PUCT for 30 minutes each, and measure both.
+
+It needs two idle cores, Debian's fairy-stockfish and gpsshogi, and about 80 minutes. Finished
+steps are kept in --dir and not repeated. Each long run is also judged as a soak.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from harness import status_of
+from soak import report_flatness, soak
+from trials import CONFIG, in_words, match, overrides, train_side_by_side
+
+PUCT_SIMULATIONS = (16, 64, 200)
+LADDER = ("random", "fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1")
+GAMES, LADDER_GAMES = 200, 40
+EQUAL_SIMULATIONS, LADDER_SIMULATIONS = 32, 200
+OFF_THE_LADDER = 0.1
+"""A model that scores less than this against one rung does not play the next."""
+
+
+def puct(simulations: int) -> str:
+    return f"search.algorithm=puct,search.simulations={simulations}"
+
+
+def best_puct(folder: Path, minutes: float) -> str:
+    """The recipe whose short run scores most in a round robin."""
+    recipes = [puct(simulations) for simulations in PUCT_SIMULATIONS]
+    runs, points = train_side_by_side(recipes, folder, minutes), dict.fromkeys(recipes, 0.0)
+    for index, run in enumerate(runs):
+        for other in runs[:index]:
+            result = match(run, other, run / "matches" / other.name, GAMES, 16)
+            print(f"short runs, {run.name} against {other.name}: {in_words(result)}", flush=True)
+            points[run.name] += result["score"]
+            points[other.name] += 1 - result["score"]
+    return max(recipes, key=points.__getitem__)
+
+
+def train(folder: Path, recipe: str, minutes: float) -> Path:
+    if not (folder / "done").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        report_flatness(soak(folder, minutes, str(CONFIG), *overrides(recipe)))
+        (folder / "done").touch()
+    print(f"{folder.name}: {status_of(folder / 'run').headline()}", flush=True)
+    return folder / "run" / "models"
+
+
+def climb(name: str, model: Path, matches: Path, long_rungs: tuple[str, ...] = ()) -> None:
+    for rung in LADDER:
+        games = GAMES if rung in long_rungs else LADDER_GAMES
+        result = match(model, rung, matches / f"{name}-{rung}", games, LADDER_SIMULATIONS)
+        print(f"{name} model against {rung}: {in_words(result)}", flush=True)
+        if result["score"] < OFF_THE_LADDER:
+            return
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--dir", type=Path, default=Path("runs/experiment"))
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--short-minutes", type=float, default=2)
+    options = parser.parse_args()
+    folder, matches = options.dir.resolve(), options.dir / "matches"
+
+    models = train(folder / "gumbel", "", options.minutes)
+    first, last = models / "000000.onnx", models / "latest.onnx"
+    result = match(last, first, matches / "last-first", GAMES, EQUAL_SIMULATIONS)
+    print(f"last model against first: {in_words(result)}", flush=True)
+    climb("last", last, matches, long_rungs=("fairy-skill-minus20",))
+    climb("first", first, matches)
+
+    recipe = best_puct(folder / "short", options.short_minutes)
+    rival = train(folder / "puct", recipe, options.minutes) / "latest.onnx"
+    for search in ("gumbel", "puct"):
+        both = overrides(f"search.algorithm={search}")
+        result = match(last, rival, matches / f"puct-by-{search}", GAMES, EQUAL_SIMULATIONS, *both)
+        print(f"against {recipe}, both searching by {search}: {in_words(result)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
