@@ -11,7 +11,7 @@ KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup run test lint chaos soak fuzz many-workers test-slurm lock
+.PHONY: help setup run test lint chaos soak fuzz experiment many-workers test-slurm lock
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -41,6 +41,9 @@ soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat
 
 fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
 	"$(BIN)/python" scripts/fuzz.py $(ARGS)
+
+experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (80 minutes)
+	"$(BIN)/python" scripts/experiment.py $(ARGS)
 
 many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector
 	"$(BIN)/python" scripts/many_workers.py $(ARGS)

@@ -13,8 +13,7 @@ import msgspec
 from generator.resignation import Resignation
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.errors import KifumillError
-from kifumill_core.game import Game, unsearched_game
-from kifumill_core.openings import Opening
+from kifumill_core.game import Game, Opening, unsearched_game
 from kifumill_core.shogi.notation import START_SFEN
 
 

@@ -13,7 +13,7 @@ from generator.referee import Bout, Desk, Played, Reply, referee
 from generator.search.forest import Forest, Group
 from kifumill_core.config import Config
 from kifumill_core.config.play import SearchSettings
-from kifumill_core.openings import Opening
+from kifumill_core.game import Opening
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.position import Position
 

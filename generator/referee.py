@@ -15,8 +15,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kifumill_core.game import Colour, Ending, Game, unsearched_game
-from kifumill_core.openings import Opening
+from kifumill_core.game import Colour, Ending, Game, Opening, unsearched_game
 from kifumill_core.shogi.position import Position
 
 _POLL_SECONDS = 0.1

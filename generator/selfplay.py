@@ -20,8 +20,7 @@ from generator.search.forest import Forest
 from generator.table import Table
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
-from kifumill_core.game import Game
-from kifumill_core.openings import Opening
+from kifumill_core.game import Game, Opening
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.position import Position
 

@@ -5,6 +5,7 @@ model. Search threads only call `_finished`.
 """
 
 import atexit
+import itertools
 import logging
 import secrets
 import socket
@@ -25,16 +26,17 @@ from generator.spool import Spool, default_root
 from generator.uplink import Uplink, identify_run
 from generator.worker_report import PLAYING, WorkerReport
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Game
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.errors import KifumillError, is_disk_full
+from kifumill_core.game import Game, Opening
 from kifumill_core.logs import log_to_file
-from kifumill_core.openings import Opening
 from kifumill_core.wire import Assignment
 
 ROUND_SECONDS = 0.1
 DRAIN_SECONDS = 5.0
 """How long a stopping worker waits for acks. What is left stays in the spool."""
 CALIBRATION_GAMES = 32
+FULL_DISK_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +59,8 @@ def run_worker(
     check_device(config.evaluator, gpu)
     if (run_id := identify_run(target, config.delivery, stop)) is None:
         return games is None
-    if spool_folder is None:
-        spool = Spool.claim(default_root(target), run_id, config.delivery)
-    else:
-        spool = Spool(spool_folder, run_id, config.delivery)
+    if (spool := open_spool(config.delivery, target, run_id, spool_folder, stop)) is None:
+        return games is None
     name = f"{socket.gethostname()}/{spool.folder.resolve().name}"
     with spool, Uplink(target, spool, config.delivery, name) as uplink:
         log_to_file(spool.folder / "worker.log", config.storage.log_mb)
@@ -71,6 +71,25 @@ def run_worker(
         finally:
             worker.put_away()
         return worker.deliver(stop)
+
+
+def open_spool(
+    settings: DeliverySettings, target: str, run_id: str, folder: Path | None, stop: threading.Event
+) -> Spool | None:
+    """Waits while the disk is full. None if `stop` comes first."""
+    for attempt in itertools.count():
+        try:
+            if folder is None:
+                return Spool.claim(default_root(target), run_id, settings)
+            return Spool(folder, run_id, settings)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            if attempt == 0:
+                log.warning("no room for a spool (%s): play begins when there is", error)
+        if stop.wait(FULL_DISK_SECONDS):
+            break
+    return None
 
 
 class Worker:

@@ -1,5 +1,7 @@
 """The error that a user can put right."""
 
+import errno
+
 
 class KifumillError(ValueError):
     """Bad input or an unusable environment.
@@ -7,3 +9,7 @@ class KifumillError(ValueError):
     The message is one line that names the cause and the fix. The command line prints it with no
     traceback and exits with status 2.
     """
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -71,6 +72,12 @@ class Game:
         moves = map(move_to_usi, self.policy_codes[span].tolist())
         total = sum(weights)
         return {move: weight / total for move, weight in zip(moves, weights, strict=True)}
+
+
+class Opening(msgspec.Struct, frozen=True):
+    sfen: str
+    moves: tuple[int, ...] = ()
+    """Legal moves from `sfen`, as Apery codes. Play starts after them."""
 
 
 def unsearched_game(id: str, start_sfen: str, move_codes: Sequence[int]) -> Game:

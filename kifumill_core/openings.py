@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from kifumill_core.errors import KifumillError
@@ -15,16 +14,11 @@ from kifumill_core.formats.huffman import HCP, POSITION_BYTES, decode_positions
 from kifumill_core.formats.kif import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu, replay
 from kifumill_core.formats.usi_lines import parse_usi_line, read_usi_lines
+from kifumill_core.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.text import open_input
 
 log = logging.getLogger(__name__)
-
-
-class Opening(msgspec.Struct, frozen=True):
-    sfen: str
-    moves: tuple[int, ...] = ()
-    """Legal moves from `sfen`, as Apery codes. Play starts after them."""
 
 
 def parse_position(line: str) -> Opening:

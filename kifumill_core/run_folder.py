@@ -1,4 +1,4 @@
-"""Where a run keeps what. The collector, the learner and the tools share nothing but these files."""
+"""Where a run keeps what. The collector, the learner and the tools share only these files."""
 
 import os
 import secrets

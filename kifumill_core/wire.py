@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.errors import KifumillError
-from kifumill_core.openings import Opening
+from kifumill_core.game import Opening
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 16 << 20

@@ -70,7 +70,7 @@ def train_side_by_side(recipes: Sequence[str], folder: Path, minutes: float) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("recipes", nargs="+", help="SECTION.KEY=VALUE,... The first is the reference.")
+    parser.add_argument("recipes", nargs="+", help="KEY=VALUE,... The first is the reference.")
     parser.add_argument("--dir", type=Path, default=Path("runs/trials"))
     parser.add_argument("--minutes", type=float, default=3)
     parser.add_argument("--games", type=int, default=200)

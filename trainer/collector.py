@@ -22,8 +22,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import try_lock
-from kifumill_core.game import unsearched_game
-from kifumill_core.openings import Opening
+from kifumill_core.game import Opening, unsearched_game
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.sockets import discard_rest, new_socket, try_receive

@@ -1,13 +1,12 @@
 """What surrounds learning: the lock on the run, the heartbeat, and waiting out a full disk."""
 
-import errno
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from kifumill_core.errors import KifumillError
+from kifumill_core.errors import KifumillError, is_disk_full
 from kifumill_core.files import remove_drafts, try_lock
 from kifumill_core.run_folder import RunFolder
 from trainer.learner_report import LearnerReport, write_learner_report
@@ -59,7 +58,7 @@ def with_space(write: Callable[[], Result], report: LearnerReport, stop: threadi
         try:
             result = write()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_disk_full(error):
                 raise
             if not paused:
                 paused, report.state = True, "paused"

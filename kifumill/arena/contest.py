@@ -15,8 +15,8 @@ from kifumill.arena.engine import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side
 from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
+from kifumill_core.game import Opening
 from kifumill_core.network.intake import read_model
-from kifumill_core.openings import Opening
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.writer import GameWriter
 

@@ -19,8 +19,8 @@ from generator.spool import Spool
 from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
 from kifumill_core.config import Config
+from kifumill_core.game import Opening
 from kifumill_core.leaves import Leaves
-from kifumill_core.openings import Opening
 
 ROUNDS = 5
 DEVICE_SHARE = 0.6

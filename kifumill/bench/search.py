@@ -11,7 +11,7 @@ from generator.evaluators.standin import StandIn
 from generator.search.forest import Forest
 from generator.table import Table
 from kifumill_core.config import Config
-from kifumill_core.openings import Opening
+from kifumill_core.game import Opening
 
 _WARM_UP_SHARE = 0.1
 

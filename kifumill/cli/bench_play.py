@@ -11,7 +11,7 @@ from kifumill.cli.play import Openings
 
 if TYPE_CHECKING:
     from kifumill_core.config import Config
-    from kifumill_core.openings import Opening
+    from kifumill_core.game import Opening
 
 commands = typer.Typer()
 

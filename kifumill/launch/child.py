@@ -3,7 +3,6 @@
 Each imports only what its role needs, so the collector serves without waiting for Chainer.
 """
 
-import errno
 import logging
 import os
 import signal
@@ -16,7 +15,7 @@ import msgspec
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
-from kifumill_core.errors import KifumillError
+from kifumill_core.errors import KifumillError, is_disk_full
 from kifumill_core.logs import start_logging
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.signals import exit_now, exit_on_signals, stop_on_signals
@@ -96,7 +95,7 @@ def main() -> int:
         role = {"collector": collect, "learner": learn, "worker": play, "rater": rate}[job.role]
         role(job, RunFolder.open(job.folder))
     except (KifumillError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             log.warning("the disk is full (%s): the run goes on when there is room", error)
             return TRY_AGAIN
         log.critical("%s", error)

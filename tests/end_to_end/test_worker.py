@@ -46,6 +46,16 @@ def test_a_stopped_workers_games_are_played_on_by_the_next(kifumill, trainer, ru
     assert sorted(moves[0] for moves in games.values()) == ["2g2f"] * 3 + ["7g7f"] * (before + 8)
 
 
+def test_a_killed_workers_games_go_on_from_its_last_save(kifumill, trainer, run, tmp_path):
+    trainer("--set", "search.simulations=2000")  # so that no game ends meanwhile
+    spool = tmp_path / "spool"
+    worker = kifumill("worker", TINY, "--connect", run, "--spool", spool)
+    worker.until((spool / "unfinished.kmb").exists, "a save")
+    assert worker.stop(signal.SIGKILL) == -signal.SIGKILL
+    assert len(unfinished(spool, run)) == 8
+    kifumill("worker", TINY, "--connect", run, "--spool", spool).until_it_says("8 unfinished")
+
+
 def test_a_worker_outlives_its_trainers(kifumill, trainer, run):
     worker = kifumill("worker", TINY, "--connect", run, "--set", "delivery.spool_mb=0.02")
     worker.until_it_says("waiting for a trainer")
@@ -66,7 +76,6 @@ def test_a_worker_outlives_its_trainers(kifumill, trainer, run):
     (game, *_) = worker.until(new_games, "games under the new settings, from a new port")
     assert len(game) == 6
     assert worker.stop(signal.SIGKILL) == -signal.SIGKILL
-    assert unfinished(run / "spools" / "spool-000", run), "saved against a hard kill"
     ids = [game.id for game in read_games(run)]
     assert len(ids) == len(set(ids))
     assert status_of(run).rejected_batches == 0

@@ -7,7 +7,8 @@ from generator.match import ModelPlayer, draw_openings, model_games, play_match
 from generator.referee import NoMove, Reply, referee
 from kifumill.arena.sides import RandomPlayer
 from kifumill_core.config.loading import load_config
-from kifumill_core.openings import Opening, parse_position
+from kifumill_core.game import Opening
+from kifumill_core.openings import parse_position
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from tests.games import assert_legal
 

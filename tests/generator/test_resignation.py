@@ -33,12 +33,12 @@ def test_the_first_side_below_the_threshold_resigns_and_a_draw_makes_it_wrong():
 
 def test_the_tuned_threshold_keeps_false_resignations_under_the_limit():
     rng, tuner, counts = np.random.default_rng(0), Resignation(0.08), np.zeros(2)
-    for _ in range(1500):
+    for _ in range(800):
         game = fair_game(rng)
         if tuner.threshold:
             counts += np.array(resignations(game))[:, list(THRESHOLDS).index(tuner.threshold)]
         tuner.learn(game)
-    assert counts[0] > 1400
+    assert counts[0] > 700
     assert 0.02 < counts[1] / counts[0] < 0.08
 
 

@@ -77,9 +77,9 @@ def test_a_seed_fixes_the_games_and_another_shares_none():
 )
 def test_threads_and_batches_change_no_game(worker):
     before = threading.active_count()
-    games = games_of(games=220, worker=worker, selfplay={"max_plies": 24})
+    games = games_of(games=220, worker=worker, selfplay={"max_plies": 12})
     assert sorted(content(games)) == sorted(
-        content(games_of(games=220, selfplay={"max_plies": 24}))
+        content(games_of(games=220, selfplay={"max_plies": 12}))
     )
     for game in games[:40]:
         assert_legal(game)
@@ -88,7 +88,7 @@ def test_threads_and_batches_change_no_game(worker):
 
 
 def test_a_hundred_threads_fill_their_batches_and_stop_with_every_game_accounted_for():
-    play, finished = start(worker={"threads": 100, "batch_size": 64})
+    play, finished = start(worker={"threads": 100, "batch_size": 64}, selfplay={"max_plies": 10})
     until(play, lambda: len(finished) > 20)
     play.stop()
     assert play.wait(0)

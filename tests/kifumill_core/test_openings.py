@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.openings import Opening, load_openings, parse_position
+from kifumill_core.game import Opening
+from kifumill_core.openings import load_openings, parse_position
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from tests.kifumill.convert.examples import (
     MATE_IN_ONE,
