@@ -5,12 +5,17 @@ steps are kept in --dir and not repeated. Each long run is also judged as a soak
 """
 
 import argparse
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 from harness import status_of
 from soak import report_flatness, soak
 from trials import CONFIG, in_words, match, overrides, train_side_by_side
+
+from generator.resignation import THRESHOLDS, resignations
+from kifumill import read_games
 
 PUCT_SIMULATIONS = (16, 64, 200)
 LADDER = ("random", "fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1")
@@ -47,6 +52,15 @@ def train(folder: Path, recipe: str, minutes: float) -> Path:
     return folder / "run" / "models"
 
 
+def report_resignations(run: Path) -> None:
+    """Played-out games say how often the threshold of their time would have been wrong."""
+    counts = np.zeros(2, np.int64)
+    for game in read_games(run):
+        if game.played_out and (threshold := json.loads(game.settings)["resign_below"]):
+            counts += np.array(resignations(game))[:, THRESHOLDS.tolist().index(threshold)]
+    print(f"false resignations: {counts[1]} of {counts[0]}", flush=True)
+
+
 def climb(name: str, model: Path, matches: Path, long_rungs: tuple[str, ...] = ()) -> None:
     for rung in LADDER:
         games = GAMES if rung in long_rungs else LADDER_GAMES
@@ -65,6 +79,7 @@ def main() -> None:
     folder, matches = options.dir.resolve(), options.dir / "matches"
 
     models = train(folder / "gumbel", "", options.minutes)
+    report_resignations(models.parent)
     first, last = models / "000000.onnx", models / "latest.onnx"
     result = match(last, first, matches / "last-first", GAMES, EQUAL_SIMULATIONS)
     print(f"last model against first: {in_words(result)}", flush=True)

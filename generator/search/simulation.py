@@ -82,6 +82,9 @@ def examine(
     seat.input_key = mix(leaf.key, model)
     if model & READS_HISTORY:
         seat.input_key = mix(seat.input_key, history_key(leaf.history))
+    plies_left = rules.max_plies - seat.ply - leaf.depth
+    if plies_left < rules.leaf_mate_plies:  # an entry also vouches that there is no mate
+        seat.input_key = mix(seat.input_key, plies_left)
     expect(cache, seat.input_key)
     survey(leaf.board, position)
     leaf.in_check, leaf.first_move = bool(position.checkers), seat.moves_used
@@ -94,7 +97,7 @@ def examine(
         return verdict
     if may_declare(position):
         return DECLARED
-    return OUT_OF_MOVES if seat.ply + leaf.depth >= rules.max_plies else PLAYING
+    return PLAYING if plies_left > 0 else OUT_OF_MOVES
 
 
 @inline

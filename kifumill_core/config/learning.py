@@ -36,9 +36,9 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     ] = "tf32"
 
     batch_size: Annotated[int, doc("Samples in a minibatch.", ge=2, le=65_536)] = 64
-    learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.002
+    learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.004
     warmup_steps: Annotated[int, doc("Steps over which the rate climbs to its peak.", ge=0)] = 30
-    halving_steps: Annotated[int, doc("Steps in which the rate then halves.", ge=1)] = 100_000
+    halving_steps: Annotated[int, doc("Steps in which the rate then halves.", ge=1)] = 20_000
     rate_floor: Annotated[
         float, doc("The share of its peak at which the rate stops falling.", gt=0, le=1)
     ] = 0.05
@@ -48,15 +48,15 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     clip_norm: Annotated[float, doc("Gradients are cut to this L2 norm.", gt=0, le=1e6)] = 5.0
     average_steps: Annotated[
         int, doc("Models average the weights of about this many steps. 0: the last alone.", ge=0)
-    ] = 100
+    ] = 200
     mirror: Annotated[bool, doc("Mirror half of the samples left to right.")] = True
     search_value_share: Annotated[
         float, doc("The search value's share of the value target, beside the result.", ge=0, le=1)
-    ] = 0.5
+    ] = 0.8
     value_horizon: Annotated[
         float,
         doc("Plies ahead over which that search value is averaged. 0: its own.", ge=0, le=10_000),
-    ] = 0.0
+    ] = 16
     value_weight: Annotated[
         float, doc("Weight of the value loss beside the policy loss.", ge=0, le=100)
     ] = 1.0
@@ -82,7 +82,7 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     publish_steps: Annotated[int, doc("Steps between models early in a run.", ge=1)] = 150
     max_publish_steps: Annotated[
         int, doc("The gap between models grows, as a fifth of all steps so far, to this.", ge=1)
-    ] = 5000
+    ] = 1000
     checkpoint_seconds: Annotated[
         float, doc("Longest time between checkpoints. Each model brings one too.", gt=0, le=86_400)
     ] = 300.0

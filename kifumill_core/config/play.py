@@ -57,10 +57,10 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
     random_plies: Annotated[
         int,
         doc("A game opens with up to this many moves drawn from the bare policy.", ge=0, le=100),
-    ] = 0
+    ] = 6
     false_resignations: Annotated[
         float, doc("The share of resignations that may be wrong. 0: never resign.", ge=0, le=0.5)
-    ] = 0.0
+    ] = 0.04
     played_out_share: Annotated[
         float, doc("Share of games without resignation, which tune its threshold.", gt=0, le=1)
     ] = 0.2

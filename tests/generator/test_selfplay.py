@@ -31,7 +31,9 @@ def start(evaluator=None, *, seed=1, selfplay=None, worker=None, **options):
     finished = []
     play = SelfPlay(
         SearchSettings(simulations=8),
-        SelfPlaySettings(**{"max_plies": 60, "random_plies": 0} | (selfplay or {})),
+        SelfPlaySettings(
+            **{"max_plies": 60, "random_plies": 0, "false_resignations": 0.0} | (selfplay or {})
+        ),
         WorkerSettings(**worker or {}),
         evaluator or StandIn(),
         0,

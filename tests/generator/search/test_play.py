@@ -169,6 +169,18 @@ def test_the_cache_is_keyed_by_the_model_and_by_history_if_the_model_reads_it():
     ]
 
 
+def test_an_entry_from_near_the_move_limit_is_not_used_further_from_it():
+    """Its mate search was cut short."""
+    forest = seated(
+        START_SFEN, ["2h3h", "8b7b", "3h2h", "7b8b"], cache=1 << 20, selfplay={"max_plies": 6}
+    )
+    play(forest)
+    hits = forest.cache_hits
+    forest.seat(0, unsearched_game("0" * 32, START_SFEN, []))
+    play(forest)
+    assert forest.cache_hits == hits
+
+
 def test_cutting_the_tail_loses_no_more_than_is_allowed():
     shorter = 0
     for sfen in ROOTS[:40]:
