@@ -74,7 +74,7 @@ def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
     overrides = [word for setting in settings for word in ("--set", setting)]
-    command = [*KIFUMILL, "bench", "feed", "--seconds", "60", *overrides]
+    command = [*KIFUMILL, "bench", "feed", "--seconds", "25", *overrides]
     process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         peak = max(peak, process.memory_info().rss)

@@ -25,6 +25,7 @@ needs_chainer = pytest.mark.skipif(not chainer_installed(), reason="run `kifumil
 
 def tiny_config(**learner):
     quick = LearnerSettings(
+        value_horizon=0,  # tests tell positions apart by their search values
         batch_size=16,
         start_positions=16,
         max_window=5000,
