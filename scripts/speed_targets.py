@@ -1,6 +1,6 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
-python scripts/speed_targets.py [search] [scaling] [ingest] [memory] [start]
+python scripts/speed_targets.py [search] [scaling] [feed] [ingest] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of five rounds counts.
 """
@@ -64,6 +64,14 @@ def scaling() -> None:
     )
 
 
+def feed() -> None:
+    command = ["bench", "feed", "--json", "--seconds", "3", "--openings", str(ROOTS)]
+    rounds = [json.loads(subprocess.check_output([*KIFUMILL, *command])) for _ in range(ROUNDS)]
+    for key in ("device_busy", "batch_fill"):
+        low, *_, high = shares = sorted(each[key] for each in rounds)
+        print(f"{key}: {statistics.median(shares):.1%} ({low:.1%} to {high:.1%})")
+
+
 def ingest() -> None:
     command = ["bench", "ingest", "--json", "--seconds", SECONDS]
     stored = {"ingest": lambda: figure("positions_per_second", *command)}
@@ -97,6 +105,8 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (search, scaling, ingest, memory, start)}
+    measures = {
+        measure.__name__: measure for measure in (search, scaling, feed, ingest, memory, start)
+    }
     for name in sys.argv[1:] or measures:
         measures[name]()

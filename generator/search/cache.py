@@ -32,7 +32,9 @@ def new_cache(size_bytes: int) -> Cache:
     logits = 1 << int(logits).bit_length() - 1 if logits >= 4 * MOVE_ROOM else 0
     entries = logits and 1 << (logits // _LOGITS_PER_ENTRY).bit_length() - 1
     ring = np.zeros(logits + MOVE_ROOM, np.float32)
-    return Cache(np.zeros(entries, _ENTRY), ring, np.zeros(2, np.int64))
+    # The counters change at every leaf, so they must share no CPU cache line with another thread's.
+    counters = np.zeros(34, np.int64)[16:18]
+    return Cache(np.zeros(entries, _ENTRY), ring, counters)
 
 
 @inline

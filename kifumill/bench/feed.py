@@ -23,11 +23,13 @@ from kifumill_core.game import Opening
 from kifumill_core.leaves import Leaves
 
 ROUNDS = 5
+WORKER_ROUNDS = 21
+"""Many short turns, since a shared machine's speed drifts from one second to the next."""
 DEVICE_SHARE = 0.6
 """The simulated device's rate, as a share of the search's."""
 _LATENCY_SHARE = 0.2
 """The part of a full batch's time that does not depend on its rows."""
-_OVERSLEEP_SECONDS = 150e-6
+_OVERSLEEP_SECONDS = 300e-6
 
 
 class FeedResult(msgspec.Struct):
@@ -129,11 +131,11 @@ def bench_worker(
 ) -> WorkerResult:
     """Play takes turns with the bare evaluator, which repeats a batch from the turn before."""
     evaluator = open_evaluator(model, config.evaluator, -1, config.worker.batch_size)
-    sampled, turn = _Sampled(evaluator), seconds / ROUNDS / 2
+    sampled, turn = _Sampled(evaluator), seconds / WORKER_ROUNDS / 2
     rounds: list[tuple[PlayRates, float]] = []
     with _spooling_play(config, sampled, openings) as play:
         play.wait(turn)
-        for _ in range(ROUNDS):
+        for _ in range(WORKER_ROUNDS):
             before = play.stats()
             play.wait(turn / 2)
             sampled.sample = None

@@ -92,7 +92,7 @@ def worker(
         Path | None, typer.Option(metavar="M.onnx", help="Default: 4x64 with random weights.")
     ] = None,
     openings: Openings = None,
-    seconds: Seconds = 10.0,
+    seconds: Seconds = 15.0,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
