@@ -2,7 +2,7 @@
 
 python scripts/speed_targets.py [search] [scaling] [feed] [ingest] [memory] [start]
 
-The contenders of a ratio take turns, each in a new process, and the median of five rounds counts.
+The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
 
 import json
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-ROUNDS = 5
+ROUNDS = 7
 SECONDS = "2"
 KIFUMILL = [sys.executable, "-P", "-m", "kifumill"]
 ROOTS = Path(__file__).parents[1] / "tests" / "data" / "positions.sfen"
@@ -56,7 +56,7 @@ def search() -> None:
 
 def scaling() -> None:
     def leaves(threads: int, copies: int) -> Callable[[], float]:
-        command = [*SEARCH, "3", "--threads", str(threads)]
+        command = [*SEARCH, SECONDS, "--threads", str(threads)]
         return lambda: figure("evals_per_wall_second", *command, copies=copies)
 
     compare(

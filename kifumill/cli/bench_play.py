@@ -50,7 +50,7 @@ def search(
     """Leaves a second from self-play with a stand-in network, mate search and cache included."""
     puct = ['search.algorithm="puct"', "search.simulations=800", "search.full_search_share=1"]
     defaults = [
-        "worker.batch_size=64",
+        "worker.batch_size=128",
         "selfplay.random_plies=0",
         *(puct if algorithm == "puct" else ()),
     ]
