@@ -6,21 +6,29 @@ steps are kept in --dir and not repeated. Each long run is also judged as a soak
 
 import argparse
 import json
+import os
 import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from harness import status_of
 from soak import report_flatness, soak
-from trials import CONFIG, in_words, match, overrides, train_side_by_side
+from trials import CONFIG, KIFUMILL, in_words, match, overrides, train_side_by_side
 
 from generator.resignation import THRESHOLDS, resignations
 from kifumill import read_games
+from kifumill_core.run_folder import RunFolder
+from trainer.learner_history import read_learner_history
 
 PUCT_SIMULATIONS = (16, 64, 200)
-LADDER = ("random", "fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1")
-GAMES, LADDER_GAMES = 200, 40
+LADDER = ("fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1")
+GAMES, SHORT_RUN_GAMES, TARGET_RUNG_GAMES, LADDER_GAMES = 200, 80, 100, 30
 EQUAL_SIMULATIONS, LADDER_SIMULATIONS = 32, 200
+NETWORKS = ("", "network.seed=1", "network.global_pooling=false", "network.history_units=32")
+STEPS = 1200
+ONE_MODEL = f"learner.publish_steps={STEPS},learner.max_publish_steps={STEPS}"
 OFF_THE_LADDER = 0.1
 """A model that scores less than this against one rung does not play the next."""
 
@@ -35,7 +43,7 @@ def best_puct(folder: Path, minutes: float) -> str:
     runs, points = train_side_by_side(recipes, folder, minutes), dict.fromkeys(recipes, 0.0)
     for index, run in enumerate(runs):
         for other in runs[:index]:
-            result = match(run, other, run / "matches" / other.name, GAMES, 16)
+            result = match(run, other, run / "matches" / other.name, SHORT_RUN_GAMES, 16)
             print(f"short runs, {run.name} against {other.name}: {in_words(result)}", flush=True)
             points[run.name] += result["score"]
             points[other.name] += 1 - result["score"]
@@ -63,18 +71,35 @@ def report_resignations(run: Path) -> None:
 
 def climb(name: str, model: Path, matches: Path, long_rungs: tuple[str, ...] = ()) -> None:
     for rung in LADDER:
-        games = GAMES if rung in long_rungs else LADDER_GAMES
+        games = TARGET_RUNG_GAMES if rung in long_rungs else LADDER_GAMES
         result = match(model, rung, matches / f"{name}-{rung}", games, LADDER_SIMULATIONS)
         print(f"{name} model against {rung}: {in_words(result)}", flush=True)
         if result["score"] < OFF_THE_LADDER:
             return
 
 
+def compare_networks(games: Path, folder: Path) -> None:
+    """Train each variant for the same steps on the same games, and give its held-out loss."""
+
+    def held_out(recipe: str) -> str:
+        run = RunFolder.create(folder / (recipe or "defaults"))
+        if not read_learner_history(run):
+            shutil.copytree(games / "shards", run.shards, dirs_exist_ok=True)
+            settings = overrides(f"{recipe},{ONE_MODEL},learner.validation_samples=8192")
+            command = [*KIFUMILL, "train", "--dir", str(run.path), "--steps", str(STEPS), *settings]
+            one_core = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            subprocess.run(command, env=one_core, check=True, capture_output=True)
+        return f"{run.path.name}: held-out loss {read_learner_history(run)[-1].held_out}"
+
+    with ThreadPoolExecutor(2) as pool:
+        print("\n".join(pool.map(held_out, NETWORKS)), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", type=Path, default=Path("runs/experiment"))
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--short-minutes", type=float, default=2)
+    parser.add_argument("--short-minutes", type=float, default=1.5)
     options = parser.parse_args()
     folder, matches = options.dir.resolve(), options.dir / "matches"
 
@@ -83,8 +108,6 @@ def main() -> None:
     first, last = models / "000000.onnx", models / "latest.onnx"
     result = match(last, first, matches / "last-first", GAMES, EQUAL_SIMULATIONS)
     print(f"last model against first: {in_words(result)}", flush=True)
-    climb("last", last, matches, long_rungs=("fairy-skill-minus20",))
-    climb("first", first, matches)
 
     recipe = best_puct(folder / "short", options.short_minutes)
     rival = train(folder / "puct", recipe, options.minutes) / "latest.onnx"
@@ -92,6 +115,10 @@ def main() -> None:
         both = overrides(f"search.algorithm={search}")
         result = match(last, rival, matches / f"puct-by-{search}", GAMES, EQUAL_SIMULATIONS, *both)
         print(f"against {recipe}, both searching by {search}: {in_words(result)}", flush=True)
+
+    climb("last", last, matches, long_rungs=LADDER[:1])
+    climb("first", first, matches)
+    compare_networks(models.parent, folder / "networks")
 
 
 if __name__ == "__main__":

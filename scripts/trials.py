@@ -1,6 +1,6 @@
 """Compare recipes by short runs: each trains from random weights, then plays a reference model.
 
-python scripts/trials.py --minutes 3 "" search.simulations=32 network.blocks=4,network.channels=64
+python scripts/trials.py "" search.simulations=32 network.blocks=4,network.channels=64
 
 A recipe is configs/cpu.toml with those settings changed. Each run has one core, for its worker and
 its learner together, so that as many run at once as there are cores. Finished steps are kept in
@@ -72,8 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recipes", nargs="+", help="KEY=VALUE,... The first is the reference.")
     parser.add_argument("--dir", type=Path, default=Path("runs/trials"))
-    parser.add_argument("--minutes", type=float, default=3)
-    parser.add_argument("--games", type=int, default=200)
+    parser.add_argument("--minutes", type=float, default=1.5)
+    parser.add_argument("--games", type=int, default=120)
     parser.add_argument("--simulations", type=int, default=16, help="In the matches.")
     options = parser.parse_args()
     reference, *runs = train_side_by_side(options.recipes, options.dir, options.minutes)

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from kifumill.cli import app
+
+SMALL = ["worker.batch_size=8", "worker.games=32", "worker.cache_mb=1"]
+
+
+def bench(*words, settings=SMALL):
+    overrides = [word for setting in settings for word in ("--set", setting)]
+    result = CliRunner().invoke(app, ["bench", *words, "--json", *overrides])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(("threads", "clock"), [(1, "cpu"), (2, "wall")])
+def test_search_is_puct_800_and_counts_by_the_right_clock(threads, clock):
+    result = bench("search", "--threads", str(threads), "--seconds", "0.3")
+    assert (result["algorithm"], result["simulations"]) == ("puct", 800)
+    assert result["evals_per_second"] == result[f"evals_per_{clock}_second"]
+
+
+def test_search_starts_from_the_openings(tmp_path):
+    (tmp_path / "kings.sfen").write_text("4k4/9/9/9/9/9/9/9/4K4 b - 1\n")
+    options = ["--openings", str(tmp_path / "kings.sfen"), "--seconds", "0.3"]
+    result = bench("search", "--algorithm", "gumbel", *options)
+    assert result["algorithm"] == "gumbel"
+    assert 0 < result["moves_per_leaf"] <= 8
+
+
+def test_feed_swaps_models_and_keeps_batches_full():
+    result = bench("feed", "--seconds", "1")
+    assert result["model_swaps"] >= 1
+    assert result["batch_fill"] == 1
+
+
+def test_worker_spools_its_games():
+    tiny = ["network.blocks=1", "network.channels=8", "search.simulations=1"]
+    result = bench("worker", "--seconds", "0.5", settings=[*SMALL, *tiny, "selfplay.max_plies=2"])
+    assert result["games_spooled"] > 0
+    assert "ONNX Runtime" in result["evaluator"]
