@@ -97,7 +97,9 @@ class LiveFeed(Feed):
 
     def claim(self, samples: int) -> bool:
         enough = min(self._settings.start_positions, self._settings.min_window)
-        if self._state.tokens < samples or len(self.training) < min(enough, self.training.capacity):
+        if self._state.tokens < samples or not (
+            len(self.training) >= enough or self.training.is_full
+        ):
             return False
         self._state.tokens -= samples
         return True
@@ -141,13 +143,14 @@ class ArchiveFeed(Feed):
 
     def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
         total = read_totals(run).positions
-        super().__init__(run, settings, state, max(1, min(total, settings.max_window)))
+        # Twice the positions, so that a small run fits whole even with dense policy targets.
+        super().__init__(run, settings, state, max(1, min(2 * total, settings.max_window)))
         self.run_positions = total
         self._sliding = False
         self._owed = 0
 
     def load(self, stop: threading.Event) -> None:
-        log.info("loading %s", f"{self.training.capacity:,} of {self.run_positions:,} positions")
+        log.info("loading %s", f"up to {self.training.capacity:,} positions")
         self._fill(stop)
         if not len(self.training) and len(self.held_out) and not stop.is_set():
             log.warning("every game fell to validation, so none is held out")
@@ -174,13 +177,12 @@ class ArchiveFeed(Feed):
         return True
 
     def _fill(self, stop: threading.Event) -> None:
-        room = self.training.capacity
         for batch in self._one_lap():
-            self._sliding = room <= 0
+            self._sliding = self.training.is_full
             if self._sliding or stop.is_set():
                 return
             self._state.archive = batch.cursor
-            room -= self._add(batch)
+            self._add(batch)
 
     def _one_lap(self) -> Iterator[StoredBatch]:
         start = self._state.archive

@@ -3,16 +3,19 @@
 A draw touches only the rows that it picks, so it costs the same whatever the window's size.
 """
 
+from bisect import bisect_left
+
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.errors import KifumillError
+from kifumill_core.leaves import MAX_MOVES
 from kifumill_core.samples import POSITION_BYTES, Encoded, Samples, encode, take
 
 _GROWTH = 0.4
 """KataGo's beta: what the window gains for each new position when it starts to slide."""
-_POLICY_ENTRIES = 40
-"""Room for each position's policy target at first. The ring grows if they average more."""
+_POLICY_ENTRIES = 64
+"""Room for each position's policy target. While they average more, fewer positions fit."""
 
 
 def window_size(settings: LearnerSettings, run_positions: int) -> int:
@@ -27,7 +30,7 @@ class Window:
         self.capacity = capacity
         self.limit = capacity
         """Draws come from at most this many of the newest samples."""
-        self._added = self._entries = 0  # since the start: both only grow
+        self._added = self._oldest = self._entries = 0  # since the start: they only grow
         try:
             # `full` touches every page now, so memory is flat from the start of a run.
             self._ring = Samples(
@@ -36,7 +39,7 @@ class Window:
                 np.full(capacity, 0, np.float32),
                 np.full(capacity, 0, np.uint16),
                 np.full(capacity, 0, np.int64),
-                np.full((capacity * _POLICY_ENTRIES, 2), 0, np.uint16),
+                np.full((capacity * _POLICY_ENTRIES + MAX_MOVES, 2), 0, np.uint16),
             )
         except MemoryError:
             raise KifumillError(
@@ -44,20 +47,27 @@ class Window:
             ) from None
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity, self.limit)
+        return min(self._added - self._oldest, self.limit)
+
+    @property
+    def is_full(self) -> bool:
+        return self._oldest > 0 or self._added == self.capacity
 
     def add(self, samples: Samples) -> None:
-        if samples.rows > self.capacity:
-            samples = take(samples, np.arange(samples.rows - self.capacity, samples.rows))
+        newest_entries = np.cumsum(samples.policy_counts[::-1][: self.capacity], dtype=np.int64)
+        fit = int(np.searchsorted(newest_entries, len(self._ring.policy), "right"))
+        if fit < samples.rows:
+            self._oldest = self._added = self._added + samples.rows - fit
+            samples = take(samples, np.arange(samples.rows - fit, samples.rows))
         if samples.rows == 0:
             return
         placed = samples._replace(policy_starts=samples.policy_starts + self._entries)
         for name in Samples._fields[:-1]:  # all but `policy` have a row for each position
             _write_around(getattr(self._ring, name), self._added, getattr(placed, name))
         self._added += samples.rows
-        self._make_policy_room(len(samples.policy))
         _write_around(self._ring.policy, self._entries, samples.policy)
         self._entries += len(samples.policy)
+        self._forget_overwritten()
 
     def draw(self, rows: int, rng: np.random.Generator, mirror: bool) -> Encoded:
         """A uniform sample, with replacement."""
@@ -73,17 +83,12 @@ class Window:
     def _encode(self, ages: np.ndarray, mirrored: np.ndarray) -> Encoded:
         return encode(take(self._ring, (self._added - 1 - ages) % self.capacity), mirrored)
 
-    def _make_policy_room(self, new_entries: int) -> None:
-        oldest_row = max(self._added - self.capacity, 0) % self.capacity
-        first = int(self._ring.policy_starts[oldest_row])
-        old, kept = self._ring.policy, self._entries - first
-        if kept + new_entries <= len(old):
-            return
-        grown = np.full(((kept + new_entries) * 5 // 4, 2), 0, np.uint16)
-        before_wrap = old[first % len(old) :][:kept]
-        _write_around(grown, first, before_wrap)
-        _write_around(grown, first + len(before_wrap), old[: kept - len(before_wrap)])
-        self._ring = self._ring._replace(policy=grown)
+    def _forget_overwritten(self) -> None:
+        """Pass over the rows whose own place, or whose policy target, has been written over."""
+        starts, first_entry = self._ring.policy_starts, self._entries - len(self._ring.policy)
+        rows = range(max(self._oldest, self._added - self.capacity), self._added)
+        lost = bisect_left(rows, first_entry, key=lambda row: starts[row % self.capacity])
+        self._oldest = rows.start + lost
 
 
 def _write_around(ring: np.ndarray, position: int, rows: np.ndarray) -> None:

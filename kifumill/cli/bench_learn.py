@@ -47,7 +47,7 @@ def learner(
 def replay(
     small: Annotated[int, typer.Option(min=1, help="Positions in the small window.")] = 100_000,
     large: Annotated[
-        int, typer.Option(min=1, max=2**31, help="Positions in the large one, 300 bytes each.")
+        int, typer.Option(min=1, max=2**31, help="Positions in the large one, 400 bytes each.")
     ] = 10_000_000,
     batch_size: BatchSize = 64,
     seconds: Seconds = 9.0,

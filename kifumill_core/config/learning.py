@@ -69,7 +69,7 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         int, doc("The replay window holds every position until there are this many.", ge=1)
     ] = 20_000
     max_window: Annotated[
-        int, doc("Most positions in the window. Each takes about 300 bytes.", ge=1, le=2**31)
+        int, doc("Most positions in the window. Each takes about 400 bytes.", ge=1, le=2**31)
     ] = 500_000
     window_exponent: Annotated[
         float, doc("The window grows as the run's positions to this power.", gt=0, le=1)

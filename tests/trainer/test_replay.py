@@ -41,14 +41,19 @@ def claims(feed, samples=10):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(1, 30), st.lists(st.integers(0, 40), min_size=1, max_size=8))
 def test_the_window_holds_the_newest_samples_with_their_own_targets(capacity, sizes):
-    """Targets here average 6 entries, so the policy ring must both wrap and grow."""
+    """Targets here average 6 entries, so the policy ring both wraps and runs out of room."""
     samples = game_samples([random_game(seed, 80) for seed in range(6)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay, "_POLICY_ENTRIES", 2)
+        patch.setattr(replay, "_POLICY_ENTRIES", 4)
+        patch.setattr(replay, "MAX_MOVES", 12)
         window = Window(capacity)
     for rows in np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1], dtype=int)):
         window.add(take(samples, rows))
-    newest = take(samples, np.arange(sum(sizes))[-capacity:])
+    rows = np.arange(sum(sizes))[-capacity:]
+    while samples.policy_counts[rows].sum() > 4 * capacity + 12:
+        rows = rows[1:]
+    newest = take(samples, rows)
+    assert window.is_full == (sum(sizes) >= capacity or len(rows) < sum(sizes))
     assert contents(window) == set(newest.search_values.tolist())
     whole = replay.encode(samples, np.zeros(samples.rows, np.bool_))
     for batch in window.survey(capacity, capacity, np.random.default_rng(0)):
