@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", type=Path, default=Path("runs/experiment"))
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--short-minutes", type=float, default=1.5)
+    parser.add_argument("--short-minutes", type=float, default=3)
     options = parser.parse_args()
     folder, matches = options.dir.resolve(), options.dir / "matches"
 

@@ -26,7 +26,7 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     ] = 50.0
     q_scale: Annotated[
         float, doc("Gumbel: scale of Q. mctx has 0.1 with rescaling, the paper 1.", gt=0, le=100)
-    ] = 0.1
+    ] = 0.3
     q_rescale: Annotated[bool, doc("Gumbel: stretch each node's Q values to span 0 to 1.")] = True
     gumbel_noise: Annotated[
         float, doc("Gumbel: scale of the root noise. 0 always plays the same move.", ge=0, le=100)
