@@ -3,6 +3,7 @@
 import ipaddress
 import re
 import socket
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
@@ -83,3 +84,13 @@ def read_notice(run: RunFolder) -> Notice | None:
         return msgspec.json.decode((run.status / "address.json").read_bytes(), type=Notice)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def collector_lock(run: RunFolder) -> Path:
+    """A collector holds this for as long as it lives. A copy of the run does not copy that."""
+    return run.path / "collector.lock"
+
+
+def collector_report(run: RunFolder) -> Path:
+    """A collector rewrites this every second."""
+    return run.status / "collector.json"

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import time
 from pathlib import Path
 from typing import BinaryIO
 
@@ -38,12 +39,36 @@ def remove_drafts(folder: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def try_lock(path: Path) -> BinaryIO | None:
-    """Take an exclusive lock, held until the returned file closes. None if another has it."""
-    file = path.open("ab")
+def try_lock(path: Path, patience: float = 0.0) -> BinaryIO | None:
+    """Take an exclusive lock, held until the returned file closes.
+
+    None if another has it, and still has after `patience` seconds.
+    """
+    file, deadline = path.open("ab"), time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                return None
+        time.sleep(0.002)
+
+
+def is_locked(path: Path) -> bool:
+    """Looking takes the lock for an instant, so whoever wants it needs some patience."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def is_at(file: BinaryIO, path: Path) -> bool:
+    """Whether an open file is still what `path` names: not hidden, moved, deleted or replaced."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False

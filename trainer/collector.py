@@ -17,7 +17,7 @@ from typing import BinaryIO
 import zmq
 
 from kifumill_core import keys, wire
-from kifumill_core.address import Address, post_notice, read_notice, remove_notice
+from kifumill_core.address import Address, collector_lock, post_notice, read_notice, remove_notice
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
@@ -103,18 +103,19 @@ def _serve_round(router: zmq.Socket, reception: Reception, check: Check | None) 
 
 def _publish(run: RunFolder, reception: Reception, bound: Address, *, serving: bool) -> None:
     report = reception.report(time.time())
-    report.address, report.serving = str(bound), serving
+    report.address, report.host, report.serving = str(bound), socket.gethostname(), serving
     with suppress(OSError):  # a full disk, which `reception` reports; we try again in a moment
+        write_collector_report(run, report)
+    with suppress(OSError):
         notice = read_notice(run)
         if not serving:
             remove_notice(run)
-        elif not notice or (notice.bound, notice.host) != (str(bound), socket.gethostname()):
+        elif not notice or (notice.bound, notice.host) != (report.address, report.host):
             post_notice(run, bound)
-        write_collector_report(run, report)
 
 
 def _lock(run: RunFolder) -> BinaryIO:
-    lock = try_lock(run.path / "collector.lock")
+    lock = try_lock(collector_lock(run), patience=0.5)
     if lock is None:
         notice = read_notice(run)
         where = f" on {notice.host}" if notice else ""

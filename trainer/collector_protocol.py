@@ -19,7 +19,7 @@ from kifumill_core.records import decode_batch, read_header
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
-from kifumill_core.store.shards import aside_folder
+from kifumill_core.store.shards import aside_folder, lock_path
 from trainer.collector_parcels import Parcels
 from trainer.collector_report import CollectorReport, WorkerContact
 
@@ -31,6 +31,9 @@ Check = Callable[[Game], None]
 _ROUND_BYTES = 8 << 20
 _ROUND_BATCHES = 1024
 _RETRY_SECONDS = 1.0
+_LOCK_SECONDS = 0.2
+"""The longest that another writer keeps us from answering workers."""
+_LOCKED_OUT_SECONDS = 5.0
 _MAX_CONTACTS = 4096
 _CONTACT_SECONDS = 3600.0
 
@@ -47,6 +50,7 @@ class Reception:
         self._waiting_bytes = 0
         self._receipts: set[wire.BatchId] = set()
         self._failed_at = -_RETRY_SECONDS
+        self._locked_out_since: float | None = None
         self._rejected_bytes = sum(
             path.stat().st_size for path in aside_folder(run).glob("rejected-*")
         )
@@ -87,6 +91,12 @@ class Reception:
         self._report.refusals += 1
         _warn_once(f"refused {whom}")
 
+    def pause(self, reason: str) -> None:
+        """Say why nothing can be stored, until something is."""
+        if (reason := wire.one_line(reason)) != self._report.paused:
+            log.error("%s; workers keep their games until that is put right", reason)
+        self._report.paused = reason
+
     def settle(self, check: Check, now: float) -> list[tuple[Peer, wire.Ack]]:
         """Store the waiting batches. When the disk fails they are dropped, to be sent again."""
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -94,19 +104,26 @@ class Reception:
             return []
         stored: list[wire.Deliver] = []
         try:
-            with self._log.transaction():
+            with self._log.transaction(_LOCK_SECONDS):
+                self._locked_out_since = None
                 for receipt in self._receipts:
                     self._record_missing(receipt.stream, receipt.sequence)
                 acks = [(peer, self._settle(each, check, stored)) for peer, each in waiting]
+        except BlockingIOError:
+            self._waiting = waiting
+            self._waiting_bytes = sum(len(delivery.batch) for _, delivery in waiting)
+            self._note_lockout(now)
+            return []
         except OSError as error:
-            self._pause(error, now)
+            self.pause(f"cannot write to {self._run.shards}: {error.strerror or error}")
+            self._failed_at = now
             return []
         self._receipts.clear()
         self._count(stored, now)
         return [(peer, ack) for peer, ack in acks if ack]
 
     def report(self, now: float) -> CollectorReport:
-        with suppress(OSError), self._log.transaction():  # which takes in other writers' games
+        with suppress(OSError), self._log.transaction(0):  # which takes in other writers' games
             ledger = self._log.ledger
             self._report.games, self._report.positions = ledger.games, ledger.positions
             self._report.rejected_batches = ledger.rejected_batches
@@ -179,11 +196,14 @@ class Reception:
             self._rejected_bytes += size
         self._log.add(Kind.REJECTED, source=delivery.id.stream, sequence=delivery.id.sequence)
 
-    def _pause(self, error: OSError, now: float) -> None:
-        reason = wire.one_line(f"cannot write to {self._run.shards}: {error.strerror or error}")
-        if reason != self._report.paused:
-            log.error("%s; workers keep their games until that is put right", reason)
-        self._report.paused, self._failed_at = reason, now
+    def _note_lockout(self, now: float) -> None:
+        if self._locked_out_since is None:
+            self._locked_out_since = now
+        elif now - self._locked_out_since >= _LOCKED_OUT_SECONDS:
+            self.pause(
+                f"another process keeps holding {lock_path(self._run)}: "
+                "resume or end the `import`, `generate` or `verify` that is suspended"
+            )
 
     def _count(self, stored: list[wire.Deliver], now: float) -> None:
         for delivery in stored:

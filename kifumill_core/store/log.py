@@ -34,9 +34,12 @@ class ShardLog:
         self._trim_due = True
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """What is added inside is on disk at the end. After an error, none of it is."""
-        with shards.write_lock(self._run):
+    def transaction(self, patience: float | None = None) -> Iterator[None]:
+        """What is added inside is on disk at the end. After an error, none of it is.
+
+        `patience` is that of `shards.write_lock`.
+        """
+        with shards.write_lock(self._run, patience):
             try:
                 shard = self._catch_up()
                 if self._offset >= self._storage.shard_mb * 2**20:

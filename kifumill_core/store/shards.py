@@ -1,5 +1,6 @@
 """Where a run's shards lie, and the few things that are done to one as a file."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kifumill_core.files import write_atomic
+from kifumill_core.files import try_lock, write_atomic
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.frames import FILLER, Damage, Frame, scan
 
@@ -52,10 +53,20 @@ def scan_shard(path: Path, start: int = 0, *, batches: bool = True) -> Iterator[
         yield from scan(file, start, os.fstat(file.fileno()).st_size, batches=batches)
 
 
+def lock_path(run: RunFolder) -> Path:
+    return run.shards / "write.lock"
+
+
 @contextmanager
-def write_lock(run: RunFolder) -> Iterator[None]:
-    """Held by whoever changes a shard, for as long as one change takes."""
-    with (run.shards / "write.lock").open("ab") as file:
+def write_lock(run: RunFolder, patience: float | None = None) -> Iterator[None]:
+    """Held by whoever changes a shard, for as long as one change takes.
+
+    Raises BlockingIOError if it is not to be had within `patience` seconds.
+    """
+    file = lock_path(run).open("ab") if patience is None else try_lock(lock_path(run), patience)
+    if file is None:
+        raise BlockingIOError(errno.EWOULDBLOCK, f"another process holds {lock_path(run)}")
+    with file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
