@@ -15,6 +15,7 @@ from kifumill_core.errors import KifumillError
 from kifumill_core.game import Game
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.samples import game_fraction, game_samples
+from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.reader import Cursor, StoredBatch, cursor_before, read_batches, read_totals
 from trainer.replay import Window, window_size
 
@@ -84,6 +85,7 @@ class LiveFeed(Feed):
     def __init__(self, run: RunFolder, settings: LearnerSettings, state: FeedState) -> None:
         super().__init__(run, settings, state, settings.max_window)
         self._cursor = Cursor()
+        self._last: StoredBatch | None = None
 
     def load(self, stop: threading.Event) -> None:
         self._skip_to_window()
@@ -92,6 +94,7 @@ class LiveFeed(Feed):
             caught_up = self._read()
 
     def refresh(self) -> None:
+        self._keep_place()
         if not self._read():
             self._skip_to_window()  # games may come faster than one learner can read them
 
@@ -103,6 +106,15 @@ class LiveFeed(Feed):
             return False
         self._state.tokens -= samples
         return True
+
+    def _keep_place(self) -> None:
+        """A run that is restored from a backup uses its places again, and may end before ours."""
+        if self._last is None or self._last.is_still_stored():
+            return
+        if resume(self._run, self._last.cursor, self._last.seal).cursor != self._last.cursor:
+            log.warning("the shards have been replaced: reading the newest games again")
+            self._cursor, self._last = Cursor(), None
+            self._skip_to_window()
 
     def _skip_to_window(self) -> None:
         total = read_totals(self._run).positions
@@ -120,7 +132,9 @@ class LiveFeed(Feed):
         deadline = time.monotonic() + _READING_SECONDS
         for batch in read_batches(self._run, self._cursor):
             self._cursor, total = batch.cursor, batch.totals.positions
-            samples = self._add(batch)
+            if self._last and total < self._last.totals.positions + batch.positions:
+                self._state.credited = total - batch.positions  # a cut has set the totals back
+            self._last, samples = batch, self._add(batch)
             if total > self._state.credited:
                 self._credit(samples, total)
             if time.monotonic() > deadline:

@@ -1,6 +1,7 @@
 """`kifumill verify` and `kifumill keys`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,26 +19,33 @@ def verify(
         bool, typer.Option("--repair", help="Move what is damaged to RUN/set-aside.")
     ] = False,
     as_json: AsJson = False,
+    write_off: Annotated[
+        bool, typer.Option("--write-off", help="Accept that the games that are gone stay gone.")
+    ] = False,
 ) -> None:
     """Check every checksum and replay every game. Exit status 1 if a problem remains."""
     from kifumill_core.run_folder import RunFolder
     from kifumill_core.store.verify import Verifier
 
-    verifier = Verifier(RunFolder.open(run), repair)
+    verifier = Verifier(RunFolder.open(run), repair, write_off)
     problems = []
     for problem in verifier.problems():
         problems.append(problem)
         if not as_json:
-            moved = f" (moved to {problem.set_aside_as})" if problem.set_aside_as else ""
-            print(f"{problem.path}: offset {problem.offset}: {problem.reason}{moved}")
-    left = sum(problem.set_aside_as is None for problem in problems)
+            done = f" (moved to {problem.set_aside_as})" if problem.set_aside_as else ""
+            done += " (written off)" if problem.written_off else ""
+            print(f"{problem.path}: offset {problem.offset}: {problem.reason}{done}")
+    for remark in verifier.remarks:
+        print(f"warning: {remark}", file=sys.stderr)
+    left = sum(problem.is_left for problem in problems)
     sound = {"games": verifier.games, "positions": verifier.positions, "shards": verifier.shards}
     if as_json:
         print(json.dumps({**sound, "problems": [each._asdict() for each in problems]}, default=str))
     else:
-        print("sound: {games:,} games, {positions:,} positions; shards: {shards:,}".format(**sound))
+        counts = "{games:,} games, {positions:,} positions; shards: {shards:,}".format(**sound)
+        print(f"{'readable' if left else 'sound'}: {counts}")
         if problems:
-            hint = "" if repair else "; --repair sets damaged parts aside and deletes nothing"
+            hint = "; --repair sets damaged parts aside, --write-off accepts a loss" if left else ""
             print(f"problems: {len(problems):,} found, {left:,} left{hint}")
     raise typer.Exit(1 if left else 0)
 

@@ -30,9 +30,12 @@ class Kind(IntEnum):
     DELIVERED = 1
     """Batch `sequence` of a spool's stream."""
     REJECTED = 2
-    """The same, refused for good. No games."""
+    """The same, refused. No games. A sound copy may follow."""
     MISSING = 3
-    """The stream's batches up to `sequence` were once acknowledged, but are not here. No games."""
+    """The stream's batches from its mark to `sequence` were acknowledged, but are not here.
+
+    Behind the mark, it speaks of batch `sequence` alone. No games.
+    """
     IMPORTED = 4
     """More games of an imported source, which bring its count to `sequence`."""
 

@@ -27,13 +27,17 @@ class Ledger(msgspec.Struct):
     gaps: dict[bytes, list[tuple[int, int]]] = {}
     """Batches below a stream's mark that the run has lost, as (first, last). They may come yet."""
     rejections: dict[bytes, int] = {}
-    """How many batches of each stream were rejected."""
+    """How many batches of each stream were rejected, and have not come whole since."""
 
     def mark(self, source: bytes) -> int:
         return self.marks.get(source, 0)
 
     def is_missing(self, source: bytes, sequence: int) -> bool:
         return any(first <= sequence <= last for first, last in self.gaps.get(source, ()))
+
+    def is_settled(self, source: bytes, sequence: int) -> bool:
+        """Whether the batch was stored or rejected."""
+        return sequence <= self.mark(source) and not self.is_missing(source, sequence)
 
     @property
     def rejected_batches(self) -> int:
@@ -50,6 +54,10 @@ class Ledger(msgspec.Struct):
                 self.marks[header.source] = header.sequence
             case Kind.MISSING:
                 self._skip_to(header.source, header.sequence)
+                self._reopen(header.source, header.sequence)
+            case Kind.DELIVERED if self.is_settled(header.source, header.sequence):
+                if (left := self.rejections.pop(header.source, 0) - 1) > 0:
+                    self.rejections[header.source] = left
             case Kind.DELIVERED:
                 self._settle(header.source, header.sequence)
             case Kind.REJECTED:
@@ -60,6 +68,12 @@ class Ledger(msgspec.Struct):
         if sequence > self.mark(source):
             self.gaps.setdefault(source, []).append((self.mark(source) + 1, sequence))
             self.marks[source] = sequence
+
+    def _reopen(self, source: bytes, sequence: int) -> None:
+        if self.is_settled(source, sequence):
+            gaps = self.gaps.setdefault(source, [])
+            first = gaps.pop()[0] if gaps and gaps[-1][1] == sequence - 1 else sequence
+            gaps.append((first, sequence))
 
     def _settle(self, source: bytes, sequence: int) -> None:
         if sequence > self.mark(source):

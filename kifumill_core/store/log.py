@@ -9,14 +9,17 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
+from pathlib import Path
 
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import remove_drafts, sync_folder, write_atomic
 from kifumill_core.records import NewerFormatError, read_header
 from kifumill_core.run_folder import RunFolder
-from kifumill_core.store import shards
-from kifumill_core.store.frames import NO_SOURCE, Damage, FrameHeader, Kind, encode_frame
+from kifumill_core.store import extent, shards
+from kifumill_core.store.fates import Fates
+from kifumill_core.store.frames import NO_SOURCE, Damage, Frame, FrameHeader, Kind, encode_frame
 from kifumill_core.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -26,11 +29,17 @@ class ShardLog:
     def __init__(self, run: RunFolder, storage: StorageSettings) -> None:
         self.ledger = Ledger()
         """Current inside a transaction, and as of its end afterwards."""
+        self.is_live = False
+        """Set by a collector, for as long as more may come at any moment."""
         self._run = run
         self._storage = storage
         self._shard: int | None = None  # None: the ledger must be read from disk
         self._offset = 0
-        self._frames: list[bytes] = []
+        self._last: Frame | None = None  # of this shard, without its batch
+        self._first_shard = 0
+        self._end: extent.End | None = None
+        self._frames: list[tuple[FrameHeader, bytes]] = []
+        self._fates: dict[bytes, Fates] = {}
         self._trim_due = True
 
     @contextmanager
@@ -46,14 +55,40 @@ class ShardLog:
                     shard = self._begin_shard(shard + 1)
                 yield
                 if self._frames:
-                    self._write(shard, b"".join(self._frames))
+                    self._write(shard)
             except BaseException:
                 self._shard = None
                 raise
             finally:
                 self._frames.clear()
-            if self._trim_due and self._offset:
+            if self._trim_due and self._last:
                 self._trim(shard)
+            self._note_end(shard)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether what we last read or wrote is still there. It takes no lock."""
+        if self._shard is None:
+            return True
+        size = shards.shard_size(self._run, self._shard)
+        if size is None or size < self._offset:
+            return False
+        if self._last is None:
+            return True
+        path = shards.shard_path(self._run, self._shard)
+        return next(shards.scan_shard(path, self._last.start, batches=False), None) == self._last
+
+    def was_rejected(self, stream: bytes, sequence: int) -> bool:
+        """For a batch that the ledger has as settled. Only inside a transaction."""
+        if stream not in self.ledger.rejections:
+            return False
+        assert self._shard is not None
+        if stream not in self._fates:
+            self._fates[stream] = Fates(self._run, stream, self._shard)
+            for header, _ in self._frames:
+                self._fates[stream].note(header)
+        # One that has gone by retention may have been either, and storing it repeats no kept game.
+        return self._fates[stream].of(sequence) != Kind.DELIVERED
 
     def add(
         self, kind: Kind, batch: bytes = b"", source: bytes = NO_SOURCE, sequence: int = 0
@@ -65,13 +100,47 @@ class ShardLog:
             games, positions = sizes.games, sizes.positions
         totals = self.ledger.games + games, self.ledger.positions + positions
         header = FrameHeader(kind, source, sequence, games, positions, *totals)
-        self._frames.append(encode_frame(header, batch))
+        self._frames.append((header, encode_frame(header, batch)))
+        self._apply(header)
+
+    def _apply(self, header: FrameHeader) -> None:
         self.ledger.apply(header)
+        if fates := self._fates.get(header.source):
+            fates.note(header)
 
     def _catch_up(self) -> int:
+        end = self._end = extent.read_end(self._run)
         if self._shard is None or not self._is_newest(self._shard):
+            remove_drafts(extent.extent_folder(self._run))
+            self._fates.clear()
             self._shard = self._load_closed_shards()
-            self._offset = 0
+            self._offset, self._last = 0, None
+            self._first_shard = 0 if end else min(shards.list_shards(self._run), default=0)
+        if end is None:
+            return self._read_on()
+        self._first_shard = max(self._first_shard, end.first_shard)
+        if not extent.is_cut(self._run, end):
+            return self._read_on()
+        if shards.shard_path(self._run, self._shard).exists():
+            self._read_on()
+        return self._step_over(extent.cut_loss(self._run, end, self.ledger.games))
+
+    def _step_over(self, loss: extent.Loss) -> int:
+        """A new shard leaves the old one to be restored. Either way, no cursor is left ahead."""
+        extent.record_loss(self._run, loss)
+        shard, offset = loss.end
+        log.error(
+            "%s was cut or cleared, and %d stored games are gone: run `kifumill verify`",
+            *(self._run.shards, loss.games),
+        )
+        if not loss.torn:
+            return self._begin_shard(shard + 1)
+        shards.fill(shards.shard_path(self._run, shard), self._offset, offset)
+        self._offset = offset
+        return shard
+
+    def _read_on(self) -> int:
+        assert self._shard is not None
         path = shards.shard_path(self._run, self._shard)
         with path.open("ab") as file:
             size = file.tell()
@@ -88,11 +157,10 @@ class ShardLog:
         return self._shard
 
     def _is_newest(self, shard: int) -> bool:
-        try:
-            intact = shards.shard_path(self._run, shard).stat().st_size >= self._offset
-        except FileNotFoundError:
+        has_moved_on = self._end is not None and self._end.shard > shard
+        if has_moved_on or shards.shard_path(self._run, shard + 1).exists():
             return False
-        return intact and not shards.shard_path(self._run, shard + 1).exists()
+        return self.is_intact
 
     def _load_closed_shards(self) -> int:
         """Bring the ledger to the start of the newest shard, and return that shard's number."""
@@ -126,7 +194,8 @@ class ShardLog:
             for damage in tail:
                 log.warning("%s: damage at offset %d: %s", path, damage.start, damage.reason)
             tail.clear()
-            self.ledger.apply(found.header)
+            self._apply(found.header)
+            self._last = found._replace(batch=b"")
         return tail
 
     def _begin_shard(self, shard: int) -> int:
@@ -139,11 +208,11 @@ class ShardLog:
         for other in shards.list_ledgers(self._run):
             if other not in (shard - 1, shard):
                 shards.ledger_path(self._run, other).unlink()
-        self._shard, self._offset, self._trim_due = shard, 0, True
+        self._shard, self._offset, self._last, self._trim_due = shard, 0, None, True
         return shard
 
-    def _write(self, shard: int, data: bytes) -> None:
-        path = shards.shard_path(self._run, shard)
+    def _write(self, shard: int) -> None:
+        path, data = shards.shard_path(self._run, shard), b"".join(each for _, each in self._frames)
         try:
             with path.open("ab") as file:
                 file.write(data)
@@ -151,9 +220,36 @@ class ShardLog:
                 os.fsync(file.fileno())
         except OSError:
             with suppress(OSError):  # failing that, the next transaction finds a torn tail
-                os.truncate(path, self._offset)
+                self._take_back(path)
             raise
         self._offset += len(data)
+        header, frame = self._frames[-1]
+        self._last = Frame(self._offset - len(frame), self._offset, header, b"")
+
+    def _take_back(self, path: Path) -> None:
+        """A reader may have its cursor after any whole frame, so their room is not used again."""
+        ends = accumulate((len(frame) for _, frame in self._frames), initial=self._offset)
+        size = path.stat().st_size
+        seen = max((end for end in ends if end <= size), default=size)
+        os.truncate(path, self._offset)
+        if seen > self._offset:
+            os.truncate(path, seen)  # a hole, which needs no room if the filler finds none
+            shards.fill(path, self._offset, seen)
+
+    def _note_end(self, shard: int) -> None:
+        with suppress(OSError):  # the transaction is committed, and must not seem to have failed
+            end = extent.End(
+                extent.EXTENT_FORMAT,
+                shard,
+                self._offset,
+                self._last.start if self._last else self._offset,
+                self.ledger.games,
+                self._first_shard,
+                extent.inode(self._run) if self.is_live else 0,
+            )
+            if end != self._end:
+                extent.write_end(self._run, end)
+                self._end = end
 
     def _trim(self, newest: int) -> None:
         """Retention. The newest shard stays, and must hold a frame: it carries the totals."""
@@ -166,7 +262,16 @@ class ShardLog:
                 path = shards.shard_path(self._run, shard)
                 room -= path.stat().st_size
                 if room < 0 and shard != newest:
+                    self._first_shard = max(self._first_shard, shard + 1)
+                    self._note_end(newest)  # first, or `verify` might miss the shard
                     path.unlink()
                     log.info("deleted %s, as storage.keep_gb asks", path)
         except OSError as error:  # the transaction is committed, and must not seem to have failed
             log.warning("could not delete old shards: %s", error)
+
+
+def read_ledger(run: RunFolder) -> Ledger:
+    """The ledger as it stands, without the lock and without a write."""
+    reader = ShardLog(run, StorageSettings())
+    reader._replay(reader._load_closed_shards(), 0)
+    return reader.ledger

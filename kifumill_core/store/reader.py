@@ -2,6 +2,7 @@
 
 import logging
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,14 +13,18 @@ import msgspec
 from kifumill_core.game import Game
 from kifumill_core.records import BatchError, NewerFormatError, decode_batch
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.store import extent
 from kifumill_core.store.frames import Damage, Frame
-from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path
+from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path, shard_size
 
 log = logging.getLogger(__name__)
 
 
 class Cursor(msgspec.Struct, frozen=True, order=True):
-    """A place between two batches. It stays valid through restarts, repairs and retention."""
+    """A place between two batches. It stays valid through restarts, repairs and retention.
+
+    One that was put by goes through `bookmarks.resume`, which says what was lost meanwhile.
+    """
 
     shard: int = 0
     offset: int = 0
@@ -28,6 +33,14 @@ class Cursor(msgspec.Struct, frozen=True, order=True):
 class Totals(msgspec.Struct, frozen=True):
     games: int = 0
     positions: int = 0
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """Tells a batch from another that has come to lie in its place."""
+
+    games: int
+    """Of the run, up to and including the batch."""
+    checksum: int
 
 
 _START = Cursor()
@@ -63,6 +76,13 @@ class StoredBatch:
         """Of the run, up to and including this batch."""
         return _totals_after(self.frame)
 
+    @property
+    def seal(self) -> Seal:
+        return seal_of(self.frame)
+
+    def is_still_stored(self) -> bool:
+        return next(scan_shard(self.path, self.frame.start), None) == self.frame
+
 
 def read_games(run: str | os.PathLike[str] | RunFolder) -> Iterator[Game]:
     """A run's games in the order that they were stored. Damage is logged and skipped."""
@@ -90,9 +110,32 @@ def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredBatc
 
 def read_totals(run: RunFolder) -> Totals:
     """All that the run has ever stored, deleted shards included."""
+    end = extent.read_end(run)
+    if end and end.shard == newest_shard(run):  # a few headers, however long the shard is
+        found = scan_shard(shard_path(run, end.shard), end.last_frame, batches=False)
+        if frames := [each for each in found if isinstance(each, Frame)]:
+            return _totals_after(frames[-1])
     for _, frame in _frames_backwards(run):
         return _totals_after(frame)
     return Totals()
+
+
+def known_losses(run: RunFolder) -> list[extent.Loss]:
+    """What was cut from the log and not restored, whether or not a writer has come upon it."""
+    end = extent.read_end(run)
+    losses = {
+        loss.end: loss
+        for loss in extent.read_losses(run)
+        if loss.torn or (shard_size(run, loss.end[0]) or -1) < loss.end[1]
+    }
+    if end and extent.is_cut(run, end):
+        loss = extent.cut_loss(run, end, read_totals(run).games)
+        losses.setdefault(loss.end, loss)
+    return sorted(losses.values(), key=lambda loss: loss.end)
+
+
+def seal_of(frame: Frame) -> Seal:
+    return Seal(frame.header.total_games, zlib.crc32(frame.batch))
 
 
 def cursor_before(run: RunFolder, positions: int) -> Cursor:

@@ -17,6 +17,13 @@ def shard_path(run: RunFolder, number: int) -> Path:
     return run.shards / f"{number:06d}.kms"
 
 
+def shard_size(run: RunFolder, number: int) -> int | None:
+    try:
+        return shard_path(run, number).stat().st_size
+    except FileNotFoundError:
+        return None
+
+
 def ledger_path(run: RunFolder, number: int) -> Path:
     """The ledger as it stood when shard `number` began. Only the last two are kept."""
     return run.shards / "ledger" / f"{number:06d}.kml"
@@ -80,11 +87,17 @@ def set_aside(run: RunFolder, path: Path, start: int, end: int) -> Path:
         copy = aside_folder(run) / f"{path.name}.{start}.{hashlib.sha256(data).hexdigest()[:8]}"
         copy.parent.mkdir(exist_ok=True)
         write_atomic(copy, data)
+    fill(path, start, start + len(data))
+    return copy
+
+
+def fill(path: Path, start: int, end: int) -> None:
+    """Write filler over a part of a shard, or beyond its end. Needs the write lock."""
+    with path.open("r+b") as file:
         file.seek(start)
-        file.write(FILLER * len(data))
+        file.write(FILLER * (end - start))
         file.flush()
         os.fsync(file.fileno())
-    return copy
 
 
 def _numbers(folder: Path, suffix: str) -> list[int]:

@@ -1,0 +1,111 @@
+"""How far the log once reached, kept outside the shards so that a cut or a clearing shows.
+
+No place in the log is ever used twice: a writer that finds the log short records the loss and goes
+on beyond the old end. Only the holder of the write lock writes these files. An end that is out of
+date, or gone, lies behind the true one, and so raises no false alarm.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import write_atomic
+from kifumill_core.records import NewerFormatError
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.store.shards import newest_shard, shard_size
+
+EXTENT_FORMAT = 1
+
+Place = tuple[int, int]
+"""A shard's number, and an offset in it."""
+
+
+class End(msgspec.Struct, frozen=True):
+    format: int
+    shard: int
+    offset: int
+    last_frame: int
+    """Where the shard's last frame starts."""
+    games: int
+    first_shard: int
+    """Those before it were deleted on purpose."""
+    live_in: int = 0
+    """While a collector writes: the run's `inode`. A copy takes its files at different moments."""
+
+
+class Loss(msgspec.Struct, frozen=True):
+    start: Place
+    end: Place
+    games: int
+    """0 if it is not known."""
+    torn: bool = False
+    """Only the end of the last frame went, as when a disk claims an fsync that it has not done."""
+    written_off: bool = False
+
+
+class _Losses(msgspec.Struct):
+    format: int
+    losses: list[Loss] = []
+
+
+def extent_folder(run: RunFolder) -> Path:
+    return run.path / "extent"
+
+
+def inode(run: RunFolder) -> int:
+    return (run.path / "run.json").stat().st_ino
+
+
+def read_end(run: RunFolder) -> End | None:
+    try:
+        end = msgspec.json.decode((extent_folder(run) / "end.json").read_bytes(), type=End)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):  # a power cut may empty it
+        return None
+    _check_format(run, end.format)
+    return end
+
+
+def write_end(run: RunFolder, end: End) -> None:
+    extent_folder(run).mkdir(exist_ok=True)
+    write_atomic(extent_folder(run) / "end.json", msgspec.json.encode(end), durable=False)
+
+
+def is_cut(run: RunFolder, end: End) -> bool:
+    """Whether the log now stops short of `end`."""
+    size = shard_size(run, end.shard)
+    if (size is not None and size >= end.offset) or newest_shard(run) > end.shard:
+        return False
+    return (end.shard, end.offset) != (0, 0) and end.live_in in (0, inode(run))
+
+
+def cut_loss(run: RunFolder, end: End, games_left: int) -> Loss:
+    """What a log that `is_cut` has lost."""
+    newest = newest_shard(run)
+    start = newest, shard_size(run, newest) or 0
+    torn = start > (end.shard, end.last_frame)
+    return Loss(start, (end.shard, end.offset), max(0, end.games - games_left), torn)
+
+
+def read_losses(run: RunFolder) -> list[Loss]:
+    path = extent_folder(run) / "losses.json"
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=_Losses)
+    except FileNotFoundError:
+        return []
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KifumillError(f"{path} is damaged ({error}): restore or delete it") from None
+    _check_format(run, record.format)
+    return record.losses
+
+
+def record_loss(run: RunFolder, loss: Loss) -> None:
+    losses = [each for each in read_losses(run) if each.end != loss.end]
+    extent_folder(run).mkdir(exist_ok=True)
+    record = _Losses(EXTENT_FORMAT, [*losses, loss])
+    write_atomic(extent_folder(run) / "losses.json", msgspec.json.encode(record))
+
+
+def _check_format(run: RunFolder, version: int) -> None:
+    if version > EXTENT_FORMAT:
+        raise NewerFormatError(f"{extent_folder(run)} has format {version}: upgrade kifumill")
