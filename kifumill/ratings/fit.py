@@ -1,4 +1,8 @@
-"""Bradley-Terry ratings from all of a run's matches at once."""
+"""Bradley-Terry ratings from all of a run's matches at once.
+
+A model meets only a few anchors, so the matches form a sparse graph. Eliminating the newest model
+first adds almost no edges to it, and the whole fit takes time in proportion to the matches.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,29 +19,82 @@ _MOST_STEPS = 200
 def fit_ratings(matches: Sequence[Match], times: Mapping[int, float]) -> tuple[Rating, ...]:
     """`times` has each model's generation. The oldest is 0 Elo, and matches link all to it."""
     generations = sorted(times)
-    signs = np.zeros((len(matches), len(generations)))
-    for row, match in zip(signs, matches, strict=True):
-        row[generations.index(match.generation)], row[generations.index(match.anchor)] = 1, -1
-    games = np.abs(signs).T @ [match.games for match in matches]
+    index = {generation: number for number, generation in enumerate(generations)}
+    ours = np.array([index[match.generation] for match in matches])
+    theirs = np.array([index[match.anchor] for match in matches])
     trials = np.array([match.effective_games for match in matches], float)
     points = trials * [match.score for match in matches] + _VIRTUAL_DRAWS / 2
     trials += _VIRTUAL_DRAWS
 
-    signs, logits = signs[:, 1:], np.zeros(len(generations) - 1)
+    def by_model(side: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        return np.bincount(side, amounts, len(generations))
+
+    logits = np.zeros(len(generations))
     for _ in range(_MOST_STEPS):  # Newton's method, with no match's odds moved by more than e
-        expected = 1 / (1 + np.exp(-signs @ logits))
-        information = (signs.T * trials * expected * (1 - expected)) @ signs
-        step = np.linalg.solve(information, signs.T @ (points - trials * expected))
-        largest = np.abs(signs @ step).max()
+        expected = 1 / (1 + np.exp(logits[theirs] - logits[ours]))
+        information = _Information(len(logits), ours, theirs, trials * expected * (1 - expected))
+        surplus = points - trials * expected
+        step = information.solve(by_model(ours, surplus) - by_model(theirs, surplus))
+        largest = np.abs(step[ours] - step[theirs]).max()
         logits += step / max(1.0, largest)
         if largest < 1e-6:
             break
-    elos = [0.0, *(ELO_PER_LOGIT * logits).tolist()]
-    margins = [
-        0.0,
-        *(Z_95 * ELO_PER_LOGIT * np.sqrt(np.linalg.inv(information).diagonal())).tolist(),
-    ]
+    played = np.array([match.games for match in matches])
+    games = by_model(ours, played) + by_model(theirs, played)
+    elos = (ELO_PER_LOGIT * logits).tolist()
+    margins = (Z_95 * ELO_PER_LOGIT * np.sqrt(information.variances())).tolist()
     return tuple(
         Rating(generation, times[generation], elo, elo - margin, elo + margin, int(count))
         for generation, elo, margin, count in zip(generations, elos, margins, games, strict=True)
     )
+
+
+class _Information:
+    """The Fisher information, which is the graph's Laplacian, factored. Model 0 is held at 0.
+
+    After elimination, each model is a weighted mean of some earlier ones, plus noise of its own.
+    """
+
+    def __init__(
+        self, models: int, ours: np.ndarray, theirs: np.ndarray, weights: np.ndarray
+    ) -> None:
+        links: list[dict[int, float]] = [{} for _ in range(models)]  # each model's, to earlier ones
+        ends = np.maximum(ours, theirs).tolist(), np.minimum(ours, theirs).tolist()
+        for later, earlier, weight in zip(*ends, weights.tolist(), strict=True):
+            if later > earlier:
+                links[later][earlier] = links[later].get(earlier, 0.0) + weight
+        self._links, self._totals = links, [0.0] * models
+        for model in range(models - 1, 0, -1):
+            neighbours = links[model].items()
+            self._totals[model] = total = sum(links[model].values())
+            for later, weight in neighbours:
+                row, share = links[later], weight / total
+                for earlier, other_weight in neighbours:
+                    if later > earlier:
+                        row[earlier] = row.get(earlier, 0.0) + share * other_weight
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        links, totals, values = self._links, self._totals, gradient.tolist()
+        for model in range(len(links) - 1, 0, -1):
+            values[model] /= totals[model]
+            for earlier, weight in links[model].items():
+                values[earlier] += weight * values[model]
+        values[0] = 0.0
+        for model in range(1, len(links)):
+            for earlier, weight in links[model].items():
+                values[model] += weight / totals[model] * values[earlier]
+        return np.array(values)
+
+    def variances(self) -> np.ndarray:
+        """The inverse's diagonal, from its entries along the links alone (Takahashi's method)."""
+        covariances = [{0: 0.0}]  # each model's, with itself and with those that it is linked to
+        for model in range(1, len(self._links)):
+            total = self._totals[model]
+            shares = [(earlier, weight / total) for earlier, weight in self._links[model].items()]
+            row = {
+                one: sum(share * covariances[max(one, two)][min(one, two)] for two, share in shares)
+                for one, _ in shares
+            }
+            row[model] = 1 / total + sum(share * row[earlier] for earlier, share in shares)
+            covariances.append(row)
+        return np.array([row[model] for model, row in enumerate(covariances)])

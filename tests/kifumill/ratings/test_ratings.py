@@ -2,8 +2,10 @@ import shutil
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.history import Match, history_path, read_history, read_ratings
 from kifumill.ratings.rater import Pace, rate_run, run_rater
@@ -42,6 +44,25 @@ def test_a_long_chain_of_sweeps_stays_finite_and_rising():
     elos = [rating.elo for rating in fit_ratings(matches, dict.fromkeys(range(60), 0))]
     assert elos == sorted(elos)
     assert 5_000 < elos[-1] < 50_000
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_on_any_graph_the_fit_is_the_likeliest_and_its_intervals_are_the_dense_inverses(seed):
+    rng, models = np.random.default_rng(seed), 40
+    pairs = [(model, rng.integers(model)) for model in range(1, models)]
+    pairs += [rng.choice(models, 2, replace=False) for _ in range(20 * seed)]
+    matches = [Match(3 * a, 3 * b, rng.random(), 24, rng.uniform(5, 40), 16) for a, b in pairs]
+    ratings = fit_ratings(matches, dict.fromkeys(range(0, 3 * models, 3), 0))
+    signs = np.array([np.eye(models)[a] - np.eye(models)[b] for a, b in pairs])[:, 1:]
+    logits = np.array([rating.elo for rating in ratings[1:]]) / ELO_PER_LOGIT
+    expected = 1 / (1 + np.exp(-signs @ logits))
+    trials = np.array([match.effective_games + 0.5 for match in matches])
+    points = [match.effective_games * match.score + 0.25 for match in matches]
+    assert signs.T @ (points - trials * expected) == pytest.approx(0, abs=1e-6)
+    covariance = np.linalg.inv((signs.T * trials * expected * (1 - expected)) @ signs)
+    margins = Z_95 * ELO_PER_LOGIT * np.sqrt(covariance.diagonal())
+    assert [rating.high - rating.elo for rating in ratings[1:]] == pytest.approx(margins, rel=1e-4)
+    assert [rating.games for rating in ratings[1:]] == (24 * np.abs(signs).sum(0)).tolist()
 
 
 def test_rating_resumes_and_its_anchors_outlive_retention(run):
