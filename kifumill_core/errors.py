@@ -13,3 +13,8 @@ class KifumillError(ValueError):
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def brief(text: str, most: int = 80) -> str:
+    """A user's input, cut to fit in a message."""
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -7,7 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
-from kifumill_core.errors import KifumillError
+from kifumill_core.errors import KifumillError, brief
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
@@ -53,6 +53,16 @@ def open_input(path: str | os.PathLike[str]) -> BufferedReader:
         raise KifumillError(f"cannot read {path} ({error.strerror}): check the path") from None
 
 
+def expand_home(path: str, origin: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        raise KifumillError(
+            f"{origin}: {brief(path)} starts at a home folder that does not exist: give a full "
+            "path, or put ./ before a name that begins with ~"
+        ) from None
+
+
 def _encoding(file: BinaryIO) -> str:
     head = file.read(_BLOCK)
     for mark, encoding in _MARKS:
@@ -62,6 +72,8 @@ def _encoding(file: BinaryIO) -> str:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 20, 2 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
+    if even or odd:
+        return "utf-8"  # no text in any encoding, as reading will soon find: spare the rest
     misfits = {}
     for encoding in _UNMARKED:
         misfits[encoding] = _count_misfits(file, encoding)

@@ -6,6 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 from trainer.learner_report import Losses
 
 _PATH = "history/learner.jsonl"
@@ -41,7 +42,7 @@ def read_learner_history(run: RunFolder) -> list[PublishedModel]:
     entries: dict[int, PublishedModel] = {}
     with suppress(FileNotFoundError), (run.path / _PATH).open("rb") as file:
         for line in file:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            with suppress(*MALFORMED):
                 entry = msgspec.json.decode(line, type=PublishedModel)
                 entries.setdefault(entry.generation, entry)
     return list(entries.values())

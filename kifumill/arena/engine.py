@@ -80,7 +80,7 @@ class EngineProcess:
     def _send(self, text: str) -> None:
         assert self._process.stdin
         try:
-            self._process.stdin.write(f"{text}\n".encode())
+            self._process.stdin.write(f"{text}\n".encode(errors="surrogateescape"))
         except BrokenPipeError:
             raise EngineError("exited") from None
 

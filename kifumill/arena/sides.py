@@ -14,6 +14,7 @@ from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
 from kifumill_core.models import latest_generation
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.text import expand_home
 
 _DEBIAN_PACKAGES = {"fairy-stockfish": "fairy-stockfish", "gpsusi": "gpsshogi"}
 
@@ -99,7 +100,9 @@ def _from_command(name: str) -> EngineSpec:
         program, *arguments = shlex.split(name.removeprefix("usi:"))
     except ValueError:
         raise KifumillError(f"{name} holds no whole command: write usi:'PROGRAM ARGS'") from None
-    return EngineSpec((str(Path(program).expanduser()), *arguments), "btime 0 wtime 0 byoyomi 1000")
+    return EngineSpec(
+        (str(expand_home(program, "usi")), *arguments), "btime 0 wtime 0 byoyomi 1000"
+    )
 
 
 def _option(text: str) -> tuple[str, str]:

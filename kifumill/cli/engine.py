@@ -29,8 +29,8 @@ EngineOptions = Annotated[
 Go = Annotated[str, typer.Option(metavar="LIMIT", help="That engine's limit, as in 'nodes 1000'.")]
 
 
-def _number(description: str, least: int = 1) -> Any:
-    return typer.Option(metavar="N", min=least, help=description)
+def _number(description: str, least: int = 1, most: int | None = None) -> Any:
+    return typer.Option(metavar="N", min=least, max=most, help=description)
 
 
 @commands.command()
@@ -38,13 +38,16 @@ def arena(
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDES)],
     b: Annotated[str, typer.Argument(metavar="B", help="Its opponent, likewise.")],
     config_file: ConfigFile = None,
-    games: Annotated[int, _number("Games to play, in pairs with colours swapped.")] = 100,
+    games: Annotated[
+        int, _number("Games to play, in pairs with colours swapped.", most=10**6)
+    ] = 100,
     simulations: Annotated[int | None, _number("Short for --set search.simulations=N.")] = None,
     openings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="SFEN or USI lines, HCP, CSA or KIF.")
     ] = None,
     random_plies: Annotated[
-        int | None, _number("Random moves that end each opening. Default: 4, or 0 with a file.", 0)
+        int | None,
+        _number("Random moves that end each opening. Default: 4, or 0 with a file.", 0, 2048),
     ] = None,
     seed: Annotated[int | None, _number("The same seed gives the same openings.", 0)] = None,
     save: Annotated[
@@ -59,7 +62,9 @@ def arena(
     go_a: Go = "",
     go_b: Go = "",
     engine_processes: Annotated[int, _number("Copies of each engine that run at once.")] = 1,
-    move_seconds: Annotated[int, _number("An engine that takes longer over a move has hung.")] = 60,
+    move_seconds: Annotated[
+        int, _number("An engine that takes longer over a move has hung.", most=10**6)
+    ] = 60,
     as_json: AsJson = False,
 ) -> None:
     """Play a match, and give A's score and Elo."""
@@ -139,10 +144,10 @@ def usi(
 ) -> None:
     """Be a USI engine, for a GUI or a match runner."""
     exit_on_signals()
-    from kifumill.usi.session import Session, write_line
+    from kifumill.usi.session import Session, read_commands, write_line
     from kifumill_core.config.loading import load_config
 
     if not model.exists():
         raise KifumillError(f"{model} does not exist: give an ONNX file or a run folder")
     session = Session(model, load_config(config_file, overrides), gpu, write_line)
-    session.serve(line.decode("utf-8-sig", "surrogateescape") for line in sys.stdin.buffer)
+    session.serve(read_commands(sys.stdin.buffer))

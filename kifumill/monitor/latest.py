@@ -9,6 +9,7 @@ import msgspec
 from kifumill.ratings.history import Rating, history_path, read_ratings
 from kifumill_core.errors import KifumillError
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 from trainer.learner_history import PublishedModel
 
 _TAIL_BYTES = 2048
@@ -20,7 +21,7 @@ def latest_models(run: RunFolder) -> list[PublishedModel]:
     with suppress(FileNotFoundError), (run.path / "history" / "learner.jsonl").open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         for line in file:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):  # as the first will be, cut
+            with suppress(*MALFORMED):  # as the first will be, cut
                 models.append(msgspec.json.decode(line, type=PublishedModel))
     return models
 

@@ -12,6 +12,7 @@ import msgspec
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 
 THROUGHPUT_FORMAT = 1
 MOST_SPANS = 240
@@ -70,7 +71,7 @@ def read_throughput(run: RunFolder) -> Throughput:
         if (version := msgspec.json.decode(data, type=_Version).format) > THROUGHPUT_FORMAT:
             raise KifumillError(f"{_path(run)} has format {version}: upgrade kifumill")
         return msgspec.json.decode(data, type=Throughput)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+    except (FileNotFoundError, *MALFORMED):
         return Throughput()
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import read_stored
 
 RATINGS_FORMAT = 1
 
@@ -43,27 +43,15 @@ class History(msgspec.Struct, frozen=True):
     ratings: tuple[Rating, ...] = ()
 
 
-class _Version(msgspec.Struct):
-    format: int
-
-
 def history_path(run: RunFolder) -> Path:
     return run.path / "history" / "ratings.json"
 
 
 def read_history(run: RunFolder) -> History:
-    path = history_path(run)
-    try:
-        data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Version).format) > RATINGS_FORMAT:
-            raise KifumillError(f"{path} has ratings format {version}: upgrade kifumill")
-        return msgspec.json.decode(data, type=History)
-    except FileNotFoundError:
-        return History(RATINGS_FORMAT)
-    except msgspec.DecodeError as error:
-        raise KifumillError(
-            f"{path} is damaged ({error}): delete it, then run `kifumill rate`"
-        ) from None
+    remedy = "delete it, then run `kifumill rate`"
+    return read_stored(history_path(run), History, RATINGS_FORMAT, remedy) or History(
+        RATINGS_FORMAT
+    )
 
 
 def read_ratings(run: RunFolder) -> list[Rating]:

@@ -7,14 +7,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from kifumill.usi.limits import Limits, read_limits
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
+from kifumill_core.errors import KifumillError, brief
 
 if TYPE_CHECKING:
     from kifumill.usi.thinker import Thinker
@@ -31,6 +31,11 @@ SPINS = {
     "NodesLimit": Spin(0, 100_000),
     "ResignPermille": Spin(0, 1000),
 }
+
+
+_LONGEST_PATH = 4096
+LONGEST_COMMAND = 1 << 20
+"""In bytes."""
 
 
 @dataclass
@@ -73,12 +78,12 @@ class Session:
             if command in commands:
                 commands[command](words)
             else:
-                self._tell(f"info string unknown command {command}")
+                self._tell(f"info string unknown command {brief(command)}")
         self._stop()
 
     def _tell(self, line: str) -> None:
         with self._writing:
-            self._write(line)
+            self._write(line.replace("\0", "?"))  # which would end the line for a GUI in C
 
     def _introduce(self, _: list[str]) -> None:
         self._tell("id name kifumill")
@@ -90,7 +95,12 @@ class Session:
 
     def _set_option(self, words: list[str]) -> None:
         name, _, value = " ".join(words[1:]).partition(" value ")
-        if name == "Model" and value:
+        if name == "Model" and ("\0" in value or len(value) > _LONGEST_PATH):
+            self._tell(
+                f"info string Model stays {self._model}: "
+                f"give a path with no NUL, of up to {_LONGEST_PATH} characters"
+            )
+        elif name == "Model" and value:
             if Path(value) != self._model:
                 self._model, self._thinker = Path(value), None
         elif name in SPINS:
@@ -100,7 +110,7 @@ class Session:
             else:
                 self._tell(f"info string {name} stays {self._spins[name]}: give 0 to {most}")
         elif not name.startswith("USI_"):  # GUIs send USI_Hash and USI_Ponder to every engine
-            self._tell(f"info string unknown option {name}")
+            self._tell(f"info string unknown option {brief(name)}")
 
     def _get_ready(self, _: list[str]) -> None:
         self._loaded()
@@ -178,6 +188,15 @@ class Session:
             search.may_answer.set()
             thread.join()
         self._search = None
+
+
+def read_commands(source: BinaryIO) -> Iterator[str]:
+    while line := source.readline(LONGEST_COMMAND + 1):
+        if len(line) > LONGEST_COMMAND:
+            raise KifumillError(
+                f"a command is over the limit of {LONGEST_COMMAND:,} bytes: send USI, line by line"
+            )
+        yield line.decode("utf-8-sig", "surrogateescape")
 
 
 def write_line(line: str) -> None:

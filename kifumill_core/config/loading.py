@@ -2,9 +2,11 @@
 
 import difflib
 import math
+import re
 import tomllib
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,18 @@ import msgspec
 
 from kifumill_core.config import Config
 from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
-from kifumill_core.errors import KifumillError
-from kifumill_core.text import read_text
+from kifumill_core.errors import KifumillError, brief
+from kifumill_core.text import expand_home, read_text
 
 PATH_KEYS = ("selfplay.openings", "network.first_model", "delivery.keys")
 """Settings that name a file. They come out absolute, so every process finds the same one."""
+MOST_BYTES = 1 << 20
+LONGEST_LINE = 1000
+"""In characters, leaving out comments and what is in quotes."""
+DEEPEST_NESTING = 16
+_LONGEST_PATH = 4096
+
+_TEXT_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)""")
 
 
 def load_config(path: Path | None = None, overrides: Sequence[str] | None = None) -> Config:
@@ -46,12 +55,11 @@ def default_config_path() -> Path:
 def _read_file(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise KifumillError(f"there is no config file {path}: give a TOML file, or none")
-    try:
-        tables = tomllib.loads(_plain_spaces(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
+    if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise KifumillError(
-            f"{path} is not valid TOML: {error}. Write key = value, with text in quotes"
-        ) from None
+            f"{path} is over a config's limit of {MOST_BYTES:,} bytes: check its name"
+        )
+    tables = _parse(_plain_spaces(read_text(path)), str(path))
     values = {}
     for section, table in tables.items():
         if section in SECTIONS and isinstance(table, dict):
@@ -60,10 +68,35 @@ def _read_file(path: Path) -> dict[str, Any]:
             raise KifumillError(f"{path}: {section} is a section: put its keys under [{section}]")
         elif isinstance(table, dict):
             nearest = _nearest(section, SECTIONS)
-            raise KifumillError(f"{path}: unknown section [{section}]: did you mean [{nearest}]?")
+            raise KifumillError(
+                f"{path}: unknown section [{brief(section)}]: did you mean [{nearest}]?"
+            )
         else:
             values[section] = table
     return {key: _checked(key, value, str(path), path.parent) for key, value in values.items()}
+
+
+def _parse(text: str, origin: str) -> dict[str, Any]:
+    """The limits keep the parser from recursing, and from taking minutes over one key or number."""
+    bare = _TEXT_OR_COMMENT.sub("_", text)
+    for number, line in enumerate(bare.split("\n"), 1):
+        if len(" ".join(line.split())) > LONGEST_LINE:
+            raise KifumillError(
+                f"{origin}, line {number}: over the limit of {LONGEST_LINE:,} characters outside "
+                "quotes: write key = value, with a number of at most 18 digits"
+            )
+    depths = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
+    if max(depths, default=0) > DEEPEST_NESTING:
+        raise KifumillError(
+            f"{origin} nests brackets over the limit of {DEEPEST_NESTING}: write key = value"
+        )
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise KifumillError(
+            f"{origin} is not valid TOML: {brief(str(error), 200)}. "
+            "Write key = value, with text in quotes"
+        ) from None
 
 
 def _plain_spaces(text: str) -> str:
@@ -82,9 +115,9 @@ def _plain_spaces(text: str) -> str:
 def _read_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
-        raise KifumillError(f"--set {override}: write it as --set section.key=value")
+        raise KifumillError(f"--set {brief(override)}: write it as --set section.key=value")
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
+        (value,) = _parse(f"value = {text}", "--set").values()
     except ValueError:
         value = text  # the shell has already eaten the quotes
     if key in SETTINGS and isinstance(SETTINGS[key].default, str) and not isinstance(value, str):
@@ -94,18 +127,28 @@ def _read_override(override: str) -> tuple[str, Any]:
 
 def _checked(key: str, value: Any, origin: str, folder: Path) -> Any:
     if key not in SETTINGS:
-        raise KifumillError(f"{origin}: unknown key {key}: did you mean {_nearest_key(key)}?")
+        raise KifumillError(
+            f"{origin}: unknown key {brief(key)}: did you mean {_nearest_key(key)}?"
+        )
     setting = SETTINGS[key]
     if not _fits(setting, value):
         suggestion = _nearest_value(setting, value)
         hint = "the default is" if suggestion is None else "the nearest valid value is"
         shown = as_toml(setting.default if suggestion is None else suggestion)
         raise KifumillError(
-            f"{origin}: {key} = {as_toml(value)} is not {setting.allowed}: {hint} {shown}"
+            f"{origin}: {key} = {_shown(value)} is not {setting.allowed}: {hint} {shown}"
         )
     if key in PATH_KEYS and value:
-        return str((folder / Path(value).expanduser()).absolute())
+        return str((folder / expand_home(value, f"{origin}: {key}")).absolute())
     return value
+
+
+def _shown(value: Any) -> str:
+    """A dotted key makes a table of any depth."""
+    try:
+        return brief(as_toml(value))
+    except (ValueError, RecursionError):
+        return "..."
 
 
 def _fits(setting: Setting, value: Any) -> bool:
@@ -113,17 +156,19 @@ def _fits(setting: Setting, value: Any) -> bool:
         return False
     if isinstance(value, int) and abs(value) >= 2**63:  # TOML's own limit
         return False
-    if isinstance(value, str) and "\0" in value:
+    if isinstance(value, str) and ("\0" in value or len(value) > _LONGEST_PATH):
         return False
     try:
         msgspec.convert(value, setting.annotation)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         return False
     return True
 
 
 def _nearest_value(setting: Setting, value: Any) -> Any:
     """The valid value that the writer most likely meant, or None if there is no telling."""
+    if isinstance(value, dict | list):
+        return None
     text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     if isinstance(setting.default, bool):
         words = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
@@ -155,4 +200,4 @@ def _nearest_key(key: str) -> str:
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0)[0]
+    return difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0)[0]

@@ -41,7 +41,7 @@ def as_toml(value: Any) -> str:
     """A value as a config would spell it."""
     if isinstance(value, float):
         return repr(value)
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
 
 
 def _describe(field: msgspec.structs.FieldInfo, default: Any) -> Setting:

@@ -39,3 +39,10 @@ def test_what_is_no_text_is_refused(tmp_path, name, cause):
     (tmp_path / "binary").write_bytes(bytes(range(256)))
     with pytest.raises(KifumillError, match=cause):
         read_text(tmp_path / name)
+
+
+def test_a_large_binary_file_is_refused_without_being_read_through(tmp_path, monkeypatch):
+    (tmp_path / "x").write_bytes(bytes(range(256)) * 1000)
+    monkeypatch.setattr("kifumill_core.text._count_misfits", pytest.fail)
+    with pytest.raises(KifumillError, match="not a text file"):
+        read_text(tmp_path / "x")

@@ -1,3 +1,4 @@
+import io
 import queue
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 from cshogi import CSA
 
 from kifumill.arena.sides import find_side
-from kifumill.usi.session import Session
+from kifumill.usi.session import LONGEST_COMMAND, Session, read_commands
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.errors import KifumillError
@@ -140,3 +141,23 @@ def test_cshogis_runner_plays_whole_games_against_fairy_stockfish(model, tmp_pat
     for game in games:
         assert game.endgame in ("%TORYO", "%SENNICHITE", "%JISHOGI", "%KACHI")
         assert len(game.moves) > 4
+
+
+@pytest.mark.parametrize("path", ["a\0b.onnx", "x" * 5000], ids=["nul", "long"])
+def test_a_model_option_that_is_no_path_leaves_the_model_as_it_was(ask, model, path):
+    heard = ask(f"setoption name Model value {path}", "isready", until="readyok")
+    assert heard[0].startswith(f"info string Model stays {model}: give a path with no NUL")
+
+
+def test_a_nul_is_not_echoed(ask):
+    assert ask("setoption name a\0b value 1", until="info") == ["info string unknown option a?b"]
+
+
+def test_a_command_has_a_longest_length():
+    with pytest.raises(KifumillError, match="over the limit"):
+        list(read_commands(io.BytesIO(bytes(LONGEST_COMMAND + 1))))
+
+
+def test_an_engine_in_a_home_folder_that_does_not_exist_is_refused():
+    with pytest.raises(KifumillError, match="home folder"):
+        find_side("usi:~nouser/engine", Config())

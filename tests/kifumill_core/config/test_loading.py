@@ -110,3 +110,48 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, key):
 def test_configs_load_as_people_save_them(tmp_path, encoding):
     text = '\r\n[selfplay]\r\n\u3000openings\u3000=\u3000"定跡\u3000一.sfen" # 平手\r\n'
     assert load_text(tmp_path, text, encoding).selfplay.openings.endswith("/定跡\u3000一.sfen")
+
+
+HOSTILE_VALUES = {
+    "digits": "9" * 5000,
+    "hex": "0x" + "f" * 5000,
+    "brackets": "[" * 2000 + "]" * 2000,
+    "brackets on many lines": "[\n" * 2000,
+    "tables": "{a=" * 200 + "1" + "}" * 200,
+    "dots": "{" + "a." * 400 + "a=1}",
+    "text": '"' + "x" * 100_000 + '"',
+    "quotes": '"\\' * 100_000,
+}
+
+
+@pytest.mark.parametrize("value", HOSTILE_VALUES.values(), ids=HOSTILE_VALUES)
+def test_a_huge_value_gets_a_short_refusal(tmp_path, value):
+    with pytest.raises(KifumillError, match=r"^.{1,400}$"):
+        load_text(tmp_path, f"search.simulations = {value}")
+    with pytest.raises(KifumillError, match=r"^.{1,400}$"):
+        load_config(None, [f"search.simulations={value}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("a . " * 100_000 + "a = 1", "line 1: over the limit of 1,000 characters"),
+        ("a = " + "[" * 17, "brackets over the limit of 16"),
+        ("#\n" * 600_000, "limit of 1,048,576 bytes"),
+    ],
+    ids=["line", "nesting", "size"],
+)
+def test_the_limit_is_stated(tmp_path, text, limit):
+    with pytest.raises(KifumillError, match=limit):
+        load_text(tmp_path, text)
+
+
+def test_comments_and_text_count_towards_no_limit(tmp_path):
+    text = f"# {'[' * 2000}\nselfplay.openings = '{'[' * 1100}'"
+    assert load_text(tmp_path, text).selfplay.openings.endswith("[" * 1100)
+
+
+@pytest.mark.parametrize("key", PATH_KEYS)
+def test_a_home_folder_that_does_not_exist_is_named(tmp_path, key):
+    with pytest.raises(KifumillError, match=f"{key}: ~nouser/x starts at a home folder"):
+        load_text(tmp_path, f'{key} = "~nouser/x"')
