@@ -1,5 +1,6 @@
 """Where a run keeps what. The collector, the learner and the tools share only these files."""
 
+import logging
 import os
 import secrets
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ import msgspec
 
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
+from kifumill_core.stored import read_stored
 
 RUN_FORMAT = 1
+_FOLDERS = ("models", "shards", "checkpoints", "status", "logs")
+
+log = logging.getLogger(__name__)
 
 
 class _Identity(msgspec.Struct):
@@ -26,17 +31,11 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        marker = Path(path) / "run.json"
-        try:
-            identity = msgspec.json.decode(marker.read_bytes(), type=_Identity)
-        except (FileNotFoundError, NotADirectoryError):
+        identity = read_stored(Path(path) / "run.json", _Identity, RUN_FORMAT, "restore it")
+        if identity is None:
             raise KifumillError(
                 f"{path} is not a run folder (it has no run.json): name one made with --dir"
-            ) from None
-        except msgspec.DecodeError as error:
-            raise KifumillError(f"{marker} is damaged ({error}): restore it") from None
-        if identity.format > RUN_FORMAT:
-            raise KifumillError(f"{path} has run format {identity.format}: upgrade kifumill")
+            )
         return cls(Path(path), identity.id)
 
     @classmethod
@@ -45,7 +44,8 @@ class RunFolder:
         folder = Path(path)
         if folder.exists() and not folder.is_dir():
             raise KifumillError(f"{path} is a file: give a folder for the run")
-        for name in ("models", "shards", "checkpoints", "status", "logs"):
+        _warn_if_unrelated(folder)
+        for name in _FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
         if not (folder / "run.json").exists():
             identity = _Identity(RUN_FORMAT, secrets.token_hex(16))
@@ -58,6 +58,11 @@ class RunFolder:
             finally:
                 offer.unlink()
         return cls.open(path)
+
+    @property
+    def config(self) -> Path:
+        """The settings in force."""
+        return self.path / "config.toml"
 
     @property
     def models(self) -> Path:
@@ -94,4 +99,32 @@ class RunFolder:
 
     def generations(self) -> list[int]:
         """The published models that are still kept, oldest first."""
-        return sorted(int(path.stem) for path in self.models.glob("*.onnx") if path.stem.isdigit())
+        return sorted(
+            int(path.stem) for path in self.models.glob("*.onnx") if path.stem.isdecimal()
+        )
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"{step:012d}.npz"
+
+    def saved_step(self) -> int:
+        """Of the newest checkpoint. 0 if there is none."""
+        stems = (path.stem for path in self.checkpoints.glob("*.npz"))
+        return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
+
+def _warn_if_unrelated(folder: Path) -> None:
+    """A racing caller may have made our folders, but fills them only once there is a run.json."""
+    if not folder.is_dir() or (folder / "run.json").exists():
+        return
+    others = (
+        path.name
+        for path in folder.iterdir()
+        if not path.name.startswith((".", "run.json"))
+        and not (path.name in _FOLDERS and path.is_dir() and not any(path.iterdir()))
+    )
+    if (other := next(others, None)) and not (folder / "run.json").exists():
+        log.warning(
+            "%s is not a run and is not empty (it holds %r): a run is made among its files. "
+            "If you meant another folder, stop and name that",
+            *(folder, other),
+        )

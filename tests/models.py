@@ -1,13 +1,17 @@
 """Small ONNX models in dlshogi's layout that kifumill did not make, and what they should answer."""
 
+import platform
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from generator.evaluators.accuracy import Answers
 
 CHANNELS = 8
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="no trap on division here")
 
 
 def foreign_model(seed=0, hand_planes=57, batch="N", opset=17, sigmoid=True, recurrent=False):
@@ -89,3 +93,19 @@ def plain_answers(model, leaves):
         logits.append(policy[0, leaves.labels[leaves.offsets[row] : leaves.offsets[row + 1]]])
         values.append(value[0, 0])
     return Answers(leaves.offsets, np.concatenate(logits), np.array(values))
+
+
+def crashing_model():
+    """Divides the least int64 by -1, which an x86 processor answers with SIGFPE."""
+    model = foreign_model()
+    model.graph.node[-1].output[0] = "value"
+    for name, number in (("least", -(2**63)), ("minus", -1)):
+        model.graph.initializer.append(numpy_helper.from_array(np.array([number], np.int64), name))
+    model.graph.node.extend(
+        [
+            helper.make_node("Div", ["least", "minus"], ["quotient"]),
+            helper.make_node("Cast", ["quotient"], ["factor"], to=TensorProto.FLOAT),
+            helper.make_node("Mul", ["value", "factor"], ["output_value"]),
+        ]
+    )
+    return model.SerializeToString()

@@ -2,6 +2,7 @@
 
 A file is tried once it has stopped changing, with its side files. One that fails is tried again
 when anything in the folder changes. The user's files are never moved or deleted.
+The same thread sees to it that the newest model stays whole.
 """
 
 import logging
@@ -14,44 +15,68 @@ import msgspec
 from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
-from kifumill_core.models import prune_models, publish_model
+from kifumill_core.model_trial import read_user_model
+from kifumill_core.models import latest_generation, mend_newest_model, prune_models, publish_model
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import read_stored
 
 Stamps = dict[str, tuple[int, int]]
 """For each file's name, the time of its last change in nanoseconds and its size."""
 
 _POLL_SECONDS = 1.0
+_SERVED_FORMAT = 1
 
 log = logging.getLogger(__name__)
 
 
 class _Served(msgspec.Struct):
-    format: int = 1
+    format: int = _SERVED_FORMAT
     models: dict[str, Stamps] = {}
     """Each published model's files as they were then, so that a restart does not serve it again."""
 
 
 def watch_inbox(run: RunFolder, config: Config, stop: threading.Event) -> None:
-    inbox, complaint = Inbox(run, config.learner.keep_models), ""
+    inbox, newest, complaint = Inbox(run, config.learner.keep_models), NewestModel(run), ""
     while not stop.is_set():
         try:
             inbox.poll()
+            newest.poll()
             complaint = ""
-        except OSError as error:  # a full disk, for one: the model waits in the folder
-            if complaint != (complaint := error.strerror or str(error)):
-                log.warning(
-                    "cannot publish from %s, and will keep trying: %s", run.inbox, complaint
-                )
+        except (KifumillError, OSError) as error:  # a full disk, for one: the model waits
+            if complaint != (complaint := getattr(error, "strerror", None) or str(error)):
+                log.warning("cannot publish a model, and will keep trying: %s", complaint)
         stop.wait(_POLL_SECONDS)
+
+
+class NewestModel:
+    """Checks the newest model once it has stopped changing, and again if it ever changes."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._before = self._checked = self._stamp()
+
+    def poll(self) -> None:
+        before, self._before = self._before, self._stamp()
+        if before == self._before != self._checked:
+            try:
+                mend_newest_model(self._run)
+            except KifumillError as error:
+                log.warning("%s", error)
+            self._checked = before
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        with suppress(FileNotFoundError):
+            if (generation := latest_generation(self._run)) is not None:
+                status = self._run.model(generation).stat()
+                return generation, status.st_mtime_ns, status.st_size
+        return None
 
 
 class Inbox:
     def __init__(self, run: RunFolder, keep_models: int) -> None:
         self._run, self._keep_models = run, keep_models
         self._ledger = run.path / "inbox.json"
-        self._served = _Served()
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            self._served = msgspec.json.decode(self._ledger.read_bytes(), type=_Served)
+        self._served = read_stored(self._ledger, _Served, _SERVED_FORMAT) or _Served()
         self._before: Stamps = {}
         self._refused: dict[str, tuple[Stamps, str]] = {}
 
@@ -68,14 +93,11 @@ class Inbox:
                 self._try(name, now)
 
     def _try(self, name: str, folder: Stamps) -> None:
-        # Loading ONNX is put off until now, so that the collector starts at once.
-        from kifumill_core.network.intake import read_model
-
         refused_in, reason = self._refused.get(name, ({}, ""))
         if refused_in == folder:
             return
         try:
-            model = read_model(self._run.inbox / name)
+            model, source = read_user_model(self._run.inbox / name)
         except KifumillError as error:
             if str(error) != reason:
                 log.warning("ignoring, until it changes: %s", error)
@@ -84,8 +106,10 @@ class Inbox:
         files = _files_of(name, folder)
         if files != _files_of(name, _stamps(self._run.inbox)):
             return
-        generation = publish_model(self._run, model, "user")
-        log.info("%s is now model %d", self._run.inbox / name, generation)
+        generation = publish_model(self._run, model, "user", source)
+        log.info(
+            "%s (SHA-256 %s) is now model %d", self._run.inbox / name, source.sha256, generation
+        )
         kept = {other: was for other, was in self._served.models.items() if other in folder}
         self._served = _Served(models={**kept, name: files})
         write_atomic(self._ledger, msgspec.json.encode(self._served))

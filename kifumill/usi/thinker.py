@@ -17,7 +17,7 @@ from kifumill.usi.analysis import mating_line, opinion
 from kifumill_core.config import Config
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.game import Game, unsearched_game
-from kifumill_core.network.intake import read_model
+from kifumill_core.model_trial import read_user_model
 from kifumill_core.openings import parse_position
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.position import Position
@@ -50,7 +50,8 @@ class Thinker:
     @classmethod
     def load(cls, model: Path, config: Config, gpu: int) -> "Thinker":
         """With every kernel that a move needs loaded, so that the first is as quick as any."""
-        thinker = cls(open_evaluator(read_model(model), config.evaluator, gpu, 1), config.search)
+        checked, _ = read_user_model(model)
+        thinker = cls(open_evaluator(checked, config.evaluator, gpu, 1), config.search)
         shuffle = " 5i5h 5a5b 5h5i 5b5a" * 3
         position = read_position(f"sfen {START_SFEN} moves{shuffle}")
         thinker.best_move(position, 4, lambda: math.inf, lambda _: None)

@@ -5,6 +5,7 @@ EPContext load engines and libraries. A model is taken only if it has neither.
 """
 
 import os
+import stat
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ LAYOUT = (
     "output_policy [batch, 2187], output_value [batch, 1]"
 )
 MAX_FIXED_BATCH = 16384
+MAX_MODEL_BYTES = 2_000_000_000
+"""With its side files. ONNX cannot hold 2 GiB in one piece."""
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _TRIAL_ROWS = 3
 _TRIAL_SECONDS = 120.0
@@ -60,8 +63,8 @@ class CheckedModel(NamedTuple):
 def read_model(path: str | os.PathLike[str]) -> bytes:
     """A user's model file as one checked, self-contained model, with its side files inlined."""
     try:
-        model = _decode(Path(path).read_bytes())
-        _inline_side_files(model, Path(path).resolve().parent)
+        model = _decode(_read_file(Path(path)))
+        _inline_side_files(model, Path(path))
         data = model.SerializeToString()
         check_model(data)
     except OSError as error:
@@ -161,6 +164,21 @@ def one_line(error: BaseException) -> str:
     return text if len(text) <= 400 else f"{text[:120]} ... {text[-280:]}"
 
 
+def _read_file(path: Path) -> bytes:
+    if "\0" in str(path) or not stat.S_ISREG(path.stat().st_mode):
+        raise KifumillError("not a plain file: give an ONNX model file")
+    _check_size(path.stat().st_size)
+    return path.read_bytes()
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise KifumillError(
+            f"the model has {size:,} bytes, over the limit of {MAX_MODEL_BYTES:,}: "
+            "give a smaller one"
+        )
+
+
 def _decode(data: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
@@ -192,10 +210,11 @@ def _is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location != onnx.TensorProto.DEFAULT or len(tensor.external_data) > 0
 
 
-def _inline_side_files(model: onnx.ModelProto, folder: Path) -> None:
-    for tensor in _all_of(onnx.TensorProto, model):
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            continue
+def _inline_side_files(model: onnx.ModelProto, path: Path) -> None:
+    folder, tensors = path.resolve().parent, _all_of(onnx.TensorProto, model)
+    external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+    _check_size(path.stat().st_size + sum(_side_bytes(each, folder) for each in external))
+    for tensor in external:
         name = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
         try:
             load_external_data_for_tensor(tensor, str(folder))  # stays in the folder
@@ -206,6 +225,16 @@ def _inline_side_files(model: onnx.ModelProto, folder: Path) -> None:
             ) from None
         tensor.ClearField("data_location")  # onnx does this itself only in recent releases
         tensor.ClearField("external_data")
+
+
+def _side_bytes(tensor: onnx.TensorProto, folder: Path) -> int:
+    """Without a length, a tensor takes the rest of its file. Loading it reports any fault."""
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        rest = (folder / place["location"]).stat().st_size - int(place.get("offset", 0))
+        return max(0, min(rest, int(place.get("length", 0)) or rest))
+    except (KeyError, OSError, TypeError, ValueError):
+        return 0
 
 
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """Publishing and keeping models."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from kifumill_core.models import (
     ModelRecord,
     ensure_first_model,
     model_record,
+    model_sources,
     prune_models,
     publish_model,
     succeed_model,
@@ -89,3 +91,37 @@ def test_the_stored_sample_of_a_record_still_loads(run):
     shutil.copy(sample, run.models / "000004.json")
     assert model_record(run, 4) == ModelRecord(1, "learner", "0123456789abcdef")
     assert model_record(run, 5).origin == "user"
+
+
+@pytest.mark.parametrize("has_hashes", [True, False])
+def test_a_cut_newest_model_gives_way_to_the_last_sound_one(run, caplog, has_hashes):
+    models = [random_model(TINY, seed) for seed in range(3)]
+    for incumbent, model in zip((None, 0, 1), models, strict=True):
+        record = run.model(succeed_model(run, incumbent, model, "ours")).with_suffix(".json")
+        if not has_hashes:
+            record.write_text('{"format":1,"origin":"learner","lineage":"ours"}')
+    os.truncate(run.model(2), 1000)
+    assert ensure_first_model(run, Config()) == 3
+    assert (run.generations(), latest(run)) == ([0, 1, 3], models[1])
+    assert model_record(run, 3).lineage == "ours"
+    assert (run.models / "000002.damaged").read_bytes() == models[2][:1000]
+    assert f"{run.model(2)} is damaged" in caplog.text
+
+
+def test_a_run_whose_only_model_is_cut_names_it(run):
+    ensure_first_model(run, Config(network=TINY))
+    os.truncate(run.model(0), 0)
+    with pytest.raises(KifumillError, match=r"000000\.onnx: not an ONNX model.* delete it"):
+        ensure_first_model(run, Config())
+    run.model(0).unlink()
+    assert ensure_first_model(run, Config(network=TINY)) == 0
+
+
+def test_where_a_model_came_from_outlives_the_model(run):
+    for number in range(4):
+        publish_model(run, bytes([number]), "learner")
+    sample = Path(__file__).parents[1] / "data/formats/model-record-1-source.json"
+    shutil.copy(sample, run.models / "000001.json")
+    prune_models(run, keep=1)
+    assert run.generations() == [0, 3]
+    assert {number: each.name for number, each in model_sources(run).items()} == {1: "epoch7.onnx"}

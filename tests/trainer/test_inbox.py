@@ -1,6 +1,7 @@
 """The watched folder."""
 
 import errno
+import hashlib
 import os
 import shutil
 import threading
@@ -15,8 +16,9 @@ from kifumill_core.network.initial import random_model
 from kifumill_core.network.onnx_graph import from_onnx
 from kifumill_core.run_folder import RunFolder
 from tests.learning import TINY, wait_until
+from tests.models import crashing_model, needs_x86
 from trainer import inbox as inbox_module
-from trainer.inbox import Inbox, watch_inbox
+from trainer.inbox import Inbox, NewestModel, watch_inbox
 
 
 @pytest.fixture
@@ -49,6 +51,8 @@ def test_models_are_served_once_each_oldest_first_even_across_a_restart(run):
     settle(restarted)
     assert published(run) == models
     assert model_record(run, 2).origin == "user"
+    source = model_record(run, 1).source
+    assert (source.name, source.sha256) == ("A.ONNX", hashlib.sha256(models[1]).hexdigest())
 
 
 def test_a_half_written_model_is_ignored_until_it_is_whole(run, caplog):
@@ -109,3 +113,21 @@ def test_the_stored_sample_of_what_was_served_still_loads(run):
     os.utime(model, (1, 1))
     settle(Inbox(run, keep_models=0))
     assert published(run) == []
+
+
+@needs_x86
+def test_a_model_that_crashes_the_runtime_is_refused_and_the_next_is_served(run, caplog):
+    (run.inbox / "crash.onnx").write_bytes(crashing_model())
+    (run.inbox / "good.onnx").write_bytes(random_model(TINY, 0))
+    settle(Inbox(run, keep_models=0))
+    assert published(run) == [random_model(TINY, 0)]
+    assert caplog.text.count("crash.onnx: the model crashed ONNX Runtime") == 1
+
+
+def test_a_model_that_is_cut_under_a_live_trainer_is_replaced(run):
+    for seed in range(2):
+        publish_model(run, random_model(TINY, seed), "learner")
+    newest = NewestModel(run)
+    os.truncate(run.model(1), 1000)
+    settle(newest)
+    assert (run.generations(), published(run)) == ([0, 2], [random_model(TINY, 0)] * 2)
