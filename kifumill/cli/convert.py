@@ -39,9 +39,7 @@ def export(
     ] = None,
     new: Annotated[
         bool,
-        typer.Option(
-            "--new", help="Only games since the last export with this format and filters."
-        ),
+        typer.Option("--new", help="Only games since the last --new with this format and filters."),
     ] = False,
 ) -> None:
     """Write a run's games for dlshogi, YaneuraOu or a GUI."""
@@ -50,7 +48,8 @@ def export(
     from kifumill.convert.selection import Selection, parse_generations
 
     generations = None if generation is None else parse_generations(generation)
-    selection = Selection(generations, tuple(sorted(set(worker or ()))))
+    names = {name.encode(errors="replace").decode() for name in worker or ()}  # as import does
+    selection = Selection(generations, tuple(sorted(names)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is cleared away
     with progress_bar("Exporting") as on_progress:
         start_logging()
@@ -58,7 +57,8 @@ def export(
             RunFolder.open(run), out, selection, only_new=new, on_progress=on_progress
         )
     where = f"the folder {out}" if out.is_dir() else out
-    print(f"Exported {_amount(report.games, report.positions)} to {where}.")
+    if report.written:
+        print(f"Exported {_amount(report.games, report.positions)} to {where}.")
     for remark, games in report.remarks.items():
         print(f"{_count(games, 'game')} {remark}.")
 
@@ -76,11 +76,14 @@ def import_(
     """Add existing games and teacher positions to a run. A file that it has adds nothing."""
     from kifumill.convert.importing import Importer, find_sources
     from kifumill.convert.progress import progress_bar
+    from kifumill_core.locks import check_locks
 
     sources = find_sources(files)
     with progress_bar("Importing") as on_progress:
         start_logging()
-        report = Importer(RunFolder.create(run), on_progress).add_files(sources)
+        folder = RunFolder.create(run)
+        check_locks(folder)
+        report = Importer(folder, on_progress).add_files(sources)
     print(f"Imported {_amount(report.games, report.positions)} into {run}.")
     if report.known_files:
         print(f"Passed over {_count(report.known_files, 'file')} that the run already has.")

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 from kifumill.convert import kifu_writers
@@ -17,7 +18,8 @@ from kifumill_core.formats.pieces import count_absent
 from kifumill_core.game import Game
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.sfen import Setup, parse_sfen
-from kifumill_core.store.reader import Cursor, read_batches, read_totals
+from kifumill_core.store.bookmarks import resume
+from kifumill_core.store.reader import Cursor, Seal, read_batches, read_totals
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,9 @@ class ExportReport:
     remarks: Counter[str] = field(default_factory=Counter)
     """How many games each applies to."""
     cursor: Cursor = field(default_factory=Cursor)
+    seal: Seal | None = None
+    written: bool = True
+    """False if there was nothing to write, and the games already at that path were spared."""
 
 
 def export_games(
@@ -51,33 +56,54 @@ def export_games(
     only_new: bool = False,
     on_progress: OnProgress = no_progress,
 ) -> ExportReport:
-    """`only_new` starts where the last export of this format and selection ended."""
+    """`only_new` starts where the last such export of this format and selection ended.
+
+    Until there has been one, it starts where the last plain export ended.
+    """
     extension = path.suffix.lower()
     if extension not in _WRITERS:
         raise KifumillError(f"{path} names no format: end it in one of {', '.join(_WRITERS)}")
     bookmark, report = bookmark_path(run, extension, selection), ExportReport()
     if only_new:
-        if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+        if _holds_games(path):
             raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
-        if last := read_bookmark(bookmark):
-            report.cursor = last.cursor
+        _resume(run, bookmark, report)
     records = _records(filter(selection.takes, _games(run, report, on_progress)), extension, report)
+    if _holds_games(path):
+        if not (first := list(islice(records, 1))):
+            log.warning("there is no game to export, so %s is left as it was", path)
+            report.written = False
+            return report
+        records = chain(first, records)
     if extension in (".kif", ".kifu"):
         write_apart(path, records)
     else:
         write_joined(path, records, b"/\n" if extension == ".csa" else b"")
     try:  # after the file, so that a crash between the two repeats games and never skips any
-        write_bookmark(bookmark, extension, selection, report.cursor)
-    except OSError as error:
-        log.warning("cannot note where this export ended (%s): --new will repeat it", error)
+        if only_new or not ((last := read_bookmark(bookmark)) and last.by_new):
+            write_bookmark(bookmark, extension, selection, report.cursor, report.seal, only_new)
+    except (KifumillError, OSError) as error:
+        log.warning("cannot note where this export ended, so --new will repeat it: %s", error)
     return report
+
+
+def _holds_games(path: Path) -> bool:
+    return path.exists() and bool(any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+
+
+def _resume(run: RunFolder, bookmark: Path, report: ExportReport) -> None:
+    if last := read_bookmark(bookmark):
+        report.cursor, warning = resume(run, last.cursor, last.seal)
+        report.seal = last.seal if report.cursor == last.cursor else None
+        if warning:
+            log.warning("since the last export, %s", warning)
 
 
 def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
     end, done = read_totals(run).positions, 0
     for batch in read_batches(run, report.cursor):
         yield from batch.games
-        report.cursor = batch.cursor
+        report.cursor, report.seal = batch.cursor, batch.seal
         done += batch.positions
         on_progress(done, done + max(0, end - batch.totals.positions))
 

@@ -11,7 +11,8 @@ from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.game import NO_MODEL, Game
 from kifumill_core.run_folder import RunFolder
-from kifumill_core.store.reader import Cursor
+from kifumill_core.store.reader import Cursor, Seal
+from kifumill_core.stored import read_stored
 
 BOOKMARK_FORMAT = 1
 _NO_LAST = 2**31
@@ -49,6 +50,10 @@ class Bookmark(msgspec.Struct):
     extension: str
     selection: Selection
     cursor: Cursor
+    seal: Seal | None = None
+    """Of the last batch that was read, to tell whether the cursor still holds."""
+    by_new: bool = True
+    """Whether `--new` set it. One that does not say may have been, and is not moved."""
 
 
 def bookmark_path(run: RunFolder, extension: str, selection: Selection) -> Path:
@@ -58,17 +63,17 @@ def bookmark_path(run: RunFolder, extension: str, selection: Selection) -> Path:
 
 
 def read_bookmark(path: Path) -> Bookmark | None:
-    try:
-        bookmark = msgspec.json.decode(path.read_bytes(), type=Bookmark)
-    except FileNotFoundError:
-        return None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise KifumillError(f"{path} is damaged ({error}): export once without --new") from None
-    if bookmark.format > BOOKMARK_FORMAT:
-        raise KifumillError(f"{path} has format {bookmark.format}: upgrade kifumill")
-    return bookmark
+    return read_stored(path, Bookmark, BOOKMARK_FORMAT, "delete it, and --new takes all games")
 
 
-def write_bookmark(path: Path, extension: str, selection: Selection, cursor: Cursor) -> None:
+def write_bookmark(
+    path: Path,
+    extension: str,
+    selection: Selection,
+    cursor: Cursor,
+    seal: Seal | None = None,
+    by_new: bool = True,
+) -> None:
+    bookmark = Bookmark(BOOKMARK_FORMAT, extension, selection, cursor, seal, by_new)
     path.parent.mkdir(exist_ok=True)
-    write_atomic(path, msgspec.json.encode(Bookmark(BOOKMARK_FORMAT, extension, selection, cursor)))
+    write_atomic(path, msgspec.json.encode(bookmark))

@@ -1,6 +1,8 @@
 """cshogi reads the exports back. It knows no KIF diagram, so rsshogi reads those."""
 
 import math
+import os
+import shutil
 import struct
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +16,12 @@ from rsshogi.record import Record
 from kifumill.convert.exporting import export_games
 from kifumill.convert.output import write_apart, write_joined
 from kifumill.convert.selection import Bookmark, Selection, parse_generations, read_bookmark
+from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.formats.kif import STARTS
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.store.reader import Cursor
+from kifumill_core.store.shards import shard_path
 from kifumill_core.store.writer import GameWriter
 from tests.games import random_game
 from tests.kifumill.convert.examples import (
@@ -232,6 +236,72 @@ def test_new_takes_each_game_once_for_each_format(tmp_path):
     assert [move for move, _, _ in moves] == random_game(3).moves
     assert export_games(run, tmp_path / "3.hcpe3", only_new=True).games == 0
     assert export_games(run, tmp_path / "1.csa", only_new=True).games == 3
+
+
+def add_games(run, seeds, storage=None):
+    for seed in seeds:
+        GameWriter(run, storage).append([random_game(seed, 10)])
+
+
+def new_games(run):
+    path = run.path.parent / "new.sfen"
+    path.unlink(missing_ok=True)
+    return export_games(run, path, only_new=True).games
+
+
+def test_a_plain_export_moves_the_bookmark_only_until_new_has_set_it(tmp_path):
+    run = run_with(tmp_path / "run", [random_game(1)])
+    for seed in (2, 3):
+        export_games(run, tmp_path / "look.sfen")
+        add_games(run, [seed])
+    assert new_games(run) == 1
+    add_games(run, [4, 5])
+    assert export_games(run, tmp_path / "look.sfen").games == 5
+    assert new_games(run) == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "games", "warning"),
+    [
+        (lambda run: os.truncate(shard_path(run, 0), 100), 5, "cut or cleared"),
+        (lambda run: shard_path(run, 0).unlink(), 5, "cut or cleared"),
+        (
+            lambda run: [shutil.rmtree(run.path / "extent"), shard_path(run, 0).unlink()],
+            5,
+            "read again",
+        ),
+    ],
+    ids=["cut", "cleared", "cleared with no trace"],
+)
+def test_new_skips_nothing_after_shards_were_lost(tmp_path, caplog, fault, games, warning):
+    run = run_with(tmp_path / "run", [random_game(0, 10)])
+    add_games(run, [1, 2])
+    assert (new_games(run), new_games(run)) == (3, 0)
+    fault(run)
+    add_games(run, range(10, 15))
+    assert new_games(run) == games
+    assert any(text.startswith("since the last") and warning in text for text in caplog.messages)
+    caplog.clear()
+    assert (new_games(run), caplog.text) == (0, "")
+
+
+def test_new_counts_the_games_that_retention_took_first(tmp_path, caplog):
+    run = run_with(tmp_path / "run", [random_game(0, 10)])
+    new_games(run)
+    add_games(run, range(1, 9), StorageSettings(shard_mb=1e-6, keep_gb=1e-9))
+    kept = new_games(run)
+    assert 0 < kept < 8
+    assert f"{8 - kept} games were deleted before they were read" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["good.hcpe3", "good.kif"])
+def test_an_export_of_nothing_spares_a_good_file(tmp_path, caplog, name):
+    run, path = run_with(tmp_path / "run", [random_game(1), random_game(2)]), tmp_path / name
+    export_games(run, path)
+    files = {each: each.read_bytes() for each in (path.iterdir() if path.is_dir() else [path])}
+    assert not export_games(run, path, Selection(workers=("nobody",))).written
+    assert {each: each.read_bytes() for each in files} == files
+    assert f"{name} is left as it was" in caplog.text
 
 
 def test_the_first_bookmark_format_still_opens():
