@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from kifumill_core.config import Config
+from kifumill_core.memory import match_needs, require_memory
 
 
 def match_challenge(
@@ -15,13 +16,14 @@ def match_challenge(
     def challenge(ours: bytes, theirs: bytes) -> float:
         # Most runs never play a match, and need not load the search.
         from generator.evaluators.loading import open_evaluator
-        from generator.match import play_match
+        from generator.match import games_in_play, play_match
 
+        games = config.learner.challenge_games
+        require_memory(match_needs([config, config], games_in_play(config, games)))
         first, second = (
             open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
             for model in (ours, theirs)
         )
-        games = config.learner.challenge_games
         return play_match(first, second, config, games, secrets.randbits(63), stop=stop)
 
     return challenge

@@ -1,14 +1,17 @@
 """A run's state, from the files that its processes keep. It works whether or not they are up."""
 
 import time
+from typing import Literal
 
 import msgspec
 
 from generator.worker_report import PLAYING, WorkerReport, parse_report
+from kifumill.launch.troubles import Trouble, read_troubles
+from kifumill_core.files import is_locked
 from kifumill_core.models import latest_generation
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.reader import read_totals
-from trainer.collector_report import read_collector_report
+from trainer.collector_report import Sighting, sight_collector
 from trainer.learner_report import LearnerReport, read_learner_report
 
 SILENT_SECONDS = 30.0
@@ -30,13 +33,22 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     """Of the newest model. None until there is one."""
     address: str | None = None
     """Where the collector serves. None while it does not."""
+    collector: Literal["serving", "silent", "stopped"] = "stopped"
+    """A silent one is alive but does not report: it is starting, suspended or hung."""
     paused: str = ""
     rejected_batches: int = 0
+    missing_batches: int = 0
+    """Acknowledged once, but no longer in the run."""
+    newer_batches: int = 0
+    """Of a format that the trainer cannot read. They wait in their spools."""
+    refused_connections: int = 0
     workers: list[WorkerStatus] = []
     """Those in contact now."""
     silent_workers: list[WorkerStatus] = []
     """Those that fell silent without saying that they stop. The collector forgets in an hour."""
     learner: LearnerReport | None = None
+    troubles: list[Trouble] = []
+    """The last launcher's children that kept dying."""
 
     @property
     def playing(self) -> list[WorkerReport]:
@@ -51,15 +63,22 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         return sum(report.positions_per_second for report in self.playing)
 
     def trainer_rows(self) -> list[tuple[str, str]]:
-        collector = f"serving on {self.address}" if self.address else "not running"
-        if self.paused:
-            collector = f"paused: {self.paused}"
-        if self.rejected_batches:
-            collector += f", {self.rejected_batches:,} batches rejected"
-        rows = [("run", self.headline()), ("collector", collector)]
+        rows = [("run", self.headline()), ("collector", self._collector_text())]
         if self.learner is not None:
             rows += _learner_rows(self.learner)
         return rows
+
+    def _collector_text(self) -> str:
+        if self.paused:
+            text = f"paused: {self.paused}"
+        elif self.address:
+            text = f"serving on {self.address}"
+        elif self.collector == "silent":
+            text = "running, but it does not report: it is starting, suspended or out of disk"
+        else:
+            text = "not running"
+        counts = {"rejected": self.rejected_batches, "missing": self.missing_batches}
+        return text + "".join(f", {n:,} batches {how}" for how, n in counts.items() if n)
 
     def workforce(self) -> str:
         count = f"{len(self.playing)} of {len(self.workers) + len(self.silent_workers)}"
@@ -68,6 +87,7 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     def rows(self) -> list[tuple[str, str]]:
         """Labels and texts for people. Workers that are not playing come first."""
         rows = self.trainer_rows()
+        rows += [("warning", trouble.message) for trouble in self.troubles]
         if len(self.workers) > 1:
             rows.append(("workers", self.workforce()))
         workers = sorted(self.workers, key=lambda each: (each.report.state == PLAYING, each.name))
@@ -75,37 +95,56 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         return rows
 
 
-def read_status(run: RunFolder, since: float = 0.0) -> RunStatus:
-    """A process that last reported before `since` (Unix time) counts as gone."""
-    totals, collector, learner = (
-        read_totals(run),
-        read_collector_report(run),
-        read_learner_report(run),
-    )
-    since = max(since, time.time() - SILENT_SECONDS)
-    if learner is not None and learner.updated < since:
-        learner.state = "stopped"
+def read_status(run: RunFolder, since: float = 0.0, patience: float = 0.0) -> RunStatus:
+    """A process that last reported before `since` (Unix time) counts as gone.
+
+    `patience` is for a reader on another node, as in `sight_collector`.
+    """
+    sighting, totals = sight_collector(run, patience), read_totals(run)
+    collector, heard_since = sighting.report, max(since, time.time() - SILENT_SECONDS)
+    troubles = read_troubles(run)
+    learner = _read_learner(run, sighting, heard_since)
+    if learner is not None and any(trouble.child == "learner" for trouble in troubles):
+        learner.state = "failing"  # a killed learner's last report says that all is well
     status = RunStatus(
         games=totals.games,
         positions=totals.positions,
         generation=latest_generation(run),
+        collector="stopped" if sighting.state == "stopped" else "silent",
         rejected_batches=collector.rejected_batches if collector else 0,
+        missing_batches=collector.missing_batches if collector else 0,
         learner=learner,
+        troubles=troubles,
     )
-    if collector is None or not collector.serving or collector.time < since:
+    if collector is None or sighting.state != "serving" or collector.time < since:
         return status
     known = [
         WorkerStatus(contact.name, contact.last_contact, parse_report(contact.report))
         for contact in collector.workers
     ]
-    gone = [worker for worker in known if worker.last_contact < since]
+    gone = [worker for worker in known if worker.last_contact < heard_since]
     return msgspec.structs.replace(
         status,
         address=collector.address,
+        collector="serving",
         paused=collector.paused,
-        workers=[worker for worker in known if worker.last_contact >= since],
+        newer_batches=collector.newer_batches,
+        refused_connections=collector.refused_connections,
+        workers=[worker for worker in known if worker.last_contact >= heard_since],
         silent_workers=[worker for worker in gone if worker.report.state != "stopped"],
     )
+
+
+def _read_learner(run: RunFolder, collector: Sighting, since: float) -> LearnerReport | None:
+    """The collector shares its node, and so tells how far its clock is from ours."""
+    if (learner := read_learner_report(run)) is None:
+        return None
+    learner.updated += collector.clock_lag
+    if learner.updated < since and learner.state != "stopped":
+        is_overdue = learner.updated < time.time() - SILENT_SECONDS
+        is_alive = is_overdue and is_locked(run.path / "learner.lock")
+        learner.state = "silent" if is_alive else "stopped"
+    return learner
 
 
 def printable(text: str) -> str:

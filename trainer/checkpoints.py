@@ -61,7 +61,8 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
     }
     archive = io.BytesIO()
     np.savez(archive, checksum=_checksum(arrays), **arrays)
-    write_atomic(run.checkpoints / f"{checkpoint.progress.step:012d}.npz", archive.getvalue())
+    run.checkpoints.mkdir(exist_ok=True)  # moving it away is how a user begins a new network
+    write_atomic(run.checkpoint(checkpoint.progress.step), archive.getvalue())
     for old in _checkpoint_paths(run)[:-keep]:
         old.unlink()
 
@@ -80,8 +81,21 @@ def load_checkpoint(run: RunFolder) -> Checkpoint | None:
     return None
 
 
+def check_network(run: RunFolder, checkpoint: Checkpoint, network: NetworkSettings) -> None:
+    needed = [
+        f"network.{key} = {str(value).lower()}"
+        for key, value in msgspec.structs.asdict(checkpoint.progress.network).items()
+        if key not in ("seed", "first_model") and value != getattr(network, key)
+    ]
+    if needed:
+        raise KifumillError(
+            f"this run's network has {' and '.join(needed)}: set that, "
+            f"or move {run.checkpoints} away to learn a new one from the same games"
+        )
+
+
 def _checkpoint_paths(run: RunFolder) -> list[Path]:
-    paths = (path for path in run.checkpoints.glob("*.npz") if path.stem.isdigit())
+    paths = (path for path in run.checkpoints.glob("*.npz") if path.stem.isdecimal())
     return sorted(paths, key=lambda path: int(path.stem))
 
 

@@ -15,15 +15,25 @@ import msgspec
 import numpy as np
 
 from kifumill_core.config import Config
+from kifumill_core.config.history import remember_settings
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.errors import KifumillError
+from kifumill_core.locks import check_locks
+from kifumill_core.memory import require_memory, window_need
 from kifumill_core.models import ensure_first_model
 from kifumill_core.network.backend import Backend
 from kifumill_core.network.initial import random_weights
 from kifumill_core.network.training import LossSums, Training, learning_rate, measure
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.samples import Encoded
-from trainer.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from kifumill_core.store.reader import read_totals
+from trainer.checkpoints import (
+    Checkpoint,
+    Progress,
+    check_network,
+    load_checkpoint,
+    save_checkpoint,
+)
 from trainer.feed import ArchiveFeed, LiveFeed
 from trainer.learner_history import PublishedModel, append_learner_history
 from trainer.learner_process import StoppedWhileFullError, sole_learner, with_space
@@ -56,10 +66,15 @@ def run_learner(
     """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds."""
     backend = Backend.open(gpu, config.learner.cudnn, config.learner.precision)
     report = LearnerReport(device=backend.description)
+    if steps is not None:
+        check_locks(run)
     try:
         with sole_learner(run, report, stop):
             with_space(lambda: ensure_first_model(run, config), report, stop)
-            Learner(run, config, backend, report, stop, steps, challenge).learn()
+            learner = Learner(run, config, backend, report, stop, steps, challenge)
+            if steps is not None:  # a live learner's settings are recorded by its launcher
+                remember_settings(run, config, "train")
+            learner.learn()
     except StoppedWhileFullError:
         log.warning("stopped with the disk still full: the next start takes the last checkpoint")
 
@@ -83,11 +98,19 @@ class Learner:
         self._untrained = random_weights(progress.network, progress.network.seed)
         self._rng = np.random.default_rng([progress.network.seed, progress.step])
         feed_kind = LiveFeed if steps is None else ArchiveFeed
+        self._check_memory(live=steps is None)
         self._feed = feed_kind(run, config.learner, progress.feed)
         self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = np.zeros((2, 2))
         self._go_back()
+
+    def _check_memory(self, live: bool) -> None:
+        """`train` takes no more room than its run calls for."""
+        positions = self._settings.max_window
+        if not live:
+            positions = min(positions, 2 * read_totals(self._run).positions)
+        require_memory([window_need(self._settings, positions)])
 
     def learn(self) -> None:
         log.info("learning with %s, from step %d", self._report.device, self._progress.step)
@@ -256,14 +279,5 @@ def _resume(run: RunFolder, network: NetworkSettings) -> Checkpoint:
         weights = random_weights(network, network.seed)
         progress = Progress(lineage=secrets.token_hex(8), network=network)
         return Checkpoint(progress, weights, {}, weights)
-    needed = [
-        f"network.{key} = {str(value).lower()}"
-        for key, value in msgspec.structs.asdict(checkpoint.progress.network).items()
-        if key not in ("seed", "first_model") and value != getattr(network, key)
-    ]
-    if needed:
-        raise KifumillError(
-            f"this run's network has {' and '.join(needed)}: set that, "
-            f"or move {run.checkpoints} away to learn a new one from the same games"
-        )
+    check_network(run, checkpoint, network)
     return checkpoint

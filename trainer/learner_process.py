@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 _REPORT_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
+_LOCK_SECONDS = 0.2
+"""`status` takes the lock for an instant, to see whether a learner lives."""
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ class StoppedWhileFullError(Exception):
 @contextmanager
 def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -> Iterator[None]:
     """Hold the learner's lock, and rewrite its report from a thread meanwhile."""
-    lock = with_space(lambda: try_lock(run.path / "learner.lock"), report, stop)
+    lock = with_space(lambda: try_lock(run.path / "learner.lock", _LOCK_SECONDS), report, stop)
     if lock is None:
         raise KifumillError(f"another learner is working on {run.path}: stop it first")
     done = threading.Event()
@@ -37,6 +39,7 @@ def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -
             done.wait(_REPORT_SECONDS)
 
     with lock:
+        with_space(lambda: RunFolder.create(run.path), report, stop)  # folders that were moved away
         remove_drafts(run.checkpoints)
         for draft in run.status.glob(".learner.json.*.tmp"):
             draft.unlink()

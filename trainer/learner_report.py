@@ -8,8 +8,12 @@ import msgspec
 
 from kifumill_core.files import write_atomic
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 
-State = Literal["loading", "waiting", "training", "publishing", "paused", "stopped"]
+State = Literal[
+    "loading", "waiting", "training", "publishing", "paused", "stopped", "silent", "failing"
+]
+"""The last two are `status`'s verdicts: alive without reporting, and dying again and again."""
 
 
 class Losses(msgspec.Struct, frozen=True):
@@ -60,5 +64,5 @@ def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
 def read_learner_report(run: RunFolder) -> LearnerReport | None:
     try:
         return msgspec.json.decode((run.status / "learner.json").read_bytes(), type=LearnerReport)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, *MALFORMED):
         return None

@@ -45,6 +45,7 @@ class Publisher:
         """The model's generation, or None if the newest stays. The last offer does not rest."""
         incumbent = latest_generation(self._run)
         if incumbent is not None and self._must_beat(incumbent):
+            self._run.checkpoints.mkdir(exist_ok=True)
             write_atomic(self._run.checkpoints / "challenger.onnx", model)
             if not last and time.monotonic() < self._next_match:
                 return None

@@ -16,7 +16,8 @@ from kifumill.arena.sides import RandomPlayer, Side
 from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
 from kifumill_core.game import Opening
-from kifumill_core.network.intake import read_model
+from kifumill_core.memory import match_needs, require_memory
+from kifumill_core.model_trial import read_user_model
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.writer import GameWriter
 
@@ -46,6 +47,9 @@ def play_contest(contest: Contest, stop: threading.Event) -> list[Played]:
     games, seed, max_plies = contest.games, contest.seed, contest.config.selfplay.max_plies
     openings = draw_openings(games, seed, max_plies, contest.book, contest.random_plies)
     at_once = games_in_play(contest.config, games)
+    require_memory(
+        match_needs([side.config for side in (contest.a, contest.b) if side.model], at_once)
+    )
     ended: list[Played] = []
     with ExitStack() as stack:
         sides = [_players(side, contest, at_once, stop, stack) for side in (contest.a, contest.b)]
@@ -87,7 +91,7 @@ def _players(
             for _ in range(min(contest.engine_processes, at_once))
         ]
     if side.model:
-        config, model = side.config, read_model(side.model)
+        config, (model, _) = side.config, read_user_model(side.model)
         evaluator = open_evaluator(model, config.evaluator, contest.gpu, config.worker.batch_size)
         log.info(
             "%s: %s, %d simulations, %s",

@@ -3,6 +3,7 @@
 Each imports only what its role needs, so the collector serves without waiting for Chainer.
 """
 
+import faulthandler
 import logging
 import os
 import signal
@@ -10,8 +11,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-
-import msgspec
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
@@ -86,10 +85,11 @@ def _log_to_launcher() -> None:
 
 def main() -> int:
     exit_on_signals()
+    faulthandler.enable()  # so that the log shows where a library crashed
     _log_to_launcher()
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return 0  # the launcher died as it started us
-    job = msgspec.json.decode(line, type=Job)
+    job = Job.from_line(line)
     threading.Thread(target=_follow_launcher, daemon=True).start()
     try:
         role = {"collector": collect, "learner": learn, "worker": play, "rater": rate}[job.role]

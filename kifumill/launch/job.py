@@ -1,6 +1,7 @@
 """What the launcher asks of a child."""
 
-from typing import Literal
+import json
+from typing import Literal, Self
 
 import msgspec
 
@@ -17,3 +18,11 @@ class Job(msgspec.Struct, frozen=True):
     folder: str
     gpu: int = -1
     bind: str = ""
+
+    # msgspec's own JSON refuses a path with bytes that are no UTF-8.
+    def as_line(self) -> bytes:
+        return f"{json.dumps(msgspec.to_builtins(self))}\n".encode()
+
+    @classmethod
+    def from_line(cls, line: bytes) -> Self:
+        return msgspec.convert(json.loads(line), cls)

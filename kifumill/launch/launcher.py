@@ -13,16 +13,19 @@ from typing import BinaryIO
 import psutil
 
 from kifumill.install import require_chainer
+from kifumill.launch.family import Family
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
-from kifumill.launch.restarts import USER_MISTAKE
-from kifumill.launch.supervisor import STOP_SECONDS, Child, stop_together
+from kifumill.launch.supervisor import STOP_SECONDS, Child
 from kifumill_core.address import Address
 from kifumill_core.config import Config
+from kifumill_core.config.history import config_values, read_settings_history, remember_settings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import try_lock
 from kifumill_core.keys import own_keys
+from kifumill_core.locks import Witness, check_locks
 from kifumill_core.logs import log_to_file
+from kifumill_core.memory import Need, play_needs, require_memory, window_need
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.signals import stop_on_signals
 
@@ -48,23 +51,26 @@ def launch(plan: Plan, quiet: bool = False) -> None:
     progress = Progress(quiet, waits_for_play=bool(plan.worker_gpus))
     _check(plan)
     run = RunFolder.create(plan.folder)
-    with _sole_launcher(run) as family_lock:
+    check_locks(run)
+    witness = Witness(run)
+    with _sole_launcher(run) as family_lock, witness.testifying():
         if plan.config.monitor.prometheus_port:  # only now has an earlier trainer let go of it
             from kifumill.monitor.prometheus import check_port
 
             check_port(plan.config.monitor)
         log_to_file(run.logs / "trainer.log", plan.config.storage.log_mb)
+        _check_network(run, plan.config)
+        remember_settings(run, plan.config, "run" if plan.worker_gpus else "trainer")
         stop = stop_on_signals()
-        collector, *others = children = _children(plan, family_lock)
+        family = Family(run, _children(plan, family_lock), plan.config.learner.essential)
         with progress.watching(run):
             try:
-                _keep_going(children, plan.seconds, progress, stop)
+                _keep_going(family, plan.seconds, progress, stop, witness)
                 log.info("stopping")
             finally:
-                stop_together(others)  # first, so that the collector takes their last games
-                stop_together([collector])
+                family.stop()
         progress.summarise(run)
-        if failures := "; ".join(child.failure for child in children if child.failure):
+        if failures := "; ".join(family.failures()):
             raise KifumillError(f"{failures}: see {run.logs / 'trainer.log'}")
 
 
@@ -86,6 +92,31 @@ def _check(plan: Plan) -> None:
         from generator.evaluators.loading import check_device
 
         check_device(config.evaluator, gpu)
+    require_memory(memory_needs(plan), processes=len(plan.worker_gpus) + config.learner.enabled)
+
+
+def memory_needs(plan: Plan) -> list[Need]:
+    """Each child checks its own too, but they all draw on one limit."""
+    config, needs = plan.config, []
+    if config.learner.enabled:
+        needs.append(window_need(config.learner, config.learner.max_window))
+    if workers := len(plan.worker_gpus):
+        from generator.selfplay import games_at_once
+
+        games = games_at_once(config.worker)
+        needs += play_needs(games, config.search.simulations, config.worker.cache_mb, workers)
+    return needs
+
+
+def _check_network(run: RunFolder, config: Config) -> None:
+    """A shape that the learner would refuse must not become the run's settings."""
+    recorded = read_settings_history(run).in_force()
+    network = {key: value for key, value in config_values(config).items() if "network." in key}
+    if config.learner.enabled and run.saved_step() and not network.items() <= recorded.items():
+        from trainer.checkpoints import check_network, load_checkpoint
+
+        if checkpoint := load_checkpoint(run):
+            check_network(run, checkpoint, config.network)
 
 
 @contextmanager
@@ -137,29 +168,20 @@ def _cores() -> int:
 
 
 def _keep_going(
-    children: Sequence[Child], seconds: float | None, progress: Progress, stop: threading.Event
+    family: Family,
+    seconds: float | None,
+    progress: Progress,
+    stop: threading.Event,
+    witness: Witness,
 ) -> None:
     trial_end = time.monotonic() + TRIAL_SECONDS
     while seconds is None or progress.seconds < seconds:
-        for child in children:
-            child.start_when_due()
+        family.start_those_due()
         if stop.wait(ROUND_SECONDS):
             return
-        for child in children:
-            if (status := child.reap()) is None:
-                continue
-            on_trial = time.monotonic() < trial_end and child.job.role != "rater"
-            if status == USER_MISTAKE and on_trial:
-                raise KifumillError(child.last_words)
-            if status == USER_MISTAKE:
-                log.error("%s: %s", child.name, child.last_words)
-            child.plan_restart(status)
-        if _is_hopeless(children):
+        if witness.fault:
+            raise witness.fault
+        family.tend(on_trial=time.monotonic() < trial_end)
+        if family.is_hopeless:
             return
         progress.refresh()
-
-
-def _is_hopeless(children: Sequence[Child]) -> bool:
-    """Games are worth collecting without a learner, and with any one worker."""
-    workers = [child.given_up for child in children if child.job.role == "worker"]
-    return children[0].given_up or (bool(workers) and all(workers))

@@ -111,6 +111,7 @@ def _one_line(status: RunStatus) -> str:
     line = f"{status.headline()}; {len(status.playing)} playing, {rate:,.0f} positions/s"
     if (learner := status.learner) is not None and learner.training is not None:
         line += f"; step {learner.step:,}, loss: {learner.training}"
+    line += "".join(f"; {trouble.message}" for trouble in status.troubles)
     return f"{line}; paused: {status.paused}" if status.paused else line
 
 

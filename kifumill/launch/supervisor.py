@@ -16,10 +16,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, BinaryIO
 
-import msgspec
-
 from kifumill.launch.job import Job
-from kifumill.launch.restarts import Restarts
+from kifumill.launch.restarts import LearnerRestarts, Restarts, is_failure
+from kifumill.launch.troubles import Trouble
 
 STOP_SECONDS = 30.0
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -40,7 +39,8 @@ class Child:
         if threads.keys() & os.environ.keys():  # the user has chosen
             self._environment = dict(os.environ)
         self._family_lock = family_lock
-        self._restarts = Restarts()
+        self._restarts = LearnerRestarts() if job.role == "learner" else Restarts()
+        self._last_death = ""
         self._process: subprocess.Popen[bytes] | None = None
         self._listener: threading.Thread | None = None
         self._start_time = 0.0
@@ -62,7 +62,7 @@ class Child:
         )
         assert process.stdin is not None
         with suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.encode(self.job) + b"\n")
+            process.stdin.write(self.job.as_line())
             process.stdin.flush()
         self._listener = threading.Thread(target=self._relay, args=[process.stdout], daemon=True)
         self._listener.start()
@@ -83,14 +83,33 @@ class Child:
         return status
 
     def plan_restart(self, status: int) -> None:
+        if status < 0 or is_failure(status):
+            self._last_death = _death(status, self.last_words)
         delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
         if delay is None:
             self.given_up = True
-            self.failure = f"{self.name} kept failing ({self.last_words})"
-            log.error("%s, and is not restarted", self.failure)
+            log.error("%s kept failing (%s), and is not restarted", self.name, self._last_death)
         else:
             self._start_time = time.monotonic() + delay
             log.warning("%s %s: restarting it in %.1f s", self.name, _ending(status), delay)
+
+    def note_checkpoint(self, step: int) -> None:
+        if isinstance(self._restarts, LearnerRestarts) and not self.given_up:
+            self._restarts.note_checkpoint(step)
+
+    def trouble(self) -> Trouble | None:
+        """Why this child cannot be said to be at work."""
+        restarts = self._restarts
+        if self.running:
+            restarts.note_work(time.monotonic() - self._start_time)
+        if not restarts.is_troubled:
+            return None
+        times = "once" if restarts.deaths == 1 else f"{restarts.deaths} times"
+        how = f"({self._last_death}){', and is not restarted' if self.given_up else ''}"
+        if isinstance(restarts, LearnerRestarts):
+            died = f"the learner died {times} without getting beyond step {restarts.saved_step:,}"
+            return Trouble(self.name, f"learning has stopped: {died} {how}", restarts.saved_step)
+        return Trouble(self.name, f"{self.name} kept failing, {times} running {how}")
 
     def signal(self, number: int) -> None:
         if self._process is not None:
@@ -123,8 +142,18 @@ def stop_together(children: Sequence[Child]) -> None:
             child.failure = f"{child.name} did not stop within {STOP_SECONDS:.0f} s and was killed"
             child.signal(signal.SIGKILL)
             child.reap(STOP_SECONDS)
-        elif status is not None and status > 0:
-            child.failure = f"{child.name} failed as it stopped ({child.last_words})"
+        elif status is not None and (status > 0 or is_failure(status)):
+            child.failure = (
+                f"{child.name} failed as it stopped ({_death(status, child.last_words)})"
+            )
+
+
+def _death(status: int, last_words: str) -> str:
+    if status == -signal.SIGKILL:
+        return "killed, most often for want of memory"
+    if status < 0:
+        return f"signal {-status}: {signal.strsignal(-status)}"
+    return last_words or f"status {status}"
 
 
 def _ending(status: int) -> str:

@@ -1,6 +1,6 @@
 """The warnings of `kifumill status`. Each rule is given its facts, and reads no file or clock."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -10,7 +10,20 @@ from generator.worker_report import PLAYING
 from kifumill.monitor.recent import RecentPlay, wilson_interval
 from kifumill.status import RunStatus, WorkerStatus
 
-Kind = Literal["silent_worker", "stale_models", "learner_behind", "repeated_games", "lopsided"]
+Kind = Literal[
+    "learning_stopped",
+    "failing_process",
+    "lost_games",
+    "missing_batches",
+    "rejected_batches",
+    "newer_batches",
+    "refused_connections",
+    "silent_worker",
+    "stale_models",
+    "learner_behind",
+    "repeated_games",
+    "lopsided",
+]
 
 STALE_SECONDS = 300.0
 """Time enough to fetch a model and build a TensorRT engine for it."""
@@ -21,11 +34,59 @@ FAIR_SHARES = (0.4, 0.6)
 _Z = 3.29  # 99.9%, since whoever watches a run tests it again and again
 _LEAST_REPEATS = 5
 _NAMED_WORKERS = 3
+_IDLE = ("stopped", "silent", "failing")
 
 
 class Alarm(msgspec.Struct, frozen=True):
     kind: Kind
     message: str
+
+
+def failures(status: RunStatus, now: float) -> Iterator[Alarm]:
+    for trouble in status.troubles:
+        kind: Kind = "learning_stopped" if trouble.child == "learner" else "failing_process"
+        yield Alarm(kind, f"{trouble.message}: see logs/trainer.log")
+    # Without a collector's word on the clocks, an old report proves nothing.
+    if status.address and status.learner and status.learner.state == "silent":
+        yield Alarm(
+            "learning_stopped",
+            f"learning has stopped: no word for {brief_time(now - status.learner.updated)} from "
+            "the learner, which is suspended or hung: continue it, or kill it to have it restarted",
+        )
+
+
+def lost_games(count: int) -> Alarm | None:
+    if not count:
+        return None
+    return Alarm(
+        "lost_games",
+        f"{count:,} games are gone from shards that were cut or cleared: run `kifumill verify`",
+    )
+
+
+def undelivered(status: RunStatus) -> Iterator[Alarm]:
+    if count := status.missing_batches:
+        yield Alarm(
+            "missing_batches",
+            f"{count:,} acknowledged batches are no longer in the run, as after a restore from a "
+            "backup: see logs/trainer.log",
+        )
+    if count := status.rejected_batches:
+        yield Alarm(
+            "rejected_batches",
+            f"{count:,} batches were rejected, so their games are not in the run: "
+            "logs/trainer.log says why",
+        )
+    if count := status.newer_batches:
+        yield Alarm(
+            "newer_batches",
+            f"{count:,} batches of a newer format wait in their spools: upgrade the trainer",
+        )
+    if count := status.refused_connections:
+        yield Alarm(
+            "refused_connections",
+            f"{count:,} connections were refused for want of descriptors: raise `ulimit -Hn`",
+        )
 
 
 def silent_workers(status: RunStatus, now: float) -> Alarm | None:
@@ -75,7 +136,7 @@ def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) ->
 
 def learner_behind(status: RunStatus) -> Alarm | None:
     learner = status.learner
-    if learner is None or learner.state == "stopped" or learner.samples_per_second <= 0:
+    if learner is None or learner.state in _IDLE or learner.samples_per_second <= 0:
         return None
     seconds = learner.backlog / learner.samples_per_second
     if seconds <= BEHIND_SECONDS or learner.backlog <= learner.window / 2:

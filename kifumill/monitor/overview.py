@@ -12,12 +12,18 @@ from kifumill.monitor.disk import DiskUse, read_disk_use
 from kifumill.monitor.latest import latest_models, latest_rating
 from kifumill.monitor.recent import RECENT_GAMES, RecentPlay, summarise_play
 from kifumill.monitor.sampling import recent_games
+from kifumill.monitor.settings import SettingChange, setting_changes
 from kifumill.ratings.history import Rating
 from kifumill.status import RunStatus, read_status
+from kifumill_core.config.history import SettingsHistory, Values, read_settings_history
+from kifumill_core.errors import KifumillError
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.store.reader import known_losses
 
 REFRESH_SECONDS = 1.0
 SAMPLE_SECONDS = 15.0
+PATIENCE_SECONDS = 3.0
+"""How long a report that looks old is watched, in case it is only our clock that differs."""
 
 
 class Overview(RunStatus, frozen=True, kw_only=True):
@@ -27,21 +33,30 @@ class Overview(RunStatus, frozen=True, kw_only=True):
     recent: RecentPlay
     disk: DiskUse
     warnings: list[Alarm]
+    settings: Values = msgspec.field(default_factory=dict)
+    """Those in force, by `section.key`. Empty if no start has recorded any."""
+    setting_changes: list[SettingChange] = msgspec.field(default_factory=list)
 
 
 class OverviewReader:
     """For reading again and again. It decodes the latest games only now and then."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self, run: RunFolder, patience: float = 0.0) -> None:
+        self._run, self._patience = run, patience
         self._recent, self._sampled_games, self._next_sample = RecentPlay(), 0, 0.0
 
     def read(self) -> Overview:
-        run, status, now = self._run, read_status(self._run), time.time()
+        run, status = self._run, read_status(self._run, patience=self._patience)
+        history, now = _settings_history(run), time.time()
         if status.games != self._sampled_games and time.monotonic() >= self._next_sample:
             self._recent = summarise_play(recent_games(run, RECENT_GAMES))
             self._sampled_games, self._next_sample = status.games, time.monotonic() + SAMPLE_SECONDS
         raised = (
+            *alarms.failures(status, now),
+            alarms.lost_games(
+                sum(loss.games for loss in known_losses(run) if not loss.written_off)
+            ),
+            *alarms.undelivered(status),
             alarms.silent_workers(status, now),
             *_model_alarms(run, status, now),
             alarms.learner_behind(status),
@@ -55,18 +70,28 @@ class OverviewReader:
             recent=self._recent,
             disk=read_disk_use(run),
             warnings=[alarm for alarm in raised if alarm is not None],
+            settings=history.in_force(),
+            setting_changes=setting_changes(history),
         )
 
 
 def read_overview(run: RunFolder) -> Overview:
-    return OverviewReader(run).read()
+    return OverviewReader(run, PATIENCE_SECONDS).read()
 
 
 def follow_overview(run: RunFolder) -> Iterator[Overview]:
-    reader = OverviewReader(run)
+    reader = OverviewReader(run, PATIENCE_SECONDS)
     while True:
         yield reader.read()
         time.sleep(REFRESH_SECONDS)
+
+
+def _settings_history(run: RunFolder) -> SettingsHistory:
+    """Empty if it is damaged, which the next start reports."""
+    try:
+        return read_settings_history(run)
+    except KifumillError:
+        return SettingsHistory()
 
 
 def _model_alarms(run: RunFolder, status: RunStatus, now: float) -> Iterator[Alarm | None]:

@@ -68,6 +68,8 @@ def _gauges(overview: Overview) -> dict[str, tuple[str, float | None]]:
         "reading_timestamp_seconds": ("When these figures were read.", overview.time),
         "generation": ("The newest model.", overview.generation),
         "workers_playing": ("Workers that are playing.", len(overview.playing)),
+        "rejected_batches": ("Batches that were refused.", overview.rejected_batches),
+        "missing_batches": ("Acknowledged, but no longer in the run.", overview.missing_batches),
         "games_disk_bytes": ("Room that the games take.", overview.disk.game_bytes),
         "disk_free_bytes": ("Room left on the run's disk.", overview.disk.free_bytes),
         "elo": ("Of the last model that was rated.", overview.elo.elo if overview.elo else None),

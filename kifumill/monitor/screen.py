@@ -11,6 +11,7 @@ from rich.text import Text
 from generator.worker_report import PLAYING
 from kifumill.monitor.alarms import brief_time
 from kifumill.monitor.overview import Overview, follow_overview
+from kifumill.monitor.settings import settings_rows
 from kifumill.status import WorkerStatus, printable
 from kifumill_core.run_folder import RunFolder
 
@@ -55,6 +56,7 @@ def _summary(overview: Overview) -> Table:
     if overview.recent.games:
         rows.append(("latest", str(overview.recent)))
     rows.append(("disk", str(overview.disk)))
+    rows += settings_rows(overview.settings, overview.setting_changes)
     if overview.workers or overview.silent_workers:
         limits = Counter(report.bottleneck for report in overview.playing if report.bottleneck)
         bound = [f"{count} {limit}-bound" for limit, count in limits.most_common(2)]

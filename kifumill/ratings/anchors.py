@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import open_evaluator
-from generator.match import model_games
+from generator.match import games_in_play, model_games
 from kifumill.arena.elo import estimate_match
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.history import History, Match, read_history, write_history
 from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
+from kifumill_core.memory import match_needs, require_memory
 from kifumill_core.run_folder import RunFolder
 
 _OUR_PIN = b"ratings\n"
@@ -68,9 +69,14 @@ def _play(
     games, simulations = config.rating.games, config.rating.simulations
     config = replace(config, search=replace(config.search, simulations=simulations))
 
+    require_memory(match_needs([config, config], games_in_play(config, games)))
+
     def evaluator(generation: int) -> Evaluator:
         model = run.model(generation).read_bytes()
-        return open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
+        try:
+            return open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
+        except KifumillError as error:
+            raise KifumillError(f"{run.model(generation)}: {error}") from None
 
     ours, matches = evaluator(generation), []
     for anchor in anchors:

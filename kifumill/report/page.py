@@ -24,14 +24,19 @@ from kifumill.report.exhibits import ENDINGS, choose_exhibits
 from kifumill.report.survey import Results, Survey, survey_games
 from kifumill.report.workers import worker_rows
 from kifumill.status import printable
+from kifumill_core.config import Config
+from kifumill_core.config.history import Value, Values, config_values, unusual
+from kifumill_core.config.schema import as_toml
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
+from kifumill_core.models import model_sources
 from kifumill_core.run_folder import RunFolder
 from trainer.learner_history import read_learner_history
 
 SAMPLED_GAMES = 4000
 _EXHIBIT_POOL = 100
 _LISTED = 8
+_LISTED_CHANGES = 200
 
 
 def write_report(run: RunFolder, path: Path) -> None:
@@ -63,6 +68,9 @@ def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
         endings=[(ENDINGS[ending], results) for ending, results in _commonest(survey.endings)],
         openings=_commonest(survey.openings),
         listed=_LISTED,
+        settings=_setting_rows(overview.settings),
+        changes=overview.setting_changes[::-1][:_LISTED_CHANGES],
+        sources=list(model_sources(run).items())[::-1][:_LISTED_CHANGES],
         exhibits=choose_exhibits(recent_games(run, _EXHIBIT_POOL), survey.first_game),
         style=Markup(_asset("page.css")),
         script=Markup(script),
@@ -82,6 +90,13 @@ def _charts(run: RunFolder, throughput: Throughput, survey: Survey) -> dict[str,
     return {name: Markup(svg) for name, svg in drawn.items()}
 
 
+def _setting_rows(values: Values) -> list[tuple[str, Value, Value | None]]:
+    """Each key with its value, and its default where that differs. Those come first."""
+    chosen, defaults = unusual(values), config_values(Config())
+    rows = [(key, value, defaults.get(key)) for key, value in chosen.items()]
+    return rows + [(key, value, None) for key, value in values.items() if key not in chosen]
+
+
 def _commonest(tally: dict[Any, Results]) -> list[tuple[Any, Results]]:
     return sorted(tally.items(), key=lambda entry: -entry[1].games)[:_LISTED]
 
@@ -91,6 +106,7 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(number="{:,.0f}".format, percent="{:.1%}".format)
+    environment.filters.update(toml=lambda value: printable(as_toml(value)), printable=printable)
     return environment.from_string(_asset("page.html"))
 
 

@@ -27,6 +27,9 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     enabled: Annotated[
         bool, doc("Off: the trainer only collects games and serves models put in RUN/inbox.")
     ] = True
+    essential: Annotated[
+        bool, doc("A learner that keeps dying ends the run. Off: games are still collected.")
+    ] = True
     gpu: Annotated[
         int, doc("The learner's GPU. -1: the CPU. -2: the run's first GPU.", ge=SHARED_GPU)
     ] = SHARED_GPU

@@ -2,6 +2,7 @@
 
 import errno
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,8 +14,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from kifumill_core import files
+from kifumill_core import files, memory
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.config.loading import load_config
 from kifumill_core.errors import KifumillError
 from kifumill_core.models import model_record, publish_model
 from kifumill_core.network.initial import random_model
@@ -220,3 +222,19 @@ def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(ru
     assert output.startswith(f"step {step + 2},")
     assert run.generations() == list(range(step + 3))
     assert not [*run.path.glob("*/.*.tmp"), *run.checkpoints.glob("*.damaged")]
+
+
+@pytest.mark.parametrize("folder", ["checkpoints", "models", "status", "history"])
+def test_train_goes_on_after_a_folder_was_moved_away(run, tmp_path, folder):
+    train(run, 5)
+    shutil.move(run.path / folder, tmp_path / "away")
+    report = train(run, 3, learning_rate=0.002)
+    assert report.step == run.saved_step() == (3 if folder == "checkpoints" else 8)
+    assert load_config(run.config).learner.learning_rate == 0.002
+
+
+def test_only_a_live_learner_needs_room_for_the_whole_window(run, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: memory.Limit(2**28, "this machine"))
+    assert train(run, 1, max_window=10**6).step == 1
+    with pytest.raises(KifumillError, match=r"lower learner\.max_window"):
+        train(run, None, max_window=10**6)

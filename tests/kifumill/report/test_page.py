@@ -16,8 +16,12 @@ from kifumill.report.exhibits import choose_exhibits
 from kifumill.report.page import render_report, write_report
 from kifumill.report.survey import Line, Results, survey_games
 from kifumill.report.workers import worker_rows
+from kifumill_core.config.history import remember_settings
+from kifumill_core.config.loading import load_config
 from kifumill_core.errors import KifumillError
 from kifumill_core.game import unsearched_game
+from kifumill_core.model_trial import Source
+from kifumill_core.models import publish_model
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from tests.games import random_game
@@ -152,3 +156,13 @@ def test_a_browser_reaches_cshogis_position(run, tmp_path):
         r"\d|/", lambda n: "." * int(n[0].strip("/") or 0), squares
     )
     assert "".join([*pieces(black), *pieces(white)]) == hands
+
+
+def test_the_page_has_the_settings_their_changes_and_each_models_file(run):
+    remember_settings(run, load_config(None, ["learner.learning_rate=0.00123"]), "run")
+    remember_settings(run, load_config(None, [f"selfplay.openings={HOSTILE}"]), "run")
+    publish_model(run, b"model", "user", Source(HOSTILE, "ab" * 32))
+    page = Page(render_report(run))
+    assert re.search(r"learner.learning_rate\s+0.00123\s+0.004", page.text)
+    assert "ab" * 32 in page.text and page.text.count("<img src=x") == 3
+    assert "img" not in dict(page.tags) and "\x1b" not in page.text

@@ -1,0 +1,79 @@
+"""A launcher's children together: which are restarted, and when the run has failed."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from kifumill.launch.restarts import USER_MISTAKE
+from kifumill.launch.supervisor import Child, stop_together
+from kifumill.launch.troubles import Trouble, write_troubles
+from kifumill_core.errors import KifumillError
+from kifumill_core.run_folder import RunFolder
+
+_REVIEW_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Family:
+    def __init__(self, run: RunFolder, children: Sequence[Child], needs_learner: bool) -> None:
+        self._run, self._children, self._needs_learner = run, children, needs_learner
+        self._troubles: list[Trouble] = []
+        self._written: list[Trouble] | None = None
+        self._next_review = 0.0
+        self._review()
+
+    def start_those_due(self) -> None:
+        for child in self._children:
+            child.start_when_due()
+
+    def tend(self, on_trial: bool) -> None:
+        """Deal with the children that have ended. `on_trial`, a refusal ends the run."""
+        for child in self._children:
+            if (status := child.reap()) is None:
+                continue
+            if status == USER_MISTAKE and on_trial and child.job.role != "rater":
+                raise KifumillError(child.last_words)
+            if status == USER_MISTAKE:
+                log.error("%s: %s", child.name, child.last_words)
+            self._note_checkpoint()
+            child.plan_restart(status)
+            self._review()
+        if (self._troubles or self._written != []) and time.monotonic() >= self._next_review:
+            self._review()
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Games are worth collecting with any one worker, and with no rater."""
+        vital = ("collector", "learner") if self._needs_learner else ("collector",)
+        workers = [child.given_up for child in self._children if child.job.role == "worker"]
+        return any(child.given_up and child.job.role in vital for child in self._children) or (
+            bool(workers) and all(workers)
+        )
+
+    def stop(self) -> None:
+        """The collector goes last, so that it takes the workers' last games."""
+        stop_together([child for child in self._children if child.job.role != "collector"])
+        stop_together([child for child in self._children if child.job.role == "collector"])
+        self._review()
+
+    def failures(self) -> list[str]:
+        """Why the launcher must not report success."""
+        at_the_stop = [child.failure for child in self._children if child.failure]
+        return [trouble.message for trouble in self._troubles] + at_the_stop
+
+    def _note_checkpoint(self) -> None:
+        with suppress(OSError):
+            step = self._run.saved_step()
+            for child in self._children:
+                child.note_checkpoint(step)
+
+    def _review(self) -> None:
+        self._next_review = time.monotonic() + _REVIEW_SECONDS
+        self._note_checkpoint()
+        self._troubles = [trouble for child in self._children if (trouble := child.trouble())]
+        if self._troubles != self._written:
+            with suppress(OSError):  # a full disk: the next review tries again
+                write_troubles(self._run, self._troubles)
+                self._written = self._troubles
