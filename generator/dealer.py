@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
-
+from generator.provenance import carry_on, settings_text
 from generator.resignation import Resignation
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.errors import KifumillError
@@ -44,14 +43,16 @@ class Dealer:
         openings: Sequence[Opening] = (),
         resumed: Sequence[Game] = (),
         games: int | None = None,
+        resignation: Resignation | None = None,
     ) -> None:
         check_openings(openings, selfplay.max_plies)
         self._selfplay, self._name, self._seed, self._games = selfplay, name, seed, games
-        self._settings = {"search": search, "selfplay": selfplay}
+        self._search = search
         self._openings = openings or [Opening(START_SFEN, ())]
         self._resumed = deque(resumed)
         self.longest_game = max(map(len, resumed), default=0)
-        self.resignation = Resignation(selfplay.false_resignations)
+        self.resignation = resignation or Resignation(selfplay.false_resignations)
+        self.resignation.resume(selfplay.false_resignations, resumed)
         self._lock = threading.Lock()
         self._dealt = self._new = self.finished = 0
 
@@ -61,23 +62,29 @@ class Dealer:
             if self._dealt == self._games:
                 return None
             self._dealt += 1
-            game = self._resumed.popleft() if self._resumed else self._new_game()
-            threshold = 0.0 if game.played_out else self.resignation.threshold
+            if self._resumed:
+                game, threshold, random_plies = carry_on(
+                    self._resumed.popleft(), self._search, self._selfplay
+                )
+            else:
+                threshold, random_plies = self.resignation.threshold, self._selfplay.random_plies
+                game = self._new_game(threshold)
+                if game.played_out and self._selfplay.false_resignations:
+                    self.resignation.expect(game)
         # The draw is the game's own, so that a game resumed within its opening keeps it.
-        drawn = game.seed % (self._selfplay.random_plies + 1)
-        return Deal(game, threshold, int((game.models < 0).sum()) + drawn)
+        opening_plies = int((game.models < 0).sum()) + game.seed % (random_plies + 1)
+        return Deal(game, 0.0 if game.played_out else threshold, opening_plies)
 
-    def _new_game(self) -> Game:
+    def _new_game(self, threshold: float) -> Game:
         digest = hashlib.sha256(f"{self._seed} {self._new}".encode()).digest()
         self._new += 1
         seed, draws = int.from_bytes(digest[16:24], "little"), random.Random(digest)
         opening = self._openings[int(draws.random() * len(self._openings))]
-        threshold = self.resignation.threshold
         return replace(
             unsearched_game(digest[:16].hex(), opening.sfen, opening.moves),
             worker=self._name,
             seed=seed,
-            settings=msgspec.json.encode(self._settings | {"resign_below": threshold}).decode(),
+            settings=settings_text(self._search, self._selfplay, threshold),
             played_out=draws.random() < self._selfplay.played_out_share or threshold == 0,
         )
 

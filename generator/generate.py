@@ -14,6 +14,7 @@ from generator.dealer import check_openings
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import check_device, open_evaluator
 from generator.rate_meter import RateMeter
+from generator.resignation import Resignation
 from generator.selfplay import SelfPlay, compile_kernels
 from generator.worker_report import PLAYING, WorkerReport
 from kifumill_core.config import Config
@@ -61,7 +62,7 @@ class Generation:
         self, games: int, seed: int | None, stop: threading.Event, show: Callable[[Tally], None]
     ) -> None:
         """Play `games` games, or until `stop`. Either way every finished game is stored."""
-        with _claim_seed(self.run, seed) as (seed, known):
+        with _tuner(self.run, seed) as resignation, _claim_seed(self.run, seed) as (seed, known):
             play = SelfPlay(
                 self._config.search,
                 self._config.selfplay,
@@ -73,6 +74,7 @@ class Generation:
                 on_game=lambda game: self._finished.append(_with_id_of_its_moves(game)),
                 openings=self._openings,
                 games=games,
+                resignation=resignation,
             )
             play.start()
             try:
@@ -143,6 +145,17 @@ def _open_model(
     generation = publish_model(run, model, "user")
     log.info("%s is now the run's newest model, generation %d", path, generation)
     return run, generation, evaluator
+
+
+@contextmanager
+def _tuner(run: RunFolder, seed: int | None) -> Iterator[Resignation]:
+    """It goes on from the last `generate`, unless a seed is to give the same games again."""
+    resignation, path = Resignation(0.0), run.status / "resignation.json"
+    if seed is None:
+        resignation.load(path)
+    yield resignation
+    if seed is None:
+        resignation.save(path)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from generator.dealer import Dealer
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.standin import StandIn
 from generator.playstats import PlayStats
+from generator.resignation import Resignation
 from generator.search.forest import Forest
 from generator.table import Table
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
@@ -54,9 +55,10 @@ class SelfPlay:
         openings: Sequence[Opening] = (),
         resumed: Sequence[Game] = (),
         games: int | None = None,
+        resignation: Resignation | None = None,
     ) -> None:
         self._batch_size = worker.batch_size
-        self._dealer = Dealer(search, selfplay, name, seed, openings, resumed, games)
+        self._dealer = Dealer(search, selfplay, name, seed, openings, resumed, games, resignation)
         self._batcher = Batcher(evaluator, generation, worker.batch_size, worker.threads)
         seats = math.ceil(games_at_once(worker) / worker.threads)
         groups = max(2, math.ceil(seats / worker.batch_size))

@@ -52,7 +52,7 @@ class Game:
     seed: int = 0
     """An unsigned 64-bit number."""
     settings: str = field(default="{}", repr=False)
-    """The search and self-play settings, as JSON."""
+    """The search and self-play settings that it began with, and any `changes` since, as JSON."""
     played_out: bool = False
     """Whether resignation was switched off for this game."""
 
