@@ -1,18 +1,21 @@
 """One socket from a worker to its trainer, and where that trainer is. For one thread."""
 
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kifumill_core import keys, wire
-from kifumill_core.address import Address, read_notice
+from kifumill_core.address import Address, collector_lock, collector_report, read_notice
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
+from kifumill_core.files import is_locked
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.sockets import discard_rest, new_socket, try_receive
 
@@ -36,6 +39,7 @@ class Target:
         self.folder = None if "://" in text else Path(text)
         self._fixed = None if self.folder else Address.parse(text)
         self._text = text
+        self._report_time: int | None = None
         if self.folder and not self.folder.is_dir():
             _check_could_be_a_run(self.folder)
         if self._fixed and not (self._fixed.port and self._fixed.host != "0.0.0.0"):
@@ -60,6 +64,25 @@ class Target:
         address.check_access(self._settings)
         return address
 
+    def is_served_at(self, address: Address) -> bool:
+        """A copy of a live run has the original's notice, but no lock held and no new reports."""
+        if self.folder is None:
+            return True
+        run = RunFolder(self.folder, "")
+        is_served, notice = is_locked(collector_lock(run)), read_notice(run)
+        if notice is None or notice.address_from(socket.gethostname()) != address:
+            return False
+        if not is_served and notice.host != socket.gethostname():  # its lock may not show here
+            with suppress(OSError), collector_report(run).open("rb") as report:
+                earlier, self._report_time = (
+                    self._report_time,
+                    os.fstat(report.fileno()).st_mtime_ns,
+                )
+                is_served = earlier not in (None, self._report_time)
+        if is_served:
+            self._report_time = None
+        return is_served
+
 
 def _check_could_be_a_run(path: Path) -> None:
     if path.exists():
@@ -77,6 +100,8 @@ class Connection:
         self._keys = Path(settings.keys) if settings.keys else None
         self.hang_ups = 0
         """Handshakes that the other side has cut short, since the last that succeeded."""
+        self.is_checked = False
+        """Whether the trainer on this connection has shown that it knows checked frames."""
         curve = self._keys and (
             keys.own_keys(self._keys, "worker"),
             keys.trainer_public_key(self._keys),
@@ -97,7 +122,7 @@ class Connection:
 
     def send(self, message: wire.Message) -> bool:
         try:
-            self.socket.send(wire.encode(message), zmq.NOBLOCK)
+            self.socket.send(wire.encode(message, self.is_checked), zmq.NOBLOCK)
         except zmq.Again:
             return False
         return True
@@ -107,7 +132,9 @@ class Connection:
         while (frame := try_receive(self.socket)) is not None:
             discard_rest(self.socket)
             try:
-                yield wire.decode_reply(frame)
+                reply = wire.decode_reply(frame)
+                self.is_checked |= wire.is_checked(frame)
+                yield reply
             except wire.VersionError as error:
                 raise KifumillError(f"the trainer at {self.address} refused us: {error}") from None
             except wire.WireError as error:
@@ -120,7 +147,7 @@ class Connection:
             message = recv_monitor_message(self.monitor)
             event, detail = message["event"], message["value"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                succeeded, self.hang_ups = True, 0
+                succeeded, self.hang_ups, self.is_checked = True, 0, False
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise self._refusal(
                     f"it does not list the key in {self._keys}: "
@@ -143,7 +170,7 @@ class Connection:
         if self._keys and self.hang_ups >= _HANG_UPS:
             raise self._refusal(
                 f"it hangs up on every handshake, so {self._keys}/trainer.key is not its key: "
-                "use the keys that the trainer was given"
+                "use the keys that the trainer was given, unless its log says it turns workers away"
             )
 
     def close(self) -> None:

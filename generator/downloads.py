@@ -5,13 +5,17 @@ The uplink's thread drives this. Only the two `take` methods are for other threa
 
 import logging
 from collections import deque
+from concurrent.futures import Future
 from typing import NamedTuple
 
+from generator.nearby import Nearby, Turn
 from generator.transfers import Download, DownloadError, RetryTimer
 from kifumill_core import wire
 from kifumill_core.errors import KifumillError
 
 log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.25
 
 
 class Model(NamedTuple):
@@ -20,8 +24,12 @@ class Model(NamedTuple):
 
 
 class Downloads:
-    def __init__(self, timer: RetryTimer) -> None:
+    def __init__(self, timer: RetryTimer, nearby: Nearby | None = None) -> None:
         self._timer = timer
+        self._nearby = nearby
+        self._look: Future[bytes | Turn] | None = None
+        self._next_look = 0.0
+        self._is_ours = False  # to download, since it is not to be had nearby
         self._download: Download | None = None
         self._generation: int | None = None  # of the download; None for an assignment
         self._have_assignment: wire.Parcel | None = None
@@ -32,7 +40,8 @@ class Downloads:
 
     @property
     def busy(self) -> bool:
-        return self._download is not None
+        """Whether chunks are wanted from the trainer."""
+        return self._download is not None and self._is_ours
 
     def take_assignment(self) -> wire.Assignment | None:
         return self._assignments.pop() if self._assignments else None
@@ -47,20 +56,44 @@ class Downloads:
     def due(self, now: float) -> list[wire.Fetch]:
         if self._download is None and self._offer:
             self._choose(self._offer)
-        return self._download.due(now) if self._download else []
+        if self._download and self._nearby:
+            self._look_nearby(self._nearby, self._download.parcel, now)
+        return self._download.due(now) if self._download and self._is_ours else []
 
     def receive(self, chunk: wire.Chunk, now: float) -> None:
-        if self._download is None:
+        if self._download is None or not self._is_ours:
             return
         try:
             data = self._download.receive(chunk, now)
         except DownloadError as error:
             log.warning("gave up a download, to start again with the newest: %s", error)
-            self._download = self._offer = None
-            return
-        if data is None:
-            return
-        parcel, self._download = self._download.parcel, None
+            self._download = self._offer = data = None
+        if self._nearby and (data or self._download is None):
+            self._nearby.finish(data)
+        if data and self._download:
+            self._complete(self._download.parcel, data)
+
+    def restart(self, now: float) -> None:
+        if self._download:
+            self._download.restart(now)
+        if self._nearby:
+            self._nearby.be_patient()
+
+    def _look_nearby(self, nearby: Nearby, parcel: wire.Parcel, now: float) -> None:
+        if self._look and self._look.done():
+            answer, self._look = self._look.result(), None
+            self._is_ours, self._next_look = answer is Turn.DOWNLOAD, now + _LOOK_SECONDS
+            if isinstance(answer, bytes):
+                self._complete(parcel, answer)
+        elif self._look is None and now >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            if self._is_ours:
+                nearby.show_life()
+            else:
+                self._look = nearby.look(parcel, self._generation)
+
+    def _complete(self, parcel: wire.Parcel, data: bytes) -> None:
+        self._download = None
         if self._generation is None:
             self._assignments.append(_decode_assignment(data))
             self._have_assignment = parcel
@@ -68,15 +101,12 @@ class Downloads:
             self._models.append(Model(self._generation, data))
             self._have_model = self._generation, parcel
 
-    def restart(self, now: float) -> None:
-        if self._download:
-            self._download.restart(now)
-
     def _choose(self, offer: wire.Welcome) -> None:
         if offer.assignment != self._have_assignment:
             self._download, self._generation = Download(offer.assignment, self._timer), None
         elif offer.model and (offer.generation, offer.model) != self._have_model:
             self._download, self._generation = Download(offer.model, self._timer), offer.generation
+        self._is_ours, self._next_look = self._nearby is None, 0.0
 
 
 def _decode_assignment(data: bytes) -> wire.Assignment:

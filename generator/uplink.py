@@ -1,7 +1,7 @@
 """A worker's link to its trainer: batches go up, and acks, settings and models come down.
 
-One thread owns both sockets and never blocks on either. Downloads have the second socket to
-themselves, so a chunk is never in the way of an ack. The public methods are for other threads.
+One thread owns both sockets and never blocks on either. A download has a second socket for as long
+as it lasts, so a chunk is not in the way of an ack. The public methods are for other threads.
 """
 
 import logging
@@ -9,6 +9,7 @@ import random
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple, Self
 
@@ -16,6 +17,7 @@ import zmq
 
 from generator.connection import Connection, Target
 from generator.downloads import Downloads, Model
+from generator.nearby import Nearby
 from generator.spool import Spool
 from generator.transfers import WINDOW_BATCHES, RetryTimer, SendWindow
 from kifumill_core import wire
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 _HELLO_SECONDS = 0.5
 _AWAY_SECONDS = 5.0
-_ADOPT_SECONDS = 30.0
+_AUDIT_SECONDS = 10.0
 
 
 class UplinkStatus(NamedTuple):
@@ -77,13 +79,18 @@ class Uplink:
         self._name = wire.one_line(name)
         self._report: wire.Report = {}
         self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
-        self._downloads = Downloads(RetryTimer(settings.resend_seconds, random.Random()))
+        self._reader = ThreadPoolExecutor(1, "nearby")
+        self._nearby = Nearby(self._target.folder, settings, self._reader, self._ring)
+        timer = RetryTimer(settings.resend_seconds, random.Random())
+        self._downloads = Downloads(timer, self._nearby)
         self._games: Connection | None = None
         self._parcels: Connection | None = None
         self._welcome: wire.Welcome | None = None  # the last, on whichever connection
         self._greeted = False  # on this connection
-        self._heard = self._renewed = self._heard_chunk = self._adopted = time.monotonic()
-        self._next_hello = 0.0
+        self._heard = self._renewed = self._heard_chunk = time.monotonic()
+        self._next_hello = self._next_audit = self._next_send = 0.0
+        self._shares_socket = False  # the second did not get through
+        self._doubted_since: float | None = None
         self._away = False
         self._complaint = ""
         self._acknowledged = self._rejected = 0
@@ -102,6 +109,8 @@ class Uplink:
         self._stop.set()
         self._ring()
         self._thread.join()
+        self._nearby.finish(None)
+        self._reader.shutdown(wait=False)
         self._bell.close()
         self._bell_pull.close()
 
@@ -202,9 +211,10 @@ class Uplink:
         self._greeted = False
 
     def _say_hello(self) -> None:
-        hello = wire.Hello(self._spool.run_id, self._name, self._spool.outbox.receipt, self._report)
+        report = {**self._report, wire.OFFERS_CHECKS: True}
         if self._games:
-            self._games.send(hello)
+            receipt = self._spool.outbox.receipt if self._greeted else None
+            self._games.send(wire.Hello(self._spool.run_id, self._name, receipt, report))
 
     def _exchange_games(self, games: Connection, now: float) -> None:
         if games.has_reconnected():
@@ -213,54 +223,95 @@ class Uplink:
         if self._welcome is None:
             games.check_trainer_key()
         for reply in games.replies():
-            self._handle(reply, now)
+            self._handle(games, reply, now)
         if not self._greeted:
             return
+        if games.is_checked and now >= self._next_audit:
+            self._next_audit = now + _AUDIT_SECONDS
+            games.send(wire.Audit(self._spool.run_id, self._spool.outbox.all_receipts()))
+        if now >= self._next_send:
+            self._send_batches(games, now)
+
+    def _send_batches(self, games: Connection, now: float) -> None:
         outbox = self._spool.outbox
         for batch_id, oldest in self._window.due(outbox.first(WINDOW_BATCHES), now):
-            batch = outbox.read(batch_id)
+            try:
+                batch = outbox.read(batch_id)
+            except OSError as error:
+                self._complain(f"cannot read the spool {self._spool.folder}: {error.strerror}")
+                self._spool.take_stock_soon()
+                self._window.restart(now)
+                self._next_send = now + _HELLO_SECONDS
+                return
             games.send(wire.Deliver(self._spool.run_id, self._name, batch_id, oldest, batch))
-        if not len(outbox) and now - self._adopted > _ADOPT_SECONDS:
-            self._adopted = now
-            self._spool.adopt_orphans()
 
     def _exchange_parcels(self, context: zmq.Context, games: Connection, now: float) -> None:
-        if not self._downloads.busy:
-            self._heard_chunk = now
-        if self._parcels and now - self._heard_chunk > self._silence:
+        if self._parcels:
+            if self._parcels.has_reconnected():
+                self._downloads.restart(now)
+            for reply in self._parcels.replies():
+                self._take_chunk(reply, now)
+        if not (self._greeted and self._downloads.busy):
+            self._heard_chunk, self._shares_socket = now, False
+        elif now - self._heard_chunk > _AWAY_SECONDS and not self._shares_socket:
+            self._shares_socket = True  # as when the trainer has no descriptor to spare
+            self._downloads.restart(now)
+        fetches = self._downloads.due(now) if self._greeted else []
+        wants_socket = self._downloads.busy and not self._shares_socket
+        if self._parcels and not wants_socket:
             self._parcels.close()
             self._parcels = None
-        if self._parcels is None:
-            if not self._greeted:
-                return
+        elif wants_socket and fetches and not self._parcels:
             self._parcels = Connection(context, games.address, self._settings)
-            self._heard_chunk = now
-        if self._parcels.has_reconnected():
-            self._downloads.restart(now)
-        for reply in self._parcels.replies():
-            if isinstance(reply, wire.Chunk):
-                self._heard_chunk = now
-                self._downloads.receive(reply, now)
-        for fetch in self._downloads.due(now) if self._greeted else ():
-            self._parcels.send(fetch)
+        for fetch in fetches:
+            (self._parcels or games).send(fetch)
 
-    def _handle(self, reply: wire.Reply, now: float) -> None:
+    def _take_chunk(self, reply: wire.Reply, now: float) -> None:
+        if isinstance(reply, wire.Chunk):
+            self._heard_chunk = now
+            self._downloads.receive(reply, now)
+
+    def _handle(self, games: Connection, reply: wire.Reply, now: float) -> None:
         match reply:
             case wire.Welcome():
                 self._heard = now
-                self._greet(reply, now)
+                if self._greeted or self._is_our_trainer(games, now):
+                    self._greet(reply, now)
             case wire.Ack():
                 self._heard = now
                 with self._counting:
                     self._settle(reply, now)
+            case wire.Chunk():
+                self._take_chunk(reply, now)
+            case wire.Deferred():
+                self._spool.outbox.deferred.add(reply.id.stream)
+                self._window.restart(now)
+                self._complain(f"batches wait in the spool: {wire.one_line(reply.reason)}")
+            case wire.Missing():
+                self._spool.bring_back(reply.spans)
             case wire.Malformed():
                 self._complain(f"the trainer did not understand us: {wire.one_line(reply.reason)}")
             case wire.WrongRun():
                 self._wrong_run(wire.one_line(reply.run))
 
+    def _is_our_trainer(self, games: Connection, now: float) -> bool:
+        if self._target.is_served_at(games.address):
+            self._doubted_since = None
+            return True
+        self._doubted_since = self._doubted_since or now
+        if now - self._doubted_since > _AWAY_SECONDS:
+            self._complain(
+                f"{self._target} has no trainer: the one at {games.address} serves another copy "
+                "of the run. Start one in this folder, or connect to the original"
+            )
+        return False
+
     def _greet(self, welcome: wire.Welcome, now: float) -> None:
         if not self._greeted:
             self._window.restart(now)
+            self._downloads.restart(now)
+            self._spool.outbox.deferred.clear()  # the trainer may have been upgraded
+            self._next_audit = self._next_hello = now
         if self._away or not self._greeted:
             log.info("in touch with the trainer at %s", self._target)
         last = self._welcome
@@ -269,6 +320,7 @@ class Uplink:
         if last and last.paused and not welcome.paused:
             self._window.restart(now)
         if welcome.missing_batches > (last.missing_batches if last else 0):
+            self._next_audit = now
             log.error("the run has lost %d batches: see the trainer's log", welcome.missing_batches)
         self._welcome, self._greeted, self._away = welcome, True, False
         self._downloads.offer(welcome)

@@ -21,6 +21,7 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import check_device, open_evaluator
 from generator.model_loader import ModelLoader
 from generator.rate_meter import RateMeter
+from generator.resignation import Resignation
 from generator.selfplay import SelfPlay, compile_kernels
 from generator.spool import Spool, default_root
 from generator.uplink import Uplink, identify_run
@@ -35,6 +36,8 @@ from kifumill_core.wire import Assignment
 ROUND_SECONDS = 0.1
 DRAIN_SECONDS = 5.0
 """How long a stopping worker waits for acks. What is left stays in the spool."""
+AWAY_SECONDS = 5.0
+"""How long it waits for a spool that is hidden or being restored."""
 CALIBRATION_GAMES = 32
 FULL_DISK_SECONDS = 1.0
 
@@ -69,7 +72,10 @@ def run_worker(
         try:
             worker.play(stop)
         finally:
+            worker.pause()
+            spool.prepare_to_stop(AWAY_SECONDS)
             worker.put_away()
+            spool.send_from_memory()
         return worker.deliver(stop)
 
 
@@ -113,6 +119,8 @@ class Worker:
         self._model: tuple[Evaluator, int] | None = None
         self._playing: tuple[SelfPlay, RateMeter] | None = None
         self._unfinished = spool.load_unfinished()
+        self._resignation = Resignation(0.0)  # until the trainer's settings come
+        self._resignation.load(self._tuner_path)
         self._blocked = ""
         self._next_save = time.monotonic() + config.worker.save_seconds
 
@@ -130,6 +138,10 @@ class Worker:
                 self._save_when_due(self._playing[0])
             self._uplink.set_report(msgspec.structs.asdict(self._report()))
 
+    def pause(self) -> None:
+        if self._playing is not None:
+            self._playing[0].pause()
+
     def put_away(self) -> None:
         """Stop play, and save the games in progress for the next worker on this spool."""
         if self._playing is None:
@@ -139,10 +151,8 @@ class Worker:
         if self._games_left is not None:
             self._games_left -= play.stats().games
         self._unfinished = unfinished = play.unfinished()
-        if self._spool.save_unfinished(unfinished):
+        if self._save(unfinished):
             log.info("finished %d games, saved %d unfinished", play.stats().games, len(unfinished))
-        else:
-            log.error("no room on the disk to save %d unfinished games", len(unfinished))
 
     def deliver(self, stop: threading.Event) -> bool:
         """Wait for acks: briefly after a stop, otherwise for as long as it takes."""
@@ -158,6 +168,15 @@ class Worker:
         if rejected := self._uplink.status().rejected_games:
             raise KifumillError(f"the trainer rejected {rejected} games: its log says why")
         return self._games_left == 0 and self._spool.empty
+
+    @property
+    def _tuner_path(self) -> Path:
+        return self._spool.folder / "resignation.json"
+
+    def _save(self, unfinished: Sequence[Game]) -> bool:
+        if is_saved := self._spool.save_unfinished(unfinished):
+            self._resignation.save(self._tuner_path)
+        return is_saved
 
     def _load(self, model: bytes) -> Evaluator:
         if self._model is None:
@@ -205,6 +224,7 @@ class Worker:
             openings=self._openings or self._assignment.openings,
             resumed=resumed,
             games=self._games_left,
+            resignation=self._resignation,
         )
         play.start()
         self._playing, self._blocked = (play, RateMeter(play.stats())), ""
@@ -221,7 +241,7 @@ class Worker:
 
     def _save_when_due(self, play: SelfPlay) -> None:
         if time.monotonic() >= self._next_save:
-            self._spool.save_unfinished(play.unfinished())
+            self._save(play.unfinished())
             self._next_save = time.monotonic() + self._config.worker.save_seconds
 
     def _report(self) -> WorkerReport:

@@ -2,10 +2,16 @@
 
 A frame is a magic number, the protocol version and a MessagePack body. The first two never change,
 so that each side can name the other's version.
+
+A checked frame is one of those behind another magic number and a CRC-32, so that damage on the way
+can never pass for another batch's id or ack. A worker offers checks in its Hello's report, a
+collector that knows them answers with a checked frame, and both then keep to them. `Audit` and its
+like pass only between such peers.
 """
 
 import hashlib
 import struct
+import zlib
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -23,9 +29,14 @@ MAX_CONTROL_BYTES = 16 << 10
 MAX_PARCEL_BYTES = 2 << 30
 CHUNK_BYTES = 128 << 10
 MAX_TEXT = 400
+MAX_STREAMS = 256
+"""In an audit, or in the answer to one."""
+OFFERS_CHECKS = "checked_frames"
 
 _PREFIX = struct.Struct("<4sH")
 _MAGIC = b"KMW\x00"
+_CHECK = struct.Struct("<4sI")
+_CHECK_MAGIC = b"kmc\xc3"
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -99,6 +110,14 @@ class Fetch(Message, frozen=True):
     offset: Count
 
 
+class Audit(Message, frozen=True):
+    """Asks whether the run still has what it acknowledged."""
+
+    run: Text
+    receipts: Annotated[list[BatchId], Meta(max_length=MAX_STREAMS)]
+    """The last batch that has left the spool, for each of its latest streams."""
+
+
 class Welcome(Message, frozen=True):
     run: Text
     assignment: Parcel
@@ -110,11 +129,24 @@ class Welcome(Message, frozen=True):
 
 
 class Ack(Message, frozen=True):
-    """The batch is settled for good: stored, or else rejected for the reason given."""
+    """These bytes are stored, or else rejected for the reason given."""
 
     id: BatchId
     games: Count
     rejection: Text = ""
+
+
+class Deferred(Message, frozen=True):
+    """The batch may well be sound, but this trainer cannot take it. It stays in its spool."""
+
+    id: BatchId
+    reason: Text
+
+
+class Missing(Message, frozen=True):
+    """The batches of an audit's streams that the run lacks, each span as its first and its last."""
+
+    spans: Annotated[list[tuple[BatchId, Serial]], Meta(max_length=MAX_STREAMS)]
 
 
 class Chunk(Message, frozen=True):
@@ -133,16 +165,21 @@ class Malformed(Message, frozen=True):
     reason: Text
 
 
-Request = Hello | Deliver | Fetch
-Reply = Welcome | Ack | Chunk | WrongRun | Malformed
+Request = Hello | Deliver | Fetch | Audit
+Reply = Welcome | Ack | Deferred | Missing | Chunk | WrongRun | Malformed
 
 _REQUESTS = msgspec.msgpack.Decoder(Request)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
 _ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
 
 
-def encode(message: Message | Assignment) -> bytes:
-    return _PREFIX.pack(_MAGIC, PROTOCOL) + msgspec.msgpack.encode(message)
+def encode(message: Message | Assignment, checked: bool = False) -> bytes:
+    frame = _PREFIX.pack(_MAGIC, PROTOCOL) + msgspec.msgpack.encode(message)
+    return _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)) + frame if checked else frame
+
+
+def is_checked(frame: bytes) -> bool:
+    return frame.startswith(_CHECK_MAGIC)
 
 
 def decode_request(frame: bytes) -> Request:
@@ -165,6 +202,10 @@ def one_line(text: str) -> str:
 def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
     if len(frame) > MAX_MESSAGE_BYTES:
         raise WireError(f"the message is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
+    if is_checked(frame):
+        check, frame = frame[: _CHECK.size], frame[_CHECK.size :]
+        if check != _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)):
+            raise WireError("the message was damaged on its way")
     message = _decode(frame, decoder)
     if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, Deliver | Chunk):
         raise WireError(f"the message is over the limit of {MAX_CONTROL_BYTES:,} bytes")

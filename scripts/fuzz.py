@@ -84,6 +84,8 @@ def cases() -> dict[str, Case]:
     hello = wire.Hello("run", "worker", batch_id, {"rate": 1.5, "bottleneck": "search"})
     requests = [hello, wire.Deliver("r", "w", batch_id, 1, b"x"), wire.Fetch(parcel.sha256, 0)]
     replies = [wire.Welcome("r", parcel, parcel, 1), wire.Ack(batch_id, 2), wire.WrongRun("r")]
+    requests.append(wire.Audit("r", [batch_id] * 2))
+    replies += [wire.Missing([(batch_id, 9)]), wire.Deferred(batch_id, "newer")]
     opening = parse_position("position startpos moves 7g7f")
     assignment = wire.encode(wire.Assignment(Config().search, Config().selfplay, (opening,)))
     return {

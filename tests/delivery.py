@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -77,6 +78,23 @@ def full_disk(monkeypatch, after=0):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         yield
+
+
+@contextmanager
+def hidden(folder):
+    """The folder shows empty, as under a lost mount."""
+    real = folder.rename(folder.with_name("hidden"))
+    folder.mkdir()
+    try:
+        yield
+    finally:
+        folder.rmdir()  # which fails if anything was written there
+        real.rename(folder)
+
+
+def restore(backup, folder):
+    shutil.rmtree(folder)
+    shutil.copytree(backup, folder)
 
 
 @contextmanager

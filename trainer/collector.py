@@ -1,7 +1,8 @@
 """The collector's process: one ROUTER socket, served by one thread.
 
-Two helper threads keep slow work away from it: one loads the rules' kernels, the other hashes new
-models. With keys, a third answers ZeroMQ's question of whom to admit.
+Helper threads keep slow work away from it: they load the rules' kernels, hash new models, read the
+chunks of downloads, and watch the count of connections. With keys, another answers ZeroMQ's
+question of whom to admit.
 """
 
 import logging
@@ -10,22 +11,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import zmq
 
 from kifumill_core import keys, wire
-from kifumill_core.address import Address, collector_lock, post_notice, read_notice, remove_notice
+from kifumill_core.address import Address, post_notice, read_notice, remove_notice
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
-from kifumill_core.files import try_lock
 from kifumill_core.game import Opening, unsearched_game
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.sockets import discard_rest, new_socket, try_receive
+from trainer.collector_courier import Courier
+from trainer.collector_door import AMPLE_DESCRIPTORS, raise_descriptor_limit, turn_away_surplus
+from trainer.collector_lock import RunLock
 from trainer.collector_parcels import Parcels
 from trainer.collector_protocol import Check, Reception
 from trainer.collector_report import write_collector_report
@@ -51,7 +53,7 @@ def check_bind(bind: str, settings: DeliverySettings) -> Address:
 def check_can_serve(run: RunFolder, config: Config, bind: str) -> None:
     """Raise now what `run_collector` would raise over access, or over another collector."""
     check_bind(bind, config.delivery)
-    _lock(run).close()
+    RunLock(run).close()
 
 
 def run_collector(
@@ -65,44 +67,75 @@ def run_collector(
     """Serve workers until `stop` is set. `on_ready` gets the address that was bound."""
     address = check_bind(bind, config.delivery)
     with ExitStack() as stack:
-        stack.enter_context(_lock(run))
+        lock = stack.enter_context(closing(RunLock(run)))
+        with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
+            remove_notice(run)
+        descriptors = raise_descriptor_limit()
         parcels = Parcels(run, wire.Assignment(config.search, config.selfplay, tuple(openings)))
         reception = Reception(run, config.storage, parcels)
-        router = stack.enter_context(_listen(address, config.delivery, reception))
+        # A crowd of workers can take every descriptor for a moment, which no import survives.
+        rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None
+        while rules and not rules.done() and not stop.wait(_POLL_MS / 1000):
+            pass
+        router = stack.enter_context(_listen(address, config.delivery, reception, descriptors))
         stack.enter_context(_watch_models(parcels))
+        courier = stack.enter_context(Courier(router.context, parcels))
+        reception.on_fetch = courier.ask
         bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
-        stack.callback(_publish, run, reception, bound, serving=False)
-        _publish(run, reception, bound, serving=True)
+        hindrance = ""
+        stack.callback(lambda: _publish(run, reception, bound, not hindrance, serving=False))
+        _publish(run, reception, bound, True, serving=True)
         log.info("collecting games at %s", bound)
         if on_ready:
             on_ready(str(bound))
-        rules = _load_rules()
+        rules = rules or _load_rules()
         reported = time.monotonic()
         while not stop.is_set():
-            _serve_round(router, reception, rules.result() if rules.done() else None)
+            zmq.select([router, courier.socket], [], [], _POLL_MS / 1000)
+            hindrance = _mind_folder(lock, reception, hindrance)
+            check = rules.result() if rules.done() and not hindrance else None
+            _serve_round(router, reception, check)
+            courier.forward(router)
             if time.monotonic() - reported >= _REPORT_SECONDS:
-                _publish(run, reception, bound, serving=True)
+                hindrance = _mind_folder(lock, reception, hindrance)
+                _publish(run, reception, bound, not hindrance, serving=True)
                 reported = time.monotonic()
+
+
+def _mind_folder(lock: RunLock, reception: Reception, earlier: str) -> str:
+    try:
+        hindrance = lock.hindrance(reception.shard_log.is_intact, time.monotonic())
+    except OSError:  # storing will meet it too, and say so
+        return earlier
+    if hindrance:
+        reception.pause(hindrance)
+    elif earlier:
+        reception.shard_log.forget()
+        reception.resume()
+    return hindrance
 
 
 def _serve_round(router: zmq.Socket, reception: Reception, check: Check | None) -> None:
     """ZeroMQ takes messages from its peers in turn, so no worker can crowd out another."""
-    router.poll(_POLL_MS)
     for _ in range(_ROUND_MESSAGES):
-        if (check and reception.is_full) or (peer := try_receive(router)) is None:
+        must_settle = check and reception.is_full and not reception.is_held_up
+        if must_settle or (peer := try_receive(router)) is None:
             break
         frame = router.recv()
         if discard_rest(router):
             frame = b""  # a message of several frames is malformed
         if reply := reception.receive(peer, frame, time.time()):
-            router.send_multipart([peer, wire.encode(reply)])
+            router.send_multipart([peer, reception.encode(peer, reply)])
     if check:
-        for peer, ack in reception.settle(check, time.time()):
-            router.send_multipart([peer, wire.encode(ack)])
+        for peer, reply in (*reception.settle(check, time.time()), *reception.take_notices()):
+            router.send_multipart([peer, reception.encode(peer, reply)])
 
 
-def _publish(run: RunFolder, reception: Reception, bound: Address, *, serving: bool) -> None:
-    report = reception.report(time.time())
+def _publish(
+    run: RunFolder, reception: Reception, bound: Address, may_store: bool, *, serving: bool
+) -> None:
+    reception.shard_log.is_live = serving
+    report = reception.report(time.time(), catch_up=may_store)
     report.address, report.host, report.serving = str(bound), socket.gethostname(), serving
     with suppress(OSError):  # a full disk, which `reception` reports; we try again in a moment
         write_collector_report(run, report)
@@ -112,17 +145,6 @@ def _publish(run: RunFolder, reception: Reception, bound: Address, *, serving: b
             remove_notice(run)
         elif not notice or (notice.bound, notice.host) != (report.address, report.host):
             post_notice(run, bound)
-
-
-def _lock(run: RunFolder) -> BinaryIO:
-    lock = try_lock(collector_lock(run), patience=0.5)
-    if lock is None:
-        notice = read_notice(run)
-        where = f" on {notice.host}" if notice else ""
-        raise KifumillError(
-            f"a trainer is already running in {run.path}{where}: stop it, or use another --dir"
-        )
-    return lock
 
 
 class _Doorkeeper:
@@ -141,7 +163,7 @@ class _Doorkeeper:
 
 @contextmanager
 def _listen(
-    address: Address, settings: DeliverySettings, reception: Reception
+    address: Address, settings: DeliverySettings, reception: Reception, descriptors: int
 ) -> Iterator[zmq.Socket]:
     with zmq.Context() as context, ExitStack() as stack:
         router = new_socket(context, zmq.ROUTER, address)
@@ -159,6 +181,8 @@ def _listen(
             router.zap_domain = _ZAP_DOMAIN.encode()
             router.zap_enforce_domain = True  # or a dead authenticator would admit everyone
         stack.enter_context(router)
+        count = reception.count_refused_connection
+        stack.enter_context(turn_away_surplus(router, descriptors, count))
         _bind(router, address)
         yield router
 

@@ -4,6 +4,7 @@
 have come with one fsync, and only then returns their acks.
 """
 
+import errno
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ from kifumill_core import wire
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.files import write_atomic
 from kifumill_core.game import Game
-from kifumill_core.records import decode_batch, read_header
+from kifumill_core.records import NewerFormatError, decode_batch, read_header
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
@@ -35,6 +36,7 @@ _LOCK_SECONDS = 0.2
 """The longest that another writer keeps us from answering workers."""
 _LOCKED_OUT_SECONDS = 5.0
 _MAX_CONTACTS = 4096
+_MAX_PEERS = 1 << 16
 _CONTACT_SECONDS = 3600.0
 
 
@@ -48,9 +50,14 @@ class Reception:
         self._contacts: dict[str, WorkerContact] = {}  # the longest silent first
         self._waiting: list[tuple[Peer, wire.Deliver]] = []
         self._waiting_bytes = 0
+        self._notices: list[tuple[Peer, wire.Reply]] = []
+        self._checking: dict[Peer, None] = {}  # those that know checked frames, the latest last
+        self._newer: set[wire.BatchId] = set()
+        self.on_fetch: Callable[[Peer, wire.Fetch], None] | None = None
+        """Takes the requests for chunks, which are otherwise answered at once."""
         self._receipts: set[wire.BatchId] = set()
         self._failed_at = -_RETRY_SECONDS
-        self._locked_out_since: float | None = None
+        self._waiting_since: float | None = None
         self._rejected_bytes = sum(
             path.stat().st_size for path in aside_folder(run).glob("rejected-*")
         )
@@ -59,6 +66,18 @@ class Reception:
     def is_full(self) -> bool:
         """Further batches are dropped until `settle`, and their senders try again."""
         return self._waiting_bytes >= _ROUND_BYTES or len(self._waiting) >= _ROUND_BATCHES
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the last `settle` had to leave its batches waiting."""
+        return self._waiting_since is not None
+
+    @property
+    def shard_log(self) -> ShardLog:
+        return self._log
+
+    def encode(self, peer: Peer, reply: wire.Reply) -> bytes:
+        return wire.encode(reply, checked=peer in self._checking)
 
     def receive(self, peer: Peer, frame: bytes, now: float) -> wire.Reply | None:
         try:
@@ -71,12 +90,21 @@ class Reception:
                 _warn_once(f"ignored a message: {error}")
             return wire.Malformed(str(error))
         if isinstance(request, wire.Fetch):
-            return self._parcels.chunk(request, now)
+            return (
+                self.on_fetch(peer, request) if self.on_fetch else self._parcels.chunk(request, now)
+            )
+        if isinstance(request, wire.Hello) and request.report.pop(wire.OFFERS_CHECKS, False):
+            self._checking[peer] = self._checking.pop(peer, None)
+            if len(self._checking) > _MAX_PEERS:
+                del self._checking[next(iter(self._checking))]
         if isinstance(request, wire.Hello) and not request.run:
             return self._welcome()
         if request.run != self._run.id:
-            self.refuse(wire.one_line(f"{request.worker}: its spool is of run {request.run}"))
+            name = "a worker" if isinstance(request, wire.Audit) else request.worker
+            self.refuse(wire.one_line(f"{name}: its spool is of run {request.run}"))
             return wire.WrongRun(self._run.id)
+        if isinstance(request, wire.Audit):
+            return self._audit(request.receipts)
         contact = self._contact(request.worker, now)
         if isinstance(request, wire.Hello):
             contact.report = request.report
@@ -91,11 +119,24 @@ class Reception:
         self._report.refusals += 1
         _warn_once(f"refused {whom}")
 
+    def count_refused_connection(self) -> None:
+        self._report.refused_connections += 1
+
     def pause(self, reason: str) -> None:
-        """Say why nothing can be stored, until something is."""
+        """Say why nothing can be stored. The reason stands until something is, or `resume`."""
         if (reason := wire.one_line(reason)) != self._report.paused:
             log.error("%s; workers keep their games until that is put right", reason)
         self._report.paused = reason
+
+    def resume(self) -> None:
+        if self._report.paused:
+            log.warning("storing games again")
+        self._report.paused = ""
+
+    def take_notices(self) -> list[tuple[Peer, wire.Reply]]:
+        """For the senders of the batches that `settle` could neither store nor reject."""
+        notices, self._notices = self._notices, []
+        return notices
 
     def settle(self, check: Check, now: float) -> list[tuple[Peer, wire.Ack]]:
         """Store the waiting batches. When the disk fails they are dropped, to be sent again."""
@@ -105,29 +146,30 @@ class Reception:
         stored: list[wire.Deliver] = []
         try:
             with self._log.transaction(_LOCK_SECONDS):
-                self._locked_out_since = None
                 for receipt in self._receipts:
                     self._record_missing(receipt.stream, receipt.sequence)
-                acks = [(peer, self._settle(each, check, stored)) for peer, each in waiting]
-        except BlockingIOError:
-            self._waiting = waiting
-            self._waiting_bytes = sum(len(delivery.batch) for _, delivery in waiting)
-            self._note_lockout(now)
-            return []
+                acks = [(peer, self._settle(peer, each, check, stored)) for peer, each in waiting]
         except OSError as error:
-            self.pause(f"cannot write to {self._run.shards}: {error.strerror or error}")
-            self._failed_at = now
+            if error.errno in (errno.EWOULDBLOCK, errno.EMFILE):  # these pass: keep the batches
+                self._waiting = waiting
+                self._waiting_bytes = sum(len(delivery.batch) for _, delivery in waiting)
+                self._note_wait(error, now)
+            else:
+                self.pause(f"cannot write to {self._run.shards}: {error.strerror or error}")
+                self._failed_at = now
             return []
         self._receipts.clear()
+        if stored or self._waiting_since is not None:
+            self.resume()
+        self._waiting_since = None
         self._count(stored, now)
         return [(peer, ack) for peer, ack in acks if ack]
 
-    def report(self, now: float) -> CollectorReport:
-        with suppress(OSError), self._log.transaction(0):  # which takes in other writers' games
-            ledger = self._log.ledger
-            self._report.games, self._report.positions = ledger.games, ledger.positions
-            self._report.rejected_batches = ledger.rejected_batches
-            self._report.missing_batches = ledger.missing_batches
+    def report(self, now: float, catch_up: bool = True) -> CollectorReport:
+        """`catch_up` takes in the games of other writers, unless one is writing just now."""
+        if catch_up:
+            with suppress(OSError), self._log.transaction(0):
+                self._take_totals()
         newest = self._parcels.newest
         return msgspec.structs.replace(
             self._report,
@@ -135,6 +177,20 @@ class Reception:
             generation=newest.generation if newest else None,
             workers=sorted(self._contacts.values(), key=lambda contact: contact.name),
         )
+
+    def _take_totals(self) -> None:
+        ledger, report = self._log.ledger, self._report
+        report.games, report.positions = ledger.games, ledger.positions
+        report.rejected_batches = ledger.rejected_batches
+        report.missing_batches = ledger.missing_batches
+
+    def _audit(self, receipts: list[wire.BatchId]) -> wire.Missing | None:
+        spans = []
+        for receipt in receipts:
+            self._note_receipt(receipt)
+            gaps = self._log.ledger.gaps.get(receipt.stream, ())
+            spans += [(wire.BatchId(receipt.stream, first), last) for first, last in gaps]
+        return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
 
     def _welcome(self) -> wire.Welcome:
         generation, model = self._parcels.newest or (0, None)
@@ -156,24 +212,38 @@ class Reception:
             self._receipts.add(receipt)
 
     def _settle(
-        self, delivery: wire.Deliver, check: Check, stored: list[wire.Deliver]
+        self, peer: Peer, delivery: wire.Deliver, check: Check, stored: list[wire.Deliver]
     ) -> wire.Ack | None:
         ledger, stream, sequence = self._log.ledger, delivery.id.stream, delivery.id.sequence
         if delivery.oldest == sequence:
             self._record_missing(stream, sequence - 1)
         if sequence > ledger.mark(stream) + 1:
             return None  # an earlier one was lost on the way, and will be sent again
-        rejection = ""
-        if sequence <= ledger.mark(stream) and not ledger.is_missing(stream, sequence):
-            self._report.duplicate_batches += 1
-            if stream in ledger.rejections:  # its sender must not take a reject for an ack
-                rejection = _fault_of(delivery.batch, check)
-        elif rejection := _fault_of(delivery.batch, check):
-            self._reject(delivery, rejection)
-        else:
+        is_settled = ledger.is_settled(stream, sequence)
+        is_stored = is_settled and not self._log.was_rejected(stream, sequence)
+        try:
+            rejection = _fault_of(delivery.batch, None if is_stored else check)
+        except NewerFormatError as error:
+            self._defer(peer, delivery, error)
+            return None
+        if not (rejection or is_stored):
             self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
             stored.append(delivery)
+        elif is_settled:
+            self._report.duplicate_batches += 1
+        else:
+            self._reject(delivery, rejection)
         return wire.Ack(delivery.id, _game_count(delivery.batch), rejection)
+
+    def _defer(self, peer: Peer, delivery: wire.Deliver, error: NewerFormatError) -> None:
+        reason = f"{error} on the trainer"
+        _warn_once(wire.one_line(f"left a batch in the spool of {delivery.worker}: {reason}"))
+        if len(self._newer) < _MAX_PEERS:
+            self._newer.add(delivery.id)
+        self._report.newer_batches = len(self._newer)
+        knows = peer in self._checking
+        notice = wire.Deferred(delivery.id, reason) if knows else wire.Malformed(reason)
+        self._notices.append((peer, notice))
 
     def _record_missing(self, stream: bytes, last: int) -> None:
         """The sender no longer has the batches up to `last`: waiting for them would never end."""
@@ -196,13 +266,15 @@ class Reception:
             self._rejected_bytes += size
         self._log.add(Kind.REJECTED, source=delivery.id.stream, sequence=delivery.id.sequence)
 
-    def _note_lockout(self, now: float) -> None:
-        if self._locked_out_since is None:
-            self._locked_out_since = now
-        elif now - self._locked_out_since >= _LOCKED_OUT_SECONDS:
+    def _note_wait(self, error: OSError, now: float) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = now
+        elif now - self._waiting_since >= _LOCKED_OUT_SECONDS:
             self.pause(
                 f"another process keeps holding {lock_path(self._run)}: "
                 "resume or end the `import`, `generate` or `verify` that is suspended"
+                if isinstance(error, BlockingIOError)
+                else "the collector has too many open files: raise `ulimit -Hn`"
             )
 
     def _count(self, stored: list[wire.Deliver], now: float) -> None:
@@ -210,15 +282,18 @@ class Reception:
             contact, header = self._contact(delivery.worker, now), read_header(delivery.batch)
             contact.games += header.games
             contact.positions += header.positions
-        if stored and self._report.paused:
-            log.warning("storing games again")
-            self._report.paused = ""
 
 
-def _fault_of(batch: bytes, check: Check) -> str:
+def _fault_of(batch: bytes, check: Check | None) -> str:
+    """Without `check`, only the checksum and the header are looked at."""
     try:
-        for game in decode_batch(batch):
-            check(game)
+        if check is None:
+            read_header(batch)
+        else:
+            for game in decode_batch(batch):
+                check(game)
+    except NewerFormatError:
+        raise
     except ValueError as error:
         return wire.one_line(str(error)) or "the batch is not valid"
     return ""

@@ -22,6 +22,9 @@ class DeliverySettings(Section, frozen=True, kw_only=True):
     silence_seconds: Annotated[
         float, doc("Silence from the trainer after which a worker connects anew.", ge=0.1, le=3600)
     ] = 20.0
+    model_cache: Annotated[
+        str, doc("Where a node's workers share downloaded models. Empty: a folder under TMPDIR.")
+    ] = ""
 
 
 class StorageSettings(Section, frozen=True, kw_only=True):

@@ -78,6 +78,10 @@ class ShardLog:
         path = shards.shard_path(self._run, self._shard)
         return next(shards.scan_shard(path, self._last.start, batches=False), None) == self._last
 
+    def forget(self) -> None:
+        """Have the next transaction read the ledger from the disk."""
+        self._shard = None
+
     def was_rejected(self, stream: bytes, sequence: int) -> bool:
         """For a batch that the ledger has as settled. Only inside a transaction."""
         if stream not in self.ledger.rejections:

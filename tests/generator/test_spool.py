@@ -5,6 +5,7 @@ import pytest
 from generator.spool import Spool, spooled_ids
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
+from kifumill_core.wire import BatchId
 from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, wait_for
 
 RUN = "a" * 32
@@ -123,6 +124,30 @@ def test_batches_of_surplus_orphans_are_adopted_but_not_a_living_workers(tmp_pat
         survivor.adopt_orphans()
         assert len(survivor.outbox) == 1
     assert spooled_ids(survivor.folder) == spooled_ids(tmp_path) == [game(0).id]
+
+
+def test_a_look_for_orphans_passes_few_spools_and_a_lap_finds_all(tmp_path, monkeypatch):
+    for number in range(1, 41):
+        with Spool(tmp_path / f"spool-{number:03d}", RUN, SETTINGS) as other:
+            if number % 10 == 0:
+                other.add(game(number))
+    looked, adopt = [], Spool._adopt
+    monkeypatch.setattr(Spool, "_adopt", lambda *both: looked.append(both) or adopt(*both))
+    with Spool.claim(tmp_path, RUN, SETTINGS) as survivor:
+        survivor.adopt_orphans()
+        assert 8 <= len(looked) <= 11
+        for _ in range(4):
+            survivor.adopt_orphans()
+        assert len(survivor.outbox) == 4
+
+
+def test_the_sample_receipts_of_format_1_open_whole_and_newer_are_refused(tmp_path):
+    path = shutil.copy(SAMPLES / "receipts-1.json", tmp_path / "receipts.json")
+    with Spool(tmp_path, RUN, SETTINGS) as spool:
+        assert spool.outbox.all_receipts() == [BatchId(b"s" * 16, 7)]
+    path.write_text('{"format": 2}')
+    with pytest.raises(KifumillError, match="upgrade"):
+        Spool(tmp_path, RUN, SETTINGS)
 
 
 def test_damaged_unfinished_games_are_kept_aside(spool, caplog):

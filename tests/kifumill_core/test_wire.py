@@ -45,6 +45,16 @@ def test_a_request_beyond_the_limits_is_refused(request_):
         wire.decode_request(wire.encode(request_))
 
 
+def test_no_flipped_bit_passes_for_a_checked_message_or_for_another_version():
+    ack = wire.Ack(wire.BatchId(bytes(16), 5), 1)
+    frame = wire.encode(ack, checked=True)
+    assert wire.decode_reply(frame) == ack
+    for bit in range(8 * len(frame)):
+        with pytest.raises(wire.WireError) as caught:
+            wire.decode_reply((int.from_bytes(frame) ^ 1 << bit).to_bytes(len(frame)))
+        assert not isinstance(caught.value, wire.VersionError)
+
+
 def test_a_peer_cannot_write_lines_or_escapes_into_a_log():
     assert wire.one_line("a\n\x1b[2J将棋\udc80") == "a??[2J将棋?"
 

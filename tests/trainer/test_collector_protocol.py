@@ -6,14 +6,16 @@ import pytest
 
 from generator.downloads import Downloads
 from generator.transfers import RetryTimer, SendWindow
-from kifumill_core import wire
+from kifumill_core import records, wire
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.records import MAX_BATCH_BYTES, encode_batch
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.shogi.replay import check_game
+from kifumill_core.store.reader import read_batches
 from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
-from tests.delivery import SAMPLES, full_disk, game, games, ids, illegal_game, stored_ids
+from kifumill_core.store.verify import Verifier
+from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, illegal_game, stored_ids
 from trainer.collector_parcels import Parcels
 from trainer.collector_protocol import Reception
 from trainer.collector_report import read_collector_report
@@ -86,6 +88,60 @@ def test_a_bad_batch_is_rejected_counted_and_set_aside_and_the_stream_goes_on(ru
     assert stored_ids(run) == [game(2).id]
     assert reception.report(0).rejected_batches == 1
     assert [path.read_bytes() for path in aside_folder(run).iterdir()] == [make()]
+
+
+@pytest.mark.parametrize("later", [0, 12])
+def test_a_rejected_batch_that_comes_again_whole_is_stored_once(run, later):
+    damaged = encode_batch([game(2)])[:-1]
+    frames = [delivery(run, 1), delivery(run, 2, batch=damaged), delivery(run, 1)]
+    reception = start(run)
+    assert [bool(ack.rejection) for ack in deliver(reception, *frames)] == [False, True, False]
+    for sequence in range(3, 3 + later):
+        deliver(reception, delivery(run, sequence))
+    for each in (start(run), reception, start(run)):
+        acks = deliver(each, delivery(run, 2), delivery(run, 1), delivery(run, 2))
+        assert [ack.rejection for ack in acks] == [""] * 3
+    assert sorted(stored_ids(run)) == sorted(ids(games(1, 3 + later)))
+    assert start(run).report(0).rejected_batches == 0
+    assert deliver(start(run), frames[1])[0].rejection, "these bytes are not the stored ones"
+
+
+def test_a_batch_rejected_in_a_shard_of_format_1_is_stored_when_it_comes_whole(run):
+    shutil.copy(SAMPLES / "shard-1.kms", shard_path(run, 0))
+    deliver(start(run), *(delivery(run, n, batch=encode_batch([game(10 + n)])) for n in (1, 2)))
+    assert stored_ids(run) == ids([*games(0, 3), game(12)])
+
+
+def test_a_batch_that_a_repair_set_aside_is_stored_when_it_comes_again(run):
+    for sequence in range(1, 13):
+        deliver(start(run), delivery(run, sequence))
+    second = list(read_batches(run))[1]
+    flip_byte(second.path, second.frame.start + 5)
+    verifier = Verifier(run, repair=True)
+    assert len(list(verifier.problems())) == 1
+    assert verifier.remarks[0].startswith("1 batches left their spools")
+    deliver(start(run), *(delivery(run, sequence) for sequence in range(1, 13)))
+    assert sorted(stored_ids(run)) == sorted(ids(games(1, 13)))
+
+
+def test_a_batch_of_a_newer_format_waits_for_the_trainers_upgrade(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "BATCH_FORMAT", 2)
+        frame = delivery(run, 1)
+    reception = start(run)
+    assert deliver(reception, frame, frame) == []
+    assert "upgrade kifumill on the trainer" in reception.take_notices()[0][1].reason
+    assert (reception.report(0).rejected_batches, reception.report(0).newer_batches) == (0, 1)
+    monkeypatch.setattr(records, "BATCH_FORMAT", 2)
+    assert deliver(start(run), frame) == [wire.Ack(wire.BatchId(STREAM, 1), 1)]
+    assert stored_ids(run) == [game(1).id]
+
+
+def test_only_a_worker_that_offers_checks_gets_checked_frames(run):
+    reception = start(run)
+    for peer, report in ((b"old", {}), (b"new", {wire.OFFERS_CHECKS: True})):
+        welcome = reception.receive(peer, wire.encode(wire.Hello(run.id, "w", None, report)), 0)
+        assert wire.is_checked(reception.encode(peer, welcome)) == bool(report)
 
 
 def test_a_full_disk_holds_back_acks_until_there_is_room(run, monkeypatch):

@@ -1,0 +1,84 @@
+"""The collector's hold on its run folder, which may be hidden, emptied or replaced under it."""
+
+import logging
+import os
+from contextlib import suppress
+from typing import BinaryIO
+
+from kifumill_core.address import collector_lock, read_notice
+from kifumill_core.errors import KifumillError
+from kifumill_core.files import is_at, try_lock
+from kifumill_core.run_folder import RunFolder
+from kifumill_core.store import extent, shards
+
+log = logging.getLogger(__name__)
+
+SETTLING_SECONDS = 5.0
+"""Shards that have stood still for this long are no longer being copied."""
+
+
+class RunLock:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._files = [self._take()]  # a folder that was hidden comes back with its lock
+        self._shards = run.shards.stat()
+        self._sizes: object = None
+        self._end: extent.End | None = None
+        self._still_since = 0.0
+
+    def close(self) -> None:
+        while self._files:
+            self._files.pop().close()
+
+    def hindrance(self, is_intact: bool, now: float) -> str:
+        """Why nothing may be stored just now. `is_intact`: the log's end is as we left it."""
+        with suppress(OSError):
+            if is_intact and self._is_held() and os.path.samestat(self._shards, self._stat()):
+                self._sizes = self._end = None
+                return ""
+        if not self._is_our_run():
+            self._sizes = self._end = None
+            return f"{self._run.path} no longer shows this run: mount or restore it"
+        with suppress(OSError):
+            if not self._is_held():
+                self._files.append(self._take())
+            if self._has_settled(now):
+                log.warning("going on with the shards that are in %s now", self._run.shards)
+                self._shards, self._sizes, self._end = self._stat(), None, None
+                return ""
+        return f"{self._run.shards} has changed under the trainer: waiting for it to stand still"
+
+    def _take(self) -> BinaryIO:
+        lock = try_lock(collector_lock(self._run), patience=0.5)
+        if lock is None:
+            notice = read_notice(self._run)
+            where = f" on {notice.host}" if notice else ""
+            raise KifumillError(
+                f"a trainer is already running in {self._run.path}{where}: "
+                "stop it, or use another --dir"
+            )
+        return lock
+
+    def _is_held(self) -> bool:
+        return any(is_at(file, collector_lock(self._run)) for file in reversed(self._files))
+
+    def _stat(self) -> os.stat_result:
+        return self._run.shards.stat()
+
+    def _is_our_run(self) -> bool:
+        """Shards on another device than before are the empty folder under a lost mount."""
+        try:
+            is_mounted = self._stat().st_dev == self._shards.st_dev
+            return is_mounted and RunFolder.open(self._run.path).id == self._run.id
+        except (KifumillError, OSError):
+            return False
+
+    def _has_settled(self, now: float) -> bool:
+        numbers = shards.list_shards(self._run)
+        sizes = [(number, shards.shard_size(self._run, number)) for number in numbers]
+        end, earlier = extent.read_end(self._run), self._end
+        if sizes != self._sizes:
+            self._sizes, self._still_since = sizes, now
+        self._end = end
+        is_being_written = end and earlier and end != earlier and not extent.is_cut(self._run, end)
+        return bool(is_being_written) or now - self._still_since >= SETTLING_SECONDS
