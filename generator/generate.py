@@ -18,11 +18,13 @@ from generator.resignation import Resignation
 from generator.selfplay import SelfPlay, compile_kernels
 from generator.worker_report import PLAYING, WorkerReport
 from kifumill_core.config import Config
+from kifumill_core.config.history import remember_settings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import try_lock
 from kifumill_core.game import Game
+from kifumill_core.locks import check_locks
+from kifumill_core.model_trial import read_user_model
 from kifumill_core.models import ensure_first_model, publish_model
-from kifumill_core.network.intake import read_model
 from kifumill_core.openings import load_openings
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.reader import read_games
@@ -52,6 +54,7 @@ class Generation:
         self._openings = load_openings(Path(source)) if source else []
         check_openings(self._openings, config.selfplay.max_plies)
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
+        remember_settings(self.run, config, "generate")
         compile_kernels()
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()
@@ -131,18 +134,18 @@ def _open_model(
     """Each move names its model by generation, so a user's model becomes one of the run's."""
     settings, batch_size = config.evaluator, config.worker.batch_size
     if path is None:
-        run = RunFolder.create(folder)
+        check_locks(run := RunFolder.create(folder))
         generation = ensure_first_model(run, config)
         model = run.model(generation).read_bytes()
         return run, generation, open_evaluator(model, settings, gpu, batch_size)
-    model = read_model(path)
+    model, source = read_user_model(path)
     evaluator = open_evaluator(model, settings, gpu, batch_size)
-    run = RunFolder.create(folder)
+    check_locks(run := RunFolder.create(folder))
     for generation in reversed(run.generations()):
         kept = run.model(generation)
         if kept.stat().st_size == len(model) and kept.read_bytes() == model:
             return run, generation, evaluator
-    generation = publish_model(run, model, "user")
+    generation = publish_model(run, model, "user", source)
     log.info("%s is now the run's newest model, generation %d", path, generation)
     return run, generation, evaluator
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from generator.evaluators.interface import Evaluator
+from kifumill_core.errors import KifumillError
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class ModelLoader:
         if (error := result.exception()) is not None and self._has_loaded:
             log.error("model %d did not load, so the one before plays on: %s", generation, error)
             return None
+        if isinstance(error, KifumillError):
+            raise KifumillError(f"model {generation} from the trainer: {error}")
         evaluator = result.result()
         self._has_loaded = True
         return evaluator, generation

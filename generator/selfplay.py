@@ -22,6 +22,7 @@ from generator.table import Table
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.game import Game, Opening
+from kifumill_core.memory import play_needs, require_memory
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.position import Position
 
@@ -61,6 +62,7 @@ class SelfPlay:
         self._dealer = Dealer(search, selfplay, name, seed, openings, resumed, games, resignation)
         self._batcher = Batcher(evaluator, generation, worker.batch_size, worker.threads)
         seats = math.ceil(games_at_once(worker) / worker.threads)
+        require_memory(play_needs(seats * worker.threads, search.simulations, worker.cache_mb))
         groups = max(2, math.ceil(seats / worker.batch_size))
         cache_bytes, longest = (worker.cache_mb << 20) // worker.threads, self._dealer.longest_game
         forests = [

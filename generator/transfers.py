@@ -1,6 +1,7 @@
 """What to send and when to send it again, for batches and for downloads. No socket, no clock."""
 
 import hashlib
+import io
 import random
 from collections.abc import Sequence
 
@@ -84,7 +85,7 @@ class Download:
     def __init__(self, parcel: wire.Parcel, timer: RetryTimer) -> None:
         self.parcel = parcel
         self._timer = timer
-        self._chunks: list[bytes] = []
+        self._data = io.BytesIO()  # which gives its bytes without a copy
         self._hash = hashlib.sha256()
         self._received = 0
         self._asked = 0
@@ -105,7 +106,7 @@ class Download:
             return None
         if len(chunk.data) != min(wire.CHUNK_BYTES, self.parcel.size - self._received):
             raise DownloadError("the trainer no longer has it")
-        self._chunks.append(chunk.data)
+        self._data.write(chunk.data)
         self._hash.update(chunk.data)
         self._received += len(chunk.data)
         self._asked = max(self._asked, self._received)
@@ -114,7 +115,7 @@ class Download:
             return None
         if self._hash.digest() != self.parcel.sha256:
             raise DownloadError("it does not match its hash")
-        return b"".join(self._chunks)
+        return self._data.getvalue()
 
     def restart(self, now: float) -> None:
         self._asked = self._received

@@ -30,7 +30,9 @@ from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError, is_disk_full
 from kifumill_core.game import Game, Opening
+from kifumill_core.locks import check_locks
 from kifumill_core.logs import log_to_file
+from kifumill_core.run_folder import RunFolder
 from kifumill_core.wire import Assignment
 
 ROUND_SECONDS = 0.1
@@ -62,13 +64,16 @@ def run_worker(
     check_device(config.evaluator, gpu)
     if (run_id := identify_run(target, config.delivery, stop)) is None:
         return games is None
+    shared_run = _run_that_holds_the_spool(target, spool_folder)
+    if shared_run:
+        check_locks(shared_run)
     if (spool := open_spool(config.delivery, target, run_id, spool_folder, stop)) is None:
         return games is None
     name = f"{socket.gethostname()}/{spool.folder.resolve().name}"
     with spool, Uplink(target, spool, config.delivery, name) as uplink:
         log_to_file(spool.folder / "worker.log", config.storage.log_mb)
         log.info("worker %s spools to %s", name, spool.folder)
-        worker = Worker(config, gpu, name, spool, uplink, games, openings)
+        worker = Worker(config, gpu, name, spool, uplink, games, openings, shared_run)
         try:
             worker.play(stop)
         finally:
@@ -77,6 +82,15 @@ def run_worker(
             worker.put_away()
             spool.send_from_memory()
         return worker.deliver(stop)
+
+
+def _run_that_holds_the_spool(target: str, spool_folder: Path | None) -> RunFolder | None:
+    if "://" in target:
+        return None
+    is_inside = spool_folder is None or spool_folder.resolve().is_relative_to(
+        Path(target).resolve()
+    )
+    return RunFolder.open(target) if is_inside else None
 
 
 def open_spool(
@@ -108,7 +122,9 @@ class Worker:
         uplink: Uplink,
         games: int | None,
         openings: Sequence[Opening],
+        shared_run: RunFolder | None = None,
     ) -> None:
+        self._shared_run = shared_run
         self._config, self._gpu, self._name = config, gpu, name
         self._spool, self._uplink = spool, uplink
         self._games_left, self._openings = games, openings
@@ -193,6 +209,8 @@ class Worker:
     def _follow_settings(self) -> None:
         if (assignment := self._uplink.take_assignment()) is None:
             return
+        if self._assignment is None and self._shared_run:
+            check_locks(self._shared_run)  # only a live trainer can prove them broken
         if self._playing is not None:
             log.info("the trainer has new settings: the games in progress go on under them")
             self.put_away()

@@ -24,10 +24,14 @@ def verify(
     ] = False,
 ) -> None:
     """Check every checksum and replay every game. Exit status 1 if a problem remains."""
+    from kifumill_core.locks import check_locks
     from kifumill_core.run_folder import RunFolder
     from kifumill_core.store.verify import Verifier
 
-    verifier = Verifier(RunFolder.open(run), repair, write_off)
+    folder = RunFolder.open(run)
+    if repair or write_off:
+        check_locks(folder)
+    verifier = Verifier(folder, repair, write_off)
     problems = []
     for problem in verifier.problems():
         problems.append(problem)
