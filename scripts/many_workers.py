@@ -1,23 +1,29 @@
 #!/usr/bin/env python3
 """Many simulated workers on loopback against one collector process.
 
-Each has a worker's two sockets and its protocol logic, pulls the model, and sends games as fast as
-they are acknowledged. They share one thread and keep their spools in memory. Fails if a worker is
-starved, the collector grows, or a game is lost or stored twice.
+Each has a worker's sockets and its protocol logic. They share one thread and keep their spools in
+memory. First they send games as fast as these are acknowledged. With --model-mb they then send one
+batch a second each, as a real spool does, while a model of that size is handed out to their nodes.
+
+Fails if a worker is starved, the collector grows, a game is lost or stored twice, a node downloads
+the model twice, or an ack takes two seconds during the handout.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import random
-import resource
 import secrets
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -25,17 +31,21 @@ import zmq
 
 from generator.connection import Connection
 from generator.downloads import Downloads
+from generator.nearby import Nearby
 from generator.transfers import RetryTimer, SendWindow
 from kifumill.bench.ingest import dense_games
 from kifumill_core import wire
 from kifumill_core.address import Address, read_notice
 from kifumill_core.config import Config
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.files import write_atomic
 from kifumill_core.game import Game
 from kifumill_core.records import encode_batch
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.signals import stop_on_signals
 from kifumill_core.store.reader import read_games
 from trainer.collector import run_collector
+from trainer.collector_door import raise_descriptor_limit
 
 BATCHES_ON_THEIR_WAY = 4
 LEAST_GAMES = 8
@@ -43,43 +53,71 @@ LEAST_GAMES = 8
 PATIENCE_SECONDS = 240
 LEAST_SHARE = 0.5
 MOST_GROWTH_MB = 20
+MOST_ACK_SECONDS = 2.0
 
 
 class SimulatedWorker:
-    def __init__(self, run: RunFolder, games: Connection, parcels: Connection, game: Game) -> None:
+    def __init__(
+        self, run: RunFolder, connect: Callable[[], Connection], nearby: Nearby, game: Game
+    ) -> None:
         self.ids: list[str] = []
         self.outbox: dict[wire.BatchId, bytes] = {}
-        self._run, self._games, self._parcels, self._game = run, games, parcels, game
+        self.generation = -1
+        self.downloaded_bytes = 0
+        self.ack_seconds: list[float] = []
+        """From when each batch was due, so the wait for our one thread counts too."""
+        self._run, self._connect, self._game = run, connect, game
+        self._games = connect()
+        self._parcels: Connection | None = None
         self._stream = secrets.token_bytes(16)
         self._name = f"worker-{self._stream.hex()[:8]}"
         seconds = Config().delivery.resend_seconds
         self._window = SendWindow(RetryTimer(seconds, random.Random()))
-        self._downloads = Downloads(RetryTimer(seconds, random.Random()))
-        self._has_model = False
+        self._downloads = Downloads(RetryTimer(seconds, random.Random()), nearby)
+        self._due_at: dict[wire.BatchId, float] = {}
         self._next_hello = 0.0
 
-    def step(self, now: float, playing: bool) -> None:
-        if now >= self._next_hello and self._games.send(wire.Hello(self._run.id, self._name)):
-            self._next_hello = now + 0.5
-        for reply in (*self._games.replies(), *self._parcels.replies()):
+    def spool(self, due: float) -> None:
+        self.ids.append(secrets.token_hex(16))
+        batch_id = wire.BatchId(self._stream, len(self.ids))
+        self.outbox[batch_id] = encode_batch([replace(self._game, id=self.ids[-1])])
+        self._due_at[batch_id] = due
+
+    def step(self, now: float) -> None:
+        if now >= self._next_hello:
+            hello = wire.Hello(self._run.id, self._name, None, {wire.OFFERS_CHECKS: True})
+            self._next_hello = now + 0.5 * self._games.send(hello)
+        for reply in self._games.replies():
             if isinstance(reply, wire.Welcome):
                 self._downloads.offer(reply)
-            elif isinstance(reply, wire.Chunk):
-                self._downloads.receive(reply, now)
-            elif isinstance(reply, wire.Ack):
+            elif isinstance(reply, wire.Ack) and self.outbox.pop(reply.id, None):
                 self._window.acknowledged(reply.id, now)
-                self.outbox.pop(reply.id, None)
-        for fetch in self._downloads.due(now):
-            self._parcels.send(fetch)
-        self._has_model |= self._downloads.take_model() is not None
-        while playing and self._has_model and len(self.outbox) < BATCHES_ON_THEIR_WAY:
-            self.ids.append(secrets.token_hex(16))
-            batch = encode_batch([replace(self._game, id=self.ids[-1])])
-            self.outbox[wire.BatchId(self._stream, len(self.ids))] = batch
+                self.ack_seconds.append(now - self._due_at.pop(reply.id))
         head = [(batch_id, len(batch)) for batch_id, batch in self.outbox.items()]
         for batch_id, oldest in self._window.due(head, now):
             batch = self.outbox[batch_id]
             self._games.send(wire.Deliver(self._run.id, self._name, batch_id, oldest, batch))
+        self._download(now)
+
+    def close(self) -> None:
+        for connection in filter(None, (self._games, self._parcels)):
+            connection.close()
+
+    def _download(self, now: float) -> None:
+        if self._parcels:
+            if self._parcels.has_reconnected():
+                self._downloads.restart(now)
+            for reply in self._parcels.replies():
+                self.downloaded_bytes += len(reply.data)
+                self._downloads.receive(reply, now)
+        for fetch in self._downloads.due(now):
+            self._parcels = self._parcels or self._connect()
+            self._parcels.send(fetch)
+        if self._parcels and not self._downloads.busy:
+            self._parcels.close()
+            self._parcels = None
+        if model := self._downloads.take_model():
+            self.generation = model.generation
 
 
 def collect(folder: Path) -> None:
@@ -104,7 +142,9 @@ def play(workers: list[SimulatedWorker], seconds: float) -> list[int]:
     playing, counts = True, [0]
     while playing or any(worker.outbox for worker in workers):
         for worker in workers:
-            worker.step(time.monotonic(), playing)
+            while playing and worker.generation >= 0 and len(worker.outbox) < BATCHES_ON_THEIR_WAY:
+                worker.spool(time.monotonic())
+            worker.step(time.monotonic())
         counts = [len(worker.ids) - old for worker, old in zip(workers, before, strict=True)]
         elapsed = time.monotonic() - start
         playing = elapsed < seconds or min(counts) < LEAST_GAMES
@@ -114,24 +154,63 @@ def play(workers: list[SimulatedWorker], seconds: float) -> list[int]:
     return counts
 
 
-def simulate(folder: Path, count: int, seconds: float) -> dict[str, float]:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
+def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[str, float]:
+    """Publish a model, and keep up a steady flow of games until every worker has it."""
+    write_atomic(run.model(1), random.Random(0).randbytes(size))
+    for worker in workers:
+        worker.ack_seconds, worker.downloaded_bytes = [], 0
+    start = time.monotonic()
+    due = [start + number / len(workers) for number in range(len(workers))]
+    while (playing := any(each.generation < 1 for each in workers)) or any(
+        each.outbox for each in workers
+    ):
+        for number, worker in enumerate(workers):
+            while playing and time.monotonic() >= due[number]:
+                worker.spool(due[number])
+                due[number] += 1
+            worker.step(time.monotonic())
+        if time.monotonic() - start > PATIENCE_SECONDS:
+            raise TimeoutError("a worker never got the model")
+        time.sleep(0.01)
+    acks = sorted(each for worker in workers for each in worker.ack_seconds)
+    return {
+        "handout_seconds": round(time.monotonic() - start, 1),
+        "downloads": round(sum(worker.downloaded_bytes for worker in workers) / size, 2),
+        "acks": len(acks),
+        "median_ack_seconds": round(statistics.median(acks), 2),
+        "slowest_ack_seconds": round(acks[-1], 2),
+    }
+
+
+def start_node(cache: Path, stack: ExitStack) -> Callable[[], Nearby]:
+    """Its one thread for disks yields to the collector, whose cores a real node would not share."""
+    executor = stack.enter_context(ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)))
+    return partial(Nearby, None, DeliverySettings(model_cache=str(cache)), executor)
+
+
+def simulate(
+    folder: Path, count: int, seconds: float, nodes: int = 32, model_mb: float = 0
+) -> dict[str, float]:
+    raise_descriptor_limit()
     run, games = RunFolder.create(folder), dense_games(4)
     run.model(0).write_bytes(secrets.token_bytes(150_000))  # only its hash is checked on the way
     with ExitStack() as stack:
         collector, address = start_collector(run, stack)
         context = stack.enter_context(zmq.Context())
         context.max_sockets = 8 * count
-
-        def connect() -> Connection:
-            return stack.enter_context(closing(Connection(context, address, Config().delivery)))
-
-        workers = [SimulatedWorker(run, connect(), connect(), games[n % 4]) for n in range(count)]
+        connect = partial(Connection, context, address, Config().delivery)
+        caches = [start_node(folder / f"node-{number}", stack) for number in range(nodes)]
+        workers = [
+            stack.enter_context(
+                closing(SimulatedWorker(run, connect, caches[n % nodes](), games[n % 4]))
+            )
+            for n in range(count)
+        ]
         memory = []
         for share in (1 / 3, 2 / 3):  # the first part is the warm-up
             counts = play(workers, seconds * share)
             memory.append(collector.memory_info().rss / 2**20)
+        handout = hand_out(run, workers, round(model_mb * 2**20)) if model_mb else {}
     stored = [game.id for game in read_games(run)]
     return {
         "workers": count,
@@ -142,6 +221,7 @@ def simulate(folder: Path, count: int, seconds: float) -> dict[str, float]:
         "median_games": statistics.median(counts),
         "collector_mb_warm": round(memory[0], 1),
         "collector_mb_end": round(memory[1], 1),
+        **handout,
     }
 
 
@@ -149,13 +229,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--nodes", type=int, default=32, help="each has a cache, and no run folder")
+    parser.add_argument("--model-mb", type=float, default=0, help="hand out a model of this size")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="kifumill-many-") as folder:
-        result = simulate(Path(folder), options.workers, options.seconds)
+        sizes = options.workers, options.seconds, options.nodes, options.model_mb
+        result = simulate(Path(folder), *sizes)
     print(json.dumps(result))
     starved = result["fewest_games"] < LEAST_SHARE * result["median_games"]
     grew = result["collector_mb_end"] - result["collector_mb_warm"] > MOST_GROWTH_MB
-    return int(bool(starved or grew or result["lost"] or result["stored_twice"]))
+    held_up = result.get("slowest_ack_seconds", 0) >= MOST_ACK_SECONDS
+    repeated = result.get("downloads", 0) >= options.nodes + 1  # a few chunks may come twice
+    wrong = result["lost"] or result["stored_twice"]
+    return int(bool(starved or grew or held_up or repeated or wrong))
 
 
 if __name__ == "__main__":
