@@ -48,7 +48,7 @@ experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measur
 many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector
 	"$(BIN)/python" scripts/many_workers.py $(ARGS)
 
-test-slurm: $(VENV)/.tools setup  ## Run the Slurm jobs on a one-node cluster (needs root and Slurm)
+test-slurm: $(VENV)/.tools setup  ## Run the Slurm jobs on two nodes, and lose each (needs root and Slurm)
 	scripts/slurm/test.sh
 
 lock:  ## Pin the versions in requirements.txt again (needs uv)
