@@ -17,18 +17,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import psutil
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.files import write_atomic
+from kifumill_core.files import is_at, try_lock, write_atomic
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.stored import read_stored
 
 WITNESS_FORMAT = 1
 BEAT_SECONDS = 1.0
-_BEATS_AWAITED = 4
+_BEATS_AWAITED = 5
 _LOCAL_OPTIONS = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _REMEDY = "mount it with `flock` (Lustre) or without `nolock` and `local_lock` (NFS)"
@@ -40,7 +41,7 @@ class _Beat(msgspec.Struct, frozen=True):
     format: int
     host: str
     trainer: str
-    """Drawn at its start."""
+    """Drawn each time that it takes the lock."""
     count: int
 
 
@@ -53,11 +54,13 @@ def check_locks(run: RunFolder) -> None:
     first = _read_beat(run)
     if _is_held(run) or first is None or first.host == socket.gethostname():
         return
+    counts = set()
     for _ in range(10 * _BEATS_AWAITED):
         time.sleep(BEAT_SECONDS / 10)
         if (beat := _read_beat(run)) is None or beat.trainer != first.trainer:
             return
-        if beat.count > first.count:  # so it was alive, with the lock, when we took that too
+        counts.add(beat.count)
+        if len(counts) > 2:  # one new count could be the last of a trainer that has just died
             raise _broken_locks(run, beat.host)
 
 
@@ -66,7 +69,9 @@ class Witness:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._beat = _Beat(WITNESS_FORMAT, socket.gethostname(), secrets.token_hex(8), 0)
+        self._lock_path = _lock_path(run)
+        self._lock: BinaryIO | None = None
+        self._beat = _Beat(WITNESS_FORMAT, socket.gethostname(), "", 0)
         self._rival: _Beat | None = None
         self.fault: KifumillError | None = None
         """Set in one of two trainers that started at the same moment and both got the lock."""
@@ -78,22 +83,42 @@ class Witness:
         def beat() -> None:
             while not done.wait(BEAT_SECONDS) and self.fault is None:
                 self._look_for_rival()
-                self._count()
-
-        with _lock_path(self._run).open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # others hold it only for a moment
-            for draft in self._run.status.glob(".witness.json.*.tmp"):
-                draft.unlink(missing_ok=True)
-            self._count()
-            thread = threading.Thread(target=beat, name="witness", daemon=True)
-            thread.start()
-            try:
-                yield
-            finally:
-                done.set()
-                thread.join()
                 with suppress(OSError):
-                    _beat_path(self._run).unlink()
+                    if self._hold_lock():
+                        self._count()
+
+        if not self._hold_lock():
+            raise KifumillError(
+                f"a trainer is already running on {self._run.path}: stop it, or change --dir"
+            )
+        for draft in self._run.status.glob(".witness.json.*.tmp"):
+            draft.unlink(missing_ok=True)
+        self._count()
+        thread = threading.Thread(target=beat, name="witness", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            with suppress(OSError):
+                _beat_path(self._run).unlink()
+            if self._lock:
+                self._lock.close()
+
+    def _hold_lock(self) -> bool:
+        """A folder that is restored has a new lock file, which no one held for a moment.
+
+        A new name tells those who took the lock in that moment that they have proved nothing.
+        """
+        if self._lock and is_at(self._lock, self._lock_path):
+            return True
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+        self._beat = msgspec.structs.replace(self._beat, trainer=secrets.token_hex(8))
+        self._lock = try_lock(self._lock_path, patience=2 * BEAT_SECONDS)
+        return self._lock is not None
 
     def _look_for_rival(self) -> None:
         """A beat that stays as it is may only have come back with a backup."""

@@ -1,4 +1,4 @@
-"""Two nodes are two host names. A lock file that is replaced acts as a lock local to its node."""
+"""Two nodes are two host names. A lock that is local to its node is a file of its own."""
 
 import errno
 import shutil
@@ -10,6 +10,7 @@ import pytest
 
 from kifumill_core import locks
 from kifumill_core.errors import KifumillError
+from kifumill_core.files import is_locked
 from kifumill_core.locks import Witness, check_locks
 from kifumill_core.run_folder import RunFolder
 from tests.learning import wait_until
@@ -25,9 +26,11 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def trainer_on(run, monkeypatch):
-    def witness(host):
+    def witness(host, local_locks=False):
         with monkeypatch.context() as patch:
             patch.setattr(locks.socket, "gethostname", lambda: host)
+            if local_locks:
+                patch.setattr(locks, "_lock_path", lambda run: run.path / f"{host}.lock")
             return Witness(run)
 
     return witness
@@ -43,10 +46,19 @@ def test_locks_that_hold_pass_with_no_wait(run, trainer_on, monkeypatch):
 
 def test_a_lock_that_is_local_to_its_node_is_found_out(run, trainer_on, monkeypatch):
     monkeypatch.setattr(locks, "_BEATS_AWAITED", 5000)
+    refusal = pytest.raises(KifumillError, match=r"do not hold across nodes.* on node1 .*`flock`")
+    with trainer_on("node1", local_locks=True).testifying(), refusal:
+        check_locks(run)
+
+
+def test_a_folder_that_is_restored_under_its_trainer_proves_nothing(run, trainer_on):
     with trainer_on("node1").testifying():
-        (run.path / "witness.lock").unlink()
-        with pytest.raises(KifumillError, match=r"do not hold across nodes.* on node1 .*`flock`"):
+        for _ in range(5):
+            (run.path / "witness.lock").unlink()
             check_locks(run)
+            wait_until(lambda: is_locked(run.path / "witness.lock"))
+        with pytest.raises(KifumillError, match="already running"), trainer_on("b").testifying():
+            pass
 
 
 def test_a_killed_trainer_on_another_node_proves_nothing(run):
@@ -56,12 +68,10 @@ def test_a_killed_trainer_on_another_node_proves_nothing(run):
 
 
 def test_of_two_trainers_that_both_got_the_lock_one_gives_way(run, trainer_on):
-    first, second = trainer_on("node1"), trainer_on("node2")
-    with first.testifying():
-        (run.path / "witness.lock").unlink()
-        with second.testifying():
-            wait_until(lambda: first.fault or second.fault)
-            threading.Event().wait(10 * locks.BEAT_SECONDS)
+    first, second = (trainer_on(host, local_locks=True) for host in ("node1", "node2"))
+    with first.testifying(), second.testifying():
+        wait_until(lambda: first.fault or second.fault)
+        threading.Event().wait(10 * locks.BEAT_SECONDS)
     assert bool(first.fault) != bool(second.fault)
 
 
