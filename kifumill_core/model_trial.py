@@ -12,6 +12,8 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.errors import KifumillError
+from kifumill_core.network.model_file import check_model_file
+from kifumill_core.text import as_text
 
 _REFUSED = 2
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -28,6 +30,10 @@ class Source(msgspec.Struct, frozen=True):
 
 def read_user_model(path: Path) -> tuple[bytes, Source]:
     """`read_model`, for a process that must outlive a bad model."""
+    try:
+        check_model_file(path)
+    except KifumillError as error:
+        raise KifumillError(f"{path}: {error}") from None
     command = [sys.executable, "-P", "-m", __name__, str(path)]
     try:
         child = subprocess.run(command, input=b"", capture_output=True, timeout=_MOST_SECONDS)
@@ -35,10 +41,8 @@ def read_user_model(path: Path) -> tuple[bytes, Source]:
         raise KifumillError(
             f"{path}: the model did not load in {_MOST_SECONDS:.0f} s: export it again"
         ) from None
-    except ValueError:
-        raise KifumillError(f"{str(path)!r} is not a file's name: give an ONNX model") from None
     if child.returncode == 0:
-        name = path.name.encode(errors="replace").decode()
+        name = as_text(path.name)
         return child.stdout[_DIGEST_BYTES:], Source(name, child.stdout[:_DIGEST_BYTES].hex())
     last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     if child.returncode == _REFUSED:

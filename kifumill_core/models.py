@@ -19,7 +19,7 @@ from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import remove_drafts, sync_folder, write_atomic
 from kifumill_core.model_trial import Source, read_user_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run_folder import RunFolder, numbered
 from kifumill_core.stored import read_stored
 
 Origin = Literal["random", "user", "learner"]
@@ -49,8 +49,7 @@ def model_record(run: RunFolder, generation: int) -> ModelRecord:
 
 def model_sources(run: RunFolder) -> dict[int, Source]:
     """By generation, oldest first, the file of each model that a user gave, kept or not."""
-    stems = (path.stem for path in run.models.glob("*.json"))
-    generations = sorted(int(stem) for stem in stems if stem.isdecimal())
+    generations = numbered(run.models, ".json")
     return {each: source for each in generations if (source := model_record(run, each).source)}
 
 

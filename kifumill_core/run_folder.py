@@ -99,17 +99,24 @@ class RunFolder:
 
     def generations(self) -> list[int]:
         """The published models that are still kept, oldest first."""
-        return sorted(
-            int(path.stem) for path in self.models.glob("*.onnx") if path.stem.isdecimal()
-        )
+        return numbered(self.models, ".onnx")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"{step:012d}.npz"
 
     def saved_step(self) -> int:
         """Of the newest checkpoint. 0 if there is none."""
-        stems = (path.stem for path in self.checkpoints.glob("*.npz"))
-        return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+        return max(numbered(self.checkpoints, ".npz"), default=0)
+
+
+def numbered(folder: Path, suffix: str) -> list[int]:
+    """The numbers of the files named NUMBER + `suffix`, in order."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (a Path for each name is most of the cost)
+    except FileNotFoundError:
+        return []
+    stems = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 def _warn_if_unrelated(folder: Path) -> None:

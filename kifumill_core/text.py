@@ -53,6 +53,11 @@ def open_input(path: str | os.PathLike[str]) -> BufferedReader:
         raise KifumillError(f"cannot read {path} ({error.strerror}): check the path") from None
 
 
+def as_text(name: str) -> str:
+    """A file's name or an argument may hold bytes that are not UTF-8. Each becomes a `?`."""
+    return name.encode(errors="replace").decode()
+
+
 def expand_home(path: str, origin: str) -> Path:
     try:
         return Path(path).expanduser()

@@ -10,6 +10,7 @@ import numpy as np
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.leaves import MAX_MOVES
+from kifumill_core.memory import WINDOW_POSITION_BYTES, Need, require_memory
 from kifumill_core.samples import POSITION_BYTES, Encoded, Samples, encode, take
 
 _GROWTH = 0.4
@@ -31,6 +32,8 @@ class Window:
         self.limit = capacity
         """Draws come from at most this many of the newest samples."""
         self._added = self._oldest = self._entries = 0  # since the start: they only grow
+        size = capacity * WINDOW_POSITION_BYTES
+        require_memory([Need(size, f"a window of {capacity:,} positions", "the window's size")])
         try:
             # `full` touches every page now, so memory is flat from the start of a run.
             self._ring = Samples(

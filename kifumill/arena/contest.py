@@ -20,6 +20,7 @@ from kifumill_core.memory import match_needs, require_memory
 from kifumill_core.model_trial import read_user_model
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.writer import GameWriter
+from kifumill_core.text import as_text
 
 PROGRESS_SECONDS = 10.0
 
@@ -104,7 +105,8 @@ def _players(
 def _save(played: Played, contest: Contest, writer: GameWriter) -> None:
     if played.game.has_result and len(played.game):
         names = [
-            f"{label} {side.name[-40:]}" for label, side in (("A", contest.a), ("B", contest.b))
+            f"{label} {as_text(side.name)[-40:]}"
+            for label, side in (("A", contest.a), ("B", contest.b))
         ]
         black, white = names if played.a_plays == "black" else reversed(names)
         writer.append([replace(played.game, worker=f"{black} vs {white}")])

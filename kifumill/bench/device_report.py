@@ -71,7 +71,7 @@ def read_report(path: Path) -> DeviceReport:
         if isinstance(fields.get("format"), int) and fields["format"] > REPORT_FORMAT:
             raise KifumillError(f"{path} has report format {fields['format']}: upgrade kifumill")
         return msgspec.convert(fields, DeviceReport)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise KifumillError(
             f"{path} is not a device report ({error}): make one with `bench devices --save`"
         ) from None

@@ -10,6 +10,7 @@ from kifumill.cli.options import RunArgument, RunDir
 from kifumill_core.errors import KifumillError
 from kifumill_core.logs import start_logging
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.text import as_text
 
 commands = typer.Typer()
 
@@ -48,8 +49,7 @@ def export(
     from kifumill.convert.selection import Selection, parse_generations
 
     generations = None if generation is None else parse_generations(generation)
-    names = {name.encode(errors="replace").decode() for name in worker or ()}  # as import does
-    selection = Selection(generations, tuple(sorted(names)))
+    selection = Selection(generations, tuple(sorted(set(map(as_text, worker or ())))))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is cleared away
     with progress_bar("Exporting") as on_progress:
         start_logging()

@@ -22,6 +22,7 @@ from kifumill_core.models import latest_generation
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.reader import read_totals
 from kifumill_core.stored import read_stored
+from kifumill_core.text import as_text
 
 SETTINGS_FORMAT = 1
 
@@ -185,9 +186,8 @@ def _toml_lines(values: Values) -> Iterable[str]:
 
 
 def _storable(value: Value | tuple[int, ...]) -> Value:
-    """A file's name may hold bytes that are no text, which neither TOML nor JSON can keep."""
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()
+        return as_text(value)
     return list(value) if isinstance(value, tuple) else value
 
 

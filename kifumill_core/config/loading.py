@@ -15,7 +15,7 @@ import msgspec
 from kifumill_core.config import Config
 from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
 from kifumill_core.errors import KifumillError, brief
-from kifumill_core.text import expand_home, read_text
+from kifumill_core.text import as_text, expand_home, read_text
 
 PATH_KEYS = ("selfplay.openings", "network.first_model", "delivery.keys")
 """Settings that name a file. They come out absolute, so every process finds the same one."""
@@ -139,7 +139,11 @@ def _checked(key: str, value: Any, origin: str, folder: Path) -> Any:
             f"{origin}: {key} = {_shown(value)} is not {setting.allowed}: {hint} {shown}"
         )
     if key in PATH_KEYS and value:
-        return str((folder / expand_home(value, f"{origin}: {key}")).absolute())
+        value = str((folder / expand_home(value, f"{origin}: {key}")).absolute())
+    if key.startswith("selfplay.") and isinstance(value, str) and value != as_text(value):
+        raise KifumillError(  # games and workers are told these settings, in UTF-8
+            f"{origin}: {key} = {_shown(as_text(value))} has bytes that are not UTF-8: rename it"
+        )
     return value
 
 

@@ -5,7 +5,6 @@ EPContext load engines and libraries. A model is taken only if it has neither.
 """
 
 import os
-import stat
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +25,7 @@ from kifumill_core.leaves import (
     HISTORY_PLIES,
     POLICY_LABELS,
 )
+from kifumill_core.network.model_file import check_model_file
 
 INPUTS = ("input1", "input2")
 HISTORY = "history"
@@ -36,8 +36,6 @@ LAYOUT = (
     "output_policy [batch, 2187], output_value [batch, 1]"
 )
 MAX_FIXED_BATCH = 16384
-MAX_MODEL_BYTES = 2_000_000_000
-"""With its side files. ONNX cannot hold 2 GiB in one piece."""
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _TRIAL_ROWS = 3
 _TRIAL_SECONDS = 120.0
@@ -63,7 +61,8 @@ class CheckedModel(NamedTuple):
 def read_model(path: str | os.PathLike[str]) -> bytes:
     """A user's model file as one checked, self-contained model, with its side files inlined."""
     try:
-        model = _decode(_read_file(Path(path)))
+        check_model_file(Path(path))
+        model = _decode(Path(path).read_bytes())
         _inline_side_files(model, Path(path))
         data = model.SerializeToString()
         check_model(data)
@@ -164,21 +163,6 @@ def one_line(error: BaseException) -> str:
     return text if len(text) <= 400 else f"{text[:120]} ... {text[-280:]}"
 
 
-def _read_file(path: Path) -> bytes:
-    if "\0" in str(path) or not stat.S_ISREG(path.stat().st_mode):
-        raise KifumillError("not a plain file: give an ONNX model file")
-    _check_size(path.stat().st_size)
-    return path.read_bytes()
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_MODEL_BYTES:
-        raise KifumillError(
-            f"the model has {size:,} bytes, over the limit of {MAX_MODEL_BYTES:,}: "
-            "give a smaller one"
-        )
-
-
 def _decode(data: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
@@ -213,7 +197,7 @@ def _is_external(tensor: onnx.TensorProto) -> bool:
 def _inline_side_files(model: onnx.ModelProto, path: Path) -> None:
     folder, tensors = path.resolve().parent, _all_of(onnx.TensorProto, model)
     external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
-    _check_size(path.stat().st_size + sum(_side_bytes(each, folder) for each in external))
+    check_model_file(path, sum(_side_bytes(each, folder) for each in external))
     for tensor in external:
         name = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
         try:

@@ -8,7 +8,7 @@ import pytest
 
 from kifumill_core.errors import KifumillError
 from kifumill_core.model_trial import read_user_model
-from kifumill_core.network import intake
+from kifumill_core.network import intake, model_file
 from kifumill_core.network.intake import read_model
 from tests.models import crashing_model, foreign_model, needs_x86
 
@@ -27,20 +27,21 @@ def test_only_a_plain_file_is_read(tmp_path, name):
         read_model(tmp_path / name)
 
 
-def test_a_model_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
+@pytest.mark.parametrize("read", [read_model, read_user_model])
+def test_a_model_over_the_limit_is_refused_unread(tmp_path, monkeypatch, read):
     with (tmp_path / "m.onnx").open("wb") as file:
         file.truncate(3 * 10**9)
     monkeypatch.setattr(Path, "read_bytes", pytest.fail)
     with pytest.raises(KifumillError, match="3,000,000,000 bytes, over the limit of 2,000,000,000"):
-        read_model(tmp_path / "m.onnx")
+        read(tmp_path / "m.onnx")
 
 
 def test_side_files_count_towards_the_limit(tmp_path, monkeypatch):
     onnx.save(foreign_model(), tmp_path / "m.onnx", save_as_external_data=True, location="w")
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
-    monkeypatch.setattr(intake, "MAX_MODEL_BYTES", size)
+    monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", size)
     read_model(tmp_path / "m.onnx")
-    monkeypatch.setattr(intake, "MAX_MODEL_BYTES", size - 100)
+    monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", size - 100)
     monkeypatch.setattr(intake, "load_external_data_for_tensor", pytest.fail)
     with pytest.raises(KifumillError, match="over the limit"):
         read_model(tmp_path / "m.onnx")

@@ -155,3 +155,8 @@ def test_comments_and_text_count_towards_no_limit(tmp_path):
 def test_a_home_folder_that_does_not_exist_is_named(tmp_path, key):
     with pytest.raises(KifumillError, match=f"{key}: ~nouser/x starts at a home folder"):
         load_text(tmp_path, f'{key} = "~nouser/x"')
+
+
+def test_openings_whose_path_is_not_utf_8_are_refused():
+    with pytest.raises(KifumillError, match=r"caf\?.sfen.* not UTF-8"):
+        load_config(None, ["selfplay.openings=/caf\udce9.sfen"])
