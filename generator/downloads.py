@@ -15,7 +15,7 @@ from kifumill_core.errors import KifumillError
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 1.0
 
 
 class Model(NamedTuple):

@@ -124,13 +124,12 @@ class Outbox:
         with self._lock:
             if batch_id not in self._sizes:
                 return False
-            if in_place := self.is_in_place():
+            self.receipts.note(batch_id)
+            if self.is_in_place():
+                self.receipts.save(self.spool)
                 with suppress(FileNotFoundError):
                     self._remove(batch_id, rejected)
             self._forget(batch_id)
-            self.receipts.note(batch_id)
-            if in_place:
-                self.receipts.save(self.spool)
         return True
 
     def take_stock(self) -> None:

@@ -1,5 +1,9 @@
-"""A loopback TCP relay that can be cut like a cable: bytes vanish, and nobody is told."""
+"""A loopback TCP relay that can be cut like a cable: bytes vanish, and nobody is told.
 
+It can also flip a bit in the packets of batches and of acks.
+"""
+
+import random
 import socket
 import threading
 from contextlib import suppress
@@ -7,12 +11,16 @@ from typing import Self
 
 
 class Link:
-    def __init__(self, far_port: int) -> None:
+    def __init__(self, far_port: int, seed: int = 0) -> None:
         self._far = ("127.0.0.1", far_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_cut = False
         self.swallowed_bytes = 0
+        self.to_damage: list[bytes] = []
+        """The names of messages. The next packet that holds the last of them is damaged."""
+        self.flipped_bits = 0
+        self._chance = random.Random(seed)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -43,6 +51,15 @@ class Link:
                 if dead := dead or self.is_cut:
                     self.swallowed_bytes += len(data)
                 else:
-                    sink.sendall(data)
+                    sink.sendall(self._damaged(data))
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+    def _damaged(self, data: bytes) -> bytes:
+        with suppress(IndexError):
+            if self.to_damage[-1] in data:
+                self.to_damage.pop()
+                self.flipped_bits += 1
+                bit = 1 << self._chance.randrange(8 * len(data))
+                return (int.from_bytes(data) ^ bit).to_bytes(len(data))
+        return data

@@ -12,7 +12,6 @@ the model twice, or an ack takes two seconds during the handout.
 import argparse
 import json
 import multiprocessing
-import os
 import random
 import secrets
 import statistics
@@ -20,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -31,7 +30,7 @@ import zmq
 
 from generator.connection import Connection
 from generator.downloads import Downloads
-from generator.nearby import Nearby
+from generator.nearby import Nearby, Turn
 from generator.transfers import RetryTimer, SendWindow
 from kifumill.bench.ingest import dense_games
 from kifumill_core import wire
@@ -54,6 +53,21 @@ PATIENCE_SECONDS = 240
 LEAST_SHARE = 0.5
 MOST_GROWTH_MB = 20
 MOST_ACK_SECONDS = 2.0
+HANDOUT_PLIES = 40
+"""With a target on every legal move, that is about the bytes of a real game."""
+
+
+class SimulatedNearby(Nearby):
+    """A node reads and hashes its cached model once, for here it shares the collector's cores."""
+
+    def __init__(self, cache: Path, executor: Executor, read: dict[wire.Parcel, bytes]) -> None:
+        super().__init__(None, DeliverySettings(model_cache=str(cache)), executor)
+        self._read = read
+
+    def _look(self, parcel: wire.Parcel, generation: int | None) -> bytes | Turn:
+        if isinstance(answer := self._read.get(parcel) or super()._look(parcel, generation), bytes):
+            self._read[parcel] = answer
+        return answer
 
 
 class SimulatedWorker:
@@ -77,10 +91,10 @@ class SimulatedWorker:
         self._due_at: dict[wire.BatchId, float] = {}
         self._next_hello = 0.0
 
-    def spool(self, due: float) -> None:
+    def spool(self, due: float, game: Game | None = None) -> None:
         self.ids.append(secrets.token_hex(16))
         batch_id = wire.BatchId(self._stream, len(self.ids))
-        self.outbox[batch_id] = encode_batch([replace(self._game, id=self.ids[-1])])
+        self.outbox[batch_id] = encode_batch([replace(game or self._game, id=self.ids[-1])])
         self._due_at[batch_id] = due
 
     def step(self, now: float) -> None:
@@ -97,13 +111,17 @@ class SimulatedWorker:
         for batch_id, oldest in self._window.due(head, now):
             batch = self.outbox[batch_id]
             self._games.send(wire.Deliver(self._run.id, self._name, batch_id, oldest, batch))
-        self._download(now)
+        self.download(now)
+
+    @property
+    def is_downloading(self) -> bool:
+        return self._downloads.busy
 
     def close(self) -> None:
         for connection in filter(None, (self._games, self._parcels)):
             connection.close()
 
-    def _download(self, now: float) -> None:
+    def download(self, now: float) -> None:
         if self._parcels:
             if self._parcels.has_reconnected():
                 self._downloads.restart(now)
@@ -156,6 +174,7 @@ def play(workers: list[SimulatedWorker], seconds: float) -> list[int]:
 
 def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[str, float]:
     """Publish a model, and keep up a steady flow of games until every worker has it."""
+    (game,) = dense_games(1, HANDOUT_PLIES)
     write_atomic(run.model(1), random.Random(0).randbytes(size))
     for worker in workers:
         worker.ack_seconds, worker.downloaded_bytes = [], 0
@@ -164,9 +183,12 @@ def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[
     while (playing := any(each.generation < 1 for each in workers)) or any(
         each.outbox for each in workers
     ):
+        downloading = [worker for worker in workers if worker.is_downloading]
         for number, worker in enumerate(workers):
+            if downloading and number % 4 == 0:  # or a lap of all would set the pace of downloads
+                downloading[number // 4 % len(downloading)].download(time.monotonic())
             while playing and time.monotonic() >= due[number]:
-                worker.spool(due[number])
+                worker.spool(due[number], game)
                 due[number] += 1
             worker.step(time.monotonic())
         if time.monotonic() - start > PATIENCE_SECONDS:
@@ -183,13 +205,16 @@ def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[
 
 
 def start_node(cache: Path, stack: ExitStack) -> Callable[[], Nearby]:
-    """Its one thread for disks yields to the collector, whose cores a real node would not share."""
-    executor = stack.enter_context(ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)))
-    return partial(Nearby, None, DeliverySettings(model_cache=str(cache)), executor)
+    return partial(SimulatedNearby, cache, stack.enter_context(ThreadPoolExecutor(1)), {})
 
 
 def simulate(
-    folder: Path, count: int, seconds: float, nodes: int = 32, model_mb: float = 0
+    folder: Path,
+    count: int,
+    seconds: float,
+    nodes: int = 32,
+    model_mb: float = 0,
+    node_disk: Path | None = None,
 ) -> dict[str, float]:
     raise_descriptor_limit()
     run, games = RunFolder.create(folder), dense_games(4)
@@ -199,7 +224,8 @@ def simulate(
         context = stack.enter_context(zmq.Context())
         context.max_sockets = 8 * count
         connect = partial(Connection, context, address, Config().delivery)
-        caches = [start_node(folder / f"node-{number}", stack) for number in range(nodes)]
+        disk = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=node_disk or folder)))
+        caches = [start_node(disk / f"node-{number}", stack) for number in range(nodes)]
         workers = [
             stack.enter_context(
                 closing(SimulatedWorker(run, connect, caches[n % nodes](), games[n % 4]))
@@ -231,10 +257,11 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--nodes", type=int, default=32, help="each has a cache, and no run folder")
     parser.add_argument("--model-mb", type=float, default=0, help="hand out a model of this size")
+    parser.add_argument("--node-disk", type=Path, help="for the caches: not the collector's disk")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="kifumill-many-") as folder:
         sizes = options.workers, options.seconds, options.nodes, options.model_mb
-        result = simulate(Path(folder), *sizes)
+        result = simulate(Path(folder), *sizes, options.node_disk)
     print(json.dumps(result))
     starved = result["fewest_games"] < LEAST_SHARE * result["median_games"]
     grew = result["collector_mb_end"] - result["collector_mb_warm"] > MOST_GROWTH_MB

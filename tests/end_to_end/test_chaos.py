@@ -21,11 +21,12 @@ def script(monkeypatch):
 
 
 @pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
-def test_every_spooled_game_is_stored_once_through_kills_and_a_cut_link():
-    command = [sys.executable, SCRIPTS / "chaos.py", "--faults", "10"]
+def test_every_spooled_game_is_stored_once_through_every_kind_of_fault():
+    command = [sys.executable, SCRIPTS / "chaos.py", "--faults", "25"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "link cuts: 1" in result.stdout
+    assert "restores: 1" in result.stdout
 
 
 def test_the_audit_finds_each_kind_of_loss(script):
