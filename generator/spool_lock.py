@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -29,30 +30,30 @@ class SpoolLock:
         self.folder = folder
         self.root: Path | None = None
         """Where to begin another spool, if another worker takes this one."""
-        self._files: list[BinaryIO] = []  # a folder that was hidden comes back with its lock
+        self._file: BinaryIO | None = None
         self._away_since: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
         self._take()
-        self._device = folder.stat().st_dev
         marker = folder.parent.parent / "run.json"
         self._run_marker = marker if marker.exists() else None
 
     def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):  # its mount may be gone
+                file.close()
 
     def is_in_place(self) -> bool:
-        return bool(self._files) and is_at(self._files[-1], self.folder / "lock")
+        return (file := self._file) is not None and is_at(file, self.folder / "lock")
 
     def is_deleted(self) -> bool:
         try:
-            return os.fstat(self._files[-1].fileno()).st_nlink == 0
+            return self._file is not None and os.fstat(self._file.fileno()).st_nlink == 0
         except OSError:  # NFS says the same of a lost mount and of another node's deletion
             return False
 
     def regain(self, hurry: bool = False) -> None:
         """Hold the lock of whichever spool lies at our path now. Raises why that cannot be yet."""
-        self._files = sorted(self._files, key=lambda file: is_at(file, self.folder / "lock"))
         if not self.is_in_place():
             self._away_since = self._away_since or time.monotonic()
             self._reopen(hurry or time.monotonic() - self._away_since >= REBUILD_SECONDS)
@@ -80,8 +81,9 @@ class SpoolLock:
         return nearest.stat().st_dev == self._device
 
     def _take(self) -> None:
+        self.close()  # after a remount, this is the same lock under another device number
         if (file := try_lock(self.folder / "lock")) is None:
             raise SpoolBusyError(
                 f"another worker is using the spool {self.folder}: give each its own"
             )
-        self._files.append(file)
+        self._file, self._device = file, os.fstat(file.fileno()).st_dev

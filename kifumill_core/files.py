@@ -70,5 +70,5 @@ def is_at(file: BinaryIO, path: Path) -> bool:
     """Whether an open file is still what `path` names: not hidden, moved, deleted or replaced."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except OSError:
+    except (OSError, ValueError):  # the latter: another thread has just closed it
         return False

@@ -20,15 +20,16 @@ SETTLING_SECONDS = 5.0
 class RunLock:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._files = [self._take()]  # a folder that was hidden comes back with its lock
-        self._shards = run.shards.stat()
+        self._file = self._take()
+        self._shards = self._stat()
+        self._is_mount = self._shards_are_a_mount()
         self._sizes: object = None
         self._end: extent.End | None = None
         self._still_since = 0.0
 
     def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
+        with suppress(OSError):  # its mount may be gone
+            self._file.close()
 
     def hindrance(self, is_intact: bool, now: float) -> str:
         """Why nothing may be stored just now. `is_intact`: the log's end is as we left it."""
@@ -41,7 +42,8 @@ class RunLock:
             return f"{self._run.path} no longer shows this run: mount or restore it"
         with suppress(OSError):
             if not self._is_held():
-                self._files.append(self._take())
+                self.close()  # after a remount, this is the same lock under another device number
+                self._file = self._take()
             if self._has_settled(now):
                 log.warning("going on with the shards that are in %s now", self._run.shards)
                 self._shards, self._sizes, self._end = self._stat(), None, None
@@ -60,15 +62,18 @@ class RunLock:
         return lock
 
     def _is_held(self) -> bool:
-        return any(is_at(file, collector_lock(self._run)) for file in reversed(self._files))
+        return is_at(self._file, collector_lock(self._run))
 
     def _stat(self) -> os.stat_result:
         return self._run.shards.stat()
 
+    def _shards_are_a_mount(self) -> bool:
+        return self._stat().st_dev != self._run.path.stat().st_dev
+
     def _is_our_run(self) -> bool:
-        """Shards on another device than before are the empty folder under a lost mount."""
+        """Shards that had a mount of their own must not be begun again under it."""
         try:
-            is_mounted = self._stat().st_dev == self._shards.st_dev
+            is_mounted = self._shards_are_a_mount() == self._is_mount
             return is_mounted and RunFolder.open(self._run.path).id == self._run.id
         except (KifumillError, OSError):
             return False
