@@ -44,6 +44,8 @@ class Cast:
         self._former_children: list[psutil.Process] = []
         for name in ("launcher", "near", "far"):
             self.start(name)
+        stack.callback((done := threading.Event()).set)
+        threading.Thread(target=self._slow_the_players, args=[done], daemon=True).start()
 
     def start(self, name: str) -> None:
         arguments = {
@@ -59,7 +61,6 @@ class Cast:
         launcher = self.commands["launcher"]
         if name in ("near", "far"):
             self.commands[name].until_it_says("playing with model")
-            self._give_way(name)
             return
 
         def is_at_work() -> bool:
@@ -75,8 +76,6 @@ class Cast:
             return status.address is not None
 
         launcher.until(is_at_work, f"{name} to be at work")
-        if name == "worker 0":
-            self._give_way(name)
 
     def strike(self, name: str, number: int) -> None:
         if name in self.commands:
@@ -213,11 +212,18 @@ class Cast:
         launcher = self.commands["launcher"]
         return launcher.until(lambda: launcher.children().get(name), f"{name} to be restarted")
 
-    def _give_way(self, name: str) -> None:
-        """A worker plays flat out, and would slow every restart on a small machine."""
-        with suppress(psutil.Error, OSError):
-            for thread in self._process(name).threads():
-                os.setpriority(os.PRIO_PROCESS, thread.id, 10)
+    def _slow_the_players(self, done: threading.Event) -> None:
+        """Workers play flat out, and on a small machine would hold up every restart."""
+        while not done.wait(0.5):
+            for name, command in list(self.commands.items()):
+                with suppress(psutil.Error, OSError):
+                    player = psutil.Process(command.process.pid)
+                    if name == "launcher":
+                        player = command.children().get("worker 0")
+                    said = command.output.rpartition("spools to")[2]
+                    if player and "playing with" in said:
+                        for thread in player.threads():
+                            os.setpriority(os.PRIO_PROCESS, thread.id, 14)
 
     def _await_suspended(self) -> None:
         while self._suspensions:

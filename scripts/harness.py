@@ -43,7 +43,7 @@ class Command:
                 stderr=file,
                 cwd=cwd or log.parent,
                 env={**os.environ, **environment},
-                start_new_session=True,
+                process_group=0,
             )
 
     def __enter__(self) -> Self:
