@@ -33,7 +33,7 @@ lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-chaos: $(VENV)/.tools setup  ## Kill every kind of process at random, and check that no game is lost
+chaos: $(VENV)/.tools setup  ## Harm every kind of process and folder, and check that no game is lost
 	"$(BIN)/python" scripts/chaos.py $(ARGS)
 
 soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat in a long run
