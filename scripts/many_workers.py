@@ -12,6 +12,7 @@ the model twice, or an ack takes two seconds during the handout.
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import secrets
 import statistics
@@ -205,7 +206,9 @@ def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[
 
 
 def start_node(cache: Path, stack: ExitStack) -> Callable[[], Nearby]:
-    return partial(SimulatedNearby, cache, stack.enter_context(ThreadPoolExecutor(1)), {})
+    """Its thread for disks gives way to the collector, whose cores a real node would not share."""
+    executor = ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,))
+    return partial(SimulatedNearby, cache, stack.enter_context(executor), {})
 
 
 def simulate(
