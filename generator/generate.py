@@ -15,7 +15,7 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import check_device, open_evaluator
 from generator.rate_meter import RateMeter
 from generator.resignation import Resignation
-from generator.selfplay import SelfPlay, compile_kernels
+from generator.selfplay import SelfPlay, compile_kernels, games_at_once
 from generator.worker_report import PLAYING, WorkerReport
 from kifumill_core.config import Config
 from kifumill_core.config.history import remember_settings
@@ -23,6 +23,7 @@ from kifumill_core.errors import KifumillError
 from kifumill_core.files import try_lock
 from kifumill_core.game import Game
 from kifumill_core.locks import check_locks
+from kifumill_core.memory import play_needs, require_memory
 from kifumill_core.model_trial import read_user_model
 from kifumill_core.models import ensure_first_model, publish_model
 from kifumill_core.openings import load_openings
@@ -53,6 +54,8 @@ class Generation:
         source = config.selfplay.openings
         self._openings = load_openings(Path(source)) if source else []
         check_openings(self._openings, config.selfplay.max_plies)
+        games = games_at_once(config.worker)
+        require_memory(play_needs(games, config.search.simulations, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         remember_settings(self.run, config, "generate")
         compile_kernels()

@@ -7,6 +7,7 @@ import msgspec
 
 from kifumill_core.files import write_atomic
 from kifumill_core.records import NewerFormatError
+from kifumill_core.stored import MALFORMED
 from kifumill_core.wire import MAX_STREAMS, BatchId
 
 RECEIPTS_FORMAT = 1
@@ -23,12 +24,12 @@ class Receipts:
     def __init__(self, spool: Path) -> None:
         self.last: BatchId | None = None
         self._streams: dict[bytes, BatchId] = {}  # the latest last
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        with suppress(FileNotFoundError, *MALFORMED):
             saved = msgspec.json.decode((spool / "receipts.json").read_bytes(), type=_Saved)
             if saved.format > RECEIPTS_FORMAT:
                 raise NewerFormatError(f"{spool} has receipts of a newer format: upgrade kifumill")
             self._streams = {receipt.stream: receipt for receipt in saved.receipts[-MAX_STREAMS:]}
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        with suppress(FileNotFoundError, *MALFORMED):
             self.note(msgspec.json.decode((spool / "receipt").read_bytes(), type=BatchId))
         self._saved_at: bytes | None = self.last.stream if self.last else None
 

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.game import Game
+from kifumill_core.stored import MALFORMED
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class Resignation:
             saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
         except FileNotFoundError:
             return
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except MALFORMED as error:
             log.warning("%s is damaged (%s): resignation is tuned from nothing", path, error)
             return
         if saved.format > RESIGNATION_FORMAT:

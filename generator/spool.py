@@ -35,6 +35,7 @@ from kifumill_core.records import (
     read_header,
     split_batches,
 )
+from kifumill_core.stored import MALFORMED
 from kifumill_core.wire import BatchId
 
 log = logging.getLogger(__name__)
@@ -365,7 +366,7 @@ def _open_state(folder: Path, run_id: str, spool_id: str = "") -> _State:
         sync_folder(folder.parent)
     try:
         state = msgspec.json.decode(path.read_bytes(), type=_State)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+    except (FileNotFoundError, *MALFORMED):
         raise KifumillError(f"{path} is missing or damaged: restore it") from None
     if state.format > SPOOL_FORMAT:
         raise NewerFormatError(f"{folder} has spool format {state.format}: upgrade kifumill")

@@ -12,6 +12,7 @@ from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.files import write_atomic
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 
 NOTICE_FORMAT = 1
 
@@ -82,7 +83,7 @@ def read_notice(run: RunFolder) -> Notice | None:
     """None when no trainer is there. One that was killed leaves its notice behind."""
     try:
         return msgspec.json.decode((run.status / "address.json").read_bytes(), type=Notice)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+    except (OSError, *MALFORMED):
         return None
 
 

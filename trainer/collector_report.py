@@ -10,6 +10,7 @@ import msgspec
 from kifumill_core.address import collector_lock, collector_report
 from kifumill_core.files import is_locked, write_atomic
 from kifumill_core.run_folder import RunFolder
+from kifumill_core.stored import MALFORMED
 
 REPORT_FORMAT = 1
 SILENT_SECONDS = 30.0
@@ -84,7 +85,7 @@ def write_collector_report(run: RunFolder, report: CollectorReport) -> None:
 
 def read_collector_report(run: RunFolder) -> CollectorReport | None:
     for _ in range(2):  # the first look may catch it being overwritten
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        with suppress(FileNotFoundError, *MALFORMED):
             return msgspec.json.decode(collector_report(run).read_bytes(), type=CollectorReport)
     return None
 

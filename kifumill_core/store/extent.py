@@ -14,6 +14,7 @@ from kifumill_core.files import write_atomic
 from kifumill_core.records import NewerFormatError
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.store.shards import newest_shard, shard_size
+from kifumill_core.stored import MALFORMED
 
 EXTENT_FORMAT = 1
 
@@ -60,7 +61,7 @@ def inode(run: RunFolder) -> int:
 def read_end(run: RunFolder) -> End | None:
     try:
         end = msgspec.json.decode((extent_folder(run) / "end.json").read_bytes(), type=End)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):  # a power cut may empty it
+    except (FileNotFoundError, *MALFORMED):  # a power cut may empty it
         return None
     _check_format(run, end.format)
     return end
@@ -93,7 +94,7 @@ def read_losses(run: RunFolder) -> list[Loss]:
         record = msgspec.json.decode(path.read_bytes(), type=_Losses)
     except FileNotFoundError:
         return []
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except MALFORMED as error:
         raise KifumillError(f"{path} is damaged ({error}): restore or delete it") from None
     _check_format(run, record.format)
     return record.losses

@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 import threading
 
@@ -8,7 +10,9 @@ from kifumill import KifumillError, read_games
 from kifumill_core.config.loading import load_config
 from kifumill_core.files import try_lock
 from kifumill_core.network.initial import random_model
+from kifumill_core.run_folder import RunFolder
 from scripts.harness import TINY, status_of
+from tests.delivery import SAMPLES
 from tests.games import assert_legal
 
 CONFIG = load_config(TINY)
@@ -67,3 +71,12 @@ def test_ctrl_c_keeps_the_finished_games(kifumill, run):
     command.until(lambda: status_of(run).games, "games")
     assert command.stop(signal.SIGINT) == 130
     assert f"{len(content(run)):,} games with" in command.output
+
+
+def test_generate_goes_on_with_the_runs_tuner_unless_it_is_seeded(kifumill, run):
+    options = ("--dir", run, "--games", 2, "--set", "selfplay.false_resignations=0.5")
+    shutil.copy(SAMPLES / "resignation-1.json", RunFolder.create(run).status / "resignation.json")
+    for seed in ((), ("--seed", 1)):
+        assert kifumill("generate", TINY, *options, *seed).wait() == 0
+    thresholds = [json.loads(game.settings)["resign_below"] for game in read_games(run)]
+    assert thresholds == [0.3, 0.3, 0, 0]

@@ -1,6 +1,7 @@
 """`kifumill worker` beside `kifumill trainer`."""
 
 import json
+import shutil
 import signal
 from functools import partial
 
@@ -11,6 +12,7 @@ from kifumill import read_games
 from kifumill_core.config import Config
 from kifumill_core.run_folder import RunFolder
 from scripts.harness import TINY, status_of
+from tests.delivery import SAMPLES
 
 
 @pytest.fixture
@@ -54,6 +56,16 @@ def test_a_killed_workers_games_go_on_from_its_last_save(kifumill, trainer, run,
     assert worker.stop(signal.SIGKILL) == -signal.SIGKILL
     assert len(unfinished(spool, run)) == 8
     kifumill("worker", TINY, "--connect", run, "--spool", spool).until_it_says("8 unfinished")
+
+
+def test_a_restarted_worker_resigns_from_its_first_game(kifumill, trainer, run, tmp_path):
+    spool = tmp_path / "spool"
+    trainer("--set", "selfplay.false_resignations=0.5", "--set", "selfplay.played_out_share=1")
+    spool.mkdir()
+    shutil.copy(SAMPLES / "resignation-1.json", spool / "resignation.json")
+    assert kifumill("worker", TINY, "--connect", run, "--spool", spool, "--games", 3).wait() == 0
+    assert [json.loads(game.settings)["resign_below"] for game in read_games(run)] == [0.3] * 3
+    assert len(json.loads((spool / "resignation.json").read_text())["counted"]) == 2 + 3
 
 
 def test_a_worker_outlives_its_trainers(kifumill, trainer, run):

@@ -234,6 +234,13 @@ def test_the_ingest_benchmark_counts_what_was_stored():
     assert result.policy_moves_per_position > 20
 
 
+def test_a_model_is_downloaded_once_for_each_simulated_node():
+    options = ["--workers", "24", "--nodes", "4", "--model-mb", "2", "--seconds", "0"]
+    command = [sys.executable, SCRIPTS / "many_workers.py", *options]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
+    assert (int(result["downloads"]), result["lost"], result["stored_twice"]) == (4, 0, 0)
+
+
 def test_256_workers_are_all_served_in_flat_memory():
     command = [sys.executable, SCRIPTS / "many_workers.py", "--seconds", "3"]
     finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
