@@ -103,6 +103,7 @@ class Learner:
         self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = np.zeros((2, 2))
+        self._unread_losses: list[object] = []
         self._go_back()
 
     def _check_memory(self, live: bool) -> None:
@@ -158,26 +159,33 @@ class Learner:
             self._report.state = "training"
             rate = progress.rate_scale * learning_rate(self._settings, progress.step)
             with minibatches.next() as batch:
-                self._count_step(self._training.step(batch, rate))
-            seconds = time.monotonic() - started
+                self._unread_losses.append(self._training.step(batch, rate))
+            progress.step += 1
+            progress.samples += rows
+            if self._steps_left is not None:
+                self._steps_left -= 1
             self._report.learning_rate = rate
-            self._report.samples_per_second = (progress.samples - first_sample) / seconds
-            if seconds > _SPELL_SECONDS:
+            if self._backend.gpu < 0:  # a GPU would stand idle, so there it is once a spell
+                self._read_losses()
+            if time.monotonic() - started > _SPELL_SECONDS:
                 break
-        return progress.samples > first_sample
+        self._read_losses()
+        if samples := progress.samples - first_sample:
+            self._report.samples_per_second = samples / (time.monotonic() - started)
+        return samples > 0
 
-    def _count_step(self, losses: LossSums) -> None:
-        progress = self._progress
-        progress.step += 1
-        progress.samples += self._settings.batch_size
-        if self._steps_left is not None:
-            self._steps_left -= 1
-        if not np.isfinite(losses).all():
-            raise DivergenceError("its loss is not finite")
-        self._recent_losses = _LOSS_MEMORY * self._recent_losses + losses
-        progress.training = mean_losses(self._recent_losses)
-        if progress.step <= _FIRST_STEPS:
-            progress.first_training = progress.training
+    def _read_losses(self) -> None:
+        progress, steps, self._unread_losses = self._progress, self._unread_losses, []
+        if not steps:
+            return
+        first_step = progress.step - len(steps) + 1
+        for step, losses in enumerate(self._training.read_losses(steps), first_step):
+            if not np.isfinite(losses).all():
+                raise DivergenceError("its loss is not finite")
+            self._recent_losses = _LOSS_MEMORY * self._recent_losses + losses
+            progress.training = mean_losses(self._recent_losses)
+            if step <= _FIRST_STEPS:
+                progress.first_training = progress.training
 
     def _checkpoint(self) -> bytes:
         """Save the weights if they are healthy, and return them as a model."""

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -32,4 +33,5 @@ def import_chainer() -> Any:
             "float": [np.float16, np.float32, np.float64],
         },
     )
-    return importlib.import_module("chainer")
+    with warnings.catch_warnings(action="ignore"):  # of no cuDNN 8 and no NCCL: we do without both
+        return importlib.import_module("chainer")

@@ -7,11 +7,11 @@ import numpy as np
 from kifumill_core.leaves import BOARD_PLANES, HAND_OFFSET, HAND_PLANES, HISTORY_OFFSET, PLANE_BYTES
 from kifumill_core.network.backend import Backend
 from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.flat import FlatLayout
 from kifumill_core.network.recurrent import read_history
 from kifumill_core.network.weights import (
     NORM_PARTS,
     SQUARES,
-    STATISTICS,
     Weights,
     count_blocks,
     reads_history,
@@ -30,25 +30,28 @@ class ResNet:
         self._blocks = count_blocks(weights)
         self.reads_history = reads_history(weights)
         self._folded = "stem/gamma" not in weights
-        self._tensors = {name: self._place(name, array) for name, array in weights.items()}
+        if self._folded:
+            self._tensors = {name: self._place(name, array) for name, array in weights.items()}
+            return
+        self.layout = FlatLayout(weights)
+        self.flat = backend.xp.asarray(self.layout.join(weights))
+        """A training network's weights. Each of its tensors is a view of this."""
+        self._tensors = self.layout.split(self.flat)
+        for name in self.layout.learned:
+            self._tensors[name] = self._chainer.Parameter(self._tensors[name])
 
     def _place(self, name: str, host_array: Any) -> Any:
         dtype = np.float32 if name.startswith("history/") else self.backend.dtype
         array = self.backend.xp.array(host_array, dtype=dtype, order="C")
-        if self._folded:
-            return self._layers.prepare_kernel(array) if array.ndim == 4 else array
-        return array if name.endswith(STATISTICS) else self._chainer.Parameter(array)
+        return self._layers.prepare_kernel(array) if array.ndim == 4 else array
 
     def parameters(self) -> dict[str, Any]:
-        """The tensors that gradients change."""
-        return {name: t for name, t in self._tensors.items() if not name.endswith(STATISTICS)}
-
-    def arrays(self) -> dict[str, Any]:
-        """A training network's weights, in place on the device."""
-        return {name: self._chainer.as_array(tensor) for name, tensor in self._tensors.items()}
+        """The tensors that gradients change, in the order of `flat`."""
+        return {name: self._tensors[name] for name in self.layout.learned}
 
     def weights(self) -> Weights:
-        return {name: self.backend.to_host(array) for name, array in self.arrays().items()}
+        """A training network's weights, copied to the host."""
+        return self.layout.split(self.backend.to_host(self.flat))
 
     def __call__(self, features: Any) -> tuple[Any, Any]:
         """Policy logits (batch, 2187) and value logits (batch,) for features on the host."""

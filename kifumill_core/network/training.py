@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.network.backend import Backend
 from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.elementwise import fused
 from kifumill_core.network.resnet import ResNet
 from kifumill_core.network.weights import Weights, fold_norms
 from kifumill_core.samples import Encoded
@@ -65,49 +66,84 @@ def measure(
     return sums
 
 
+@fused
+def _clip(xp: Any, gradient: Any, squared_norm: Any, limit: Any) -> None:
+    gradient *= limit / xp.maximum(xp.sqrt(squared_norm), limit)
+
+
+@fused
+def _move_towards(xp: Any, average: Any, weights: Any, share: Any) -> None:
+    average += (weights - average) * share
+
+
 class Training:
-    """A network, its optimiser's state, and a moving average of its weights."""
+    """A network, its optimiser's state, and a moving average of its weights.
+
+    The weights, their gradient and their average are each one flat array. The optimiser sees two
+    parameters: the matrices, which decay, and the vectors, which do not.
+    """
 
     def __init__(self, weights: Weights, settings: LearnerSettings, backend: Backend) -> None:
         chainer = import_chainer()
         self._settings, self._backend = settings, backend
-        self._link = chainer.Link()
-        with backend.active(), self._link.init_scope():
-            self._network = ResNet(weights, backend)
-            for name, parameter in self._network.parameters().items():
-                setattr(self._link, name.replace("/", "_"), parameter)
+        link = chainer.Link()
+        with backend.active(), link.init_scope():
+            self._network = network = ResNet(weights, backend)
+            self._layout = layout = network.layout
+            self._averages = network.flat.copy()
+            self._gradient = backend.xp.zeros(layout.vectors.stop, np.float32)
+            link.matrices = chainer.Parameter(network.flat[layout.matrices])
+            link.vectors = chainer.Parameter(network.flat[layout.vectors])
+            self._parts = (link.matrices, layout.matrices), (link.vectors, layout.vectors)
+            for parameter, part in self._parts:
+                parameter.grad = self._gradient[part]
             # Chainer scales the step by alpha * eta and the decay by eta, so eta is the rate.
-            self._optimizer = chainer.optimizers.Adam(alpha=1.0).setup(self._link)
-            self._optimizer.add_hook(chainer.optimizer_hooks.GradientClipping(settings.clip_norm))
-            self._averages = {name: array.copy() for name, array in self._network.arrays().items()}
-            for name, parameter in self._network.parameters().items():
-                if not name.endswith(("/b", "/gamma", "/beta")):
-                    parameter.update_rule.hyperparam.weight_decay_rate = settings.weight_decay
+            self._optimizer = chainer.optimizers.Adam(alpha=1.0).setup(link)
+            link.matrices.update_rule.hyperparam.weight_decay_rate = settings.weight_decay
 
-    def step(self, batch: Encoded, rate: float) -> LossSums:
-        """Learn from a minibatch. Returns its losses before the update."""
-        rows = len(batch.features)
+    def step(self, batch: Encoded, rate: float) -> Any:
+        """Learn from a minibatch, without waiting for a GPU.
+
+        Gives its `LossSums` from before the update, on the device: `read_losses` fetches them.
+        """
+        rows, xp = len(batch.features), self._backend.xp
         with self._backend.active():
             policy, value, valued = _losses(self._network, batch, self._settings.search_value_share)
-            self._link.cleargrads()
             ((policy + self._settings.value_weight * value) / rows).backward()
+            self._gather_gradient()
+            squared_norm = xp.square(self._gradient).sum(keepdims=True)
+            _clip(self._gradient, squared_norm, np.float32(self._settings.clip_norm))
             self._optimizer.eta = rate
             self._optimizer.update()
             self._average()
-            return np.array([[float(policy.array), rows], [float(value.array), valued]])
+            losses = xp.asarray(np.array([[0, rows], [0, valued]], np.float32))
+            losses[0, 0], losses[1, 0] = policy.array, value.array
+            return losses
+
+    def read_losses(self, steps: Sequence[Any]) -> list[LossSums]:
+        """What some steps gave, in one transfer. It waits for the last of them to end."""
+        with self._backend.active():
+            return list(self._backend.to_host(self._backend.xp.stack(steps)).astype(np.float64))
+
+    def _gather_gradient(self) -> None:
+        xp, parts = self._backend.xp, []
+        for parameter in self._network.parameters().values():
+            unused = parameter.grad is None  # as the LSTM is when no sample has a history
+            parts.append((xp.zeros_like(parameter.array) if unused else parameter.grad).ravel())
+            parameter.cleargrad()
+        xp.concatenate(parts, out=self._gradient)
 
     def _average(self) -> None:
         span = min(self._settings.average_steps, _AVERAGED_SHARE * self._optimizer.t)
-        for name, array in self._network.arrays().items():
-            if span <= 1:
-                self._averages[name][...] = array
-            else:
-                self._averages[name] += (array - self._averages[name]) / span
+        if span <= 1:
+            self._averages[...] = self._network.flat
+        else:
+            _move_towards(self._averages, self._network.flat, np.float32(1 / span))
 
     def averaged_weights(self) -> Weights:
         """What a model is made of. Batch norm's statistics are averaged with the rest."""
         with self._backend.active():
-            return {name: self._backend.to_host(array) for name, array in self._averages.items()}
+            return self._layout.split(self._backend.to_host(self._averages))
 
     def weights(self) -> Weights:
         with self._backend.active():
@@ -115,18 +151,24 @@ class Training:
 
     def moments(self) -> Weights:
         """Adam's running means of each gradient and of its square. Empty before the first step."""
+        states = [parameter.update_rule.state for parameter, _ in self._parts]
+        moments: Weights = {}
         with self._backend.active():
-            return {
-                f"{name}/{moment}": self._backend.to_host(array)
-                for name, parameter in self._network.parameters().items()
-                for moment, array in (parameter.update_rule.state or {}).items()
-            }
+            for moment in _MOMENTS if all(states) else ():
+                flat = np.concatenate([self._backend.to_host(state[moment]) for state in states])
+                arrays = self._layout.split(flat)
+                moments |= {f"{name}/{moment}": array for name, array in arrays.items()}
+        return moments
 
     def restore(self, moments: Weights, averages: Weights, step: int) -> None:
         deserializer, xp = import_chainer().serializers.NpzDeserializer, self._backend.xp
-        self._optimizer.t = step
+        layout, self._optimizer.t = self._layout, step
+        flat = {
+            moment: layout.join({name: moments[f"{name}/{moment}"] for name in layout.learned})
+            for moment in _MOMENTS
+        }
         with self._backend.active():
-            self._averages = {name: xp.array(array) for name, array in averages.items()}
-            for name, parameter in self._network.parameters().items():
-                state = {moment: xp.array(moments[f"{name}/{moment}"]) for moment in _MOMENTS}
+            self._averages = xp.asarray(layout.join(averages))
+            for parameter, part in self._parts:
+                state = {moment: xp.array(array[part]) for moment, array in flat.items()}
                 parameter.update_rule.serialize(deserializer({"t": np.array(step), **state}))
