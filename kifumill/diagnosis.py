@@ -46,6 +46,7 @@ def survey() -> Iterator[Finding]:
         ("CuPy", _cupy, _SETUP_GPU),
         ("Chainer", _chainer, "uninstall chainer, then run `kifumill setup`"),
         ("CuPy's cuDNN", _cupy_cudnn, _CUPY_CUDNN),
+        ("PyTorch", _torch, "run `kifumill setup --gpu --torch`"),
     ]
     for subject, check, fix in checks:
         try:
@@ -60,8 +61,9 @@ def survey() -> Iterator[Finding]:
 def try_back_ends(gpu: int) -> Iterator[Finding]:
     """Run a network in every way that the device offers, and compare each with the CPU."""
     from generator.evaluators.loading import chosen_precision
-    from kifumill.bench.cases import agrees, cases_for, drift_from_cpu, in_own_process
+    from kifumill.bench.cases import agrees, cases_for, drift_from_cpu, in_own_process, lively_model
     from kifumill_core.config.evaluator import EvaluatorSettings
+    from kifumill_core.config.learning import NetworkSettings
 
     try:
         if gpu >= 0:
@@ -69,7 +71,8 @@ def try_back_ends(gpu: int) -> Iterator[Finding]:
     except KifumillError as error:
         yield Finding(f"GPU {gpu}", "broken", str(error))
         return
-    model, default = _lively_model(), chosen_precision(EvaluatorSettings(), gpu)
+    model = lively_model(NetworkSettings(blocks=4, channels=64))
+    default = chosen_precision(EvaluatorSettings(), gpu)
     for case in cases_for(gpu):
         try:
             loss = in_own_process(drift_from_cpu, case, model)
@@ -89,19 +92,6 @@ def cpu_name() -> str:
         if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return name[1]
     return platform.machine()
-
-
-def _lively_model() -> bytes:
-    """A new network answers nearly the same to everything, which would hide a wrong answer."""
-    from kifumill_core.config.learning import NetworkSettings
-    from kifumill_core.network.initial import random_weights
-    from kifumill_core.network.onnx_graph import to_onnx
-    from kifumill_core.network.weights import fold_norms
-
-    weights = random_weights(NetworkSettings(blocks=4, channels=64), seed=0)
-    weights["policy/W"] *= 30
-    weights["outcome/W"] *= 30
-    return to_onnx(fold_norms(weights))
 
 
 def _found(state: Literal["ok", "missing", "broken"], detail: str, fix: str = "") -> Finding:
@@ -131,10 +121,11 @@ def _driver() -> Finding:
 
 
 def _cuda() -> Finding:
-    libraries = {name: cuda.load_library(name) for name in cuda.CUDA_LIBRARIES}
-    runtime = libraries["libcudart.so.12"]
+    major = cuda.installed_cuda() or cuda.OLDEST_CUDA[0]
+    libraries = {name: cuda.load_library(name) for name in cuda.cuda_libraries(major)}
+    runtime = libraries[f"libcudart.so.{major}"]
     if runtime is None:
-        return _found("missing", "no CUDA 12 runtime")
+        return _found("missing", f"no CUDA {major} runtime")
     if missing := [name for name, library in libraries.items() if library is None]:
         return _found("missing", f"no {', '.join(missing)}")
     version = ctypes.c_int()
@@ -188,10 +179,21 @@ def _cupy_cudnn() -> Finding:
     if not (chainer_installed() and import_chainer().backends.cuda.available):
         return _found("missing", detail, f"{_SETUP_GPU}, then doctor again")
     backend = import_chainer().backends.cuda
+    if not backend.cupy.__version__.startswith("13."):
+        return _found("ok", "CuPy has none from version 14, so Chainer uses Winograd convolutions")
     if not backend.cudnn_enabled:
         return _found("missing", detail)
     version = backend.libcudnn.getVersion()
     return _found("ok", f"{version // 1000}.{version % 1000 // 100}.{version % 100}")
+
+
+def _torch() -> Finding:
+    if importlib.util.find_spec("torch") is None:
+        return _found("missing", 'no PyTorch, which only the back end "torch" needs')
+    torch = importlib.import_module("torch")
+    if torch.version.cuda is None:
+        return _found("missing", f"{torch.__version__} is for the CPU alone")
+    return _found("ok", f"{torch.__version__}, for CUDA {torch.version.cuda}")
 
 
 def _dotted(version: int) -> str:

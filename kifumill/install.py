@@ -15,26 +15,54 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
 from kifumill_core.errors import KifumillError
 from kifumill_core.network.chainer_setup import chainer_installed
+from kifumill_core.network.cuda import driver_cuda_version, installed_cuda, visible_gpus
 
 CHAINER = "chainer==7.8.1"
 OLD_SETUPTOOLS = "setuptools>=70.1,<81"
 ONNXRUNTIME_GPU = "onnxruntime-gpu==1.26.*"  # the last for CUDA 12
-GPU_PACKAGES = (
-    "cupy-cuda12x==13.6.*",  # the last with cuDNN
-    "nvidia-cuda-runtime-cu12==12.8.*",  # CuPy compiles with these headers,
-    "nvidia-cuda-nvrtc-cu12==12.8.*",  # and only if the compiler has the same minor version
-    "nvidia-nvjitlink-cu12==12.8.*",
-    "nvidia-cublas-cu12==12.8.*",
-    "nvidia-cufft-cu12==11.3.*",
-    "nvidia-curand-cu12==10.3.*",
-    "nvidia-cudnn-cu12==9.*",
-)
-TENSORRT = "tensorrt-cu12-libs==10.*"
+_TOOLKIT = "cuda-toolkit[cublas,cudart,cufft,curand,nvjitlink,nvrtc]"
+"""One release of it, since CuPy compiles only when NVRTC and the headers have the same version."""
+
+
+class Stack(NamedTuple):
+    """Packages that work together on one CUDA.
+
+    The libraries are exactly those that this PyTorch asks for. With any leeway, pip downloads
+    gigabytes of other versions and then fails to resolve them.
+    """
+
+    onnxruntime: str
+    cupy: str
+    libraries: tuple[str, ...]
+    torch: str
+    tensorrt: str
+
+
+STACKS = {
+    12: Stack(
+        ONNXRUNTIME_GPU,
+        # 13.6 is the last with cuDNN, and has no wheel for Python 3.14.
+        "cupy-cuda12x==13.6.*" if sys.version_info < (3, 14) else "cupy-cuda12x==14.2.*",
+        (f"{_TOOLKIT}==12.8.1", "nvidia-cudnn-cu12==9.10.2.21"),
+        "torch==2.10.0",  # the last for CUDA 12
+        "tensorrt-cu12-libs==10.*",
+    ),
+    13: Stack(
+        "onnxruntime-gpu==1.30.*",
+        "cupy-cuda13x==14.2.*",
+        (f"{_TOOLKIT}==13.0.2", "nvidia-cudnn-cu13==9.19.0.56"),
+        "torch==2.11.0",
+        "tensorrt-cu13-libs==10.*",
+    ),
+}
+TORCH = "torch>=2.10"
+_OLDEST_GPU_FOR_13 = (7, 5)  # Turing
 
 log = logging.getLogger(__name__)
 
@@ -70,18 +98,48 @@ def install_chainer() -> None:
     importlib.invalidate_caches()
 
 
-def install_gpu_runtime(tensorrt: bool) -> None:
+def install_gpu_runtime(tensorrt: bool, torch: bool = False, cuda: int | None = None) -> None:
+    """`cuda` is 12 or 13. Without it, `choose_cuda` decides."""
     if sys.platform != "linux":
         raise KifumillError("the GPU runtime is for Linux: run `kifumill setup` without --gpu")
-    log.info("installing CuPy, CUDA's libraries and the GPU build of ONNX Runtime: several GB")
+    cuda = cuda or choose_cuda()
+    if cuda not in STACKS:
+        raise KifumillError(f"there is no stack for CUDA {cuda}: give --cuda 12 or --cuda 13")
+    if (present := installed_cuda()) not in (None, cuda):  # their cuDNNs overwrite each other
+        raise KifumillError(
+            f"this environment has packages for CUDA {present}, and cannot hold CUDA {cuda} too: "
+            f"give --cuda {present}, or make a new environment"
+        )
+    stack = STACKS[cuda]
+    log.info("installing CuPy, CUDA %d and the GPU build of ONNX Runtime: several GB", cuda)
     # All is downloaded before anything is removed, so that a failure leaves a working install.
-    _packages("install", ONNXRUNTIME_GPU, *GPU_PACKAGES)
+    _packages("install", stack.onnxruntime, stack.cupy, *stack.libraries, *[stack.torch] * torch)
     if installed_version("onnxruntime"):
         _packages("uninstall", "onnxruntime")  # the two share their files, so this breaks both
-        _packages("install", "--force-reinstall", "--no-deps", ONNXRUNTIME_GPU)
+        _packages("install", "--force-reinstall", "--no-deps", stack.onnxruntime)
     if tensorrt:
         log.info("installing TensorRT")
-        _packages("install", TENSORRT)
+        _packages("install", stack.tensorrt)
+    importlib.invalidate_caches()
+
+
+def choose_cuda() -> int:
+    """The version that this environment has, or else the newest that the driver and GPUs take."""
+    if present := installed_cuda():
+        return present
+    try:
+        gpus, supported = visible_gpus(), driver_cuda_version()
+    except KifumillError:  # no driver, as on a cluster's login node
+        return 12
+    recent = gpus and all(gpu.capability >= _OLDEST_GPU_FOR_13 for gpu in gpus)
+    return 13 if recent and supported >= (13, 0) else 12
+
+
+def install_torch() -> None:
+    """Beside a GPU runtime it must be for the same CUDA. Otherwise any recent one will do."""
+    log.info("installing PyTorch")
+    cuda = installed_cuda() if installed_version("onnxruntime-gpu") else None
+    _packages("install", STACKS[cuda].torch if cuda else TORCH)
     importlib.invalidate_caches()
 
 

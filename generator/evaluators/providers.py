@@ -6,7 +6,7 @@ import onnx
 import onnxruntime
 
 from kifumill_core.errors import KifumillError
-from kifumill_core.network.cuda import CUDA_LIBRARIES, CUDNN_LIBRARY, load_library, tensorrt_version
+from kifumill_core.network.cuda import CUDNN_LIBRARY, cuda_libraries, load_library, tensorrt_version
 from kifumill_core.network.intake import new_session
 
 CPU = "CPUExecutionProvider"
@@ -20,10 +20,12 @@ _HEAVY_OPERATORS = {"Conv", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "LS
 
 
 def cuda_providers(gpu: int, precision: str) -> Providers:
+    tensor_cores = "0" if precision == "fp32" else "1"
     options = {
         "device_id": str(gpu),
-        "use_tf32": "1" if precision == "tf32" else "0",  # the default, 1, misses fp32 by 1e-3
-        "prefer_nhwc": "1" if precision == "fp16" else "0",  # the layout of the tensor cores
+        "use_tf32": tensor_cores,  # 0 deselects the tensor cores for every type, fp16 too
+        "prefer_nhwc": tensor_cores,  # their layout
+        "fuse_conv_bias": "1" if precision == "fp16" else "0",
         "cudnn_conv_algo_search": "HEURISTIC",  # the default times them all, for each new model
         "arena_extend_strategy": "kSameAsRequested",  # shapes are fixed, and the GPU is shared
     }
@@ -40,7 +42,7 @@ def tensorrt_providers(gpu: int, precision: str, cache: Path) -> Providers:
         "trt_timing_cache_enable": "True",
         "trt_timing_cache_path": str(cache),
     }
-    return [(TENSORRT, options), *cuda_providers(gpu, "fp32")]
+    return [(TENSORRT, options), *cuda_providers(gpu, precision)]
 
 
 def require_libraries(tensorrt: bool) -> None:
@@ -49,17 +51,16 @@ def require_libraries(tensorrt: bool) -> None:
     provider = TENSORRT if tensorrt else CUDA
     if provider not in onnxruntime.get_available_providers():
         raise KifumillError(f"this build of ONNX Runtime has no {provider}: {fix}")
-    if onnxruntime.cuda_version.startswith("12."):
-        missing = [name for name in (*CUDA_LIBRARIES, CUDNN_LIBRARY) if not load_library(name)]
-        if missing:
-            raise KifumillError(f"{provider} cannot load {', '.join(missing)}: {fix}")
-    else:
-        onnxruntime.preload_dlls()  # the user's own build, for another CUDA
+    needed = (*cuda_libraries(int(onnxruntime.cuda_version.split(".")[0])), CUDNN_LIBRARY)
+    if missing := [name for name in needed if not load_library(name)]:
+        raise KifumillError(f"{provider} cannot load {', '.join(missing)}: {fix}")
     if tensorrt and tensorrt_version() is None:
         raise KifumillError(f"{provider} cannot load TensorRT 10: {fix}")
 
 
-def device_session(model: onnx.ModelProto, providers: Providers) -> onnxruntime.InferenceSession:
+def device_session(
+    model: onnx.ModelProto | bytes, providers: Providers
+) -> onnxruntime.InferenceSession:
     """When a provider fails or lacks an operator, ONNX Runtime uses the CPU. That is an error."""
     wanted = providers[0][0]
     if wanted not in onnxruntime.get_available_providers():

@@ -15,19 +15,33 @@ def setup(
         bool, typer.Option("--gpu", help="Also CuPy, CUDA's libraries and ONNX Runtime for them.")
     ] = False,
     tensorrt: Annotated[bool, typer.Option("--tensorrt", help="All that, and TensorRT.")] = False,
+    torch: Annotated[
+        bool, typer.Option("--torch", help='Also PyTorch, for evaluator.backend = "torch".')
+    ] = False,
+    cuda: Annotated[
+        int | None,
+        typer.Option(
+            metavar="12|13",
+            min=12,
+            max=13,
+            help="The CUDA of --gpu. Default: by the driver, and 12 where there is none.",
+        ),
+    ] = None,
 ) -> None:
     """Add Chainer to this Python environment, and compile the kernels."""
-    from kifumill.install import install_chainer, install_gpu_runtime
+    from kifumill.install import install_chainer, install_gpu_runtime, install_torch
     from kifumill_core.logs import start_logging
 
     start_logging()
     install_chainer()
-    if gpu or tensorrt:
-        install_gpu_runtime(tensorrt)
+    if gpu := gpu or tensorrt or cuda is not None:
+        install_gpu_runtime(tensorrt, torch, cuda)
+    elif torch:
+        install_torch()
     from kifumill.compiling import compile_all_kernels  # it loads what has just been installed
 
     compile_all_kernels()
-    print("kifumill is set up." + " Check it with `kifumill doctor --gpu 0`." * (gpu or tensorrt))
+    print("kifumill is set up." + " Check it with `kifumill doctor --gpu 0`." * gpu)
 
 
 @commands.command()

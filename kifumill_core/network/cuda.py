@@ -7,28 +7,24 @@ obscurely. A GPU's ID is its index among the visible devices.
 import ctypes
 import functools
 import importlib
+import importlib.metadata
 import os
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kifumill_core.errors import KifumillError
 
 OLDEST_CUDA = (12, 0)
-CUDA_LIBRARIES = (  # each after those that it needs
-    "libcudart.so.12",
-    "libnvJitLink.so.12",
-    "libnvrtc.so.12",
-    "libcublasLt.so.12",
-    "libcublas.so.12",
-    "libcurand.so.10",
-    "libcufft.so.11",
-)
 CUDNN_LIBRARY = "libcudnn.so.9"
 TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
 
 _NO_DEVICE = 100
+_OLDEST_DRIVERS = {12: 525, 13: 580}
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
@@ -36,6 +32,31 @@ class Gpu(NamedTuple):
     name: str
     memory_mb: int
     capability: tuple[int, int]
+
+
+def installed_cuda() -> int | None:
+    """The CUDA, 12 or 13, that this environment's packages are for. None if it has none."""
+    for major in (13, 12):
+        for package in (f"cupy-cuda{major}x", f"nvidia-cudnn-cu{major}"):
+            if any(importlib.metadata.distributions(name=package)):
+                return major
+    return None
+
+
+def torch_installed(gpu: int) -> bool:
+    """Whether there is a PyTorch for this device. It is not imported, which takes seconds."""
+    found = next(iter(importlib.metadata.distributions(name="torch")), None)
+    return found is not None and (gpu < 0 or not found.version.endswith("+cpu"))
+
+
+def cuda_libraries(major: int) -> list[str]:
+    """The runtime first, and each of the others after those that it needs."""
+    names = ("cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas")
+    return [
+        *(f"lib{name}.so.{major}" for name in names),
+        "libcurand.so.10",
+        f"libcufft.so.{major - 1}",
+    ]
 
 
 def driver_cuda_version() -> tuple[int, int]:
@@ -65,9 +86,13 @@ def prepare_gpu(gpu: int) -> Gpu:
         raise KifumillError(
             f"there is no GPU {gpu}: {len(gpus)} visible{cause}; give {choice}-1 for the CPU"
         )
-    if driver_cuda_version() < OLDEST_CUDA:
-        raise KifumillError(f"GPU {gpu} has a driver too old for CUDA 12: install 525 or later")
-    for library in CUDA_LIBRARIES:
+    major = installed_cuda() or OLDEST_CUDA[0]
+    if driver_cuda_version() < (major, 0):
+        raise KifumillError(
+            f"GPU {gpu} has a driver too old for CUDA {major}: "
+            f"install {_OLDEST_DRIVERS[major]} or later"
+        )
+    for library in cuda_libraries(major):
         load_library(library)
     return gpus[gpu]
 
@@ -75,6 +100,24 @@ def prepare_gpu(gpu: int) -> Gpu:
 def use_gpu(gpu: int) -> None:
     """Direct this thread's CUDA calls to a GPU. Otherwise a copy would open GPU 0 as well."""
     _call("cuCtxSetCurrent", _context(gpu))
+
+
+def bus_id(gpu: int) -> str:
+    """How `nvidia-smi` finds a GPU, whatever CUDA_VISIBLE_DEVICES says."""
+    name = ctypes.create_string_buffer(32)
+    _call("cuDeviceGetPCIBusId", name, len(name), _ask(ctypes.c_int, "cuDeviceGet", gpu))
+    return name.value.decode()
+
+
+def pinned_zeros(gpu: int, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """An array in page-locked memory, which a GPU can copy to and from while it computes."""
+    size, address = np.dtype(dtype).itemsize * int(np.prod(shape)), ctypes.c_void_p()
+    use_gpu(gpu)
+    _call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(size), 0)
+    memory = (ctypes.c_byte * size).from_address(address.value or 0)
+    weakref.finalize(memory, _driver().cuMemFreeHost, address).atexit = False
+    ctypes.memset(memory, 0, size)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 
 def load_library(name: str) -> ctypes.CDLL | None:

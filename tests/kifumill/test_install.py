@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 from kifumill import install
 from kifumill_core.errors import KifumillError
+from kifumill_core.network.cuda import Gpu
 
 
 @pytest.fixture
@@ -54,6 +56,44 @@ def test_the_cpu_runtime_goes_only_once_the_gpu_one_has_arrived(commands, monkey
     assert install.ONNXRUNTIME_GPU in download
     assert "uninstall" in removal and removal[-1] == "onnxruntime"
     assert "--force-reinstall" in repair and repair[-1] == install.ONNXRUNTIME_GPU
+
+
+def machine(monkeypatch, driver=None, capabilities=(), installed=None):
+    def gpus():
+        if driver is None:
+            raise KifumillError("no NVIDIA driver was found")
+        return [Gpu("a card", 0, capability) for capability in capabilities]
+
+    monkeypatch.setattr(install, "visible_gpus", gpus)
+    monkeypatch.setattr(install, "driver_cuda_version", lambda: driver)
+    monkeypatch.setattr(install, "installed_cuda", lambda: installed)
+
+
+@pytest.mark.parametrize(
+    ("found", "flag", "cuda"),
+    [
+        ({}, None, 12),
+        ({}, 13, 13),
+        ({"driver": (12, 8), "capabilities": [(9, 0)]}, None, 12),
+        ({"driver": (13, 0), "capabilities": [(9, 0), (7, 5)]}, None, 13),
+        ({"driver": (13, 0), "capabilities": [(9, 0), (7, 0)]}, None, 12),
+        ({"driver": (13, 0), "capabilities": [(9, 0)]}, 12, 12),
+        ({"driver": (13, 0), "capabilities": [(9, 0)], "installed": 12}, None, 12),
+    ],
+)
+def test_one_cuda_is_chosen_for_the_whole_stack(commands, monkeypatch, found, flag, cuda):
+    machine(monkeypatch, **found)
+    install.install_gpu_runtime(tensorrt=True, torch=True, cuda=flag)
+    words = " ".join(word for command, _ in commands for word in command[4:])
+    assert set(re.findall(r"(?:-cu|-cuda|\]==)(1\d)", words)) == {str(cuda)}
+    assert install.STACKS[cuda].torch in commands[0][0]  # resolved together with the libraries
+
+
+def test_a_second_cuda_is_refused_before_anything_is_installed(commands, monkeypatch):
+    machine(monkeypatch, installed=12)
+    with pytest.raises(KifumillError, match="give --cuda 12, or make a new environment"):
+        install.install_gpu_runtime(tensorrt=False, cuda=13)
+    assert commands == []
 
 
 def test_a_failed_installer_is_named():
