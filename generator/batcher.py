@@ -1,12 +1,12 @@
 """Merges the search threads' leaves into full batches, and runs the network on them.
 
-Search threads copy their rows in and their answers out, so the evaluator thread does nothing but
-evaluate. A group may straddle batches. A batch leaves part-filled only when no search thread can
-add to it. The lock guards the open batch, the spare ones and the idle count; a sealed batch
-belongs to the evaluator thread until it is `answered`.
+Search threads copy their rows in and their answers out, so the evaluator threads do nothing but
+evaluate. There is one for each batch in flight: they take turns to submit, and each waits for its
+own. A group may straddle batches. A batch leaves part-filled only when no search thread can add to
+it. The lock guards the open batch, the spare ones, the idle count and the totals; a sealed batch
+belongs to one evaluator thread until it is `answered`.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -14,13 +14,11 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from generator.evaluators.interface import Evaluator, model_tag
+from generator.evaluators.interface import IN_FLIGHT, Evaluator, answers_later, submit
+from generator.evaluators.soundness import settle_answers
+from generator.lineup import Lineup, Model
 from kifumill_core.jit import kernel
 from kifumill_core.leaves import Leaves, new_leaves
-
-log = logging.getLogger(__name__)
-
-_LARGEST_LOGIT = 1e6
 
 
 @kernel
@@ -46,25 +44,8 @@ def _copy_answers(source: Leaves, row: int, target: Leaves, start: int, rows: in
         target.values[start + index] = source.values[row + index]
 
 
-@kernel
-def answers_are_sound(leaves: Leaves, rows: int) -> bool:
-    """Whether all values are probabilities and all logits of a sane size. NaN is neither."""
-    sound = True
-    for index in range(leaves.offsets[rows]):
-        sound &= abs(leaves.logits[index]) <= _LARGEST_LOGIT
-    for row in range(rows):
-        sound &= 0 <= leaves.values[row] <= 1
-    return sound
-
-
 class Closed(Exception):
     """The batcher was closed while a search thread waited for it."""
-
-
-class _Model(NamedTuple):
-    evaluator: Evaluator
-    generation: int
-    tag: int
 
 
 class _Batch:
@@ -90,21 +71,23 @@ class Batcher:
         self._open, self._idle, self._closed = _Batch(size), 0, False
         self._spare: list[_Batch] = []
         self._sealed: SimpleQueue[_Batch | None] = SimpleQueue()
-        self._swapped = threading.Condition()  # guards the models
-        self.generation, self.first_tag = generation, model_tag(evaluator, generation)
-        self._models = [_Model(evaluator, generation, self.first_tag)]  # the current one is last
-        self._swaps = 0
-        self.batches = self.evaluations = 0
-        self.device_seconds = 0.0
-        self.fault = ""
+        self.lineup = Lineup(evaluator, generation)
+        self.first_tag = self.lineup.in_use.tag
+        self._turn = threading.Lock()  # to take the next sealed batch and submit it
+        self._followers: list[threading.Thread] = []
+        self._errors: list[BaseException] = []
+        self.batches = self.evaluations = self._in_flight = 0
+        self._device_seconds = self._busy_since = 0.0
+
+    @property
+    def device_seconds(self) -> float:
+        """The time for which the device has had at least one batch."""
+        with self._lock:
+            return self._device_seconds + bool(self._in_flight) * self._busy_spell()
 
     def swap_model(self, evaluator: Evaluator, generation: int) -> None:
-        """Use a model from the next batch on. The one before is kept in case this one fails."""
-        with self._swapped:
-            self._swaps += 1
-            model = _Model(evaluator, generation, model_tag(evaluator, generation, self._swaps))
-            self._models = [*self._models[-1:], model]
-            self._swapped.notify()
+        """Use a model from the next batch on."""
+        self.lineup.add(evaluator, generation)
 
     def submit(self, leaves: Leaves, rows: int) -> list[Share]:
         shares, start = [], 0
@@ -179,49 +162,72 @@ class Batcher:
             self._closed = True
             self._open.answered.set()
             self._sealed.put(None)
-        with self._swapped:
-            self._swapped.notify()
+        self.lineup.close()
 
     def serve(self) -> None:
-        """The evaluator thread's whole life."""
-        try:
-            while batch := self._sealed.get():
-                try:
-                    self._evaluate(batch)
-                except BaseException:
-                    self.close()
-                    raise
-                finally:
-                    batch.answered.set()
-        finally:
-            while not self._sealed.empty():
-                if batch := self._sealed.get():
-                    batch.answered.set()
+        """The first evaluator thread's whole life. It starts the others when a model needs them."""
+        self._serve_in_turn()
+        for thread in self._followers:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
 
-    def _evaluate(self, batch: _Batch) -> None:
-        while model := self._current_model():
-            started = time.perf_counter()
-            model.evaluator.evaluate(batch.leaves, batch.rows)
-            self.device_seconds += time.perf_counter() - started
-            if answers_are_sound(batch.leaves, batch.rows):
-                batch.tag, self.generation, self.fault = model.tag, model.generation, ""
-                self.batches += 1
-                self.evaluations += batch.rows
+    def _serve_in_turn(self) -> None:
+        while True:
+            self._turn.acquire()
+            if (batch := self._sealed.get()) is None:
+                self._sealed.put(None)  # for the next thread
+                self._turn.release()
                 return
-            self._drop(model)
+            try:
+                sound = self._answer(batch)
+            except BaseException as error:
+                self._errors.append(error)
+                self.close()
+            with self._lock:
+                if self._closed or sound:
+                    batch.answered.set()
+                else:
+                    self._sealed.put(batch)  # for the next model
 
-    def _current_model(self) -> _Model | None:
-        """Waits while there is none. None once closed."""
-        with self._swapped:
-            self._swapped.wait_for(lambda: self._models or self._closed)
-            return None if self._closed else self._models[-1]
+    def _answer(self, batch: _Batch) -> bool:
+        """Gives up the turn once the batch is submitted. False if it has no sound answers."""
+        try:
+            if (model := self.lineup.current()) is None:
+                return False
+            self._count_in_flight(+1)
+            wait = submit(model.evaluator, batch.leaves, batch.rows)
+            if answers_later(model.evaluator) and not self._followers:
+                self._start_followers()
+        finally:
+            self._turn.release()
+        wait()
+        self._count_in_flight(-1)
+        return self._accept(batch, model)
 
-    def _drop(self, model: _Model) -> None:
-        with self._swapped:
-            self._models = [kept for kept in self._models if kept is not model]
-            fault = f"model {model.generation} returns NaN or values out of range"
-            if self._models:
-                log.error("%s: playing on with model %d", fault, self._models[-1].generation)
-            else:
-                log.error("%s: play waits for another model", fault)
-                self.fault = fault
+    def _accept(self, batch: _Batch, model: Model) -> bool:
+        if not settle_answers(batch.leaves, batch.rows):
+            self.lineup.drop(model)
+            return False
+        batch.tag, self.lineup.in_use = model.tag, model
+        with self._lock:
+            self.batches += 1
+            self.evaluations += batch.rows
+        return True
+
+    def _start_followers(self) -> None:
+        for index in range(1, IN_FLIGHT):
+            thread = threading.Thread(
+                target=self._serve_in_turn, name=f"evaluator-{index}", daemon=True
+            )
+            self._followers.append(thread)
+            thread.start()
+
+    def _count_in_flight(self, change: int) -> None:
+        with self._lock:
+            if self._in_flight:
+                self._device_seconds += self._busy_spell()
+            self._in_flight, self._busy_since = self._in_flight + change, time.perf_counter()
+
+    def _busy_spell(self) -> float:
+        return time.perf_counter() - self._busy_since

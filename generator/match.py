@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from generator.dealer import check_openings
 from generator.evaluators.interface import Evaluator, model_tag
+from generator.evaluators.soundness import SoundEvaluator
 from generator.referee import Bout, Desk, Played, Reply, referee
 from generator.search.forest import Forest, Group
 from kifumill_core.config import Config
@@ -34,13 +35,18 @@ def games_in_play(config: Config, games: int) -> int:
     return min(games, config.worker.games or _BATCHES_IN_PLAY * config.worker.batch_size)
 
 
+def match_batch_size(config: Config, games: int) -> int:
+    """A game has one leaf in a batch, and a GPU computes every row whether it is used or not."""
+    return min(config.worker.batch_size, games_in_play(config, games))
+
+
 class ModelPlayer:
     """Searches all the games that wait for it together. It never resigns."""
 
     def __init__(self, evaluator: Evaluator, config: Config, seats: int) -> None:
         search, cache_bytes = at_full_strength(config.search), config.worker.cache_mb << 20
         self._forest = Forest(seats, search, config.selfplay, cache_bytes, single_moves=True)
-        self._evaluator, self._seats = evaluator, seats
+        self._evaluator, self._seats = SoundEvaluator(evaluator), seats
 
     def play(self, desk: Desk) -> None:
         group, tag = Group(0, self._seats), model_tag(self._evaluator, 0)

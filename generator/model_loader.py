@@ -21,6 +21,11 @@ class ModelLoader:
         self._loading: tuple[Future[Evaluator], int] | None = None
         self._has_loaded = False
 
+    @property
+    def busy(self) -> bool:
+        """Whether there is a model that `take` has yet to give or skip."""
+        return self._loading is not None
+
     def offer(self, model: bytes, generation: int) -> None:
         """A model that is still waiting for its turn is passed over for this one."""
         self._next = model, generation

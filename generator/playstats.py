@@ -30,6 +30,10 @@ class PlayStats(msgspec.Struct, frozen=True):
     device_seconds: float = 0.0
     seconds: float = 0.0
     generation: int = 0
+    device: str = ""
+    """What answered the latest batch."""
+    fallback: str = ""
+    """Why that runs at a higher precision than was asked for, if it does."""
     fault: str = ""
     """Why play is held up, if it is."""
     resign_below: float = 0.0

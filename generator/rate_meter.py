@@ -25,7 +25,9 @@ class RateMeter:
         rates, means = stats.since(self._recent[0]), stats.since(self._first)
         report = WorkerReport(
             state=state,
-            device=device,
+            device=stats.device or device,
+            fallback=stats.fallback,
+            device_busy=rates.device_busy,
             generation=stats.generation,
             positions_per_second=rates.positions_per_second,
             evaluations_per_second=rates.evaluations_per_second,

@@ -13,7 +13,7 @@ from functools import partial
 
 from generator.batcher import Batcher, Closed, Share
 from generator.dealer import Dealer
-from generator.evaluators.interface import Evaluator
+from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.standin import StandIn
 from generator.playstats import PlayStats
 from generator.resignation import Resignation
@@ -31,7 +31,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 def games_at_once(worker: WorkerSettings) -> int:
-    """With one thread, a batch at the device and one in search. With more, twice that."""
+    """With one thread, a batch at the device and one in search. With more, two of each."""
     automatic = worker.batch_size * (2 if worker.threads == 1 else 4)
     return max(worker.games or automatic, 2 * worker.threads)
 
@@ -164,7 +164,7 @@ class SelfPlay:
         return list(games.values())
 
     def stats(self) -> PlayStats:
-        batcher = self._batcher
+        batcher, model = self._batcher, self._batcher.lineup.in_use
         return PlayStats(
             games=self._dealer.finished,
             positions=sum(table.forest.moves_played for table in self._tables),
@@ -174,8 +174,10 @@ class SelfPlay:
             cache_hits=sum(table.forest.cache_hits for table in self._tables),
             device_seconds=batcher.device_seconds,
             seconds=time.perf_counter() - self._started,
-            generation=batcher.generation,
-            fault=batcher.fault,
+            generation=model.generation,
+            device=model.evaluator.description,
+            fallback=fallback_of(model.evaluator),
+            fault=batcher.lineup.fault,
             resign_below=self._dealer.resignation.threshold,
         )
 

@@ -197,10 +197,9 @@ class Worker:
     def _load(self, model: bytes) -> Evaluator:
         if self._model is None:
             compile_kernels()  # here, so that a stop need not wait for the compiler
-        config, calibration = self._config, list(self._recent_games)
-        return open_evaluator(
-            model, config.evaluator, self._gpu, config.worker.batch_size, calibration
-        )
+        settings, batch_size = self._config.evaluator, self._config.worker.batch_size
+        games, playing = list(self._recent_games), self._model is not None
+        return open_evaluator(model, settings, self._gpu, batch_size, games, beside_play=playing)
 
     def _finished(self, game: Game) -> None:
         self._spool.add(game)

@@ -13,6 +13,10 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     state: str = "starting"
     """`PLAYING`, or what play is waiting for."""
     device: str = ""
+    fallback: str = ""
+    """Why the model runs at a higher precision than was asked for, if it does."""
+    device_busy: float = 0.0
+    """The share of the time for which the device had a batch."""
     generation: int = -1
     positions_per_second: float = 0.0
     evaluations_per_second: float = 0.0

@@ -1,9 +1,13 @@
 """Fills the kernel cache, so that no later command waits for the compiler."""
 
+import numpy as np
+
 from generator import selfplay
+from generator.evaluators.host import Buffers
 from generator.evaluators.loading import open_evaluator
 from kifumill.convert import screening
 from kifumill_core.config import Config
+from kifumill_core.leaves import new_leaves
 from kifumill_core.network import sparse_product
 from kifumill_core.network.initial import random_model
 
@@ -14,3 +18,6 @@ def compile_all_kernels() -> None:
     sparse_product.compile_kernels()
     defaults = Config()
     open_evaluator(random_model(defaults.network, seed=0), defaults.evaluator, -1, batch_size=1)
+    buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)
+    buffers.put_questions(leaves, 0, 1)
+    buffers.take_answers(leaves, 0, 1)

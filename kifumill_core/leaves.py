@@ -23,6 +23,8 @@ FEATURE_BYTES = HISTORY_OFFSET + 2 * HISTORY_PLIES
 POLICY_LABELS = 2187
 MAX_MOVES = 593
 """The most legal moves that any position has."""
+VALUE_SLACK = 1e-3
+"""How far outside 0 to 1 rounding may leave a value. ONNX Runtime's sigmoid can give -6e-8."""
 SLACK = 16
 """Spare entries at the end of a flat array, for kernels that work in whole vectors."""
 

@@ -11,6 +11,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.leaves import HISTORY_OFFSET
 from kifumill_core.network.chainer_setup import chainer_installed
+from kifumill_core.network.cuda import torch_installed
 from kifumill_core.network.initial import random_weights
 from kifumill_core.run_folder import RunFolder
 from kifumill_core.samples import encode, game_samples
@@ -21,6 +22,7 @@ from tests.games import random_game
 TINY = NetworkSettings(blocks=1, channels=8)
 RECURRENT = NetworkSettings(blocks=2, channels=8, history_units=6)
 needs_chainer = pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
+needs_torch = pytest.mark.skipif(not torch_installed(-1), reason="run `kifumill setup --torch`")
 
 
 def tiny_config(**learner):

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
+from kifumill_core.errors import KifumillError
 from kifumill_core.game import Game
 from kifumill_core.leaves import HISTORY_PLIES, Leaves, new_leaves
-from kifumill_core.network.intake import random_history
+from kifumill_core.network.intake import check_answers, one_line, random_history
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.replay import pack_game
@@ -74,6 +75,23 @@ def answer(evaluator: Evaluator, leaves: Leaves) -> Answers:
     """Evaluate every row."""
     evaluator.evaluate(leaves, len(leaves.values))
     return Answers(leaves.offsets, leaves.logits[: leaves.offsets[-1]].copy(), leaves.values.copy())
+
+
+def sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
+    """`answer`, with any failure and any unusable answer as a KifumillError."""
+    try:
+        answers = answer(evaluator, trial)
+    except Exception as error:  # the back ends' errors share no base class
+        raise device_failure(evaluator.description, error) from error
+    check_answers(answers.logits, answers.values)
+    return answers
+
+
+def device_failure(description: str, error: Exception) -> KifumillError:
+    return KifumillError(
+        f"{description} failed ({one_line(error)}): "
+        "lower worker.batch_size if memory ran out, or run `kifumill doctor`"
+    )
 
 
 def drift(reference: Answers, other: Answers) -> Drift:

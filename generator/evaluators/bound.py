@@ -1,20 +1,51 @@
-"""The evaluator for a wrapped model: its buffers are bound once and serve every batch."""
+"""The evaluator for a wrapped model: two runs of one session at a time, each on its own buffers.
+
+A run of ONNX Runtime blocks its thread, and takes a CUDA stream of its own. So each of two lanes
+has a thread, and one lane's copies overlap the other's compute.
+"""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import OrtDevice, OrtValueVector
 
-from generator.evaluators.host import history_of, index_moves, spans
+from generator.evaluators.host import Buffers, move_capacity, spans
+from generator.evaluators.interface import IN_FLIGHT, Wait
 from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUES
-from kifumill_core.leaves import FEATURE_BYTES, HISTORY_PLIES, MAX_MOVES, Leaves
-from kifumill_core.network.cuda import use_gpu
+from kifumill_core.leaves import Leaves, new_leaves
+from kifumill_core.network.cuda import pinned_zeros, use_gpu
 from kifumill_core.network.intake import HISTORY
 
-_MOVES_A_ROW = 160  # real games average about 90
 
+class _Lane:
+    def __init__(self, session: onnxruntime.InferenceSession, gpu: int) -> None:
+        shapes = {value.name: value.shape for value in session.get_inputs()}
+        zeros = functools.partial(pinned_zeros, gpu) if gpu >= 0 else np.zeros
+        self._buffers = buffers = Buffers(shapes[FEATURES][0], zeros, HISTORY in shapes)
+        inputs = {FEATURES: buffers.features, MOVES: buffers.moves, HISTORY: buffers.history}
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4  # errors reach the user as exceptions
+        self._run = functools.partial(
+            session.run_with_ortvaluevector,
+            options,
+            list(shapes),
+            _in_place([inputs[name] for name in shapes]),
+            [LOGITS, VALUES],
+            _in_place([buffers.logits, buffers.values]),
+            [OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)] * 2,
+        )
+        select_device = functools.partial(use_gpu, gpu) if gpu >= 0 else None
+        self.thread = ThreadPoolExecutor(1, "onnxruntime", select_device)
 
-def move_capacity(rows: int) -> int:
-    """Room for the legal moves of nearly any batch. One that has more takes a second run."""
-    return rows * _MOVES_A_ROW + MAX_MOVES
+    def evaluate(self, leaves: Leaves, rows: int) -> None:
+        buffers, room = self._buffers, len(self._buffers.values)
+        for first, end in spans(leaves, rows, room, move_capacity(room)):
+            buffers.put_questions(leaves, first, end)
+            self._run()  # returns once the outputs are here
+            buffers.take_answers(leaves, first, end)
 
 
 class BoundEvaluator:
@@ -22,43 +53,25 @@ class BoundEvaluator:
 
     def __init__(self, session: onnxruntime.InferenceSession, gpu: int, description: str) -> None:
         self.description = description
-        self._session, self._gpu = session, gpu
-        shapes = {value.name: value.shape for value in session.get_inputs()}
-        self.reads_history = HISTORY in shapes
-        rows, moves = shapes[FEATURES][0], shapes[MOVES][0]
-        self._features = np.zeros((rows, FEATURE_BYTES), np.uint8)
-        self._moves = np.zeros(moves, np.int32)
-        self._history = np.zeros((rows, HISTORY_PLIES), np.int32)
-        self._logits = np.zeros(moves, np.float32)
-        self._values = np.zeros(rows, np.float32)
-        self._select_device()
-        self._binding = session.io_binding()
-        inputs = {FEATURES: self._features, MOVES: self._moves, HISTORY: self._history}
-        self._uploads = [(self._bind_input(name, inputs[name]), inputs[name]) for name in shapes]
-        for name, host in ((LOGITS, self._logits), (VALUES, self._values)):
-            self._binding.bind_output(name, "cpu", 0, np.float32, host.shape, host.ctypes.data)
+        self.reads_history = any(value.name == HISTORY for value in session.get_inputs())
+        self._lanes = itertools.cycle([_Lane(session, gpu) for _ in range(IN_FLIGHT)])
+
+    def warm_up(self) -> None:
+        """Each lane's first run makes its stream and handles, and takes its memory."""
+        for wait in [self.submit(new_leaves(1), 1) for _ in range(IN_FLIGHT)]:
+            wait()
+
+    def submit(self, leaves: Leaves, rows: int) -> Wait:
+        lane = next(self._lanes)
+        return lane.thread.submit(lane.evaluate, leaves, rows).result
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
-        self._select_device()
-        for first, end in spans(leaves, rows, len(self._values), len(self._moves)):
-            # What a short run leaves of the run before it is evaluated again and ignored.
-            self._features[: end - first] = leaves.features[first:end]
-            if self.reads_history:
-                self._history[:] = history_of(self._features)
-            index_moves(leaves, first, end, self._moves)
-            for on_device, host in self._uploads:
-                on_device.update_inplace(host)
-            self._session.run_with_iobinding(self._binding)  # returns once the outputs are here
-            logits = leaves.logits[leaves.offsets[first] : leaves.offsets[end]]
-            logits[:] = self._logits[: len(logits)]
-            leaves.values[first:end] = self._values[: end - first]
+        self.submit(leaves, rows)()
 
-    def _select_device(self) -> None:
-        if self._gpu >= 0:
-            use_gpu(self._gpu)
 
-    def _bind_input(self, name: str, host: np.ndarray) -> onnxruntime.OrtValue:
-        device = ("cuda", self._gpu) if self._gpu >= 0 else ("cpu", 0)
-        value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(host.shape, host.dtype, *device)
-        self._binding.bind_ortvalue_input(name, value)
-        return value
+def _in_place(arrays: list[np.ndarray]) -> OrtValueVector:
+    """The runtime reads and writes these arrays' own memory."""
+    values = OrtValueVector()
+    for array in arrays:
+        values.push_back(onnxruntime.OrtValue.ortvalue_from_numpy(array)._get_c_value())
+    return values

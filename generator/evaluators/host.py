@@ -1,4 +1,4 @@
-"""The host's share of an evaluation: cutting a batch into runs, and feeding a model on the CPU."""
+"""The host's share of an evaluation: cutting a batch into runs, and feeding them to a model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from kifumill_core.leaves import (
     BOARD_PLANES,
     FEATURE_BYTES,
     HISTORY_OFFSET,
+    HISTORY_PLIES,
     MAX_MOVES,
     POLICY_LABELS,
     Leaves,
@@ -23,6 +24,14 @@ Feeder = Callable[[NDArray[np.uint8]], Tensors]
 """From features to a model's inputs, which last until the next call."""
 Forward = Callable[[Tensors], Sequence[NDArray[np.float32]]]
 """From those inputs to logits (rows, 2187) and values (rows, 1)."""
+
+
+_MOVES_A_ROW = 160  # real games average about 90
+
+
+def move_capacity(rows: int) -> int:
+    """Room for the legal moves of nearly any batch. One that has more takes a second run."""
+    return rows * _MOVES_A_ROW + MAX_MOVES
 
 
 def spans(leaves: Leaves, rows: int, max_rows: int, max_moves: int) -> Iterator[tuple[int, int]]:
@@ -48,6 +57,53 @@ def index_moves(leaves: Leaves, first: int, end: int, indices: NDArray[np.int32]
 def history_of(features: NDArray[np.uint8]) -> NDArray[np.uint16]:
     """A view, (rows, HISTORY_PLIES)."""
     return features[:, HISTORY_OFFSET:].view(np.uint16)
+
+
+class Buffers:
+    """What one run sends to a device and gets back: packed bits in, the legal moves' logits out.
+
+    What a short run leaves of the run before it is evaluated again and ignored.
+    """
+
+    def __init__(self, rows: int, zeros: Callable[..., np.ndarray], reads_history: bool) -> None:
+        """`zeros(shape, dtype)` makes an array, for a GPU in pinned memory."""
+        self.features = zeros((rows, FEATURE_BYTES), np.uint8)
+        self.moves = zeros((move_capacity(rows),), np.int32)
+        """Indices into the run's flattened policy."""
+        self.history = zeros((rows, HISTORY_PLIES), np.int32)
+        self.logits = zeros(self.moves.shape, np.float32)
+        self.values = zeros((rows,), np.float32)
+        self._reads_history = reads_history
+
+    def put_questions(self, leaves: Leaves, first: int, end: int) -> None:
+        _put_questions(leaves, first, end, self.features, self.moves)
+        if self._reads_history:
+            self.history[:] = history_of(self.features)
+
+    def take_answers(self, leaves: Leaves, first: int, end: int) -> None:
+        _take_answers(self.logits, self.values, leaves, first, end)
+
+
+@kernel
+def _put_questions(
+    leaves: Leaves, first: int, end: int, features: NDArray[np.uint8], moves: NDArray[np.int32]
+) -> None:
+    for row in range(end - first):
+        source, target = leaves.features[first + row], features[row]
+        for column in range(len(source)):
+            target[column] = source[column]
+    index_moves(leaves, first, end, moves)
+
+
+@kernel
+def _take_answers(
+    logits: NDArray[np.float32], values: NDArray[np.float32], leaves: Leaves, first: int, end: int
+) -> None:
+    target = leaves.logits[leaves.offsets[first] : leaves.offsets[end]]
+    for move in range(len(target)):
+        target[move] = logits[move]
+    for row in range(end - first):
+        leaves.values[first + row] = values[row]
 
 
 def history_input(spec: ModelSpec, features: NDArray[np.uint8]) -> Tensors:

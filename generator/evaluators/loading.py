@@ -1,32 +1,34 @@
 """Turns a model's bytes into a checked, warm evaluator on the device and back end asked for.
 
-Any thread may open an evaluator while another one runs: they share nothing.
+Any thread may open an evaluator while another one runs.
 """
 
 import functools
 import logging
-import os
-from collections.abc import Callable, Sequence
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
-from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
+from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.onnx_cpu import open_fp32, open_int8
+from generator.evaluators.onnx_cpu import open_fp32, open_on_cpu
 from generator.evaluators.onnx_gpu import open_on_gpu
+from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
 from generator.evaluators.providers import require_libraries
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.errors import KifumillError
 from kifumill_core.game import Game
 from kifumill_core.leaves import Leaves
 from kifumill_core.network.backend import Backend, Precision
-from kifumill_core.network.cuda import prepare_gpu
-from kifumill_core.network.intake import admit_model, check_answers, one_line
+from kifumill_core.network.cuda import prepare_gpu, torch_installed
+from kifumill_core.network.intake import admit_model
 
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
+CHILD_BYTES = 2 << 20
+"""A smaller model is prepared in less time than a child process takes to start."""
 
-_LOSSY = ("int8", "fp16")
+_NEXT_PRECISION = {"int8": "fp32", "fp16": "tf32", "tf32": "fp32"}
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +43,12 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
         raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
     if gpu >= 0:
         prepare_gpu(gpu)
-        if precision == "fp32" and settings.backend != "onnxruntime":
-            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or TensorRT and cuDNN would use TF32
     if settings.backend == "chainer":
         _chainer_backend(gpu, precision, settings.cudnn)
+    elif settings.backend == "torch":
+        if not torch_installed(gpu):
+            command = "kifumill setup" + " --gpu" * (gpu >= 0) + " --torch"
+            raise KifumillError(f"there is no PyTorch for this device: run `{command}`")
     elif gpu >= 0:
         require_libraries(tensorrt=settings.backend == "tensorrt")
 
@@ -54,7 +58,7 @@ def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
         return settings.precision
     if gpu >= 0:
         return "fp16"
-    return "fp32" if settings.backend == "chainer" else "int8"
+    return "int8" if settings.backend == "onnxruntime" else "fp32"
 
 
 def open_evaluator(
@@ -63,70 +67,105 @@ def open_evaluator(
     gpu: int,
     batch_size: int,
     calibration: Sequence[Game] = (),
+    *,
+    beside_play: bool = False,
 ) -> Evaluator:
     """`calibration` holds recent games, oldest first. Without any, random play stands in.
 
-    A model that int8 or fp16 would change too much runs in fp32. Equal arguments give evaluators
-    with equal answers on the CPU.
+    A model that fails at one precision runs at the next higher, with a warning. `beside_play` keeps
+    the work off this process's GIL. Equal arguments give evaluators with equal answers on the CPU.
     """
     check_device(settings, gpu)
-    checked = admit_model(model, settings.cpu_threads)
+    request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
+    return _open_from(request, chosen_precision(settings, gpu))
 
-    def open_in(precision: str) -> Evaluator:
-        if settings.backend == "chainer":
-            return _open_chainer(model, _chainer_backend(gpu, precision, settings.cudnn))
-        if gpu >= 0:
-            return open_on_gpu(checked, settings, precision, gpu, batch_size)
-        if precision == "fp32":
-            return open_fp32(checked, batch_size)
-        positions = trial_leaves(calibration, CALIBRATION_ROWS, seed=0)
-        return open_int8(checked, positions, batch_size, settings.cpu_threads)
 
-    precision = chosen_precision(settings, gpu)
-    if precision in _LOSSY:
-        trial = trial_leaves(calibration, TRIAL_ROWS, seed=1)
-        reference = _sound_answers(open_fp32(checked, batch_size=16), trial)
-        try:
-            return _if_faithful(functools.partial(open_in, precision), trial, reference, settings)
-        except KifumillError as error:
-            log.info("this model runs in fp32, not %s: %s", precision, error)
-            precision = "fp32"
-    evaluator = open_in(precision)
-    _sound_answers(evaluator, trial_leaves(calibration, min(batch_size, TRIAL_ROWS), seed=1))
+class _Request(NamedTuple):
+    model: bytes
+    settings: EvaluatorSettings
+    gpu: int
+    batch_size: int
+    calibration: Sequence[Game]
+    beside_play: bool
+
+
+class _PrecisionError(KifumillError):
+    """The model is sound, and may yet run at a higher precision."""
+
+
+def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
+    """At this precision or the lowest above it that works. `cause` is why a lower one did not."""
+    higher = _NEXT_PRECISION.get(precision)
+    try:
+        evaluator: Any = _open_at(request, precision)
+    except _PrecisionError as error:
+        if higher is None:
+            raise KifumillError(str(error)) from None
+        return _open_from(request, higher, cause or f"not {precision}: {error}")
+    in_use = evaluator.description.rpartition(" ")[2]
+    if in_use != precision == request.settings.precision:
+        cause = f"not {precision}: Chainer has fp16 only with cuDNN, and TF32 only from Ampere on"
+    if cause:
+        evaluator.fallback = f"runs in {in_use}, {cause}"
+        log.warning("this model %s", evaluator.fallback)
+    if higher := _NEXT_PRECISION.get(in_use):
+        overflow = f"not {in_use}: that gave NaN or values out of range in play"
+        evaluator.reopen = functools.partial(_open_from, request, higher, overflow)
     return evaluator
+
+
+def _open_at(request: _Request, precision: str) -> Evaluator:
+    model, settings, gpu, batch_size, games, beside_play = request
+    rows = TRIAL_ROWS if precision in LOSSY else min(batch_size, TRIAL_ROWS)
+    trial = trial_leaves(games, rows, seed=1)
+    calibration = trial_leaves(games, CALIBRATION_ROWS, seed=0) if precision == "int8" else ()
+    order = Order(settings, precision, gpu, batch_size, list(trial), list(calibration))
+    if beside_play and len(model) > CHILD_BYTES:
+        prepared = prepare_in_child(order, model)
+    elif (settings.backend, precision) == ("onnxruntime", "fp32") and gpu < 0:
+        exact = open_fp32(admit_model(model, settings.cpu_threads), batch_size)
+        sound_answers(exact, trial)
+        return exact
+    else:
+        prepared = prepare(order, model)
+    try:
+        return _if_faithful(_open_prepared(order, prepared), prepared, trial, settings)
+    except KifumillError as error:
+        raise _PrecisionError(str(error)) from None
+
+
+def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
+    settings, precision, gpu = order.settings, order.precision, order.gpu
+    if prepared.refusal:
+        raise KifumillError(prepared.refusal)
+    if settings.backend == "chainer":
+        from kifumill_core.network import inference  # Chainer is an extra
+
+        kind = inference.ChainerModel if gpu < 0 else inference.ChainerModelOnGpu
+        return kind(prepared.arrays, _chainer_backend(gpu, precision, settings.cudnn))
+    if prepared.plan:
+        from generator.evaluators.torch_evaluator import open_with_torch  # and so is PyTorch
+
+        weights, threads = prepared.arrays["weights"], settings.cpu_threads
+        return open_with_torch(prepared.plan, weights, precision, gpu, order.batch_size, threads)
+    if gpu >= 0:
+        return open_on_gpu(prepared.graph, settings, precision, gpu)
+    graph, stem, threads = prepared.graph, prepared.arrays, settings.cpu_threads
+    return open_on_cpu(graph, stem, prepared.spec, precision, order.batch_size, threads)
 
 
 def _if_faithful(
-    open_lossy: Callable[[], Evaluator],
-    trial: Leaves,
-    reference: Answers,
-    settings: EvaluatorSettings,
+    evaluator: Evaluator, prepared: Prepared, trial: Leaves, settings: EvaluatorSettings
 ) -> Evaluator:
-    evaluator = open_lossy()
-    loss = drift(reference, _sound_answers(evaluator, trial))
-    if loss.policy_kl > settings.max_policy_kl or loss.value_error > settings.max_value_error:
-        raise KifumillError(f"that would give {loss}")
-    log.debug("%s: %s", evaluator.description, loss)
+    answers = sound_answers(evaluator, trial)
+    if reference := prepared.reference_answers():
+        loss = drift(reference, answers)
+        if loss.policy_kl > settings.max_policy_kl or loss.value_error > settings.max_value_error:
+            raise KifumillError(f"that would give {loss}")
+        log.debug("%s: %s", evaluator.description, loss)
     return evaluator
 
 
-def _sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
-    try:
-        answers = answer(evaluator, trial)
-    except Exception as error:  # the back ends' errors share no base class
-        raise KifumillError(
-            f"{evaluator.description} failed ({one_line(error)}): "
-            "lower worker.batch_size if memory ran out, or run `kifumill doctor`"
-        ) from error
-    check_answers(answers.logits, answers.values)
-    return answers
-
-
 def _chainer_backend(gpu: int, precision: str, cudnn: bool) -> Backend:
-    return Backend.open(gpu, cudnn=cudnn, precision=cast(Precision, precision))
-
-
-def _open_chainer(model: bytes, backend: Backend) -> Evaluator:
-    from kifumill_core.network.inference import ChainerModel  # Chainer is an extra
-
-    return ChainerModel(model, backend)
+    """Only a variable that the learner would inherit stops cuDNN's TF32, so fp32 is Winograd's."""
+    return Backend.open(gpu, cudnn and precision != "fp32", cast(Precision, precision))

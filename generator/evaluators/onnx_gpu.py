@@ -7,9 +7,11 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from generator.evaluators.bound import BoundEvaluator, move_capacity
+from generator.evaluators.accuracy import device_failure
+from generator.evaluators.bound import BoundEvaluator
 from generator.evaluators.builder import build_in_child
 from generator.evaluators.engines import EngineCache
+from generator.evaluators.host import move_capacity
 from generator.evaluators.providers import cuda_providers, device_session, tensorrt_providers
 from generator.evaluators.wrapper import wrap
 from kifumill_core.config.evaluator import EvaluatorSettings
@@ -20,20 +22,31 @@ from kifumill_core.network.intake import CheckedModel
 log = logging.getLogger(__name__)
 
 
-def open_on_gpu(
-    model: CheckedModel, settings: EvaluatorSettings, precision: str, gpu: int, batch_size: int
-) -> BoundEvaluator:
-    tensorrt = settings.backend == "tensorrt"
+def convert_for_gpu(
+    model: CheckedModel, settings: EvaluatorSettings, precision: str, batch_size: int
+) -> onnx.ModelProto:
+    """The model at its precision, in the wrapper that takes packed bits."""
     rows = model.spec.fixed_batch or batch_size
-    # TensorRT chooses each layer's type itself.
-    network = to_fp16(model.proto) if precision == "fp16" and not tensorrt else model.proto
-    wrapped = wrap(network, model.spec, rows, move_capacity(rows))
-    if tensorrt:
+    halve = precision == "fp16" and settings.backend != "tensorrt"  # that chooses types itself
+    return wrap(
+        to_fp16(model.proto) if halve else model.proto, model.spec, rows, move_capacity(rows)
+    )
+
+
+def open_on_gpu(
+    wrapped: bytes, settings: EvaluatorSettings, precision: str, gpu: int
+) -> BoundEvaluator:
+    if tensorrt := settings.backend == "tensorrt":
         session = _tensorrt_session(wrapped, gpu, precision, settings.engine_cache_mb)
     else:
         session = device_session(wrapped, cuda_providers(gpu, precision))
-    name = "TensorRT" if tensorrt else "CUDA"
-    return BoundEvaluator(session, gpu, f"ONNX Runtime, {name} on GPU {gpu}, {precision}")
+    description = f"ONNX Runtime, {'TensorRT' if tensorrt else 'CUDA'} on GPU {gpu}, {precision}"
+    evaluator = BoundEvaluator(session, gpu, description)
+    try:
+        evaluator.warm_up()
+    except Exception as error:  # the runtime's errors share no base class
+        raise device_failure(description, error) from error
+    return evaluator
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -44,7 +57,7 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _tensorrt_session(
-    wrapped: onnx.ModelProto, gpu: int, precision: str, cache_mb: int
+    model: bytes, gpu: int, precision: str, cache_mb: int
 ) -> onnxruntime.InferenceSession:
     toolchain = (
         prepare_gpu(gpu),
@@ -54,11 +67,10 @@ def _tensorrt_session(
         os.environ.get("NVIDIA_TF32_OVERRIDE"),
     )
     cache = EngineCache(cache_root() / "tensorrt", cache_mb << 20, repr(toolchain))
-    model = wrapped.SerializeToString()
 
     def build(folder: Path) -> None:
         log.info("building a TensorRT engine: the first of its shape can take minutes")
         build_in_child(model, tensorrt_providers(gpu, precision, folder))
 
     with cache.engine(model, build) as folder:
-        return device_session(wrapped, tensorrt_providers(gpu, precision, folder))
+        return device_session(model, tensorrt_providers(gpu, precision, folder))

@@ -62,16 +62,21 @@ def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx
     return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
 
 
-def _tables(hand_planes: int) -> list[TensorProto]:
-    """The bits of each byte, and for each square of each plane its bit in the features."""
-    every_byte = np.arange(256, dtype=np.uint8)[:, None]
+def plane_bits(hand_planes: int) -> tuple[np.ndarray, np.ndarray]:
+    """For `input1` and `input2`, as int32 (planes, 9, 9): each square's bit in the features."""
     squares = np.arange(81, dtype=np.int32).reshape(9, 9)
     board = np.arange(BOARD_PLANES, dtype=np.int32)[:, None, None] * 8 * PLANE_BYTES
     hands = np.arange(hand_planes, dtype=np.int32)[:, None, None] + 8 * HAND_OFFSET
+    return board + squares, np.tile(hands, (9, 9))
+
+
+def _tables(hand_planes: int) -> list[TensorProto]:
+    every_byte = np.arange(256, dtype=np.uint8)[:, None]
+    board_bits, hand_bits = plane_bits(hand_planes)
     tables = {
         "bits_of_byte": np.unpackbits(every_byte, axis=1, bitorder="little").astype(np.float32),
-        "board_bits": board + squares,
-        "hand_bits": np.tile(hands, (9, 9)),
+        "board_bits": board_bits,
+        "hand_bits": hand_bits,
         "flat": np.array([-1], np.int64),
     }
     return [numpy_helper.from_array(table, f"packed:{name}") for name, table in tables.items()]

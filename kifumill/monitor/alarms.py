@@ -20,6 +20,7 @@ Kind = Literal[
     "refused_connections",
     "silent_worker",
     "stale_models",
+    "precision",
     "learner_behind",
     "repeated_games",
     "lopsided",
@@ -114,6 +115,16 @@ def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> A
         "stale_models",
         f"model {status.generation} is out, but play goes on with models as old as {oldest} "
         f"on {_names(stale)}: see worker.log in the spool",
+    )
+
+
+def higher_precision(status: RunStatus) -> Alarm | None:
+    if not (slowed := [worker for worker in status.workers if worker.report.fallback]):
+        return None
+    report = slowed[0].report
+    return Alarm(
+        "precision",
+        f"play is slower on {_names(slowed)}, where model {report.generation} {report.fallback}",
     )
 
 

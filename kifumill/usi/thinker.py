@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator, model_tag
 from generator.evaluators.loading import open_evaluator
+from generator.evaluators.soundness import SoundEvaluator
 from generator.match import at_full_strength
 from generator.search.forest import Forest, Group
 from generator.search.tree import ROOT
@@ -44,7 +45,7 @@ def _in_play(position: Position) -> Position:
 
 class Thinker:
     def __init__(self, evaluator: Evaluator, search: SearchSettings) -> None:
-        self.evaluator, self._search = evaluator, at_full_strength(search)
+        self.evaluator, self._search = SoundEvaluator(evaluator), at_full_strength(search)
         self._group = Group(0, 1)
 
     @classmethod

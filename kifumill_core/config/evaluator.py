@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from kifumill_core.config.section import Section, doc
 
-Backend = Literal["onnxruntime", "tensorrt", "chainer"]
+Backend = Literal["onnxruntime", "tensorrt", "chainer", "torch"]
 Precision = Literal["auto", "fp32", "tf32", "fp16", "int8"]
 
 
@@ -13,16 +13,16 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
         Backend, doc("What runs the network. tensorrt is ONNX Runtime's TensorRT provider.")
     ] = "onnxruntime"
     precision: Annotated[
-        Precision, doc("auto is fp16 on a GPU, and on the CPU int8 (with Chainer, fp32).")
+        Precision, doc("auto is fp16 on a GPU, and on the CPU int8 with onnxruntime, else fp32.")
     ] = "auto"
     max_policy_kl: Annotated[
-        float, doc("A model runs in fp32 if int8 or fp16 gives a larger mean KL.", ge=0, le=10)
+        float, doc("A model falls back from int8 or fp16 if its mean KL is larger.", ge=0, le=10)
     ] = 0.01
     max_value_error: Annotated[
-        float, doc("A model runs in fp32 if int8 or fp16 moves its mean value more.", ge=0, le=1)
+        float, doc("It also falls back if its values move more, on average.", ge=0, le=1)
     ] = 0.01
     cpu_threads: Annotated[
-        int, doc("Threads that ONNX Runtime evaluates with on the CPU.", ge=1, le=1024)
+        int, doc("Threads that ONNX Runtime or PyTorch evaluates with on the CPU.", ge=1, le=1024)
     ] = 1
     cudnn: Annotated[bool, doc("Whether the Chainer back end uses cuDNN when it is there.")] = True
     engine_cache_mb: Annotated[

@@ -4,7 +4,7 @@ Importing this module does not import Chainer, because CUDA's libraries must be 
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -90,6 +90,24 @@ class Backend:
     def to_host(self, array: Any) -> np.ndarray:
         """A NumPy copy. On a GPU it waits for the work that makes the array."""
         return np.array(array) if self.gpu < 0 else array.get()
+
+    def to_host_later(self, *arrays: Any) -> Callable[[], Sequence[np.ndarray]]:
+        """Queue copies to pinned memory, within `active`. The result waits for them."""
+        if self.gpu < 0:
+            return lambda: arrays
+        cuda = import_chainer().backends.cuda
+        copies = [cuda.cupyx.empty_pinned(array.shape, array.dtype) for array in arrays]
+        for array, copy in zip(arrays, copies, strict=True):
+            array.get(out=copy, blocking=False)
+        done = cuda.Event(block=True, disable_timing=True)
+        done.record()
+
+        def wait() -> Sequence[np.ndarray]:
+            with cuda.Device(self.gpu):
+                done.synchronize()
+            return copies
+
+        return wait
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from kifumill_core.leaves import (
     HAND_PLANES,
     HISTORY_PLIES,
     POLICY_LABELS,
+    VALUE_SLACK,
 )
 from kifumill_core.network.model_file import check_model_file
 
@@ -117,7 +118,7 @@ def check_answers(logits: np.ndarray, values: np.ndarray) -> None:
     """Refuse a model whose answers the search could not use."""
     if not (np.isfinite(logits).all() and np.isfinite(values).all()):
         raise KifumillError("the model returns NaN or infinity: use one from before it diverged")
-    if values.min() < -1e-3 or values.max() > 1 + 1e-3:
+    if values.min() < -VALUE_SLACK or values.max() > 1 + VALUE_SLACK:
         raise KifumillError(
             f"the model's output_value spans {values.min():.3g} to {values.max():.3g}, but a "
             "chance to win from 0 to 1 was expected: export it with the final sigmoid"
@@ -125,11 +126,14 @@ def check_answers(logits: np.ndarray, values: np.ndarray) -> None:
 
 
 def new_session(
-    model: onnx.ModelProto,
+    model: onnx.ModelProto | bytes,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     threads: int = 1,
 ) -> onnxruntime.InferenceSession:
-    """An ONNX Runtime session for a parsed model. It never retries on another provider."""
+    """An ONNX Runtime session for a parsed model, or one serialised from it.
+
+    It never retries on another provider.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # errors reach the user as exceptions
@@ -139,7 +143,7 @@ def new_session(
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         session = onnxruntime.InferenceSession(
-            model.SerializeToString(),
+            model if isinstance(model, bytes) else model.SerializeToString(),
             options,
             providers=list(providers),
             read_config_from_model=False,

@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import weakref
 
 import numpy as np
@@ -22,6 +23,7 @@ from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.replay import pack_game
 from tests.games import random_game
+from tests.learning import needs_torch
 from tests.models import edit_weight, foreign_model, plain_answers
 
 FORMS = [
@@ -197,10 +199,60 @@ def test_a_gpu_runs_in_fp16_by_default(cpu_as_gpu, form, leaves):
     assert 1e-5 < drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 0.03
 
 
-def test_a_model_beyond_the_range_of_fp16_runs_in_fp32(cpu_as_gpu):
+def test_a_model_beyond_the_range_of_fp16_runs_in_tf32_with_a_warning(cpu_as_gpu, caplog):
     model = edit_weight(foreign_model(), 10, lambda filters: filters * 1e9)
     edit_weight(model, 12, lambda filters: filters / 1e9)
-    assert opened(model, gpu=0).description.endswith("fp32")
+    evaluator = opened(model, gpu=0)
+    assert evaluator.description.endswith("tf32")
+    assert evaluator.fallback.startswith("runs in tf32, not fp16: that would give policy KL")
+    assert [(each.levelname, each.message) for each in caplog.records] == [
+        ("WARNING", f"this model {evaluator.fallback}")
+    ]
+
+
+def test_an_evaluator_reopens_at_each_higher_precision_in_turn(cpu_as_gpu, leaves):
+    model = foreign_model()
+    half = opened(model, gpu=0)
+    exact = half.reopen().reopen()
+    assert not hasattr(half, "fallback") and not hasattr(exact, "reopen")
+    assert exact.fallback.startswith("runs in fp32, not tf32: that gave NaN")
+    assert drift(plain_answers(model, leaves), answer(exact, leaves)).largest < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "chainer"])
+def test_an_evaluator_in_fp32_leaves_tf32_to_the_learner(cpu_as_gpu, monkeypatch, backend):
+    backends, before = [], dict(os.environ)
+    monkeypatch.setattr(loading.Backend, "open", lambda *asked: backends.append(asked))
+    check_device(EvaluatorSettings(backend=backend, precision="fp32"), 0)
+    assert os.environ == before
+    assert backends == [(0, False, "fp32")] * (backend == "chainer")  # cuDNN would use TF32
+
+
+@pytest.mark.parametrize(
+    ("gpu", "settings"),
+    [
+        (-1, {}),
+        (-1, {"precision": "fp32"}),
+        (-1, {"backend": "chainer"}),
+        pytest.param(-1, {"backend": "torch"}, marks=needs_torch),
+        (0, {}),
+    ],
+)
+def test_beside_play_a_child_prepares_a_large_model_to_the_same_answers(
+    cpu_as_gpu, monkeypatch, leaves, gpu, settings
+):
+    model = to_onnx(fold_norms(random_weights(NetworkSettings(blocks=2, channels=128), seed=0)))
+    wanted = answer(opened(model, gpu, **settings), leaves)
+    for name in ("prepare", "admit_model"):
+        monkeypatch.delattr(loading, name)
+    evaluator = open_evaluator(model, EvaluatorSettings(**settings), gpu, 16, beside_play=True)
+    assert drift(wanted, answer(evaluator, leaves)).largest == 0
+
+
+def test_a_model_that_the_child_refuses_is_named_once(caplog):
+    with pytest.raises(KifumillError, match=r"^not an ONNX model"):
+        open_evaluator(bytes(3 << 20), EvaluatorSettings(), -1, 16, beside_play=True)
+    assert not caplog.records
 
 
 def test_each_models_engine_is_built_once(cpu_as_gpu, monkeypatch):

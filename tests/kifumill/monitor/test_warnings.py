@@ -26,6 +26,13 @@ def test_a_worker_is_silent_unless_it_was_just_heard_or_said_goodbye(run, ago, s
     assert kinds(run) == expected
 
 
+def test_a_worker_that_fell_back_to_a_higher_precision_is_named_with_the_cause(run):
+    serve(run, contact("a"), contact("b", generation=4, fallback="runs in tf32, not fp16: why"))
+    assert [(alarm.kind, alarm.message) for alarm in read_overview(run).warnings] == [
+        ("precision", "play is slower on b, where model 4 runs in tf32, not fp16: why")
+    ]
+
+
 @pytest.mark.parametrize(
     ("played", "ages", "expected"),
     [

@@ -30,7 +30,9 @@ def test_training_follows_the_cpu(cudnn, precision):
         before = training.step(batch, 0.003)
         resumed = Training(training.weights(), settings, backend)
         resumed.restore(training.moments(), training.averaged_weights(), step=1)
-        losses.append(resumed.read_losses([before, *(resumed.step(batch, 0.003) for _ in range(5))]))
+        losses.append(
+            resumed.read_losses([before, *(resumed.step(batch, 0.003) for _ in range(5))])
+        )
     np.testing.assert_allclose(*losses, rtol=0.01)
 
 
