@@ -16,12 +16,12 @@ def match_challenge(
     def challenge(ours: bytes, theirs: bytes) -> float:
         # Most runs never play a match, and need not load the search.
         from generator.evaluators.loading import open_evaluator
-        from generator.match import games_in_play, play_match
+        from generator.match import games_in_play, match_batch_size, play_match
 
         games = config.learner.challenge_games
         require_memory(match_needs([config, config], games_in_play(config, games)))
         first, second = (
-            open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
+            open_evaluator(model, config.evaluator, gpu, match_batch_size(config, games))
             for model in (ours, theirs)
         )
         return play_match(first, second, config, games, secrets.randbits(63), stop=stop)

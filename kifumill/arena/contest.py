@@ -93,7 +93,8 @@ def _players(
         ]
     if side.model:
         config, (model, _) = side.config, read_user_model(side.model)
-        evaluator = open_evaluator(model, config.evaluator, contest.gpu, config.worker.batch_size)
+        batch_size = min(config.worker.batch_size, at_once)
+        evaluator = open_evaluator(model, config.evaluator, contest.gpu, batch_size)
         log.info(
             "%s: %s, %d simulations, %s",
             *(side.name, config.search.algorithm, config.search.simulations, evaluator.description),

@@ -1,5 +1,6 @@
 """Rates one model against the anchors: earlier models that are pinned against retention."""
 
+import functools
 import logging
 import secrets
 from collections.abc import Callable, Collection
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import open_evaluator
-from generator.match import games_in_play, model_games
+from generator.match import games_in_play, match_batch_size, model_games
 from kifumill.arena.elo import estimate_match
+from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.history import History, Match, read_history, write_history
 from kifumill_core.config import Config
@@ -24,7 +26,12 @@ log = logging.getLogger(__name__)
 
 
 def rate_model(
-    run: RunFolder, config: Config, gpu: int, generation: int, go_on: Callable[[], bool]
+    run: RunFolder,
+    config: Config,
+    gpu: int,
+    generation: int,
+    go_on: Callable[[], bool],
+    device_time: DeviceTime | None = None,
 ) -> None:
     """Add a model to the curve, unless `go_on` ends its matches. Hold the ratings' lock."""
     history = read_history(run)
@@ -34,7 +41,8 @@ def rate_model(
     anchors = _opponents(run, history, generation)[-config.rating.anchors :]
     times = {rating.generation: rating.time for rating in history.ratings}
     times = {each: run.model(each).stat().st_mtime for each in (*anchors, generation)} | times
-    if not (matches := _play(run, config, gpu, generation, anchors, go_on)):
+    matches = _play(run, config, gpu, generation, anchors, go_on, device_time or DeviceTime())
+    if not matches:
         return
     if matches[-1].score >= config.rating.anchor_score:
         history = replace(history, anchors=tuple(sorted({*history.anchors, generation})))
@@ -65,6 +73,7 @@ def _play(
     generation: int,
     anchors: list[int],
     go_on: Callable[[], bool],
+    device_time: DeviceTime,
 ) -> list[Match]:
     games, simulations = config.rating.games, config.rating.simulations
     config = replace(config, search=replace(config.search, simulations=simulations))
@@ -73,8 +82,10 @@ def _play(
 
     def evaluator(generation: int) -> Evaluator:
         model = run.model(generation).read_bytes()
+        size = match_batch_size(config, games)
+        load = functools.partial(open_evaluator, model, config.evaluator, gpu, size)
         try:
-            return open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
+            return device_time.open(load) if gpu >= 0 else load()
         except KifumillError as error:
             raise KifumillError(f"{run.model(generation)}: {error}") from None
 

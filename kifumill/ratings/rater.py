@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
+from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.history import history_path, read_ratings
 from kifumill_core.config import Config
 from kifumill_core.errors import KifumillError
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Pace:
-    """Holds this process's CPU time to a share of the time since it was made."""
+    """Holds this process's CPU time, and its time on a GPU, to a share of the time since now."""
 
     def __init__(
         self,
@@ -25,12 +26,15 @@ class Pace:
         wall_clock: Callable[[], float] = time.monotonic,
         cpu_clock: Callable[[], float] = time.process_time,
     ) -> None:
-        self._ahead = lambda: cpu_clock() / share - wall_clock()
-        self._start, self._stop = self._ahead(), stop
+        self.device_time, self._stop = DeviceTime(), stop
+        wall, cpu = wall_clock(), cpu_clock()
+        self._ahead = lambda: (
+            max(cpu_clock() - cpu, self.device_time.seconds) / share - (wall_clock() - wall)
+        )
 
     def go_on(self) -> bool:
         """Wait until the time used is earned. False once stopped."""
-        return not self._stop.wait(max(0.0, self._ahead() - self._start))
+        return not self._stop.wait(max(0.0, self._ahead()))
 
 
 def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -> None:
@@ -42,7 +46,7 @@ def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -
         try:
             if newest := _unrated(run, run.generations()[1:][-1:]):
                 with _lock(run):
-                    _rate(run, config, gpu, newest[0], pace.go_on)
+                    _rate(run, config, gpu, newest[0], pace.go_on, pace.device_time)
         except (KifumillError, OSError) as error:
             log.warning("no rating this time: %s", error)
 
@@ -65,11 +69,16 @@ def _unrated(run: RunFolder, generations: list[int]) -> list[int]:
 
 
 def _rate(
-    run: RunFolder, config: Config, gpu: int, generation: int, go_on: Callable[[], bool]
+    run: RunFolder,
+    config: Config,
+    gpu: int,
+    generation: int,
+    go_on: Callable[[], bool],
+    device_time: DeviceTime | None = None,
 ) -> None:
     from kifumill.ratings.anchors import rate_model  # a run's start need not wait for the search
 
-    rate_model(run, config, gpu, generation, go_on)
+    rate_model(run, config, gpu, generation, go_on, device_time)
 
 
 def _lock(run: RunFolder) -> BinaryIO:

@@ -7,7 +7,8 @@ from kifumill_core.config.section import Section, doc
 
 class RatingSettings(Section, frozen=True, kw_only=True):
     share: Annotated[
-        float, doc("Most of one core's time that rating matches may take. 0: none.", ge=0, le=1)
+        float,
+        doc("Most of one core's time, and of a GPU's, that rating may take. 0: none.", ge=0, le=1),
     ] = 0.1
     interval_seconds: Annotated[
         float, doc("Least time before the first rating, and between two.", gt=0, le=604_800)
