@@ -7,11 +7,15 @@ PYTHON ?= $(shell for name in python3.11 python3.13 python3; do \
 	&& echo $$name && break; done)
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint requirements.txt
+STUB_VENV ?= .venv-stub
+NODE_PYTHON ?= 3.12
+NODE_PACKAGES ?= msgspec pyzmq zstandard tensorboardX
 KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup run test lint chaos soak fuzz experiment many-workers test-slurm lock
+.PHONY: help setup run test lint stub-check gpu-wheels chaos soak fuzz experiment many-workers \
+	test-slurm lock
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -33,6 +37,19 @@ lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+stub-check: $(STUB_VENV)/.installed  ## Check the GPU paths on stub CUDA libraries (needs gcc, 8 GB)
+	"$(STUB_VENV)/bin/python" scripts/stub_cuda/check.py $(ARGS)
+
+gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh needs on an offline node
+	rm -rf wheels
+	"$(BIN)/python" -m pip download --quiet --constraint requirements.txt --dest wheels --no-deps \
+		--only-binary :all: --python-version $(NODE_PYTHON) $(NODE_PACKAGES) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+	$(INSTALL) --target wheels/build 'setuptools>=70.1,<81'
+	PYTHONPATH=wheels/build "$(BIN)/python" -m pip wheel --quiet --constraint requirements.txt \
+		--wheel-dir wheels --no-deps --no-build-isolation --use-pep517 chainer
+	rm -r wheels/build
+
 chaos: $(VENV)/.tools setup  ## Harm every kind of process and folder, and check that no game is lost
 	"$(BIN)/python" scripts/chaos.py $(ARGS)
 
@@ -52,7 +69,7 @@ test-slurm: $(VENV)/.tools setup  ## Run the Slurm jobs on two nodes, and lose e
 	scripts/slurm/test.sh
 
 lock:  ## Pin the versions in requirements.txt again (needs uv)
-	echo 'setuptools<81' | uv pip compile pyproject.toml --all-extras --build-constraint - \
+	echo 'setuptools<81' | uv pip compile pyproject.toml --extra chainer --extra dev --build-constraint - \
 		--python-version 3.11 --no-emit-package setuptools --no-annotate \
 		--custom-compile-command 'make lock' --quiet --output-file requirements.txt $(ARGS)
 
@@ -66,4 +83,12 @@ $(VENV)/.installed: pyproject.toml requirements.txt | $(VENV)/pyvenv.cfg
 
 $(VENV)/.tools: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev]'
+	@touch "$@"
+
+# The stubs are built with CUDA's crt headers, which come with nvcc.
+$(STUB_VENV)/.installed: pyproject.toml requirements.txt kifumill/install.py
+	"$(PYTHON)" -m venv "$(STUB_VENV)"
+	"$(STUB_VENV)/bin/python" -m pip install --quiet --constraint requirements.txt --editable . \
+		'nvidia-cuda-nvcc-cu12==12.8.*'
+	"$(STUB_VENV)/bin/kifumill" setup --gpu --torch --cuda 12
 	@touch "$@"
