@@ -1,47 +1,35 @@
 #!/usr/bin/env bash
-# Checks every back end on a GPU against the CPU, then runs the device benchmarks.
-# Run `kifumill setup --gpu` first. Results go to devices-HOST.json in the current folder.
+# Proves a GPU in under eight minutes: each back end against the CPU, its speed, and the whole loop.
+# It runs from this checkout and needs no network. docs/gpu.md says what the node must have.
+# The result goes to devices-HOST.json in the current folder.
 #
-# Usage: scripts/gpu_check.sh [GPU_ID [options for `kifumill bench devices`]]
-set -uo pipefail
+# Usage: scripts/gpu_check.sh [GPU_ID [options for `kifumill bench check`]]
+set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 [ -n "${VIRTUAL_ENV:-}" ] || PATH=$root/.venv/bin:$PATH
+python=${PYTHON:-python3}
 gpu=${1:-0}
 [ $# -eq 0 ] || shift
 config=$root/configs/gpu.toml
 [ "$gpu" != -1 ] || config=$root/configs/cpu.toml
-failed=()
-
-step() {
-    printf '\n== %s\n' "$1"
-    "${@:2}" || { failed+=("$1"); return 1; }
-}
-
-play() {
-    kifumill generate "$config" --dir "$scratch/run" --gpu "$gpu" --games 16 \
-        --set search.simulations=8 --set selfplay.max_plies=60 && kifumill verify "$scratch/run"
-}
-
-gradients() {
-    if python -c 'import pytest' 2>/dev/null; then
-        (cd "$root" && KIFUMILL_TEST_GPU=$gpu python -m pytest -q tests/kifumill_core/network)
-    else
-        echo "not checked: this needs pytest (pip install '.[dev]')"
-    fi
-}
+limit=450
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+export PYTHONPATH=$root:$scratch${PYTHONPATH:+:$PYTHONPATH}
 
-step "parity with the CPU" kifumill doctor --gpu "$gpu"
-[ "$gpu" = -1 ] || step "Chainer's gradients on CuPy" gradients
-step "self-play" play
-step "speed" kifumill bench devices "$config" --gpus "$gpu" --save "devices-$(uname -n).json" "$@"
-
-if [ ${#failed[@]} -gt 0 ]; then
-    printf '\nfailed: %s' "${failed[@]}" >&2
-    echo >&2
-    exit 1
-fi
-printf '\nAll that ran has passed. Any back end marked "missing" above was not checked.\n'
+# The wheels of `make gpu-wheels` stand in for what this Python lacks. Nothing is installed.
+for wheel in "$root"/wheels/*.whl; do
+    name=$(basename "$wheel")
+    if [ -f "$wheel" ] && ! "$python" -c \
+        "import importlib.metadata as m; m.version('${name%%-*}')" 2>/dev/null; then
+        "$python" -m zipfile --extract "$wheel" "$scratch"
+    fi
+done
+"$python" -P -c 'from kifumill.compiling import compile_all_kernels; compile_all_kernels()' || {
+    echo "kifumill cannot start: run 'kifumill setup --gpu', or bring 'make gpu-wheels'" >&2
+    exit 2
+}
+"$python" -P -m kifumill bench check "$config" --gpu "$gpu" --save "devices-$(uname -n).json" \
+    --limit $((limit > SECONDS ? limit - SECONDS : 1)) "$@"

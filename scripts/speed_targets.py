@@ -1,6 +1,6 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
-python scripts/speed_targets.py [search] [scaling] [feed] [ingest] [memory] [start]
+python scripts/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -65,11 +65,23 @@ def scaling() -> None:
 
 
 def feed() -> None:
+    feeding("onnxruntime", 10, 192)
+    feeding("torch", 10, 192)
+
+
+def swap() -> None:
+    feeding("torch", 19, 256)
+
+
+def feeding(backend: str, blocks: int, channels: int) -> None:
+    settings = f"evaluator.backend={backend} network.blocks={blocks} network.channels={channels}"
     command = ["bench", "feed", "--json", "--seconds", "3", "--openings", str(ROOTS)]
+    command += [word for setting in settings.split() for word in ("--set", setting)]
     rounds = [json.loads(subprocess.check_output([*KIFUMILL, *command])) for _ in range(ROUNDS)]
-    for key in ("device_busy", "batch_fill"):
-        low, *_, high = shares = sorted(each[key] for each in rounds)
-        print(f"{key}: {statistics.median(shares):.1%} ({low:.1%} to {high:.1%})")
+    print(rounds[0]["models"])
+    for key, form in {"device_busy": ".1%", "batch_fill": ".1%", "longest_pause_ms": ".0f"}.items():
+        low, *_, high = values = sorted(each[key] for each in rounds)
+        print(f"  {key}: {statistics.median(values):{form}} ({low:{form}} to {high:{form}})")
 
 
 def ingest() -> None:
@@ -81,6 +93,7 @@ def ingest() -> None:
 def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
+    settings += ["network.blocks=2", "network.channels=32"]
     overrides = [word for setting in settings for word in ("--set", setting)]
     command = [*KIFUMILL, "bench", "feed", "--seconds", "25", *overrides]
     process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
@@ -106,7 +119,8 @@ def start() -> None:
 
 if __name__ == "__main__":
     measures = {
-        measure.__name__: measure for measure in (search, scaling, feed, ingest, memory, start)
+        measure.__name__: measure
+        for measure in (search, scaling, feed, swap, ingest, memory, start)
     }
     for name in sys.argv[1:] or measures:
         measures[name]()

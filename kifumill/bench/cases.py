@@ -5,17 +5,25 @@ shared a process would spoil each other.
 """
 
 import multiprocessing
+import os
+import signal
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple, TypeVar
 
 from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
-from generator.evaluators.interface import Evaluator
-from generator.evaluators.loading import open_evaluator
+from generator.evaluators.interface import Evaluator, fallback_of
+from generator.evaluators.loading import check_device, open_evaluator
 from kifumill_core.config.evaluator import Backend, EvaluatorSettings, Precision
+from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.errors import KifumillError
+from kifumill_core.network.chainer_setup import import_chainer
+from kifumill_core.network.cuda import torch_installed
+from kifumill_core.network.initial import random_weights
 from kifumill_core.network.intake import one_line
+from kifumill_core.network.onnx_graph import to_onnx
+from kifumill_core.network.weights import fold_norms
 
 FP32_TOLERANCE = 1e-4
 _PARITY_ROWS = 64
@@ -23,48 +31,75 @@ _PARITY_ROWS = 64
 Result = TypeVar("Result")
 
 
+class OutOfTime(KifumillError):
+    pass
+
+
 class Case(NamedTuple):
     gpu: int
     backend: Backend
     precision: Precision
     cudnn: bool = False
-    """Chainer's switch. ONNX Runtime has none: on a GPU it always uses cuDNN."""
+    """Chainer's switch. The other back ends have none: on a GPU they always use cuDNN."""
 
     def __str__(self) -> str:
         layers = f" {'cuDNN' if self.cudnn else 'Winograd'}" if self.backend == "chainer" else ""
         return f"{self.backend}{layers} {self.precision}"
 
-    def open(self, model: bytes, batch_size: int) -> Evaluator:
-        """Raises, where a worker would take the nearest thing that works."""
-        settings = EvaluatorSettings(
+    @property
+    def settings(self) -> EvaluatorSettings:
+        """With limits that let any answers through, for the caller to judge."""
+        return EvaluatorSettings(
             backend=self.backend,
             precision=self.precision,
             cudnn=self.cudnn,
             max_policy_kl=10,
             max_value_error=1,
         )
-        evaluator = open_evaluator(model, settings, self.gpu, batch_size)
-        if self.cudnn and "cuDNN" not in evaluator.description:
+
+    def require(self) -> None:
+        """Raise if this back end is not installed for this device."""
+        check_device(self.settings, self.gpu)
+        if self.cudnn and not import_chainer().backends.cuda.cudnn_enabled:
             raise KifumillError("CuPy has no cuDNN")
-        if not evaluator.description.endswith(self.precision):
-            raise KifumillError(f"this device or model cannot run in {self.precision}")
+
+    def open(self, model: bytes, batch_size: int) -> Evaluator:
+        """Raises, where a worker would take the nearest thing that works."""
+        self.require()
+        evaluator = open_evaluator(model, self.settings, self.gpu, batch_size)
+        if fallback := fallback_of(evaluator):
+            raise KifumillError(f"the model {fallback}")
         return evaluator
 
 
 def cases_for(gpu: int) -> list[Case]:
+    """Those that a run is likeliest to use come first."""
     if gpu < 0:
         on_cpu: list[tuple[Backend, Precision]]
         on_cpu = [("onnxruntime", "fp32"), ("onnxruntime", "int8"), ("chainer", "fp32")]
+        on_cpu += [("torch", "fp32")] if torch_installed(gpu) else []
         return [Case(gpu, *case) for case in on_cpu]
-    backends: list[tuple[Backend, bool]]
-    backends = [("onnxruntime", False), ("tensorrt", False), ("chainer", True), ("chainer", False)]
-    precisions: list[Precision] = ["fp32", "tf32", "fp16"]
     return [
-        Case(gpu, backend, precision, cudnn)
-        for backend, cudnn in backends
-        for precision in precisions
-        if (backend, cudnn, precision) != ("chainer", False, "fp16")  # Winograd has no fp16
+        Case(gpu, "onnxruntime", "fp16"),
+        Case(gpu, "torch", "fp16"),
+        Case(gpu, "chainer", "tf32"),  # Winograd has no fp16
+        Case(gpu, "chainer", "tf32", cudnn=True),  # and cuDNN no true fp32
+        Case(gpu, "tensorrt", "fp16"),
+        Case(gpu, "onnxruntime", "tf32"),
+        Case(gpu, "torch", "tf32"),
+        Case(gpu, "chainer", "fp16", cudnn=True),
+        *(Case(gpu, backend, "fp32") for backend in ("onnxruntime", "torch", "chainer")),
+        Case(gpu, "tensorrt", "tf32"),
+        Case(gpu, "tensorrt", "fp32"),
     ]
+
+
+def lively_model(network: NetworkSettings) -> bytes:
+    """A new network answers nearly the same to everything, which would hide a wrong answer."""
+    weights = random_weights(network, seed=0)
+    weights["policy/W"] *= 30
+    weights["outcome/W"] *= 30
+    return to_onnx(fold_norms(weights))
 
 
 def drift_from_cpu(case: Case, model: bytes) -> Drift:
@@ -74,19 +109,25 @@ def drift_from_cpu(case: Case, model: bytes) -> Drift:
     return drift(answer(Case(-1, "onnxruntime", "fp32").open(model, 16), leaves), answers)
 
 
-def agrees(case: Case, loss: Drift) -> bool:
+def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> bool:
     if case.precision == "fp32":
-        return loss.largest <= FP32_TOLERANCE
+        return loss.largest <= fp32_tolerance
     limits = EvaluatorSettings()
     return loss.policy_kl <= limits.max_policy_kl and loss.value_error <= limits.max_value_error
 
 
-def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
-    """Any failure, a crash too, comes back as a KifumillError."""
+def in_own_process(
+    function: Callable[..., Result], *arguments: object, seconds: float | None = None
+) -> Result:
+    """Any failure comes back as a KifumillError, and so do a crash and running over `seconds`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(function, *arguments).result()
+            child = pool.submit(os.getpid).result()
+            return pool.submit(function, *arguments).result(seconds)
         except BrokenProcessPool:
             raise KifumillError("its process crashed") from None
+        except TimeoutError:
+            os.kill(child, signal.SIGKILL)
+            raise OutOfTime(f"it did not end within {seconds:.0f} s") from None
         except Exception as error:  # the back ends' errors share no base class
             raise KifumillError(one_line(error)) from None

@@ -1,14 +1,16 @@
 """Measures evaluation and training on each device, back end, precision and batch size."""
 
-import functools
+import itertools
 import logging
 import platform
 import statistics
+from collections import deque
 from collections.abc import Sequence
 
 import psutil
 
 from generator.evaluators.accuracy import trial_leaves
+from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
 from kifumill.bench.cases import Case, cases_for, in_own_process
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.evaluator import ROUNDS, calls_per_second
@@ -47,7 +49,7 @@ def bench_devices(
                 measured, fault = [], str(error)
             speeds += measured
             skipped += [f"{device}, {case}: {fault}"] if fault else []
-    thread_rate, cores = search_rate(config, seconds), _cores()
+    thread_rate, cores = search_rate(config, seconds), usable_cores()
     return DeviceReport(
         machine=platform.node(),
         cores=cores,
@@ -72,8 +74,8 @@ def _measure(
     speeds: list[Speed] = []
     for size in sorted(set(batch_sizes)):
         try:
-            evaluations = _evaluation_speed(case, model, size, seconds)
-            samples = _training_speed(case, network, size, seconds)
+            evaluations = evaluation_speed(case.open(model, size), size, seconds)
+            samples = case_training_speed(case, network, size, seconds)
         except Exception as error:  # such as running out of memory, in any back end's words
             return speeds, f"from batch {size}, " * bool(speeds) + one_line(error)
         cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
@@ -83,13 +85,25 @@ def _measure(
     return speeds, ""
 
 
-def _evaluation_speed(case: Case, model: bytes, size: int, seconds: float) -> float:
-    evaluator = case.open(model, size)
-    call = functools.partial(evaluator.evaluate, trial_leaves((), size, seed=3), size)
-    return size * statistics.median(calls_per_second(call, seconds / ROUNDS) for _ in range(ROUNDS))
+def evaluation_speed(evaluator: Evaluator, size: int, seconds: float) -> float:
+    """Evaluations a second, with as many full batches in flight as a worker would keep."""
+    batches = itertools.cycle([trial_leaves((), size, seed=3) for _ in range(IN_FLIGHT)])
+    waits: deque[Wait] = deque()
+
+    def call() -> None:
+        if len(waits) == IN_FLIGHT:
+            waits.popleft()()
+        waits.append(submit(evaluator, next(batches), size))
+
+    for _ in range(IN_FLIGHT):
+        call()
+    rate = statistics.median(calls_per_second(call, seconds / ROUNDS) for _ in range(ROUNDS))
+    for wait in waits:
+        wait()
+    return size * rate
 
 
-def _training_speed(
+def case_training_speed(
     case: Case, network: NetworkSettings, size: int, seconds: float
 ) -> float | None:
     """None where the learner has no such mode."""
@@ -102,7 +116,7 @@ def _training_speed(
     )
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Those that this process may use, which under Slurm is not all."""
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()

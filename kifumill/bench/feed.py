@@ -1,6 +1,7 @@
 """Whether the worker keeps its device busy: against a simulated device, and a real CPU network."""
 
 import copy
+import functools
 import statistics
 import tempfile
 import time
@@ -12,33 +13,37 @@ import msgspec
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.loading import open_evaluator
-from generator.evaluators.standin import StandIn
+from generator.model_loader import ModelLoader
 from generator.playstats import PlayRates
 from generator.selfplay import SelfPlay, games_at_once
 from generator.spool import Spool
 from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
+from kifumill.bench.simulated_device import OnSimulatedDevice, SimulatedDevice
 from kifumill_core.config import Config
+from kifumill_core.errors import KifumillError
 from kifumill_core.game import Opening
 from kifumill_core.leaves import Leaves
+from kifumill_core.network.initial import random_model
 
-ROUNDS = 5
 WORKER_ROUNDS = 21
 """Many short turns, since a shared machine's speed drifts from one second to the next."""
 DEVICE_SHARE = 0.6
 """The simulated device's rate, as a share of the search's."""
-_LATENCY_SHARE = 0.2
-"""The part of a full batch's time that does not depend on its rows."""
-_OVERSLEEP_SECONDS = 300e-6
+_POLL_SECONDS = 0.1
 
 
 class FeedResult(msgspec.Struct):
     search_evals_per_second: float
     evals_per_second: float
     device_busy: float
-    """The device's nominal working time over wall time, so a late wake-up counts as idle."""
+    """The compute's working time over wall time, so a late wake-up counts as idle."""
     batch_fill: float
     model_swaps: int
+    longest_pause_ms: float
+    """The longest that the compute stood idle."""
+    models: str
+    """What each swap loaded."""
 
 
 class WorkerResult(msgspec.Struct):
@@ -49,25 +54,6 @@ class WorkerResult(msgspec.Struct):
     """The median of the rounds' ratios."""
     positions_per_second: float
     games_spooled: int
-
-
-class _SimulatedDevice:
-    description = "simulated device"
-
-    def __init__(self, batch_seconds: float, batch_size: int, seed: int) -> None:
-        self._latency = _LATENCY_SHARE * batch_seconds
-        self._row_seconds = (batch_seconds - self._latency) / batch_size
-        self._network = StandIn(seed)
-        self.busy_seconds = 0.0
-
-    def evaluate(self, leaves: Leaves, rows: int) -> None:
-        seconds = self._latency + rows * self._row_seconds
-        done = time.perf_counter() + seconds
-        self._network.evaluate(leaves, rows)
-        time.sleep(max(0.0, done - time.perf_counter() - _OVERSLEEP_SECONDS))
-        while time.perf_counter() < done:
-            pass
-        self.busy_seconds += seconds
 
 
 class _Sampled:
@@ -102,28 +88,47 @@ def _spooling_play(
 
 
 def bench_feed(config: Config, openings: Sequence[Opening], seconds: float) -> FeedResult:
-    """The model is swapped in the middle of each round."""
-    worker = config.worker
+    """Models of the config's network load one after another, as a worker in play loads them.
+
+    It runs for `seconds`, and on until the model that is then loading is in use.
+    """
+    worker, models = config.worker, [random_model(config.network, seed) for seed in range(2)]
+    load = functools.partial(
+        open_evaluator, settings=config.evaluator, gpu=-1, batch_size=worker.batch_size
+    )
+    first, loader = load(models[0]), ModelLoader(functools.partial(load, beside_play=True))
+    loaded = f"{config.network.blocks}x{config.network.channels}, {first.description}"
     groups = max(1, games_at_once(worker) // worker.threads // worker.batch_size)
     rate = bench_search(config, openings, worker.threads, seconds / 2, groups).evals_per_second
-    batch_seconds = worker.batch_size / (DEVICE_SHARE * rate)
-    devices = [_SimulatedDevice(batch_seconds, worker.batch_size, n) for n in range(ROUNDS + 1)]
-    with _spooling_play(config, devices[0], openings) as play:
+    device = SimulatedDevice(worker.batch_size / (DEVICE_SHARE * rate))
+    with _spooling_play(config, OnSimulatedDevice(device, first), openings) as play:
+        del first
         play.wait(seconds / 10)
-        before, warm_up = play.stats(), devices[0].busy_seconds
-        for generation in range(1, ROUNDS + 1):
-            play.wait(seconds / ROUNDS / 2)
-            play.swap_model(devices[generation], generation)
-            play.wait(seconds / ROUNDS / 2)
-        busy, after = sum(device.busy_seconds for device in devices) - warm_up, play.stats()
-    rates = after.since(before)
+        before, start, swaps = play.stats(), time.perf_counter(), 0
+        while time.perf_counter() < start + seconds:
+            swaps += 1
+            loader.offer(models[swaps % 2], swaps)
+            play.swap_model(OnSimulatedDevice(device, _next_model(loader, play)), swaps)
+            play.wait(_POLL_SECONDS)
+        after, end = play.stats(), time.perf_counter()
+    rates, usage = after.since(before), device.usage(start, end)
     return FeedResult(
         search_evals_per_second=rate,
         evals_per_second=rates.evaluations_per_second,
-        device_busy=busy / (after.seconds - before.seconds),
+        device_busy=usage.busy,
         batch_fill=rates.batch_fill,
         model_swaps=after.generation,
+        longest_pause_ms=1000 * usage.longest_pause,
+        models=loaded,
     )
+
+
+def _next_model(loader: ModelLoader, play: SelfPlay) -> Evaluator:
+    while (loaded := loader.take()) is None:
+        if not loader.busy:
+            raise KifumillError("a model did not load: the log above says why")
+        play.wait(_POLL_SECONDS)
+    return loaded[0]
 
 
 def bench_worker(

@@ -13,7 +13,7 @@ from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.game import NO_MODEL, Game
 from kifumill_core.network.backend import Backend
 from kifumill_core.network.initial import random_weights
-from kifumill_core.network.training import Training
+from kifumill_core.network.training import LossSums, Training
 from kifumill_core.samples import Samples, game_samples
 from kifumill_core.shogi.position import Position
 from trainer.prefetch import Prefetcher
@@ -78,6 +78,17 @@ def training_step(
             training.step(batch, settings.learning_rate / 10)
 
     return step
+
+
+def first_losses(
+    network: NetworkSettings, settings: LearnerSettings, backend: Backend
+) -> list[LossSums]:
+    """Of a few steps on one minibatch, which are the same on every device but for rounding."""
+    samples = random_samples()
+    window = filled_window(samples, samples.rows)
+    batch = window.draw(settings.batch_size, np.random.default_rng(0), settings.mirror)
+    training = Training(random_weights(network, network.seed), settings, backend)
+    return training.read_losses([training.step(batch, settings.learning_rate) for _ in range(5)])
 
 
 def training_speed(

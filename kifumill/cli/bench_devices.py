@@ -1,5 +1,6 @@
 """The benchmarks of evaluators and devices."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -65,12 +66,9 @@ def devices(
     as_json: AsJson = False,
 ) -> None:
     """Evaluation and training speed of the config's network on each device, and what to use."""
-    import msgspec
-
     from kifumill.bench.device_report import print_reports, read_report
     from kifumill.bench.devices import bench_devices
     from kifumill_core.config.loading import load_config
-    from kifumill_core.files import write_atomic
     from kifumill_core.logs import start_logging
 
     if compare:
@@ -78,8 +76,7 @@ def devices(
             raise KifumillError("--compare only prints: give --compare FILE for each file, alone")
         print_reports([read_report(path) for path in compare])
         return
-    if save and (save.is_dir() or not save.parent.is_dir()):
-        raise KifumillError(f"cannot save to {save}: name a file in a folder that exists")
+    _require_folder(save)
     start_logging()
     report = bench_devices(
         load_config(config, overrides),
@@ -87,11 +84,60 @@ def devices(
         _numbers("--batch-sizes", batch_sizes, range(1, 16385)),
         seconds,
     )
+    _show_and_save(report, None if as_json else lambda: print_reports([report]), save)
+
+
+@commands.command()
+def check(
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    gpu: Annotated[int, typer.Option(metavar="ID", min=-1, help="-1 is the CPU.")] = 0,
+    batch_sizes: Annotated[
+        str, typer.Option(metavar="256,512", help="Default: the config's.")
+    ] = "",
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 2.0,
+    loop_seconds: Annotated[
+        float, typer.Option(min=1, max=3600, help="Time for the whole loop.")
+    ] = 60.0,
+    limit: Annotated[
+        float, typer.Option(min=1, help="Seconds in all. Back ends that do not fit are listed.")
+    ] = 390.0,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save as JSON.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove a device: each back end against the CPU, its speed, and then the whole loop.
+
+    The exit status is 1 if something that is installed fails.
+    """
+    from kifumill.bench.check_report import print_check
+    from kifumill.bench.gpu_check import check_gpu
+    from kifumill_core.logs import start_logging
+
+    _require_folder(save)
+    start_logging()
+    sizes = _numbers("--batch-sizes", batch_sizes, range(1, 16385))
+    report = check_gpu(config, overrides or [], gpu, sizes, seconds, loop_seconds, limit)
+    _show_and_save(report, None if as_json else lambda: print_check(report), save)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _require_folder(save: Path | None) -> None:
+    if save and (save.is_dir() or not save.parent.is_dir()):
+        raise KifumillError(f"cannot save to {save}: name a file in a folder that exists")
+
+
+def _show_and_save(report: object, show: Callable[[], None] | None, save: Path | None) -> None:
+    """Without `show`, the JSON is printed."""
+    import msgspec
+
+    from kifumill_core.files import write_atomic
+
     text = msgspec.json.format(msgspec.json.encode(report))
-    if as_json:
-        print(text.decode())
+    if show:
+        show()
     else:
-        print_reports([report])
+        print(text.decode())
     if save:
         write_atomic(save, text + b"\n")
 

@@ -73,15 +73,21 @@ def feed(
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """How busy the worker keeps a simulated device that runs at 60% of the search's rate."""
-    config, starts = _prepare(["worker.batch_size=512", "worker.games=2048"], overrides, openings)
+    """How busy the worker keeps a simulated device that runs at 60% of the search's rate.
+
+    Meanwhile it loads real models, by default of 10x192, one after another.
+    """
+    sizes = ["worker.batch_size=512", "worker.games=2048"]
+    network = ["network.blocks=10", "network.channels=192"]
+    config, starts = _prepare([*sizes, *network], overrides, openings)
     from kifumill.bench.feed import bench_feed
 
     result = bench_feed(config, starts, seconds)
     text = (
-        f"device busy {result.device_busy:.1%}, batches {result.batch_fill:.1%} full, through "
-        f"{result.model_swaps} model swaps; {result.evals_per_second:,.0f} evaluations/s of the "
-        f"search's {result.search_evals_per_second:,.0f}"
+        f"device busy {result.device_busy:.1%}, batches {result.batch_fill:.1%} full, "
+        f"{result.evals_per_second:,.0f} evaluations/s of the search's "
+        f"{result.search_evals_per_second:,.0f}\n{result.model_swaps} model swaps "
+        f"({result.models}), longest pause {result.longest_pause_ms:.0f} ms"
     )
     _show(result, as_json, text)
 

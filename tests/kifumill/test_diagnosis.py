@@ -24,7 +24,7 @@ def test_every_part_is_reported_and_the_cpus_back_ends_agree():
     assert status == 0
     assert {"driver", "CUDA", "cuDNN", "CuPy", "providers", "TensorRT"} <= findings.keys()
     assert all(bool(found["fix"]) == (found["state"] != "ok") for found in findings.values())
-    assert [findings[str(case)]["state"] for case in cases.cases_for(-1)] == ["ok"] * 3
+    assert {findings[str(case)]["state"] for case in cases.cases_for(-1)} == {"ok"}
 
 
 def test_a_back_end_that_disagrees_is_broken(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kifumill.bench import devices
-from kifumill.bench.cases import in_own_process
+from kifumill.bench.cases import cases_for, in_own_process
 from kifumill.bench.device_report import Speed, print_reports, read_report, recommend
 from kifumill.bench.evaluator import bench_evaluator
 from kifumill.cli import app
@@ -70,7 +70,7 @@ def test_every_case_on_the_cpu_is_measured_and_saved(tmp_path, monkeypatch):
     invoke("--gpus", -1, "--batch-sizes", "4,2", "--seconds", 0.01, "--save", path, *small)
     report = read_report(path)
     assert report.skipped == [] and len(report.recommendations) == 1
-    assert [speed.batch_size for speed in report.speeds] == [2, 4] * 3
+    assert [speed.batch_size for speed in report.speeds] == [2, 4] * len(cases_for(-1))
     trained = {speed.backend for speed in report.speeds if speed.training_samples_per_second}
     assert trained == {"chainer"}
 

@@ -3,6 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from kifumill.bench.simulated_device import SimulatedDevice
 from kifumill.cli import app
 
 SMALL = ["worker.batch_size=8", "worker.games=32", "worker.cache_mb=1"]
@@ -31,9 +32,18 @@ def test_search_starts_from_the_openings(tmp_path):
 
 
 def test_feed_swaps_models_and_keeps_batches_full():
-    result = bench("feed", "--seconds", "1")
+    result = bench("feed", "--seconds", "1", settings=[*SMALL, "network.blocks=1"])
     assert result["model_swaps"] >= 1
+    assert result["models"] == "1x192, ONNX Runtime on the CPU, int8"
     assert result["batch_fill"] == 1
+
+
+@pytest.mark.parametrize(("in_flight", "busy", "pause"), [(1, 1.3 / 1.65, 0.35), (2, 1, 0)])
+def test_the_simulated_device_hides_its_copies_only_behind_another_batch(in_flight, busy, pause):
+    device, answered = SimulatedDevice(compute_seconds=1.3), [0.0] * in_flight
+    for _ in range(200):
+        answered.append(device.book(answered.pop(0)))
+    assert device.usage(16.5, 165) == pytest.approx((busy, pause), abs=1e-6)
 
 
 def test_worker_spools_its_games():

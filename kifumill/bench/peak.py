@@ -1,0 +1,78 @@
+"""Arithmetic: what a network costs, and what a device gives on one large matrix product."""
+
+import functools
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from kifumill.bench.evaluator import calls_per_second
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.leaves import HISTORY_PLIES
+from kifumill_core.network.backend import Backend, Precision
+from kifumill_core.network.cuda import torch_installed
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.weights import SQUARES
+
+_CPU_SIDE, _GPU_SIDE = 1024, 8192
+_PRODUCTS_A_WAIT = 10
+_SECONDS = 0.5
+
+
+def flops_a_position(network: NetworkSettings) -> int:
+    """A multiply and an add for each use of a weight, as direct convolutions take."""
+
+    def uses(name: str, array: np.ndarray) -> int:
+        if array.ndim == 4 or name in ("hand/W", "policy/W", "value/W"):
+            return SQUARES
+        if name in ("history/W", "history/R"):
+            return HISTORY_PLIES
+        return int(array.ndim == 2 and name not in ("history/moves", "history/b"))
+
+    weights = random_weights(network, seed=0)
+    return 2 * sum(array.size * uses(name, array) for name, array in weights.items())
+
+
+def peak_tflops(gpu: int) -> dict[str, float]:
+    """By precision. On the CPU it is one core's."""
+    random = np.random.default_rng(0)  # a GPU multiplies zeros faster
+    if gpu < 0:
+        matrix = random.standard_normal((_CPU_SIDE, _CPU_SIDE), np.float32)
+        with threadpool_limits(1):
+            return {"fp32": _tflops(lambda: matrix @ matrix, _CPU_SIDE, 1)}
+    matrix = random.standard_normal((_GPU_SIDE, _GPU_SIDE), np.float32)
+    measure = _with_torch if torch_installed(gpu) else _with_cupy
+    return {precision: measure(gpu, precision, matrix) for precision in ("fp16", "tf32", "fp32")}
+
+
+def _with_torch(gpu: int, precision: str, matrix: np.ndarray) -> float:
+    import torch
+
+    from generator.evaluators.torch_device import Stream, kernel_choice
+
+    stream, dtype = Stream(gpu), torch.float16 if precision == "fp16" else torch.float32
+    with stream.active(), kernel_choice(precision, timed=False):
+        on_device = torch.from_numpy(matrix).to(stream.device, dtype)
+        return _on_gpu(functools.partial(torch.mm, on_device, on_device), torch.cuda.synchronize)
+
+
+def _with_cupy(gpu: int, precision: str, matrix: np.ndarray) -> float:
+    Backend.open(gpu)
+    backend = Backend(gpu, precision=cast(Precision, precision))
+    with backend.active():
+        on_device = backend.xp.asarray(matrix, backend.dtype)
+        return _on_gpu(lambda: on_device @ on_device, backend.xp.cuda.Device(gpu).synchronize)
+
+
+def _on_gpu(multiply: Callable[[], object], wait: Callable[[], object]) -> float:
+    def several() -> None:
+        for _ in range(_PRODUCTS_A_WAIT):
+            multiply()
+        wait()
+
+    return _tflops(several, _GPU_SIDE, _PRODUCTS_A_WAIT)
+
+
+def _tflops(call: Callable[[], object], side: int, products: int) -> float:
+    return 2 * side**3 * products * calls_per_second(call, _SECONDS) / 1e12
