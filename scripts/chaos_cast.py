@@ -220,7 +220,7 @@ class Cast:
                     player = psutil.Process(command.process.pid)
                     if name == "launcher":
                         player = command.children().get("worker 0")
-                    said = command.output.rpartition("spools to")[2]
+                    said = command.output.rpartition("worker 0 ")[2]  # since it last ended
                     if player and "playing with" in said:
                         for thread in player.threads():
                             os.setpriority(os.PRIO_PROCESS, thread.id, 14)
