@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -53,6 +53,7 @@ LEAST_GAMES = 8
 PATIENCE_SECONDS = 240
 LEAST_SHARE = 0.5
 MOST_GROWTH_MB = 20
+"""For each 256 workers, whose queues fill and empty."""
 MOST_ACK_SECONDS = 2.0
 HANDOUT_PLIES = 40
 """With a target on every legal move, that is about the bytes of a real game."""
@@ -71,24 +72,50 @@ class SimulatedNearby(Nearby):
         return answer
 
 
+class Downloader:
+    """A simulated worker's side of downloads."""
+
+    def __init__(self, connect: Callable[[], Connection], nearby: Nearby | None = None) -> None:
+        self.generation = -1
+        self.received_bytes = 0
+        timer = RetryTimer(Config().delivery.resend_seconds, random.Random())
+        self.downloads = Downloads(timer, nearby)
+        self._connect = connect
+        self._parcels: Connection | None = None
+
+    def step(self, now: float) -> None:
+        if self._parcels:
+            if self._parcels.has_reconnected():
+                self.downloads.restart(now)
+            for reply in self._parcels.replies():
+                self.received_bytes += len(reply.data)
+                self.downloads.receive(reply, now)
+        for fetch in self.downloads.due(now):
+            self._parcels = self._parcels or self._connect()
+            self._parcels.send(fetch)
+        if not self.downloads.busy:
+            self.close()
+        if model := self.downloads.take_model():
+            self.generation = model.generation
+
+    def close(self) -> None:
+        if self._parcels:
+            self._parcels.close()
+            self._parcels = None
+
+
 class SimulatedWorker:
-    def __init__(
-        self, run: RunFolder, connect: Callable[[], Connection], nearby: Nearby, game: Game
-    ) -> None:
+    def __init__(self, run: RunFolder, connect: Callable[[], Connection], game: Game) -> None:
         self.ids: list[str] = []
         self.outbox: dict[wire.BatchId, bytes] = {}
-        self.generation = -1
-        self.downloaded_bytes = 0
+        self.first_model = Downloader(connect)
+        self.welcome: wire.Welcome | None = None
         self.ack_seconds: list[float] = []
         """From when each batch was due, so the wait for our one thread counts too."""
-        self._run, self._connect, self._game = run, connect, game
-        self._games = connect()
-        self._parcels: Connection | None = None
+        self._run, self._games, self._game = run, connect(), game
         self._stream = secrets.token_bytes(16)
         self._name = f"worker-{self._stream.hex()[:8]}"
-        seconds = Config().delivery.resend_seconds
-        self._window = SendWindow(RetryTimer(seconds, random.Random()))
-        self._downloads = Downloads(RetryTimer(seconds, random.Random()), nearby)
+        self._window = SendWindow(RetryTimer(Config().delivery.resend_seconds, random.Random()))
         self._due_at: dict[wire.BatchId, float] = {}
         self._next_hello = 0.0
 
@@ -104,7 +131,7 @@ class SimulatedWorker:
             self._next_hello = now + 0.5 * self._games.send(hello)
         for reply in self._games.replies():
             if isinstance(reply, wire.Welcome):
-                self._downloads.offer(reply)
+                self.welcome = reply
             elif isinstance(reply, wire.Ack) and self.outbox.pop(reply.id, None):
                 self._window.acknowledged(reply.id, now)
                 self.ack_seconds.append(now - self._due_at.pop(reply.id))
@@ -112,31 +139,13 @@ class SimulatedWorker:
         for batch_id, oldest in self._window.due(head, now):
             batch = self.outbox[batch_id]
             self._games.send(wire.Deliver(self._run.id, self._name, batch_id, oldest, batch))
-        self.download(now)
-
-    @property
-    def is_downloading(self) -> bool:
-        return self._downloads.busy
+        if self.welcome and self.first_model.generation < 0:
+            self.first_model.downloads.offer(self.welcome)
+            self.first_model.step(now)
 
     def close(self) -> None:
-        for connection in filter(None, (self._games, self._parcels)):
-            connection.close()
-
-    def download(self, now: float) -> None:
-        if self._parcels:
-            if self._parcels.has_reconnected():
-                self._downloads.restart(now)
-            for reply in self._parcels.replies():
-                self.downloaded_bytes += len(reply.data)
-                self._downloads.receive(reply, now)
-        for fetch in self._downloads.due(now):
-            self._parcels = self._parcels or self._connect()
-            self._parcels.send(fetch)
-        if self._parcels and not self._downloads.busy:
-            self._parcels.close()
-            self._parcels = None
-        if model := self._downloads.take_model():
-            self.generation = model.generation
+        self._games.close()
+        self.first_model.close()
 
 
 def collect(folder: Path) -> None:
@@ -161,7 +170,11 @@ def play(workers: list[SimulatedWorker], seconds: float) -> list[int]:
     playing, counts = True, [0]
     while playing or any(worker.outbox for worker in workers):
         for worker in workers:
-            while playing and worker.generation >= 0 and len(worker.outbox) < BATCHES_ON_THEIR_WAY:
+            while (
+                playing
+                and worker.first_model.generation >= 0
+                and len(worker.outbox) < BATCHES_ON_THEIR_WAY
+            ):
                 worker.spool(time.monotonic())
             worker.step(time.monotonic())
         counts = [len(worker.ids) - old for worker, old in zip(workers, before, strict=True)]
@@ -173,32 +186,57 @@ def play(workers: list[SimulatedWorker], seconds: float) -> list[int]:
     return counts
 
 
-def hand_out(run: RunFolder, workers: list[SimulatedWorker], size: int) -> dict[str, float]:
-    """Publish a model, and keep up a steady flow of games until every worker has it."""
+def download_all(address: Address, welcome: wire.Welcome, count: int, caches: list[Path]) -> int:
+    """Every worker's download of one model. Returns the bytes that crossed the network."""
+    with zmq.Context() as context, ExitStack() as stack:
+        context.max_sockets = 8 * count
+        connect = partial(Connection, context, address, Config().delivery)
+        nodes = [start_node(cache, stack) for cache in caches]
+        workers = [
+            stack.enter_context(closing(Downloader(connect, nodes[number % len(nodes)]())))
+            for number in range(count)
+        ]
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while waiting := [each for each in workers if each.generation != welcome.generation]:
+            for worker in waiting:
+                worker.downloads.offer(welcome)
+                worker.step(time.monotonic())
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{len(waiting)} workers never got the model")
+            time.sleep(0.01)
+        return sum(worker.received_bytes for worker in workers)
+
+
+def hand_out(
+    run: RunFolder, address: Address, workers: list[SimulatedWorker], size: int, caches: list[Path]
+) -> dict[str, float]:
+    """Publish a model, and keep up a steady flow of games until every worker has it.
+
+    Another process downloads, or our one thread would hold up the acks that it is timing.
+    """
     (game,) = dense_games(1, HANDOUT_PLIES)
     write_atomic(run.model(1), random.Random(0).randbytes(size))
     for worker in workers:
-        worker.ack_seconds, worker.downloaded_bytes = [], 0
-    start = time.monotonic()
+        worker.ack_seconds = []
+    start, handout, playing = time.monotonic(), None, True
     due = [start + number / len(workers) for number in range(len(workers))]
-    while (playing := any(each.generation < 1 for each in workers)) or any(
-        each.outbox for each in workers
-    ):
-        downloading = [worker for worker in workers if worker.is_downloading]
-        for number, worker in enumerate(workers):
-            if downloading and number % 4 == 0:  # or a lap of all would set the pace of downloads
-                downloading[number // 4 % len(downloading)].download(time.monotonic())
-            while playing and time.monotonic() >= due[number]:
-                worker.spool(due[number], game)
-                due[number] += 1
-            worker.step(time.monotonic())
-        if time.monotonic() - start > PATIENCE_SECONDS:
-            raise TimeoutError("a worker never got the model")
-        time.sleep(0.01)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        while playing or any(worker.outbox for worker in workers):
+            for number, worker in enumerate(workers):
+                while playing and time.monotonic() >= due[number]:
+                    worker.spool(due[number], game)
+                    due[number] += 1
+                worker.step(time.monotonic())
+            if handout is None and (welcome := workers[0].welcome).generation == 1:
+                handout = pool.submit(download_all, address, welcome, len(workers), caches)
+            playing = handout is None or not handout.done()
+            if time.monotonic() - start > 2 * PATIENCE_SECONDS:
+                raise TimeoutError("the model was never offered, or an ack never came")
+            time.sleep(0.01)
     acks = sorted(each for worker in workers for each in worker.ack_seconds)
     return {
         "handout_seconds": round(time.monotonic() - start, 1),
-        "downloads": round(sum(worker.downloaded_bytes for worker in workers) / size, 2),
+        "downloads": round(handout.result() / size, 2),
         "acks": len(acks),
         "median_ack_seconds": round(statistics.median(acks), 2),
         "slowest_ack_seconds": round(acks[-1], 2),
@@ -228,18 +266,17 @@ def simulate(
         context.max_sockets = 8 * count
         connect = partial(Connection, context, address, Config().delivery)
         disk = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=node_disk or folder)))
-        caches = [start_node(disk / f"node-{number}", stack) for number in range(nodes)]
+        caches = [disk / f"node-{number}" for number in range(nodes)]
         workers = [
-            stack.enter_context(
-                closing(SimulatedWorker(run, connect, caches[n % nodes](), games[n % 4]))
-            )
-            for n in range(count)
+            stack.enter_context(closing(SimulatedWorker(run, connect, games[number % 4])))
+            for number in range(count)
         ]
         memory = []
         for share in (1 / 3, 2 / 3):  # the first part is the warm-up
             counts = play(workers, seconds * share)
             memory.append(collector.memory_info().rss / 2**20)
-        handout = hand_out(run, workers, round(model_mb * 2**20)) if model_mb else {}
+        size = round(model_mb * 2**20)
+        handout = hand_out(run, address, workers, size, caches) if size else {}
     stored = [game.id for game in read_games(run)]
     return {
         "workers": count,
@@ -267,7 +304,8 @@ def main() -> int:
         result = simulate(Path(folder), *sizes, options.node_disk)
     print(json.dumps(result))
     starved = result["fewest_games"] < LEAST_SHARE * result["median_games"]
-    grew = result["collector_mb_end"] - result["collector_mb_warm"] > MOST_GROWTH_MB
+    growth = result["collector_mb_end"] - result["collector_mb_warm"]
+    grew = growth > MOST_GROWTH_MB * max(1, options.workers / 256)
     held_up = result.get("slowest_ack_seconds", 0) >= MOST_ACK_SECONDS
     repeated = result.get("downloads", 0) >= options.nodes + 1  # a few chunks may come twice
     wrong = result["lost"] or result["stored_twice"]
