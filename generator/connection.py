@@ -169,8 +169,9 @@ class Connection:
         """For a worker that has never got through: later, hang-ups are more likely a bad link."""
         if self._keys and self.hang_ups >= _HANG_UPS:
             raise self._refusal(
-                f"it hangs up on every handshake, so {self._keys}/trainer.key is not its key: "
-                "use the keys that the trainer was given, unless its log says it turns workers away"
+                f"it hangs up on every handshake, so {self._keys}/trainer.key is not its key, or "
+                "it runs without keys: give both sides the same --keys, unless its log says that "
+                "it turns workers away"
             )
 
     def close(self) -> None:
