@@ -38,7 +38,7 @@ RUN_SECONDS = 600
 
 
 class Budget(NamedTuple):
-    """For one step or batch. A CUDA graph counts as one launch, and its kernels apart."""
+    """For one step, batch or swap. A CUDA graph counts as one launch, and its kernels apart."""
 
     launches: int
     syncs: int
@@ -59,6 +59,9 @@ BUDGETS = {
     f"evaluator gpu.toml evaluator.backend=torch {LSTM}": Budget(1, 1, 272),
     "evaluator gpu.toml evaluator.backend=chainer": Budget(128, 1),
     "evaluator cluster.toml evaluator.backend=chainer": Budget(220, 1),
+    "swap gpu.toml": Budget(284, 154),
+    "swap cluster.toml": Budget(467, 259),
+    "swap cluster.toml evaluator.backend=torch": Budget(1, 3, 101),
 }
 
 
@@ -122,7 +125,8 @@ def probe(name: str, budget: Budget, environment: Environment, scratch: Path) ->
     step = between(trace, "call mark", "call mark")
     graph = between(trace, "capture begins", "capture ends")
     check_kernels(step + graph)
-    require(not count(step + graph, "copy .* pageable"), "it copies from or to pageable memory")
+    if kind != "swap":
+        require(not count(step + graph, "copy .* pageable"), "it copies from or to pageable memory")
     found = Budget(
         count(step, "launch"),
         count(step, "synchronize|copy .* blocking"),
@@ -130,7 +134,8 @@ def probe(name: str, budget: Budget, environment: Environment, scratch: Path) ->
     )
     require(found.launches, "nothing was launched")
     require(all(map(int.__le__, found, budget)), f"it took {found}, over {budget}")
-    return ", ".join(f"{n} {key.replace('_', ' ')}" for key, n in found._asdict().items())
+    counts = [f"{n} {key.replace('_', ' ')}" for key, n in found._asdict().items()]
+    return ", ".join([*counts, *done.stdout.splitlines()])
 
 
 def whole_loop(backend: str, environment: Environment, scratch: Path) -> str:
@@ -139,6 +144,7 @@ def whole_loop(backend: str, environment: Environment, scratch: Path) -> str:
     run, log = RunFolder.create(scratch / "run"), scratch / "run.log"
     command = [sys.executable, "-P", "-m", "kifumill", "run", CONFIGS / "gpu.toml", "--gpus", "0,1"]
     command += ["--dir", run.path, *(word for each in settings for word in ("--set", each))]
+    environment["STUB_CUDA_WAIT_MICROSECONDS"] = "20000"  # or play leaves the learner no CPU
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
     deadline, whole = time.monotonic() + RUN_SECONDS, False

@@ -1,11 +1,15 @@
-"""Runs one GPU path on stub GPU 1, and marks one step or batch of it in the trace.
+"""Runs one GPU path on stub GPU 1, and marks one step, batch or swap of it in the trace.
 
-python probe.py learner|evaluator CONFIG [SECTION.KEY=VALUE]...
+python probe.py learner|evaluator|swap CONFIG [SECTION.KEY=VALUE]...
 """
 
 import ctypes
 import sys
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from generator.evaluators.accuracy import trial_leaves
@@ -44,6 +48,28 @@ def evaluator(config: Config) -> None:
     marked(lambda: opened.evaluate(leaves, rows), IN_FLIGHT)
 
 
+def swap(config: Config) -> None:
+    """Also prints the longest that loading a model held up another thread."""
+    model, rows = random_model(config.network, 0), config.worker.batch_size
+    load = partial(open_evaluator, model, config.evaluator, GPU, rows, beside_play=True)
+    in_play, ticks = [load()], []
+
+    def load_beside_a_clock() -> None:
+        with ThreadPoolExecutor(1) as loader:
+            ticks.append(time.perf_counter())
+            loading = loader.submit(load)
+            while not loading.done():
+                time.sleep(0.001)
+                ticks.append(time.perf_counter())
+            in_play.append(loading.result())
+
+    sys.setswitchinterval(0.0002)  # as in play
+    marked(load_beside_a_clock, warm_up=0)
+    print(f"longest pause {1000 * max(b - a for a, b in pairwise(ticks)):.0f} ms")
+
+
 if __name__ == "__main__":
     kind, path, *settings = sys.argv[1:]
-    {"learner": learner, "evaluator": evaluator}[kind](load_config(Path(path), settings))
+    {"learner": learner, "evaluator": evaluator, "swap": swap}[kind](
+        load_config(Path(path), settings)
+    )
