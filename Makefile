@@ -38,7 +38,7 @@ lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/lint-imports"
 
 stub-check: $(STUB_VENV)/.installed  ## Check the GPU paths on stub CUDA libraries (needs gcc, 8 GB)
-	"$(STUB_VENV)/bin/python" scripts/stub_cuda/check.py $(ARGS)
+	"$(STUB_VENV)/bin/python" scripts/checks/stub_cuda/check.py $(ARGS)
 
 gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh needs on an offline node
 	rm -rf wheels
@@ -51,19 +51,19 @@ gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh
 	rm -r wheels/build
 
 chaos: $(VENV)/.tools setup  ## Harm every kind of process and folder, and check that no game is lost
-	"$(BIN)/python" scripts/chaos.py $(ARGS)
+	"$(BIN)/python" scripts/checks/chaos $(ARGS)
 
 soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat in a long run
-	"$(BIN)/python" scripts/soak.py $(ARGS)
+	"$(BIN)/python" scripts/checks/soak.py $(ARGS)
 
 fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
-	"$(BIN)/python" scripts/fuzz.py $(ARGS)
+	"$(BIN)/python" scripts/checks/fuzz.py $(ARGS)
 
 experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (80 minutes)
-	"$(BIN)/python" scripts/experiment.py $(ARGS)
+	"$(BIN)/python" scripts/experiments/experiment.py $(ARGS)
 
 many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector
-	"$(BIN)/python" scripts/many_workers.py $(ARGS)
+	"$(BIN)/python" scripts/checks/many_workers.py $(ARGS)
 
 test-slurm: $(VENV)/.tools setup  ## Run the Slurm jobs on two nodes, and lose each (needs root and Slurm)
 	scripts/slurm/test.sh
@@ -86,7 +86,7 @@ $(VENV)/.tools: $(VENV)/.installed
 	@touch "$@"
 
 # The stubs are built with CUDA's crt headers, which come with nvcc.
-$(STUB_VENV)/.installed: pyproject.toml requirements.txt kifumill/install.py
+$(STUB_VENV)/.installed: pyproject.toml requirements.txt kifumill/machine/install.py
 	"$(PYTHON)" -m venv "$(STUB_VENV)"
 	"$(STUB_VENV)/bin/python" -m pip install --quiet --constraint requirements.txt --editable . \
 		'nvidia-cuda-nvcc-cu12==12.8.*'

@@ -10,26 +10,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from generator.dealer import check_openings
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.loading import check_device, open_evaluator
-from generator.rate_meter import RateMeter
-from generator.resignation import Resignation
-from generator.selfplay import SelfPlay, compile_kernels, games_at_once
-from generator.worker_report import PLAYING, WorkerReport
+from generator.evaluators.registry import check_device, open_evaluator
+from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
+from generator.selfplay.rate_meter import RateMeter
+from generator.selfplay.resignation import Resignation
+from generator.selfplay.starts import check_openings
 from kifumill_core.config import Config
-from kifumill_core.config.history import remember_settings
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import try_lock
-from kifumill_core.game import Game
-from kifumill_core.locks import check_locks
-from kifumill_core.memory import play_needs, require_memory
-from kifumill_core.model_trial import read_user_model
-from kifumill_core.models import ensure_first_model, publish_model
-from kifumill_core.openings import load_openings
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.store.reader import read_games
+from kifumill_core.formats.openings import load_openings
+from kifumill_core.model.trial import read_user_model
+from kifumill_core.records.game import Game
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.lock_check import check_locks
+from kifumill_core.run.memory import play_needs, require_memory
+from kifumill_core.run.models import ensure_first_model, publish_model
+from kifumill_core.run.settings_history import remember_settings
+from kifumill_core.run.worker_report import PLAYING, WorkerReport
+from kifumill_core.store.reader import read_games, read_totals
 from kifumill_core.store.writer import GameWriter
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import try_lock
 
 ROUND_SECONDS = 1.0
 
@@ -57,7 +57,7 @@ class Generation:
         games = games_at_once(config.worker)
         require_memory(play_needs(games, config.search.simulations, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
-        remember_settings(self.run, config, "generate")
+        remember_settings(self.run, config, "generate", read_totals(self.run).games)
         compile_kernels()
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()

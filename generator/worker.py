@@ -17,23 +17,23 @@ from pathlib import Path
 
 import msgspec
 
+from generator.delivery.spool import Spool, default_root
+from generator.delivery.uplink import Uplink, identify_run
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.loading import check_device, open_evaluator
-from generator.model_loader import ModelLoader
-from generator.rate_meter import RateMeter
-from generator.resignation import Resignation
-from generator.selfplay import SelfPlay, compile_kernels
-from generator.spool import Spool, default_root
-from generator.uplink import Uplink, identify_run
-from generator.worker_report import PLAYING, WorkerReport
+from generator.evaluators.model_loader import ModelLoader
+from generator.evaluators.registry import check_device, open_evaluator
+from generator.selfplay.loop import SelfPlay, compile_kernels
+from generator.selfplay.rate_meter import RateMeter
+from generator.selfplay.resignation import Resignation
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
-from kifumill_core.errors import KifumillError, is_disk_full
-from kifumill_core.game import Game, Opening
-from kifumill_core.locks import check_locks
-from kifumill_core.logs import log_to_file
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.wire import Assignment
+from kifumill_core.records.game import Game, Opening
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.lock_check import check_locks
+from kifumill_core.run.worker_report import PLAYING, WorkerReport
+from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.system.logs import log_to_file
+from kifumill_core.transport.wire import Assignment
 
 ROUND_SECONDS = 0.1
 DRAIN_SECONDS = 5.0

@@ -8,21 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kifumill_core.errors import KifumillError
-    from kifumill_core.game import Game
-    from kifumill_core.minibatches import Minibatch, batches
+    from kifumill_core.records.game import Game
+    from kifumill_core.replay.minibatches import Minibatch, batches
     from kifumill_core.shogi.position import Outcome, Position
     from kifumill_core.store.reader import read_games
+    from kifumill_core.system.errors import KifumillError
 
 __all__ = ["Game", "KifumillError", "Minibatch", "Outcome", "Position", "batches", "read_games"]
 
 _HOMES = {
-    "Game": "game",
-    "KifumillError": "errors",
-    "Minibatch": "minibatches",
+    "Game": "records.game",
+    "KifumillError": "system.errors",
+    "Minibatch": "replay.minibatches",
     "Outcome": "shogi.position",
     "Position": "shogi.position",
-    "batches": "minibatches",
+    "batches": "replay.minibatches",
     "read_games": "store.reader",
 }
 

@@ -27,7 +27,7 @@ for wheel in "$root"/wheels/*.whl; do
         "$python" -m zipfile --extract "$wheel" "$scratch"
     fi
 done
-"$python" -P -c 'from kifumill.compiling import compile_all_kernels; compile_all_kernels()' || {
+"$python" -P -c 'from kifumill.machine.compiling import compile_all_kernels; compile_all_kernels()' || {
     echo "kifumill cannot start: run 'kifumill setup --gpu', or bring 'make gpu-wheels'" >&2
     exit 2
 }

@@ -16,10 +16,10 @@ import numpy as np
 from kifumill_core.config import Config
 from kifumill_core.store.reader import read_games
 from tests.games import random_game
-from trainer.collector import run_collector
+from trainer.collector.server import run_collector
 
 SAMPLES = Path(__file__).parent / "data" / "formats"
-SCRIPTS = Path(__file__).parent.parent / "scripts"
+SCRIPTS = Path(__file__).parent.parent / "scripts" / "checks"
 
 
 @cache

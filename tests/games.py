@@ -6,7 +6,7 @@ from collections import Counter
 import cshogi
 import numpy as np
 
-from kifumill_core.game import Game
+from kifumill_core.records.game import Game
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.position import Position
 

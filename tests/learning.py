@@ -7,16 +7,16 @@ import msgspec
 import numpy as np
 import pytest
 
+from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.leaves import HISTORY_OFFSET
-from kifumill_core.network.chainer_setup import chainer_installed
-from kifumill_core.network.cuda import torch_installed
-from kifumill_core.network.initial import random_weights
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.samples import encode, game_samples
+from kifumill_core.model.initial import random_weights
+from kifumill_core.replay.samples import encode, game_samples
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.store.writer import GameWriter
+from kifumill_core.system.cuda import torch_installed
 from tests.games import random_game
 
 TINY = NetworkSettings(blocks=1, channels=8)

@@ -7,14 +7,18 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from generator.worker_report import WorkerReport
 from kifumill.ratings.history import History, Rating, write_history
-from kifumill_core.game import unsearched_game
+from kifumill_core.records.game import unsearched_game
+from kifumill_core.run.collector_report import (
+    CollectorReport,
+    WorkerContact,
+    write_collector_report,
+)
+from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.learner_report import Losses
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.store.writer import GameWriter
-from trainer.collector_report import CollectorReport, WorkerContact, write_collector_report
-from trainer.learner_history import PublishedModel, append_learner_history
-from trainer.learner_report import Losses
 
 HOSTILE = '</script><img src=x onerror="alert(1)">$\\frac{$ \x1b[2J[/bold]&amp;'
 

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Game
-from kifumill_core.leaves import HISTORY_PLIES, Leaves, new_leaves
-from kifumill_core.network.intake import check_answers, one_line, random_history
+from kifumill_core.model.intake import check_answers, one_line, random_history
+from kifumill_core.records.game import Game
+from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
+from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
-from kifumill_core.shogi.replay import pack_game
+from kifumill_core.system.errors import KifumillError
 
 _POOL = 4096
 """Positions to draw from, in whole games."""

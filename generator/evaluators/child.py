@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 Order = TypeVar("Order")
 Result = TypeVar("Result")

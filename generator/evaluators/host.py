@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
-from kifumill_core.leaves import (
+from kifumill_core.model.intake import HISTORY, ModelSpec
+from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
     FEATURE_BYTES,
     HISTORY_OFFSET,
@@ -16,8 +18,6 @@ from kifumill_core.leaves import (
     POLICY_LABELS,
     Leaves,
 )
-from kifumill_core.network.intake import HISTORY, ModelSpec
-from kifumill_core.shogi.encoding import unpack_planes
 
 Tensors = dict[str, NDArray[Any]]
 Feeder = Callable[[NDArray[np.uint8]], Tensors]

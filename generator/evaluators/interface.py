@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from kifumill_core.leaves import Leaves
+from kifumill_core.shogi.leaves import Leaves
 
 READS_HISTORY = 1 << 32
 IN_FLIGHT = 2

@@ -1,9 +1,9 @@
 """The check that answers pass before a search takes them."""
 
 from generator.evaluators.interface import Evaluator, reopener_of
-from kifumill_core.errors import KifumillError
 from kifumill_core.jit import kernel
-from kifumill_core.leaves import VALUE_SLACK, Leaves
+from kifumill_core.shogi.leaves import VALUE_SLACK, Leaves
+from kifumill_core.system.errors import KifumillError
 
 _LARGEST_LOGIT = 1e6
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
 from kifumill_core.jit.hashing import bytes_hasher, mix
-from kifumill_core.leaves import HAND_OFFSET, HAND_PLANES, POLICY_LABELS, Leaves
+from kifumill_core.shogi.leaves import HAND_OFFSET, HAND_PLANES, POLICY_LABELS, Leaves
 
 _LAST_BYTE = HAND_OFFSET + HAND_PLANES // 8
 """Of dlshogi's 119 planes, whose last is this byte's lowest bit."""

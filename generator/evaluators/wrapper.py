@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from kifumill_core.leaves import (
+from kifumill_core.model.intake import HISTORY, ModelSpec
+from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
     FEATURE_BYTES,
     HAND_OFFSET,
     HISTORY_PLIES,
     PLANE_BYTES,
 )
-from kifumill_core.network.intake import HISTORY, ModelSpec
 
 FEATURES = "packed:features"
 """uint8 (rows, FEATURE_BYTES)"""

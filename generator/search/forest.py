@@ -13,13 +13,13 @@ from generator.search.cache import HITS, new_cache
 from generator.search.stepping import EMPTY, NEW_MOVE, OVER, seat_game, step_seats
 from generator.search.tree import BRANCH_ROOM, MOVE_ROOM, NODE, PLY, ROOT, SEAT, Tree
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Game
-from kifumill_core.leaves import Leaves, new_leaves
+from kifumill_core.records.game import Game
+from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.endings import TRAIL, explain
+from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.packing import read_board
-from kifumill_core.shogi.replay import check_game
+from kifumill_core.system.errors import KifumillError
 
 _POLICY_ROOM = 8192
 _KERNEL_TYPES = {bool: np.bool_, int: np.int64, float: np.float64}

@@ -24,8 +24,8 @@ from generator.search.tree import (
 from kifumill_core.jit import inline, signed
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.lanes import WIDTH
-from kifumill_core.leaves import Leaves
 from kifumill_core.shogi.board import board_key
+from kifumill_core.shogi.board_state import BoardState, may_declare, set_state
 from kifumill_core.shogi.endings import (
     CHECKED_FOREVER,
     CHECKING_FOREVER,
@@ -36,8 +36,8 @@ from kifumill_core.shogi.endings import (
     repetition,
 )
 from kifumill_core.shogi.history import history_key
+from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.shogi.moves import list_moves
-from kifumill_core.shogi.survey import Survey, may_declare, survey
 
 
 @inline
@@ -74,9 +74,9 @@ def _repetition_at(tree: Tree, leaf: Node) -> int:
 
 @inline
 def examine(
-    tree: Tree, leaf: Node, position: Survey, rules: Rules, cache: Cache, model: int
+    tree: Tree, leaf: Node, position: BoardState, rules: Rules, cache: Cache, model: int
 ) -> int:
-    """Survey a new node, list its moves, and give the rules' verdict on it."""
+    """BoardState a new node, list its moves, and give the rules' verdict on it."""
     seat = tree.seat
     leaf.key = board_key(leaf.board)
     seat.input_key = mix(leaf.key, model)
@@ -86,7 +86,7 @@ def examine(
     if plies_left < rules.leaf_mate_plies:  # an entry also vouches that there is no mate
         seat.input_key = mix(seat.input_key, plies_left)
     expect(cache, seat.input_key)
-    survey(leaf.board, position)
+    set_state(leaf.board, position)
     leaf.in_check, leaf.first_move = bool(position.checkers), seat.moves_used
     leaf.move_count = list_moves(position, tree.moves[np.uint32(seat.moves_used) :])
     seat.moves_used += (leaf.move_count + WIDTH - 1) // WIDTH * WIDTH

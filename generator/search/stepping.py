@@ -36,13 +36,13 @@ from generator.search.turns import (
 )
 from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import HISTORY_PLIES, Leaves
 from kifumill_core.shogi.board import copy_board, oriented
+from kifumill_core.shogi.board_state import BoardState, new_board_state
 from kifumill_core.shogi.encoding import write_leaf
 from kifumill_core.shogi.endings import PLAYING, RESIGNED
 from kifumill_core.shogi.history import write_history
+from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves
 from kifumill_core.shogi.mate import find_mate
-from kifumill_core.shogi.survey import Survey, new_survey
 
 # A seat's phases. In the last two it waits for Python.
 EMPTY, NEW_MOVE, SEARCHING, EVALUATING, MOVED, OVER = range(6)
@@ -75,7 +75,7 @@ def _count_move(tree: Tree, rules: Rules) -> int:
 
 @inline
 def _run(
-    tree: Tree, rules: Rules, exploration: Any, cache: Cache, model: int, position: Survey
+    tree: Tree, rules: Rules, exploration: Any, cache: Cache, model: int, position: BoardState
 ) -> None:
     """Search and play on, until the phase is EVALUATING (with the leaf in `position`) or later."""
     seat, root, scratch = tree.seat, tree.nodes[ROOT], _new_scratch()
@@ -142,7 +142,7 @@ def step_seats(
     Stops at a seat that needs Python. Gives that seat, or `end`, and the rows written so far.
     `model` is a `model_tag`. Rows before `first_row_of_model` were answered by another.
     """
-    rules, position = settings[0], new_survey()
+    rules, position = settings[0], new_board_state()
     for index in range(first, end):
         tree = tree_at(forest, index)
         seat = tree.seat

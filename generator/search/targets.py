@@ -6,11 +6,11 @@ import numpy as np
 from numba.core import types
 
 from generator.search.tree import ROOT, Tree
-from kifumill_core.game import POLICY_TOTAL
 from kifumill_core.jit import inline, signed
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import MAX_MOVES
+from kifumill_core.records.game import POLICY_TOTAL
 from kifumill_core.shogi.board import oriented
+from kifumill_core.shogi.leaves import MAX_MOVES
 
 _KEPT_BITS = 6
 """Weights keep this many significant bits, an error of at most 1.6%, so that they compress."""

@@ -29,9 +29,9 @@ from kifumill_core.jit.lanes import (
     total,
     where_greater,
 )
-from kifumill_core.leaves import HISTORY_PLIES, MAX_MOVES
 from kifumill_core.shogi.board import BOARD, play
 from kifumill_core.shogi.history import remember_move
+from kifumill_core.shogi.leaves import HISTORY_PLIES, MAX_MOVES
 
 MOVE_ROOM = MAX_MOVES + -MAX_MOVES % WIDTH
 """A node's moves are padded to whole vectors."""

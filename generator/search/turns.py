@@ -22,15 +22,15 @@ from generator.search.tree import (
 from kifumill_core.jit import inline, routine
 from kifumill_core.jit.hashing import mix
 from kifumill_core.shogi.board import board_key, oriented, play
+from kifumill_core.shogi.board_state import new_board_state, set_state
 from kifumill_core.shogi.history import remember_move
-from kifumill_core.shogi.survey import new_survey, survey
 
 
 @inline
 def note_position(tree: Tree) -> None:
     """Enter the root's board in the game's trail."""
-    board, step, position = tree.nodes[ROOT].board, tree.trail[tree.seat.ply], new_survey()
-    survey(board, position)
+    board, step, position = tree.nodes[ROOT].board, tree.trail[tree.seat.ply], new_board_state()
+    set_state(board, position)
     step.key, step.in_check = board_key(board), bool(position.checkers)
     tree.seat.seen[step.key & SEEN_BUCKETS - 1] += 1
 

@@ -8,19 +8,19 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from generator.evaluators.loading import open_evaluator
-from generator.match import ModelPlayer, draw_openings, games_in_play
-from generator.referee import Played, Player, referee
-from kifumill.arena.engine import EnginePlayer
+from generator.evaluators.registry import open_evaluator
+from generator.matches.players import ModelPlayer, draw_openings, games_in_play
+from generator.matches.referee import Played, Player, referee
+from generator.matches.usi_client import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Opening
-from kifumill_core.memory import match_needs, require_memory
-from kifumill_core.model_trial import read_user_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.model.trial import read_user_model
+from kifumill_core.records.game import Opening
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.memory import match_needs, require_memory
 from kifumill_core.store.writer import GameWriter
-from kifumill_core.text import as_text
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import as_text
 
 PROGRESS_SECONDS = 10.0
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from generator.referee import Played
+from generator.matches.referee import Played
 
 Z_95 = 1.959964
 ELO_PER_LOGIT = 400 / math.log(10)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from generator.referee import Desk, Reply
-from kifumill.arena.engine import EngineSpec
+from generator.matches.referee import Desk, Reply
+from generator.matches.usi_client import EngineSpec
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.models import latest_generation
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.text import expand_home
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.models import latest_generation
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import expand_home
 
 _DEBIAN_PACKAGES = {"fairy-stockfish": "fairy-stockfish", "gpsusi": "gpsshogi"}
 

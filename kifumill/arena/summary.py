@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from generator.referee import Played
+from generator.matches.referee import Played
 from kifumill.arena.contest import Contest
 from kifumill.arena.elo import course, estimate_match
 

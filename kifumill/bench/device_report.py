@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kifumill_core.errors import KifumillError
-from kifumill_core.text import read_text
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import read_text
 
 REPORT_FORMAT = 1
 NEAR_PEAK = 0.95

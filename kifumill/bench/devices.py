@@ -11,17 +11,17 @@ import psutil
 
 from generator.evaluators.accuracy import trial_leaves
 from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
-from kifumill.bench.cases import Case, cases_for, in_own_process
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.evaluator import ROUNDS, calls_per_second
 from kifumill.bench.search import search_rate
-from kifumill.diagnosis import cpu_name
+from kifumill.machine.cases import Case, cases_for, in_own_process
+from kifumill.machine.diagnosis import cpu_name
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.network.cuda import load_library, prepare_gpu, visible_gpus
-from kifumill_core.network.initial import random_model
-from kifumill_core.network.intake import one_line
+from kifumill_core.model.initial import random_model
+from kifumill_core.model.intake import one_line
+from kifumill_core.system.cuda import load_library, prepare_gpu, visible_gpus
+from kifumill_core.system.errors import KifumillError
 
 CPU_BATCH_SIZES = (8, 16, 32, 64)
 GPU_BATCH_SIZES = (128, 256, 512, 1024, 2048)

@@ -14,15 +14,15 @@ import numpy as np
 import onnxruntime
 
 from generator.evaluators.accuracy import answer, drift, trial_leaves
-from generator.evaluators.loading import open_evaluator
+from generator.evaluators.registry import open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Game
-from kifumill_core.leaves import BOARD_PLANES, Leaves
-from kifumill_core.network.intake import OUTPUTS, check_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.model.intake import OUTPUTS, check_model
+from kifumill_core.records.game import Game
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import BOARD_PLANES, Leaves
 from kifumill_core.store.reader import cursor_before, read_batches
+from kifumill_core.system.errors import KifumillError
 
 ROUNDS = 5
 _ACCURACY_ROWS = 512

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import msgspec
 
+from generator.delivery.spool import Spool
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.loading import open_evaluator
-from generator.model_loader import ModelLoader
-from generator.playstats import PlayRates
-from generator.selfplay import SelfPlay, games_at_once
-from generator.spool import Spool
+from generator.evaluators.model_loader import ModelLoader
+from generator.evaluators.registry import open_evaluator
+from generator.selfplay.loop import SelfPlay, games_at_once
+from generator.selfplay.stats import PlayRates
 from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
 from kifumill.bench.simulated_device import OnSimulatedDevice, SimulatedDevice
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Opening
-from kifumill_core.leaves import Leaves
-from kifumill_core.network.initial import random_model
+from kifumill_core.model.initial import random_model
+from kifumill_core.records.game import Opening
+from kifumill_core.shogi.leaves import Leaves
+from kifumill_core.system.errors import KifumillError
 
 WORKER_ROUNDS = 21
 """Many short turns, since a shared machine's speed drifts from one second to the next."""

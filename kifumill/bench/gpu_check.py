@@ -11,22 +11,22 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 
 from generator.evaluators.accuracy import Answers, Drift, answer, drift, trial_leaves
-from generator.evaluators.loading import open_evaluator
-from kifumill.bench.cases import Case, OutOfTime, agrees, cases_for, in_own_process, lively_model
+from generator.evaluators.registry import open_evaluator
 from kifumill.bench.check_report import CheckReport, PlayTrial, Proof
 from kifumill.bench.device_report import Speed, recommend
 from kifumill.bench.devices import case_training_speed, evaluation_speed, usable_cores
 from kifumill.bench.peak import flops_a_position, peak_tflops
 from kifumill.bench.play_trial import play_trial
 from kifumill.bench.search import search_rate
-from kifumill.diagnosis import cpu_name, survey
+from kifumill.machine.cases import Case, OutOfTime, agrees, cases_for, in_own_process, lively_model
+from kifumill.machine.diagnosis import cpu_name, examine_machine
+from kifumill_core.chainer.device import Backend, Precision
 from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.errors import KifumillError
-from kifumill_core.network.backend import Backend, Precision
-from kifumill_core.network.cuda import prepare_gpu
+from kifumill_core.system.cuda import prepare_gpu
+from kifumill_core.system.errors import KifumillError
 
 Result = TypeVar("Result")
 
@@ -107,7 +107,7 @@ class _Check:
             speeds=[],
             skipped=[],
             recommendations=[],
-            software={finding.subject: finding.detail for finding in survey()},
+            software={finding.subject: finding.detail for finding in examine_machine()},
             gflop_a_position=flops_a_position(config.network) / 1e9,
             peak_tflops={},
             proofs=[],

@@ -14,17 +14,17 @@ from typing import NamedTuple
 import numpy as np
 import zmq
 
-from generator.connection import Connection
-from kifumill_core import wire
-from kifumill_core.address import Address
+from generator.delivery.connection import Connection
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import POLICY_TOTAL, Game, unsearched_game
-from kifumill_core.records import encode_batch
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records.game import POLICY_TOTAL, Game, unsearched_game
+from kifumill_core.records.game_batch import encode_game_batch
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.position import Position
 from kifumill_core.store.reader import cursor_before, read_batches, read_totals
-from trainer.collector import run_collector
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.transport import wire
+from kifumill_core.transport.address import Address
+from trainer.collector.server import run_collector
 
 _GAMES_A_BATCH = 4  # about what one GPU finishes between two writes of its spool
 _WINDOW = 24
@@ -56,7 +56,7 @@ def latest_games(path: Path) -> list[Game]:
 
 def measure_ingest(games: Sequence[Game], seconds: float) -> IngestSpeed:
     starts = range(0, len(games), _GAMES_A_BATCH)
-    batches = [encode_batch(games[start : start + _GAMES_A_BATCH]) for start in starts]
+    batches = [encode_game_batch(games[start : start + _GAMES_A_BATCH]) for start in starts]
     with tempfile.TemporaryDirectory(prefix="kifumill-ingest-") as folder:
         run, config = RunFolder.create(folder), Config()
         with (
@@ -83,7 +83,7 @@ def _feed(connection: Connection, run: RunFolder, batches: list[bytes], seconds:
     connection.socket.poll(_PATIENCE_MS, zmq.POLLOUT)
     while (more := sent < len(batches) or time.perf_counter() < deadline) or acked < sent:
         if more and sent - acked < _WINDOW:
-            batch_id, batch = wire.BatchId(stream, sent + 1), batches[sent % len(batches)]
+            batch_id, batch = wire.GameBatchId(stream, sent + 1), batches[sent % len(batches)]
             sent += connection.send(wire.Deliver(run.id, "bench", batch_id, acked + 1, batch))
             continue
         if not connection.socket.poll(_PATIENCE_MS):

@@ -9,15 +9,15 @@ from typing import Literal
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from kifumill_core.chainer.device import Backend
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.game import NO_MODEL, Game
-from kifumill_core.network.backend import Backend
-from kifumill_core.network.initial import random_weights
-from kifumill_core.network.training import LossSums, Training
-from kifumill_core.samples import Samples, game_samples
+from kifumill_core.model.initial import random_weights
+from kifumill_core.records.game import NO_MODEL, Game
+from kifumill_core.replay.samples import Samples, game_samples
+from kifumill_core.replay.window import Window
 from kifumill_core.shogi.position import Position
-from trainer.prefetch import Prefetcher
-from trainer.replay import Window
+from trainer.backends.chainer import LossSums, Training
+from trainer.learner.prefetch import Prefetcher
 
 _REPLAY_ROUNDS = 25
 """Short turns, because the difference sought is smaller than a machine's drift in a second."""

@@ -8,12 +8,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill.bench.evaluator import calls_per_second
+from kifumill_core.chainer.device import Backend, Precision
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.leaves import HISTORY_PLIES
-from kifumill_core.network.backend import Backend, Precision
-from kifumill_core.network.cuda import torch_installed
-from kifumill_core.network.initial import random_weights
-from kifumill_core.network.weights import SQUARES
+from kifumill_core.model.initial import random_weights
+from kifumill_core.model.weights import SQUARES
+from kifumill_core.shogi.leaves import HISTORY_PLIES
+from kifumill_core.system.cuda import torch_installed
 
 _CPU_SIDE, _GPU_SIDE = 1024, 8192
 _PRODUCTS_A_WAIT = 10
@@ -49,7 +49,7 @@ def peak_tflops(gpu: int) -> dict[str, float]:
 def _with_torch(gpu: int, precision: str, matrix: np.ndarray) -> float:
     import torch
 
-    from generator.evaluators.torch_device import Stream, kernel_choice
+    from generator.evaluators.torch.device import Stream, kernel_choice
 
     stream, dtype = Stream(gpu), torch.float16 if precision == "fp16" else torch.float32
     with stream.active(), kernel_choice(precision, timed=False):

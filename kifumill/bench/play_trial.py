@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from generator.rate_meter import WINDOW_SECONDS
-from generator.worker_report import WorkerReport
+from generator.selfplay.rate_meter import WINDOW_SECONDS
 from kifumill.bench.check_report import PlayTrial
-from kifumill.status import read_status
-from kifumill_core.errors import KifumillError
-from kifumill_core.network.cuda import bus_id
-from kifumill_core.run_folder import RunFolder
+from kifumill.monitor.status import read_status
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.verify import Verifier
+from kifumill_core.system.cuda import bus_id
+from kifumill_core.system.errors import KifumillError
 
 START_SECONDS = 90.0
 STOP_SECONDS = 30.0

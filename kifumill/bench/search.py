@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from generator.dealer import Dealer
 from generator.evaluators.standin import StandIn
 from generator.search.forest import Forest
-from generator.table import Table
+from generator.selfplay.slots import Table
+from generator.selfplay.starts import Dealer
 from kifumill_core.config import Config
-from kifumill_core.game import Opening
+from kifumill_core.records.game import Opening
 
 _WARM_UP_SHARE = 0.1
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from generator.evaluators.interface import Evaluator, Wait
 from generator.evaluators.standin import StandIn
-from kifumill_core.leaves import Leaves
+from kifumill_core.shogi.leaves import Leaves
 
 COPY_SHARE = 0.35 / 1.3
 """An H100 is estimated to copy a batch of 512 in 0.35 ms, and to compute it in 1.3 ms at 10x192."""

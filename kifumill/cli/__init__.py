@@ -4,21 +4,12 @@ import sys
 
 import typer
 
-from kifumill.cli import (
-    bench_devices,
-    bench_learn,
-    bench_play,
-    bench_store,
-    convert,
-    engine,
-    launch,
-    learn,
-    machine,
-    play,
-    store,
-    watch,
-)
-from kifumill_core.errors import KifumillError
+from kifumill.cli import data, engine, launch, learn, machine, play, store, watch
+from kifumill.cli.bench import devices as bench_devices
+from kifumill.cli.bench import learn as bench_learn
+from kifumill.cli.bench import play as bench_play
+from kifumill.cli.bench import store as bench_store
+from kifumill_core.system.errors import KifumillError
 
 app = typer.Typer(
     help="Self-play data generator and trainer for shogi.",
@@ -26,7 +17,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for module in (launch, watch, play, learn, store, convert, engine, machine):
+for module in (launch, watch, play, learn, store, data, engine, machine):
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)

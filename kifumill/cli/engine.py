@@ -11,8 +11,8 @@ import msgspec
 import typer
 
 from kifumill.cli.options import AsJson, ConfigFile, Gpu, Overrides, RunArgument
-from kifumill_core.errors import KifumillError
-from kifumill_core.signals import INTERRUPTED, exit_on_signals, stop_on_signals
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
 
 commands = typer.Typer()
 
@@ -69,13 +69,13 @@ def arena(
 ) -> None:
     """Play a match, and give A's score and Elo."""
     exit_on_signals(INTERRUPTED)
-    from generator.match import RANDOM_PLIES
+    from generator.matches.players import RANDOM_PLIES
     from kifumill.arena.contest import Contest, play_contest
     from kifumill.arena.sides import find_side
     from kifumill.arena.summary import describe, summarise
     from kifumill_core.config.loading import load_config
-    from kifumill_core.logs import start_logging
-    from kifumill_core.openings import load_openings
+    from kifumill_core.formats.openings import load_openings
+    from kifumill_core.system.logs import start_logging
 
     start_logging()
     shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
@@ -115,8 +115,8 @@ def rate(
     from kifumill.ratings.history import read_ratings
     from kifumill.ratings.rater import rate_run
     from kifumill_core.config.loading import load_config
-    from kifumill_core.logs import start_logging
-    from kifumill_core.run_folder import RunFolder
+    from kifumill_core.run.folder import RunFolder
+    from kifumill_core.system.logs import start_logging
 
     start_logging()
     run, stop = RunFolder.open(folder), stop_on_signals()

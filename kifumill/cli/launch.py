@@ -7,7 +7,7 @@ import typer
 
 from kifumill.cli.options import ConfigFile, Overrides, RunDir
 from kifumill.cli.play import Insecure, Keys, Quiet, access_overrides
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 commands = typer.Typer()
 

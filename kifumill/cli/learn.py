@@ -21,20 +21,20 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Learn from the games that a run holds, with no workers, and publish the model."""
-    from kifumill.challenge import match_challenge
-    from kifumill.install import require_chainer
+    from kifumill.arena.gating import match_challenge
+    from kifumill.machine.install import require_chainer
     from kifumill_core.config.loading import load_config
-    from kifumill_core.logs import start_logging
-    from kifumill_core.models import latest_generation
-    from kifumill_core.run_folder import RunFolder
-    from kifumill_core.signals import exit_on_signals, stop_on_signals
-    from trainer.learner_report import read_learner_report
+    from kifumill_core.run.folder import RunFolder
+    from kifumill_core.run.learner_report import read_learner_report
+    from kifumill_core.run.models import latest_generation
+    from kifumill_core.system.logs import start_logging
+    from kifumill_core.system.signals import exit_on_signals, stop_on_signals
 
     start_logging()
     config, run = load_config(config_file, overrides), RunFolder.open(folder)
     require_chainer()
     exit_on_signals()
-    from trainer.learner import run_learner
+    from trainer.learner.loop import run_learner
 
     stop, device = stop_on_signals(), config.learner.device(-1) if gpu is None else gpu
     run_learner(run, config, device, stop, steps, match_challenge(config, device, stop))

@@ -29,8 +29,8 @@ def setup(
     ] = None,
 ) -> None:
     """Add Chainer to this Python environment, and compile the kernels."""
-    from kifumill.install import install_chainer, install_gpu_runtime, install_torch
-    from kifumill_core.logs import start_logging
+    from kifumill.machine.install import install_chainer, install_gpu_runtime, install_torch
+    from kifumill_core.system.logs import start_logging
 
     start_logging()
     install_chainer()
@@ -38,7 +38,9 @@ def setup(
         install_gpu_runtime(tensorrt, torch, cuda)
     elif torch:
         install_torch()
-    from kifumill.compiling import compile_all_kernels  # it loads what has just been installed
+    from kifumill.machine.compiling import (
+        compile_all_kernels,  # it loads what has just been installed
+    )
 
     compile_all_kernels()
     print("kifumill is set up." + " Check it with `kifumill doctor --gpu 0`." * gpu)
@@ -61,10 +63,10 @@ def doctor(
     import itertools
     import json
 
-    from kifumill.diagnosis import survey, try_back_ends
+    from kifumill.machine.diagnosis import examine_machine, try_back_ends
 
     findings = []
-    for finding in itertools.chain(survey(), () if gpu is None else try_back_ends(gpu)):
+    for finding in itertools.chain(examine_machine(), () if gpu is None else try_back_ends(gpu)):
         findings.append(finding)
         if not as_json:
             print(f"{finding.state:8}{finding.subject:23}{finding.detail}", flush=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kifumill.cli.options import ConfigFile, Gpu, Overrides, RunDir
-from kifumill_core.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
+from kifumill_core.system.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
 
 commands = typer.Typer()
 
@@ -50,13 +50,13 @@ def worker(
     """Play games for a trainer, with its models and its search settings."""
     exit_on_signals(0 if games is None else INTERRUPTED)
     from kifumill_core.config.loading import load_config
-    from kifumill_core.logs import start_logging
+    from kifumill_core.system.logs import start_logging
 
     start_logging(quiet=quiet)
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
     _limit_blas_threads(config.evaluator.cpu_threads)
     from generator.worker import run_worker
-    from kifumill_core.openings import load_openings
+    from kifumill_core.formats.openings import load_openings
 
     starts = load_openings(openings) if openings else []
     stop = stop_on_signals()
@@ -88,7 +88,7 @@ def generate(
 
     config = load_config(config_file, [*(overrides or ()), *_path("selfplay.openings", openings)])
     _limit_blas_threads(config.evaluator.cpu_threads)
-    from kifumill.generation import generate_with_progress
+    from kifumill.launch.generate import generate_with_progress
 
     if not generate_with_progress(config, folder, gpu, model, games, seed, quiet):
         raise typer.Exit(INTERRUPTED)

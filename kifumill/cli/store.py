@@ -24,8 +24,8 @@ def verify(
     ] = False,
 ) -> None:
     """Check every checksum and replay every game. Exit status 1 if a problem remains."""
-    from kifumill_core.locks import check_locks
-    from kifumill_core.run_folder import RunFolder
+    from kifumill_core.run.folder import RunFolder
+    from kifumill_core.run.lock_check import check_locks
     from kifumill_core.store.verify import Verifier
 
     folder = RunFolder.open(run)
@@ -63,7 +63,7 @@ def keys(
     ] = None,
 ) -> None:
     """Make the CURVE keys that a trainer and its workers need beyond loopback."""
-    from kifumill_core.keys import create_keys, create_worker_keys
+    from kifumill_core.transport.keys import create_keys, create_worker_keys
 
     if trainer:
         entry = create_worker_keys(folder, trainer)

@@ -24,7 +24,7 @@ def status(
 
     from kifumill.monitor import screen
     from kifumill.monitor.overview import follow_overview, read_overview
-    from kifumill_core.run_folder import RunFolder
+    from kifumill_core.run.folder import RunFolder
 
     run, console = RunFolder.open(folder), Console()
     if not console.is_terminal:
@@ -47,9 +47,9 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
+    from kifumill.monitor.status import printable
     from kifumill.report.page import write_report
-    from kifumill.status import printable
-    from kifumill_core.run_folder import RunFolder
+    from kifumill_core.run.folder import RunFolder
 
     run = RunFolder.open(folder)
     path = out or run.path / "report.html"

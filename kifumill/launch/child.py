@@ -14,10 +14,10 @@ from pathlib import Path
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
-from kifumill_core.errors import KifumillError, is_disk_full
-from kifumill_core.logs import start_logging
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.signals import exit_now, exit_on_signals, stop_on_signals
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.system.logs import start_logging
+from kifumill_core.system.signals import exit_now, exit_on_signals, stop_on_signals
 
 ORPHAN_SECONDS = 20.0
 """How long a child may take to stop in good order after its launcher has died."""
@@ -27,13 +27,13 @@ log = logging.getLogger("kifumill.launch.child")
 
 def collect(job: Job, run: RunFolder) -> None:
     from kifumill.monitor.recorder import record_run
-    from kifumill_core.models import ensure_first_model
-    from trainer.collector import run_collector
-    from trainer.inbox import watch_inbox
+    from kifumill_core.run.models import ensure_first_model
+    from trainer.collector.server import run_collector
+    from trainer.learner.inbox import watch_inbox
 
     openings = []
     if source := job.config.selfplay.openings:
-        from kifumill_core.openings import load_openings
+        from kifumill_core.formats.openings import load_openings
 
         openings = load_openings(Path(source))
     ensure_first_model(run, job.config)
@@ -48,8 +48,8 @@ def collect(job: Job, run: RunFolder) -> None:
 
 
 def learn(job: Job, run: RunFolder) -> None:
-    from kifumill.challenge import match_challenge
-    from trainer.learner import run_learner
+    from kifumill.arena.gating import match_challenge
+    from trainer.learner.loop import run_learner
 
     stop = stop_on_signals()
     challenge = match_challenge(job.config, job.gpu, stop)
@@ -79,7 +79,8 @@ def _follow_launcher() -> None:
 def _log_to_launcher() -> None:
     pipe = logging.StreamHandler()
     pipe.setFormatter(logging.Formatter("<%(levelno)d>%(message)s"))
-    pipe.addFilter(lambda record: record.name != "generator.rate_meter")  # the launcher shows these
+    # The launcher shows the workers' rates itself.
+    pipe.addFilter(lambda record: record.name != "generator.selfplay.rate_meter")
     start_logging(pipe)
 
 

@@ -12,22 +12,27 @@ from typing import BinaryIO
 
 import psutil
 
-from kifumill.install import require_chainer
 from kifumill.launch.family import Family
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
 from kifumill.launch.supervisor import STOP_SECONDS, Child
-from kifumill_core.address import Address
+from kifumill.machine.install import require_chainer
 from kifumill_core.config import Config
-from kifumill_core.config.history import config_values, read_settings_history, remember_settings
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import try_lock
-from kifumill_core.keys import own_keys
-from kifumill_core.locks import Witness, check_locks
-from kifumill_core.logs import log_to_file
-from kifumill_core.memory import Need, play_needs, require_memory, window_need
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.signals import stop_on_signals
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.lock_check import Witness, check_locks
+from kifumill_core.run.memory import Need, play_needs, require_memory, window_need
+from kifumill_core.run.settings_history import (
+    config_values,
+    read_settings_history,
+    remember_settings,
+)
+from kifumill_core.store.reader import read_totals
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import try_lock
+from kifumill_core.system.logs import log_to_file
+from kifumill_core.system.signals import stop_on_signals
+from kifumill_core.transport.address import Address
+from kifumill_core.transport.keys import own_keys
 
 ROUND_SECONDS = 0.05
 TRIAL_SECONDS = 300.0
@@ -60,7 +65,9 @@ def launch(plan: Plan, quiet: bool = False) -> None:
             check_port(plan.config.monitor)
         log_to_file(run.logs / "trainer.log", plan.config.storage.log_mb)
         _check_network(run, plan.config)
-        remember_settings(run, plan.config, "run" if plan.worker_gpus else "trainer")
+        remember_settings(
+            run, plan.config, "run" if plan.worker_gpus else "trainer", read_totals(run).games
+        )
         stop = stop_on_signals()
         family = Family(run, _children(plan, family_lock), plan.config.learner.essential)
         with progress.watching(run):
@@ -84,12 +91,12 @@ def _check(plan: Plan) -> None:
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
     if config.selfplay.openings:
-        from generator.dealer import check_openings
-        from kifumill_core.openings import load_openings
+        from generator.selfplay.starts import check_openings
+        from kifumill_core.formats.openings import load_openings
 
         check_openings(load_openings(Path(config.selfplay.openings)), config.selfplay.max_plies)
     for gpu in set(plan.worker_gpus) - {-1}:
-        from generator.evaluators.loading import check_device
+        from generator.evaluators.registry import check_device
 
         check_device(config.evaluator, gpu)
     require_memory(memory_needs(plan), processes=len(plan.worker_gpus) + config.learner.enabled)
@@ -101,7 +108,7 @@ def memory_needs(plan: Plan) -> list[Need]:
     if config.learner.enabled:
         needs.append(window_need(config.learner, config.learner.max_window))
     if workers := len(plan.worker_gpus):
-        from generator.selfplay import games_at_once
+        from generator.selfplay.loop import games_at_once
 
         games = games_at_once(config.worker)
         needs += play_needs(games, config.search.simulations, config.worker.cache_mb, workers)
@@ -113,7 +120,7 @@ def _check_network(run: RunFolder, config: Config) -> None:
     recorded = read_settings_history(run).in_force()
     network = {key: value for key, value in config_values(config).items() if "network." in key}
     if config.learner.enabled and run.saved_step() and not network.items() <= recorded.items():
-        from trainer.checkpoints import check_network, load_checkpoint
+        from trainer.learner.checkpoints import check_network, load_checkpoint
 
         if checkpoint := load_checkpoint(run):
             check_network(run, checkpoint, config.network)

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from generator.worker_report import WorkerReport
-from kifumill.status import RunStatus, as_lines, read_status
-from kifumill_core.logs import start_logging
-from kifumill_core.run_folder import RunFolder
+from kifumill.monitor.status import RunStatus, as_lines, read_status
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.system.logs import start_logging
 
 REFRESH_SECONDS = 0.5
 

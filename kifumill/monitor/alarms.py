@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from generator.worker_report import PLAYING
 from kifumill.monitor.recent import RecentPlay, wilson_interval
-from kifumill.status import RunStatus, WorkerStatus
+from kifumill.monitor.status import RunStatus, WorkerStatus
+from kifumill_core.run.worker_report import PLAYING
 
 Kind = Literal[
     "learning_stopped",

@@ -4,8 +4,8 @@ from kifumill.monitor.events import EventFolder, Scalars
 from kifumill.monitor.latest import latest_models
 from kifumill.monitor.overview import Overview
 from kifumill.ratings.history import Rating, read_ratings
-from kifumill_core.run_folder import RunFolder
-from trainer.learner_history import PublishedModel, read_learner_history
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import PublishedModel, read_learner_history
 
 
 class Boards:

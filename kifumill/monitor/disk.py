@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from rich.filesize import decimal
 
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.shards import newest_shard, shard_path
 
 _MEASURED_SHARDS = 32

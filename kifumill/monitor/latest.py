@@ -7,10 +7,10 @@ from functools import lru_cache
 import msgspec
 
 from kifumill.ratings.history import Rating, history_path, read_ratings
-from kifumill_core.errors import KifumillError
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.stored import MALFORMED
-from trainer.learner_history import PublishedModel
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import PublishedModel
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.versioned_json import MALFORMED
 
 _TAIL_BYTES = 2048
 

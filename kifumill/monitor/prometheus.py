@@ -8,12 +8,12 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from generator.worker_report import PLAYING
 from kifumill.monitor.alarms import Kind
 from kifumill.monitor.overview import Overview
-from kifumill.status import printable
+from kifumill.monitor.status import printable
 from kifumill_core.config.monitor import MonitorSettings
-from kifumill_core.errors import KifumillError
+from kifumill_core.run.worker_report import PLAYING
+from kifumill_core.system.errors import KifumillError
 
 HOST = "127.0.0.1"
 _WORKER_RATES = {

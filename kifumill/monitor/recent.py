@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from kifumill_core.game import NO_MODEL, Game
+from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.shogi.notation import START_SFEN
 
 RECENT_GAMES = 1000

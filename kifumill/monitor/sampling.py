@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kifumill_core.game import Game
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records.game import Game
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame
 from kifumill_core.store.reader import Cursor, read_batches
 from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path

@@ -8,12 +8,12 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from generator.worker_report import PLAYING
 from kifumill.monitor.alarms import brief_time
 from kifumill.monitor.overview import Overview, follow_overview
 from kifumill.monitor.settings import settings_rows
-from kifumill.status import WorkerStatus, printable
-from kifumill_core.run_folder import RunFolder
+from kifumill.monitor.status import WorkerStatus, printable
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import PLAYING
 
 LISTED_WORKERS = 16
 _FIGURES_WIDTH = 58

@@ -4,8 +4,8 @@ import time
 
 import msgspec
 
-from kifumill_core.config.history import SettingsHistory, Value, Values, unusual
 from kifumill_core.config.schema import as_toml
+from kifumill_core.run.settings_history import SettingsHistory, Value, Values, unusual
 
 _SHOWN_OTHERS = 6
 _HEADLINE = (

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.loading import open_evaluator
-from generator.match import games_in_play, match_batch_size, model_games
+from generator.evaluators.registry import open_evaluator
+from generator.matches.players import games_in_play, match_batch_size, model_games
 from kifumill.arena.elo import estimate_match
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.history import History, Match, read_history, write_history
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.memory import match_needs, require_memory
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.memory import match_needs, require_memory
+from kifumill_core.system.errors import KifumillError
 
 _OUR_PIN = b"ratings\n"
 """What a pin of ours holds, to tell it from a user's."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from generator.evaluators.interface import Evaluator, reopener_of
-from kifumill_core.leaves import Leaves
+from kifumill_core.shogi.leaves import Leaves
 
 Result = TypeVar("Result")
 

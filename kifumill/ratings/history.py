@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.files import write_atomic
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.stored import read_stored
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.files import write_atomic
+from kifumill_core.system.versioned_json import read_stored
 
 RATINGS_FORMAT = 1
 

@@ -9,9 +9,9 @@ from typing import BinaryIO
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.history import history_path, read_ratings
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import try_lock
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import try_lock
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from kifumill.monitor.sampling import evenly
-from kifumill.monitor.throughput import Throughput
 from kifumill.ratings.history import Rating
-from trainer.learner_history import PublishedModel
+from kifumill_core.run.learner_history import PublishedModel
+from kifumill_core.run.throughput import Throughput
 
 Size = tuple[float, float]
 SMALL, MEDIUM, LARGE = (3.7, 2.7), (5.0, 2.9), (7.0, 3.4)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kifumill.status import printable
-from kifumill_core.game import NO_MODEL, Game
+from kifumill.monitor.status import printable
+from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.shogi.sfen import parse_sfen
 
 ENDINGS = {

@@ -17,21 +17,21 @@ from markupsafe import Markup
 
 from kifumill.monitor.overview import read_overview
 from kifumill.monitor.sampling import recent_games, spread_games
-from kifumill.monitor.throughput import Throughput, read_throughput
+from kifumill.monitor.status import printable
 from kifumill.ratings.history import read_ratings
 from kifumill.report import charts
 from kifumill.report.exhibits import ENDINGS, choose_exhibits
-from kifumill.report.survey import Results, Survey, survey_games
+from kifumill.report.statistics import GameStatistics, Results, count_games
 from kifumill.report.workers import worker_rows
-from kifumill.status import printable
 from kifumill_core.config import Config
-from kifumill_core.config.history import Value, Values, config_values, unusual
 from kifumill_core.config.schema import as_toml
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import write_atomic
-from kifumill_core.models import model_sources
-from kifumill_core.run_folder import RunFolder
-from trainer.learner_history import read_learner_history
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import read_learner_history
+from kifumill_core.run.models import model_sources
+from kifumill_core.run.settings_history import Value, Values, config_values, unusual
+from kifumill_core.run.throughput import Throughput, read_throughput
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import write_atomic
 
 SAMPLED_GAMES = 4000
 _EXHIBIT_POOL = 100
@@ -53,7 +53,7 @@ def write_report(run: RunFolder, path: Path) -> None:
 
 
 def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
-    survey = survey_games(spread_games(run, sampled_games))
+    counts = count_games(spread_games(run, sampled_games))
     overview, throughput = read_overview(run), read_throughput(run)
     script = _asset("board.js")
     return _template().render(
@@ -61,31 +61,31 @@ def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         overview=overview,
         warnings=[printable(alarm.message) for alarm in overview.warnings],
-        charts=_charts(run, throughput, survey),
+        charts=_charts(run, throughput, counts),
         workers=worker_rows(throughput),
-        survey=survey,
-        median_plies=statistics.median_low(survey.lengths or [0]),
-        endings=[(ENDINGS[ending], results) for ending, results in _commonest(survey.endings)],
-        openings=_commonest(survey.openings),
+        counts=counts,
+        median_plies=statistics.median_low(counts.lengths or [0]),
+        endings=[(ENDINGS[ending], results) for ending, results in _commonest(counts.endings)],
+        openings=_commonest(counts.openings),
         listed=_LISTED,
         settings=_setting_rows(overview.settings),
         changes=overview.setting_changes[::-1][:_LISTED_CHANGES],
         sources=list(model_sources(run).items())[::-1][:_LISTED_CHANGES],
-        exhibits=choose_exhibits(recent_games(run, _EXHIBIT_POOL), survey.first_game),
+        exhibits=choose_exhibits(recent_games(run, _EXHIBIT_POOL), counts.first_game),
         style=Markup(_asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _charts(run: RunFolder, throughput: Throughput, survey: Survey) -> dict[str, Markup]:
+def _charts(run: RunFolder, throughput: Throughput, counts: GameStatistics) -> dict[str, Markup]:
     history = read_learner_history(run)
     drawn = {
         "elo": charts.elo_chart(read_ratings(run), charts.SMALL),
         "policy": charts.loss_chart(history, "policy"),
         "value": charts.loss_chart(history, "value"),
         "throughput": charts.throughput_chart(throughput),
-        "lengths": charts.length_chart(survey.lengths),
+        "lengths": charts.length_chart(counts.lengths),
     }
     return {name: Markup(svg) for name, svg in drawn.items()}
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.monitor.throughput import Throughput
-from kifumill.status import printable
+from kifumill.monitor.status import printable
+from kifumill_core.run.throughput import Throughput
 
 _TRACE_STEPS = 80
 

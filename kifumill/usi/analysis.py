@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from generator.search.tree import LOST, OPEN, ROOT, WON, Tree
-from kifumill.convert.scores import to_scores
+from kifumill_core.formats.scores import to_scores
 from kifumill_core.shogi.notation import DROP, move_to_usi
 from kifumill_core.shogi.position import Position
 

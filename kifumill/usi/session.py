@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from kifumill.usi.limits import Limits, read_limits
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError, brief
+from kifumill_core.system.errors import KifumillError, brief
 
 if TYPE_CHECKING:
-    from kifumill.usi.thinker import Thinker
+    from kifumill.usi.search import UsiSearch
     from kifumill_core.shogi.position import Position
 
 
@@ -54,7 +54,7 @@ class Session:
     def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
         self._model, self._config, self._gpu, self._write = model, config, gpu, write
         self._spins = {name: spin.default for name, spin in SPINS.items()}
-        self._thinker: Thinker | None = None
+        self._thinker: UsiSearch | None = None
         self._position = "startpos"
         self._search: tuple[_Search, threading.Thread] | None = None
         self._writing = threading.Lock()
@@ -116,13 +116,13 @@ class Session:
         self._loaded()
         self._tell("readyok")
 
-    def _loaded(self) -> "Thinker":
+    def _loaded(self) -> "UsiSearch":
         if self._thinker is None:
             from kifumill.arena.sides import find_model
-            from kifumill.usi.thinker import Thinker
+            from kifumill.usi.search import UsiSearch
 
             try:
-                self._thinker = Thinker.load(find_model(self._model), self._config, self._gpu)
+                self._thinker = UsiSearch.load(find_model(self._model), self._config, self._gpu)
             except (KifumillError, OSError) as error:
                 self._tell(f"info string {error}")  # a GUI shows no stderr
                 raise
@@ -148,7 +148,7 @@ class Session:
         thread.start()
 
     def _read_position(self) -> "Position | None":
-        from kifumill.usi.thinker import read_position
+        from kifumill.usi.search import read_position
 
         try:
             return read_position(self._position)
@@ -163,7 +163,7 @@ class Session:
         line = mating_line(position.sfen()) if position else []
         self._tell(f"checkmate {' '.join(line) or 'timeout'}")
 
-    def _think(self, thinker: "Thinker", position: "Position | None", search: _Search) -> None:
+    def _think(self, thinker: "UsiSearch", position: "Position | None", search: _Search) -> None:
         move = "resign"
         nodes = min(filter(None, (search.limits.nodes, self._spins["NodesLimit"])), default=None)
         resign_below = self._spins["ResignPermille"] / 1000

@@ -14,8 +14,8 @@ import msgspec
 
 from kifumill_core.config import Config
 from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
-from kifumill_core.errors import KifumillError, brief
-from kifumill_core.text import as_text, expand_home, read_text
+from kifumill_core.system.errors import KifumillError, brief
+from kifumill_core.system.text import as_text, expand_home, read_text
 
 PATH_KEYS = ("selfplay.openings", "network.first_model", "delivery.keys")
 """Settings that name a file. They come out absolute, so every process finds the same one."""

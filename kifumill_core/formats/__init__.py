@@ -1,1 +1,1 @@
-"""Other programs' notations for positions and games, which openings and conversion share."""
+"""Other programs' files of positions and games, each with its reader and its writer."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.formats.kifu import (
     Claim,
     Fault,
@@ -27,6 +26,7 @@ from kifumill_core.formats.pieces import (
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.pieces import GOLD, PROMOTED
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
+from kifumill_core.system.errors import KifumillError
 
 PIECE_NAMES = ("", *re.findall("..", "FUKYKEGIKAHIKIOUTONYNKNGUMRY"))
 """By piece kind."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 
 def files_under(folder: Path, extensions: Collection[str]) -> list[Path]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.formats.kifu import (
     Claim,
     Fault,
@@ -20,6 +19,7 @@ from kifumill_core.formats.pieces import WHITE_PIECE, Step, Tracker, square_at
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.pieces import GOLD
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
+from kifumill_core.system.errors import KifumillError
 
 PIECE_NAMES = "・歩香桂銀角飛金玉と杏圭全馬龍"
 """By piece kind, as a diagram shows them."""

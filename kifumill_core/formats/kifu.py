@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position
-from kifumill_core.text import read_lines
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import read_lines
 
 Claim = Literal[
     "none",

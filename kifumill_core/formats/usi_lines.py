@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain, plain_lines, quote
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
+from kifumill_core.system.errors import KifumillError
 
 _COMMENT = re.compile(r"#|;|(?:^|\s)(?://|')")
 _LAST_WORDS: dict[str, Claim] = {

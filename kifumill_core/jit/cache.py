@@ -6,12 +6,12 @@ that it imports, and of the CPU and compiler. A lock lets one process compile wh
 The folder is under the user's cache, so a read-only install works.
 """
 
+import ast
 import fcntl
 import functools
 import hashlib
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -25,7 +25,6 @@ from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
 
 _ROOT = Path(__file__).resolve().parents[2]
-_IMPORT = re.compile(rb"^from ((?:kifumill|generator|trainer)[\w.]*) import (\([^)]*|.*)", re.M)
 _locked: set[Path] = set()  # guarded by Numba's compiler lock
 
 log = logging.getLogger(__name__)
@@ -50,15 +49,35 @@ def source_digest(path: Path, root: Path = _ROOT) -> str:
     sources: dict[Path, bytes] = {}
     waiting = [path]
     while waiting:
-        if (current := waiting.pop()) in sources:
-            continue
-        sources[current] = current.read_bytes()
-        for module, names in _IMPORT.findall(sources[current]):
-            base = root.joinpath(*module.decode().split("."))
-            members = [base / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
-            candidates = [base.with_suffix(".py"), base / "__init__.py", *members]
-            waiting += [candidate for candidate in candidates if candidate.is_file()]
+        if (current := waiting.pop()) not in sources:
+            sources[current] = current.read_bytes()
+            waiting += _imported_files(sources[current], current, root)
     return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
+
+
+@functools.cache
+def _imported_files(source: bytes, path: Path, root: Path) -> list[Path]:
+    """The modules and packages under `root` that the module at `path` names in any import."""
+    modules: list[Path] = []
+    for statement in _statements(ast.parse(source)):
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:  # `import a.b` also binds `a`
+                parts = alias.name.split(".")
+                modules += (root.joinpath(*parts[: depth + 1]) for depth in range(len(parts)))
+        elif isinstance(statement, ast.ImportFrom):
+            package = path.parents[statement.level - 1] if statement.level else root
+            module = package.joinpath(*(statement.module or "").split("."))
+            modules += [module, *(module / alias.name for alias in statement.names)]
+    files = (file for name in modules for file in (name.with_suffix(".py"), name / "__init__.py"))
+    return [file for file in files if file.is_file()]
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Every statement, at any depth. Expressions hold no import, and are most of a tree."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""dlshogi's input planes and policy labels, in the packed form of `kifumill_core.leaves`."""
+"""dlshogi's input planes and policy labels, in the packed form of `kifumill_core.shogi.leaves`."""
 
 from typing import Any
 
@@ -7,16 +7,6 @@ from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import (
-    BOARD_PLANES,
-    ENTERING_KING_HAND_PLANES,
-    FEATURE_BYTES,
-    HAND_OFFSET,
-    HAND_PLANES,
-    MAX_MOVES,
-    PLANE_BYTES,
-    Leaves,
-)
 from kifumill_core.shogi.attacks import (
     NOWHERE,
     bishop_slides,
@@ -28,10 +18,26 @@ from kifumill_core.shogi.attacks import (
 )
 from kifumill_core.shogi.bitboard import Bitboard, bitboard_type, from_word, write_bytes
 from kifumill_core.shogi.board import BOARD, mirror, new_board
+from kifumill_core.shogi.board_state import (
+    BoardState,
+    entering_king,
+    new_board_state,
+    pieces_of,
+    set_state,
+)
+from kifumill_core.shogi.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    FEATURE_BYTES,
+    HAND_OFFSET,
+    HAND_PLANES,
+    MAX_MOVES,
+    PLANE_BYTES,
+    Leaves,
+)
 from kifumill_core.shogi.moves import MoveList, list_moves, new_move_list
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import ENEMY, GOLD, JUMP_LEFT, KIND_MASK, OWN, PAWN, path
-from kifumill_core.shogi.survey import Survey, entering_king, new_survey, pieces_of, survey
 
 PACKED_BYTES = BOARD.itemsize
 
@@ -76,7 +82,7 @@ def label_of(move: int) -> int:
 
 
 @inline
-def _note_piece(planes: Any, position: Survey, square: int, attacked: Bitboard) -> None:
+def _note_piece(planes: Any, position: BoardState, square: int, attacked: Bitboard) -> None:
     piece = position.board.squares[square]
     first = np.uint64(_SIDE_PLANES if piece & ENEMY else 0)
     plane = first + np.uint64((piece & KIND_MASK) - 1)
@@ -97,7 +103,7 @@ def _hand_bits(hand: Any) -> int:
 
 
 @inline
-def _entering_bits(position: Survey, side: int) -> int:
+def _entering_bits(position: BoardState, side: int) -> int:
     """As in dlshogi, a side with more than it needs sets no plane."""
     entered, pieces, points = entering_king(position, side)
     bits = 1 if entered else 0
@@ -106,7 +112,7 @@ def _entering_bits(position: Survey, side: int) -> int:
 
 
 @routine
-def write_features(position: Survey, row: Any) -> None:
+def write_features(position: BoardState, row: Any) -> None:
     """Write one position's planes. The row's history stays as it is."""
     planes, squares, occupied = _new_planes(), position.board.squares, position.occupied
     for plane in range(BOARD_PLANES):
@@ -137,7 +143,7 @@ def write_features(position: Survey, row: Any) -> None:
 
 
 @inline
-def write_leaf(position: Survey, moves: MoveList, n: int, leaves: Leaves, row: int) -> None:
+def write_leaf(position: BoardState, moves: MoveList, n: int, leaves: Leaves, row: int) -> None:
     """Append a position with its `n` legal moves to a batch."""
     write_features(position, leaves.features[row])
     start = leaves.offsets[row]
@@ -148,11 +154,11 @@ def write_leaf(position: Survey, moves: MoveList, n: int, leaves: Leaves, row: i
 
 @kernel
 def _encode(boards: Any, mirrored: Any, leaves: Leaves) -> None:
-    position, moves, image = new_survey(), new_move_list(), new_board()
+    position, moves, image = new_board_state(), new_move_list(), new_board()
     leaves.offsets[0] = 0
     for row in range(len(boards)):
         mirror(boards[row], image)
-        survey(image if mirrored[row] else boards[row], position)
+        set_state(image if mirrored[row] else boards[row], position)
         write_leaf(position, moves, list_moves(position, moves), leaves, row)
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from kifumill_core.game import Colour, Ending
 from kifumill_core.jit import routine
+from kifumill_core.shogi.results import Colour, Ending
 
 TRAIL = np.dtype([("key", np.int64), ("in_check", np.bool_)], align=True)
 """What the repetition rule needs to know of each position that a game has passed through."""

@@ -1,4 +1,4 @@
-"""The latest moves of a game, as a recurrent network reads them. See `kifumill_core.leaves`."""
+"""The latest moves of a game, as a recurrent network reads them. `leaves` gives their place."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from numba.core import types
 from kifumill_core.jit import inline
 from kifumill_core.jit.hashing import emit_hash
 from kifumill_core.jit.primitives import WORD, ArrayValue, primitive
-from kifumill_core.leaves import HISTORY_OFFSET, HISTORY_PLIES
 from kifumill_core.shogi.encoding import label_of
+from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES
 
 _ENTRY = ir.IntType(16)
 _HISTORY = ir.VectorType(_ENTRY, HISTORY_PLIES)

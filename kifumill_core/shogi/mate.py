@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from kifumill_core.jit import inline, routine, signed
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import MAX_MOVES
 from kifumill_core.shogi.attacks import (
     EVERYWHERE,
     NOWHERE,
@@ -21,6 +20,15 @@ from kifumill_core.shogi.attacks import (
 )
 from kifumill_core.shogi.bitboard import Bitboard, bitboard_type, lowest, without_lowest
 from kifumill_core.shogi.board import NO_MOVE, origin_of, piece_after, target_of
+from kifumill_core.shogi.board_state import (
+    BoardState,
+    new_board_state,
+    set_state_after,
+    shields,
+    slid_on,
+    stepped_on,
+)
+from kifumill_core.shogi.leaves import MAX_MOVES
 from kifumill_core.shogi.moves import (
     MoveList,
     add_targets,
@@ -50,20 +58,12 @@ from kifumill_core.shogi.pieces import (
     ROOK,
     SILVER,
 )
-from kifumill_core.shogi.survey import (
-    Survey,
-    new_survey,
-    shields,
-    slid_on,
-    stepped_on,
-    survey_after,
-)
 
 _new_kind_table = stack_array(bitboard_type, KIND_MASK + 1)
 
 
 @inline
-def _find_check_squares(position: Survey, squares: Bitboard) -> None:
+def _find_check_squares(position: BoardState, squares: Bitboard) -> None:
     """For each kind, the squares from which it would attack the enemy king."""
     king = position.enemy_king
     diagonal, straight = (
@@ -81,7 +81,7 @@ def _find_check_squares(position: Survey, squares: Bitboard) -> None:
 
 
 @inline
-def _possible_checkers(position: Survey) -> Bitboard:
+def _possible_checkers(position: BoardState) -> Bitboard:
     king = position.enemy_king
     return position.own & (
         position.pawns & approach(PAWN, king)
@@ -95,7 +95,7 @@ def _possible_checkers(position: Survey) -> Bitboard:
 
 
 @inline
-def _answering_room(position: Survey) -> Bitboard:
+def _answering_room(position: BoardState) -> Bitboard:
     """The targets on which a piece other than the king leaves no check standing."""
     if not position.checkers:
         return EVERYWHERE ^ position.own
@@ -105,7 +105,7 @@ def _answering_room(position: Survey) -> Bitboard:
 
 
 @routine
-def list_checks(position: Survey, moves: MoveList) -> int:
+def list_checks(position: BoardState, moves: MoveList) -> int:
     """Every legal move that gives check. The mover may be in check too."""
     check_squares = _new_kind_table()
     _find_check_squares(position, check_squares)
@@ -138,13 +138,13 @@ def list_checks(position: Survey, moves: MoveList) -> int:
 
 
 @routine
-def _pick_mate(position: Survey, checks: MoveList, n: int) -> int:
+def _pick_mate(position: BoardState, checks: MoveList, n: int) -> int:
     """The first of the checks that mates at once. Most fail a cheap test and are never played."""
     king = position.enemy_king
     around = steps(KING, king)
     slid = slid_on(position, OWN, position.occupied ^ bit(king), around)
     escapes = around & ~position.enemy & ~stepped_on(position, OWN) & ~slid
-    after, answers = new_survey(), new_move_list()
+    after, answers = new_board_state(), new_move_list()
     for index in range(n):
         move = checks[index]
         origin = origin_of(move)
@@ -154,35 +154,37 @@ def _pick_mate(position: Survey, checks: MoveList, n: int) -> int:
         if origin <= DROP and slid & bit(origin):
             covered |= reach(BISHOP, origin) | reach(ROOK, origin)
         if not escapes & ~covered:
-            survey_after(position.board, move, after)
+            set_state_after(position.board, move, after)
             if not list_evasions(after, answers, 1):
                 return move
     return NO_MOVE
 
 
 @routine
-def _mate_in_1(position: Survey) -> int:
+def _mate_in_1(position: BoardState) -> int:
     checks = new_move_list()
     n = list_checks(position, checks)
     return _pick_mate(position, checks, n) if n else NO_MOVE
 
 
-def _two_plies_deeper(shorter: Callable[[Survey], int], name: str) -> Callable[[Survey], int]:
+def _two_plies_deeper(
+    shorter: Callable[[BoardState], int], name: str
+) -> Callable[[BoardState], int]:
     """Make a search that finds a check after which every answer allows the `shorter` mate."""
 
-    def search(position: Survey) -> int:
+    def search(position: BoardState) -> int:
         checks, answers = new_move_list(), new_move_list()
-        checked, answered = new_survey(), new_survey()
+        checked, answered = new_board_state(), new_board_state()
         n = list_checks(position, checks)
         mate = _pick_mate(position, checks, n) if n else NO_MOVE
         if mate:
             return mate
         for index in range(n):
-            survey_after(position.board, checks[index], checked)
+            set_state_after(position.board, checks[index], checked)
             # The first answer nearly always refutes the check, so the rest are listed only then.
             tried, listed = 0, list_evasions(checked, answers, 1)
             while tried < listed:
-                survey_after(checked.board, answers[tried], answered)
+                set_state_after(checked.board, answers[tried], answered)
                 if not shorter(answered):
                     break
                 tried += 1
@@ -201,7 +203,7 @@ _mate_in_5 = _two_plies_deeper(_mate_in_3, "_mate_in_5")
 
 
 @routine
-def find_mate(position: Survey, plies: int) -> int:
+def find_mate(position: BoardState, plies: int) -> int:
     """The first move of a shortest mate within `plies`, or NO_MOVE."""
     if plies < 3:
         return _mate_in_1(position) if plies > 0 else NO_MOVE

@@ -10,7 +10,6 @@ from numba.core import types
 
 from kifumill_core.jit import inline, routine
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.leaves import MAX_MOVES, SLACK
 from kifumill_core.shogi.attacks import (
     EVERYWHERE,
     FAR_RANK,
@@ -26,16 +25,17 @@ from kifumill_core.shogi.attacks import (
     steps,
 )
 from kifumill_core.shogi.bitboard import Bitboard, look_up, lowest, subtract, table, without_lowest
-from kifumill_core.shogi.notation import DROP, PROMOTES
-from kifumill_core.shogi.pieces import ENEMY, GOLD, KING, KNIGHT, LANCE, OWN, PAWN
-from kifumill_core.shogi.survey import (
-    Survey,
+from kifumill_core.shogi.board_state import (
+    BoardState,
     attackers,
-    new_survey,
+    new_board_state,
+    set_state_after,
     slid_on,
     stepped_on,
-    survey_after,
 )
+from kifumill_core.shogi.leaves import MAX_MOVES, SLACK
+from kifumill_core.shogi.notation import DROP, PROMOTES
+from kifumill_core.shogi.pieces import ENEMY, GOLD, KING, KNIGHT, LANCE, OWN, PAWN
 
 MoveList = Any
 """A uint16 array with room for MAX_MOVES."""
@@ -59,7 +59,7 @@ def promotion_room(kind: int, origin: int) -> Bitboard:
 
 
 @inline
-def pin_room(position: Survey, origin: int) -> Bitboard:
+def pin_room(position: BoardState, origin: int) -> Bitboard:
     """The targets that leave the king shielded."""
     return ray_through(position.king, origin) if position.pinned & bit(origin) else EVERYWHERE
 
@@ -80,7 +80,7 @@ def _add_piece_moves(kind: int, origin: int, targets: Bitboard, moves: MoveList,
 
 
 @routine
-def king_escapes(position: Survey) -> Bitboard:
+def king_escapes(position: BoardState) -> Bitboard:
     """The king's legal targets."""
     targets = steps(KING, position.king) & ~position.own & ~stepped_on(position, ENEMY)
     if not targets:
@@ -89,7 +89,7 @@ def king_escapes(position: Survey) -> Bitboard:
 
 
 @routine
-def _add_moves_to(position: Survey, target: int, moves: MoveList, n: int) -> int:
+def _add_moves_to(position: BoardState, target: int, moves: MoveList, n: int) -> int:
     """Capture or block a checker. A pinned piece never can."""
     for origin in attackers(position, OWN, target) & ~position.pinned & ~bit(position.king):
         n = _add_piece_moves(position.board.squares[origin], origin, bit(target), moves, n)
@@ -97,15 +97,15 @@ def _add_moves_to(position: Survey, target: int, moves: MoveList, n: int) -> int
 
 
 @routine
-def _pawn_drop_mates(position: Survey, target: int) -> bool:
-    after = new_survey()
-    survey_after(position.board, DROP + PAWN << 7 | target, after)
+def _pawn_drop_mates(position: BoardState, target: int) -> bool:
+    after = new_board_state()
+    set_state_after(position.board, DROP + PAWN << 7 | target, after)
     captors = attackers(after, OWN, lowest(after.checkers)) & ~after.pinned & ~bit(after.king)
     return not captors and not king_escapes(after)
 
 
 @routine
-def pawn_drops(position: Survey, targets: Bitboard) -> Bitboard:
+def pawn_drops(position: BoardState, targets: Bitboard) -> Bitboard:
     """Those of the empty `targets` on which a pawn may be dropped."""
     # Within each file, the subtraction borrows the home rank's bit exactly when a pawn is there.
     # An unpromoted pawn is never on the far rank, so a shift by one rank makes room for that.
@@ -118,7 +118,7 @@ def pawn_drops(position: Survey, targets: Bitboard) -> Bitboard:
 
 
 @routine
-def _add_drops(position: Survey, targets: Bitboard, moves: MoveList, n: int) -> int:
+def _add_drops(position: BoardState, targets: Bitboard, moves: MoveList, n: int) -> int:
     hand = position.board.hand
     if hand[PAWN - 1]:
         n = add_targets(moves, n, DROP + PAWN << 7, pawn_drops(position, targets))
@@ -129,7 +129,7 @@ def _add_drops(position: Survey, targets: Bitboard, moves: MoveList, n: int) -> 
 
 
 @routine
-def list_evasions(position: Survey, moves: MoveList, enough: int) -> int:
+def list_evasions(position: BoardState, moves: MoveList, enough: int) -> int:
     """The answers to a check, likeliest refutations first. Stops early once it has `enough`."""
     n, checker = 0, lowest(position.checkers)
     single = not without_lowest(position.checkers)
@@ -161,7 +161,7 @@ def _add_pawn_moves(pawns: Bitboard, blocked: Bitboard, moves: MoveList, n: int)
 
 
 @routine
-def list_moves(position: Survey, moves: MoveList) -> int:
+def list_moves(position: BoardState, moves: MoveList) -> int:
     """Every legal move, declined promotions included. Returns how many."""
     if position.checkers:
         return list_evasions(position, moves, MAX_MOVES)

@@ -2,7 +2,7 @@
 
 import re
 
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 START_SFEN = "lnsgkgsnl/1r5b1/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL b - 1"
 PIECE_LETTERS = " PLNSBRGK"

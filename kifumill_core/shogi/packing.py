@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import BOARD, turn_round
+from kifumill_core.shogi.board_state import attackers, new_board_state, set_state
 from kifumill_core.shogi.pieces import BLACK, OWN, WHITE
 from kifumill_core.shogi.sfen import Setup, invalid_sfen, parse_sfen
-from kifumill_core.shogi.survey import attackers, new_survey, survey
 
 Boards = NDArray[Any]
 """An array of BOARD records."""
@@ -23,8 +23,8 @@ def _turn(boards: Boards) -> None:
 
 @kernel
 def _king_can_be_taken(boards: Boards) -> bool:
-    position = new_survey()
-    survey(boards[0], position)
+    position = new_board_state()
+    set_state(boards[0], position)
     return bool(attackers(position, OWN, position.enemy_king))
 
 

@@ -7,17 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import Colour, Ending
 from kifumill_core.jit import kernel
-from kifumill_core.leaves import (
-    BOARD_PLANES,
-    ENTERING_KING_HAND_PLANES,
-    HAND_PLANES,
-    MAX_MOVES,
-    new_leaves,
-)
 from kifumill_core.shogi.board import BOARD, board_key, oriented, play
+from kifumill_core.shogi.board_state import may_declare, new_board_state, set_state
 from kifumill_core.shogi.encoding import PACKED_BYTES, encode_positions, unpack_planes
 from kifumill_core.shogi.endings import (
     COLOURS,
@@ -29,12 +21,20 @@ from kifumill_core.shogi.endings import (
     explain,
     repetition,
 )
+from kifumill_core.shogi.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    MAX_MOVES,
+    new_leaves,
+)
 from kifumill_core.shogi.mate import find_mate
 from kifumill_core.shogi.moves import list_moves, new_move_list
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
 from kifumill_core.shogi.packing import Boards, read_board, unpack_setup
+from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.shogi.sfen import Setup, format_sfen
-from kifumill_core.shogi.survey import may_declare, new_survey, survey
+from kifumill_core.system.errors import KifumillError
 
 _MAX_MATE_PLIES = 5
 
@@ -47,10 +47,10 @@ class Outcome(NamedTuple):
 @kernel
 def _advance(boards: Boards, code: int, codes: Any) -> tuple[int, int, bool, bool]:
     """Play `code` unless it is 0. List the legal moves; give their number, key, check and claim."""
-    board, position = boards[0], new_survey()
+    board, position = boards[0], new_board_state()
     if code:
         play(board, oriented(code, board.turn), board)
-    survey(board, position)
+    set_state(board, position)
     n = list_moves(position, codes)
     for index in range(n):
         codes[index] = oriented(codes[index], board.turn)
@@ -64,8 +64,8 @@ def _repetition(trail: Trail) -> int:
 
 @kernel
 def _mate(boards: Boards, plies: int) -> int:
-    position = new_survey()
-    survey(boards[0], position)
+    position = new_board_state()
+    set_state(boards[0], position)
     move = find_mate(position, plies)
     return oriented(move, boards[0].turn) if move else move
 
@@ -73,10 +73,10 @@ def _mate(boards: Boards, plies: int) -> int:
 @kernel
 def _perft(boards: Boards, moves: Any, left: Any) -> int:
     """`boards[0]` is the root. All three arrays have one entry for each ply of depth."""
-    position, last_moves = new_survey(), new_move_list()
+    position, last_moves = new_board_state(), new_move_list()
     total, ply, last = 0, 0, len(boards) - 1
     while True:
-        survey(boards[ply], position)
+        set_state(boards[ply], position)
         if ply == last:
             total += list_moves(position, last_moves)
         else:

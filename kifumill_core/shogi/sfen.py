@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.errors import KifumillError
 from kifumill_core.shogi.notation import PIECE_LETTERS, square_name
 from kifumill_core.shogi.pieces import (
     BASE_KIND_MASK,
@@ -21,6 +20,7 @@ from kifumill_core.shogi.pieces import (
     ROOK,
     SILVER,
 )
+from kifumill_core.system.errors import KifumillError
 
 
 class Setup(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame
 from kifumill_core.store.reader import Cursor, Seal, known_losses, read_batches, seal_of
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path, shard_size

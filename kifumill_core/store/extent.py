@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import write_atomic
-from kifumill_core.records import NewerFormatError
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records.game_batch import NewerFormatError
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.shards import newest_shard, shard_size
-from kifumill_core.stored import MALFORMED
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import write_atomic
+from kifumill_core.system.versioned_json import MALFORMED
 
 EXTENT_FORMAT = 1
 

@@ -1,6 +1,6 @@
 """Whether a batch was stored or rejected. The ledger only counts a stream's rejections."""
 
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import shards
 from kifumill_core.store.frames import Frame, FrameHeader, Kind
 

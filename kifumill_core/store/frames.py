@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
-from kifumill_core.records import MAX_BATCH_BYTES, NewerFormatError
+from kifumill_core.records.game_batch import MAX_BATCH_BYTES, NewerFormatError
 
 SHARD_FORMAT = 1
 NO_SOURCE = bytes(16)

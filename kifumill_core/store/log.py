@@ -13,14 +13,14 @@ from itertools import accumulate
 from pathlib import Path
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.files import remove_drafts, sync_folder, write_atomic
-from kifumill_core.records import NewerFormatError, read_header
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records.game_batch import NewerFormatError, read_header
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, shards
 from kifumill_core.store.fates import Fates
 from kifumill_core.store.frames import NO_SOURCE, Damage, Frame, FrameHeader, Kind, encode_frame
 from kifumill_core.store.ledger import Ledger
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
 
 log = logging.getLogger(__name__)
 

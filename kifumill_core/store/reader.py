@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.game import Game
-from kifumill_core.records import BatchError, NewerFormatError, decode_batch
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records.game import Game
+from kifumill_core.records.game_batch import GameBatchError, NewerFormatError, decode_game_batch
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent
 from kifumill_core.store.frames import Damage, Frame
 from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path, shard_size
@@ -47,7 +47,7 @@ _START = Cursor()
 
 
 @dataclass(frozen=True)
-class StoredBatch:
+class StoredGameBatch:
     cursor: Cursor
     """Just after this batch."""
     path: Path
@@ -56,10 +56,10 @@ class StoredBatch:
     @cached_property
     def games(self) -> list[Game]:
         try:
-            return decode_batch(self.frame.batch)
+            return decode_game_batch(self.frame.batch)
         except NewerFormatError:
             raise
-        except BatchError as error:
+        except GameBatchError as error:
             _report_damage(self.path, self.frame.start, str(error))
             return []
 
@@ -90,7 +90,7 @@ def read_games(run: str | os.PathLike[str] | RunFolder) -> Iterator[Game]:
     return (game for batch in read_batches(folder) for game in batch.games)
 
 
-def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredBatch]:
+def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredGameBatch]:
     """The batches after `cursor`, up to the present end of the run."""
     newest = newest_shard(run)
     numbers: Sequence[int] = range(cursor.shard, newest + 1)
@@ -105,7 +105,7 @@ def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredBatc
                 if not (found.cut_short and number == newest):
                     _report_damage(path, found.start, found.reason)
             elif found.batch:
-                yield StoredBatch(Cursor(number, found.end), path, found)
+                yield StoredGameBatch(Cursor(number, found.end), path, found)
 
 
 def read_totals(run: RunFolder) -> Totals:

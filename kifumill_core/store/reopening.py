@@ -1,7 +1,7 @@
 """Bringing the ledger into line with the shards, after a repair or a write-off."""
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame, Kind
 from kifumill_core.store.ledger import WHOLE_SOURCE, Ledger
 from kifumill_core.store.log import ShardLog

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kifumill_core.files import try_lock, write_atomic
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import FILLER, Damage, Frame, scan
+from kifumill_core.system.files import try_lock, write_atomic
 
 
 def shard_path(run: RunFolder, number: int) -> Path:

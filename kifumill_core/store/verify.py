@@ -9,10 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.records import NewerFormatError, decode_batch
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.shogi.replay import check_game
+from kifumill_core.records.game_batch import NewerFormatError, decode_game_batch
+from kifumill_core.records.legality import check_game
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, shards
 from kifumill_core.store.extent import Loss, Place
 from kifumill_core.store.frames import Damage, Frame
@@ -20,6 +19,7 @@ from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog, read_ledger
 from kifumill_core.store.reader import known_losses
 from kifumill_core.store.reopening import reopen_lost_batches
+from kifumill_core.system.errors import KifumillError
 
 
 class Problem(NamedTuple):
@@ -135,7 +135,7 @@ class Verifier:
     def _check_games(self, frame: Frame) -> str:
         where = ""
         try:
-            games = decode_batch(frame.batch) if frame.batch else []
+            games = decode_game_batch(frame.batch) if frame.batch else []
             for game in games:
                 where = f"game {game.id}: "
                 check_game(game)

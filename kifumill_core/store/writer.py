@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.game import Game
-from kifumill_core.records import encode_batch, group_games
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.shogi.replay import check_game
+from kifumill_core.records.game import Game
+from kifumill_core.records.game_batch import encode_game_batch, group_games
+from kifumill_core.records.legality import check_game
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.ledger import WHOLE_SOURCE
 from kifumill_core.store.log import ShardLog
@@ -44,13 +44,13 @@ class GameWriter:
             return Totals()
         added_games = added_positions = 0
         for group in group_games(islice(games, count, None)):
-            batch = encode_batch(group) if checked else _checked_batch(group)
+            batch = encode_game_batch(group) if checked else _checked_batch(group)
             with self._log.transaction():
                 # Another importer of the same source may be ahead of us.
                 new = group[max(0, self._log.ledger.mark(source) - count) :]
                 count += len(group)
                 if new:
-                    batch = batch if len(new) == len(group) else encode_batch(new)
+                    batch = batch if len(new) == len(group) else encode_game_batch(new)
                     self._log.add(Kind.IMPORTED, batch, source, count)
             added_games += len(new)
             added_positions += sum(map(len, new))
@@ -70,4 +70,4 @@ def _source_id(key: str) -> bytes:
 def _checked_batch(games: list[Game]) -> bytes:
     for game in games:
         check_game(game)
-    return encode_batch(games)
+    return encode_game_batch(games)

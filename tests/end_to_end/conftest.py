@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from scripts.harness import Command
+from scripts.checks.harness import Command
 
 
 @pytest.fixture

@@ -1,36 +1,29 @@
 """The short form of `make chaos`, and proof that its audit and the soak's can fail."""
 
 import dataclasses
-import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from kifumill_core.network.chainer_setup import chainer_installed
+from kifumill_core.chainer.setup import chainer_installed
+from scripts.checks import soak
+from scripts.checks.chaos.__main__ import audit
+from tests.delivery import SCRIPTS
 from tests.games import random_game
-
-SCRIPTS = Path(__file__).parents[2] / "scripts"
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    return importlib.import_module
 
 
 @pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 def test_every_spooled_game_is_stored_once_through_every_kind_of_fault():
-    command = [sys.executable, SCRIPTS / "chaos.py", "--faults", "25"]
+    command = [sys.executable, SCRIPTS / "chaos", "--faults", "25"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "link cuts: 1" in result.stdout
     assert "restores: 1" in result.stdout
 
 
-def test_the_audit_finds_each_kind_of_loss(script):
-    audit, a, b = script("chaos").audit, random_game(1), random_game(2)
+def test_the_audit_finds_each_kind_of_loss():
+    a, b = random_game(1), random_game(2)
     begun = dataclasses.replace(a, move_codes=a.move_codes[:5])
     assert audit([a.id], [a], [begun, b], [b]) == []
     for arguments, problem in [
@@ -46,9 +39,7 @@ def test_the_audit_finds_each_kind_of_loss(script):
         assert problem in found
 
 
-def test_the_soak_forgives_warm_up_but_not_a_trend(script):
-    soak = script("soak")
-
+def test_the_soak_forgives_warm_up_but_not_a_trend():
     def is_flat(measure, values):
         return soak.judge([{("worker", measure): value} for value in values])[0][-1]
 

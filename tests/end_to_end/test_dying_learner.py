@@ -3,7 +3,7 @@
 import json
 import signal
 
-from scripts.harness import TINY, has_ended, status_of, wait_for
+from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.learning import needs_chainer
 
 pytestmark = needs_chainer

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from kifumill import read_games
-from kifumill_core.network.chainer_setup import chainer_installed
-from scripts.harness import TINY, Command, status_of
+from kifumill_core.chainer.setup import chainer_installed
+from scripts.checks.harness import TINY, Command, status_of
 
 PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 MOUNT = 'mount -t tmpfs -o size=32m none "$0"'

@@ -8,10 +8,10 @@ import pytest
 from generator.generate import Generation
 from kifumill import KifumillError, read_games
 from kifumill_core.config.loading import load_config
-from kifumill_core.files import try_lock
-from kifumill_core.network.initial import random_model
-from kifumill_core.run_folder import RunFolder
-from scripts.harness import TINY, status_of
+from kifumill_core.model.initial import random_model
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.files import try_lock
+from scripts.checks.harness import TINY, status_of
 from tests.delivery import SAMPLES
 from tests.games import assert_legal
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 
 from kifumill import read_games
-from kifumill_core.network.chainer_setup import chainer_installed
-from scripts.harness import TINY, has_ended, status_of, wait_for
+from kifumill_core.chainer.setup import chainer_installed
+from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.games import assert_legal
 
 NO_LEARNER = ("--set", "learner.enabled=false")

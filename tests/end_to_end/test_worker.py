@@ -7,11 +7,11 @@ from functools import partial
 
 import pytest
 
-from generator.spool import Spool
+from generator.delivery.spool import Spool
 from kifumill import read_games
 from kifumill_core.config import Config
-from kifumill_core.run_folder import RunFolder
-from scripts.harness import TINY, status_of
+from kifumill_core.run.folder import RunFolder
+from scripts.checks.harness import TINY, status_of
 from tests.delivery import SAMPLES
 
 

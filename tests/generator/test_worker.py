@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from generator import spool, worker
+from generator import worker
+from generator.delivery import spool
 from kifumill_core.config import Config
 
 

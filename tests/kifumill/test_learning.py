@@ -5,19 +5,19 @@ import threading
 import numpy as np
 import pytest
 
-from generator.evaluators.loading import open_evaluator
-from generator.selfplay import SelfPlay
-from kifumill.challenge import match_challenge
+from generator.evaluators.registry import open_evaluator
+from generator.selfplay.loop import SelfPlay
+from kifumill.arena.gating import match_challenge
 from kifumill_core.config.loading import load_config
-from kifumill_core.leaves import new_leaves
-from kifumill_core.models import ensure_first_model
-from kifumill_core.network.initial import random_model
-from kifumill_core.run_folder import RunFolder
-from kifumill_core.samples import game_fraction
+from kifumill_core.model.initial import random_model
+from kifumill_core.replay.samples import game_fraction
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.models import ensure_first_model
+from kifumill_core.shogi.leaves import new_leaves
 from kifumill_core.store.writer import GameWriter
 from tests.learning import RECURRENT, encoded, needs_chainer
-from trainer.learner import run_learner
-from trainer.learner_report import read_learner_report
+from trainer.learner.loop import run_learner
 
 SETTINGS = """
     network.blocks=1 network.channels=8 evaluator.precision=fp32 search.algorithm=gumbel

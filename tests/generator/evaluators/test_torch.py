@@ -13,18 +13,19 @@ pytest.importorskip("torch")
 import torch
 from onnx import helper
 
-from generator.evaluators import loading, torch_evaluator
+from generator.evaluators import registry
 from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
-from generator.evaluators.loading import open_evaluator
-from generator.evaluators.torch_plan import convert_for_torch
+from generator.evaluators.registry import open_evaluator
+from generator.evaluators.torch import evaluator as torch_evaluator
+from generator.evaluators.torch.plan import convert_for_torch
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.leaves import MAX_MOVES, new_leaves
-from kifumill_core.network.initial import random_model
-from kifumill_core.network.intake import parse_model
-from kifumill_core.network.onnx_graph import to_onnx
-from kifumill_core.network.weights import fold_norms
+from kifumill_core.model.initial import random_model
+from kifumill_core.model.intake import parse_model
+from kifumill_core.model.onnx_graph import to_onnx
+from kifumill_core.model.weights import fold_norms
+from kifumill_core.shogi.leaves import MAX_MOVES, new_leaves
+from kifumill_core.system.errors import KifumillError
 from tests.learning import RECURRENT, rough_weights
 from tests.models import edit_weight, foreign_model, plain_answers
 from tests.torch_models import STYLES, exported_model
@@ -109,7 +110,7 @@ def test_an_operator_that_it_lacks_is_named(caplog):
 
 
 def test_without_pytorch_the_command_that_adds_it_is_named(monkeypatch):
-    monkeypatch.setattr(loading, "torch_installed", lambda gpu: False)
+    monkeypatch.setattr(registry, "torch_installed", lambda gpu: False)
     with pytest.raises(KifumillError, match="run `kifumill setup --torch`"):
         opened(foreign_model())
 
@@ -134,8 +135,8 @@ class LazyStream:
 
 @pytest.fixture
 def lazy_gpu(monkeypatch):
-    monkeypatch.setattr(loading, "prepare_gpu", lambda gpu: None)
-    monkeypatch.setattr(loading, "torch_installed", lambda gpu: True)
+    monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
+    monkeypatch.setattr(registry, "torch_installed", lambda gpu: True)
     monkeypatch.setattr(torch_evaluator, "Stream", LazyStream)
     gc.collect()
     LazyStream.captures = 0

@@ -7,8 +7,8 @@ import numpy as np
 from generator.evaluators.standin import StandIn
 from generator.search.forest import Forest, Group
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
-from kifumill_core.game import unsearched_game
-from kifumill_core.leaves import HISTORY_OFFSET
+from kifumill_core.records.game import unsearched_game
+from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 
 PLAIN = {"full_search_share": 1.0, "q_scale": 0.1, "q_rescale": True}

@@ -1,4 +1,4 @@
-"""A network that hashes the path from the root. scripts/mctx_fixtures.py gives mctx the same."""
+"""A network that hashes the path from the root. `mctx_fixtures.py` gives mctx the same."""
 
 import hashlib
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kifumill_core.shogi.replay import pack_game
+from kifumill_core.records.legality import pack_game
 from tests.generator.search import hashed_net
 from tests.generator.search.driving import history, play, root_visits, seated
 

@@ -7,9 +7,9 @@ import pytest
 from generator.evaluators.interface import READS_HISTORY
 from generator.evaluators.standin import StandIn
 from kifumill import Position
-from kifumill_core.game import unsearched_game
+from kifumill_core.records.game import unsearched_game
+from kifumill_core.records.legality import check_game, pack_game
 from kifumill_core.shogi.notation import START_SFEN
-from kifumill_core.shogi.replay import check_game, pack_game
 from kifumill_core.shogi.sfen import Setup, format_sfen
 from tests.games import assert_legal
 from tests.generator.search.driving import history, play, root_visits, seated

@@ -11,10 +11,10 @@ from kifumill.arena.sides import LADDER, find_side
 from kifumill.cli import app, engine
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.models import publish_model
-from kifumill_core.network.initial import random_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.model.initial import random_model
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.models import publish_model
+from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
 
 # It does what its argument says at its first `go` ever, and resigns from then on.
@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(engine, "exit_on_signals", lambda status: None)
     monkeypatch.setattr(engine, "stop_on_signals", threading.Event)
-    monkeypatch.setattr("kifumill_core.logs.start_logging", lambda: None)
+    monkeypatch.setattr("kifumill_core.system.logs.start_logging", lambda: None)
     (tmp_path / "engine.py").write_text(FAULTY_ENGINE)
 
 

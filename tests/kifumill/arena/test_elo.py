@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from generator.referee import Played
+from generator.matches.referee import Played
 from kifumill.arena.elo import estimate, estimate_match
 from tests.games import random_game
 

@@ -6,11 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from kifumill.bench import gpu_check
-from kifumill.bench.cases import Case, OutOfTime, in_own_process
 from kifumill.bench.check_report import CheckReport, PlayTrial
 from kifumill.bench.device_report import read_report
 from kifumill.bench.peak import flops_a_position
 from kifumill.cli import app
+from kifumill.machine.cases import Case, OutOfTime, in_own_process
 from kifumill_core.config.learning import NetworkSettings
 from tests.learning import needs_torch
 

@@ -7,12 +7,12 @@ import pytest
 from typer.testing import CliRunner
 
 from kifumill.bench import devices
-from kifumill.bench.cases import cases_for, in_own_process
 from kifumill.bench.device_report import Speed, print_reports, read_report, recommend
 from kifumill.bench.evaluator import bench_evaluator
 from kifumill.cli import app
+from kifumill.machine.cases import cases_for, in_own_process
 from kifumill_core.config.loading import load_config
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 from tests.models import foreign_model
 
 

@@ -5,7 +5,7 @@ import pytest
 from kifumill.cli.launch import parse_duration, parse_gpus
 from kifumill.launch.launcher import Plan, learner_threads
 from kifumill_core.config import Config
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 
 
 @pytest.fixture

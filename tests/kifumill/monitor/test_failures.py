@@ -11,15 +11,15 @@ import pytest
 
 from kifumill.monitor import overview
 from kifumill.monitor.overview import read_overview
-from kifumill_core.config.history import remember_settings
 from kifumill_core.config.loading import load_config
-from kifumill_core.files import try_lock, write_atomic
+from kifumill_core.run.collector_report import CollectorReport, write_collector_report
+from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.shards import shard_path
+from kifumill_core.system.files import try_lock, write_atomic
 from tests.games import random_game
 from tests.kifumill.monitor.test_status import status
 from tests.watching import contact, store
-from trainer.collector_report import CollectorReport, write_collector_report
-from trainer.learner_report import LearnerReport
 
 SAMPLE = Path(__file__).parents[2] / "data/formats/launcher-report-1.json"
 
@@ -105,8 +105,8 @@ def test_games_that_were_cut_from_a_shard_show(run):
 
 
 def test_status_shows_the_settings_and_their_last_change(run):
-    remember_settings(run, load_config(None, ["search.algorithm=puct"]), "run")
-    remember_settings(run, load_config(None, ["worker.threads=3"]), "run")
+    remember_settings(run, load_config(None, ["search.algorithm=puct"]), "run", games=0)
+    remember_settings(run, load_config(None, ["worker.threads=3"]), "run", games=0)
     text = status(run)
     assert "gumbel, 32 simulations; network 2x32, learning rate 0.004; worker.threads=3" in text
     assert 'search.algorithm from "puct" to "gumbel", worker.threads from 1 to 3' in text

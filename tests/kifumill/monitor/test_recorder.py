@@ -14,14 +14,14 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kifumill.monitor import throughput
 from kifumill.monitor.events import CURVE_POINTS, Event, EventFolder, Scalars
 from kifumill.monitor.prometheus import check_port
 from kifumill.monitor.recorder import Recorder, record_run
-from kifumill.monitor.throughput import MOST_SPANS, Throughput, read_throughput
 from kifumill_core.config.monitor import MonitorSettings
-from kifumill_core.errors import KifumillError
-from scripts.harness import wait_for
+from kifumill_core.run import throughput
+from kifumill_core.run.throughput import MOST_SPANS, Throughput, read_throughput
+from kifumill_core.system.errors import KifumillError
+from scripts.checks.harness import wait_for
 from tests.watching import HOSTILE, contact, publish, rate, serve
 
 SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "throughput-1.json"

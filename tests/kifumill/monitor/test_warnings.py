@@ -5,10 +5,10 @@ import pytest
 from kifumill.monitor import alarms
 from kifumill.monitor.overview import read_overview
 from kifumill.monitor.recent import RecentPlay, summarise_play, wilson_interval
-from kifumill_core.game import NO_MODEL
+from kifumill_core.records.game import NO_MODEL
+from kifumill_core.run.learner_report import LearnerReport, write_learner_report
 from tests.games import random_game
 from tests.watching import contact, publish, serve, sketch, store
-from trainer.learner_report import LearnerReport, write_learner_report
 
 HANDICAP = "lnsgkgsnl/9/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"
 

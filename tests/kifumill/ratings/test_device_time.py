@@ -6,9 +6,9 @@ from kifumill.ratings import anchors
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.rater import Pace
 from kifumill_core.config.loading import load_config
-from kifumill_core.models import publish_model
-from kifumill_core.network.initial import random_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.model.initial import random_model
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.models import publish_model
 
 
 def test_time_on_the_gpu_must_be_earned_like_time_on_the_cpu():

@@ -9,21 +9,21 @@ from xml.etree import ElementTree
 import cshogi
 import pytest
 
-from kifumill.monitor.throughput import Throughput, write_throughput
 from kifumill.ratings.history import read_ratings
 from kifumill.report.charts import elo_chart
 from kifumill.report.exhibits import choose_exhibits
 from kifumill.report.page import render_report, write_report
-from kifumill.report.survey import Line, Results, survey_games
+from kifumill.report.statistics import Line, Results, survey_games
 from kifumill.report.workers import worker_rows
-from kifumill_core.config.history import remember_settings
 from kifumill_core.config.loading import load_config
-from kifumill_core.errors import KifumillError
-from kifumill_core.game import unsearched_game
-from kifumill_core.model_trial import Source
-from kifumill_core.models import publish_model
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.model.trial import Source
+from kifumill_core.records.game import unsearched_game
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.models import publish_model
+from kifumill_core.run.settings_history import remember_settings
+from kifumill_core.run.throughput import Throughput, write_throughput
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.watching import HOSTILE, contact, publish, rate, serve, store
 
@@ -159,8 +159,8 @@ def test_a_browser_reaches_cshogis_position(run, tmp_path):
 
 
 def test_the_page_has_the_settings_their_changes_and_each_models_file(run):
-    remember_settings(run, load_config(None, ["learner.learning_rate=0.00123"]), "run")
-    remember_settings(run, load_config(None, [f"selfplay.openings={HOSTILE}"]), "run")
+    remember_settings(run, load_config(None, ["learner.learning_rate=0.00123"]), "run", games=0)
+    remember_settings(run, load_config(None, [f"selfplay.openings={HOSTILE}"]), "run", games=0)
     publish_model(run, b"model", "user", Source(HOSTILE, "ab" * 32))
     page = Page(render_report(run))
     assert re.search(r"learner.learning_rate\s+0.00123\s+0.004", page.text)

@@ -13,8 +13,8 @@ from kifumill.arena.sides import find_side
 from kifumill.usi.session import LONGEST_COMMAND, Session, read_commands
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.network.initial import random_model
+from kifumill_core.model.initial import random_model
+from kifumill_core.system.errors import KifumillError
 
 MATE_IN_3 = "sfen 9/4k4/9/4P4/9/9/9/9/4K4 b 2G2r2b2g4s4n4l17p 1"
 MATED = "sfen 4k4/4G4/4P4/9/9/9/9/9/4K4 w - 1"

@@ -6,7 +6,7 @@ import pytest
 from kifumill_core.config import Config
 from kifumill_core.config.loading import PATH_KEYS, load_config
 from kifumill_core.config.schema import SETTINGS, as_toml
-from kifumill_core.errors import KifumillError
+from kifumill_core.system.errors import KifumillError
 
 ROOT = Path(__file__).parents[3]
 
@@ -26,9 +26,9 @@ def test_the_built_in_config_is_the_cpu_file_and_holds_the_defaults():
 
 
 def test_the_reference_matches_the_settings():
-    script = runpy.run_path(str(ROOT / "scripts" / "config_reference.py"))
+    script = runpy.run_path(str(ROOT / "scripts" / "checks" / "config_reference.py"))
     written = script["PAGE"].read_text().partition(script["MARKER"])[2]
-    assert written == script["reference"](), "run python scripts/config_reference.py"
+    assert written == script["reference"](), "run python scripts/checks/config_reference.py"
 
 
 def test_every_default_is_valid_as_an_override():

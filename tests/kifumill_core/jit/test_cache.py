@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from kifumill_core.jit.cache import source_digest
 
 PROGRAM = """
@@ -34,16 +36,29 @@ def compiled(process):
     return "compiling" in errors
 
 
-def test_an_edit_to_an_indirect_import_changes_the_key(tmp_path):
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from generator.inner.bottom import X",
+        "from generator.inner import (  # (a comment)\n    bottom as b,\n)",
+        "import os, generator.inner.bottom",
+        "from . import bottom",
+        "from .bottom import *",
+        "from ..inner.bottom import X",
+        "try:\n    pass\nexcept ImportError:\n    from .bottom import X",
+        "def load():\n    from .bottom import X",
+    ],
+)
+def test_an_edit_to_an_indirect_import_changes_the_key(tmp_path, statement):
     package = tmp_path / "generator"
-    package.mkdir()
-    (package / "top.py").write_text("from generator import (\n    middle,\n)\n")
-    (package / "middle.py").write_text("from generator.bottom import X\n")
-    (package / "bottom.py").write_text("X = 1\n")
+    (package / "inner").mkdir(parents=True)
+    (package / "top.py").write_text("from generator.inner import middle\n")
+    (package / "inner/middle.py").write_text(statement)
+    (package / "inner/bottom.py").write_text("X = 1\n")
     before = source_digest(package / "top.py", tmp_path)
-    (package / "unrelated.py").write_text("X = 2\n")
+    (package / "inner/unrelated.py").write_text("X = 2\n")
     assert source_digest(package / "top.py", tmp_path) == before
-    (package / "bottom.py").write_text("X = 2\n")
+    (package / "inner/bottom.py").write_text("X = 2\n")
     assert source_digest(package / "top.py", tmp_path) != before
 
 

@@ -6,10 +6,10 @@ import pytest
 from cshogi.dlshogi import make_input_features, make_move_label, use_nyugyoku_features
 
 from kifumill import Position
-from kifumill_core.leaves import new_leaves
+from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import MIRRORED_LABELS, encode_positions, unpack_planes
+from kifumill_core.shogi.leaves import new_leaves
 from kifumill_core.shogi.notation import START_SFEN
-from kifumill_core.shogi.replay import pack_game
 from tests.games import random_game
 
 STARTS = [

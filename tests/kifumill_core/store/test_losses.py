@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, frames, shards
 from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.reader import Totals, read_batches, read_totals
 from kifumill_core.store.verify import Verifier
 from kifumill_core.store.writer import GameWriter
+from kifumill_core.system.errors import KifumillError
 from tests.delivery import SAMPLES, flip_byte, game, games, ids, stored_ids
 from tests.kifumill_core.store.test_shards import ONE_BATCH_A_SHARD, fill, verify
 

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from kifumill.cli import app
-from kifumill_core import records
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.errors import KifumillError
-from kifumill_core.run_folder import RunFolder
+from kifumill_core.records import game_batch
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import frames, reader, shards
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.reader import Totals, read_batches, read_totals
 from kifumill_core.store.writer import GameWriter
+from kifumill_core.system.errors import KifumillError
 from tests.delivery import (
     SAMPLES,
     assert_same_games,
@@ -164,7 +164,7 @@ def test_an_import_that_was_cut_short_adds_each_game_once(run, monkeypatch):
         yield from games(0, 5)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(records, "MAX_GAMES", 2)
+    monkeypatch.setattr(game_batch, "MAX_GAMES", 2)
     with pytest.raises(KeyboardInterrupt):
         GameWriter(run).add_source("file", cut_short())
     assert not GameWriter(run).has_source("file")

@@ -1,0 +1,351 @@
+"""A worker's link to its trainer: batches go up, and acks, settings and models come down.
+
+One thread owns both sockets and never blocks on either. A download has a second socket for as long
+as it lasts, so a chunk is not in the way of an ack. The public methods are for other threads.
+"""
+
+import logging
+import random
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import NamedTuple, Self
+
+import zmq
+
+from generator.delivery.connection import Connection, Target
+from generator.delivery.downloads import Downloads, Model
+from generator.delivery.local_sources import LocalSources
+from generator.delivery.spool import Spool
+from generator.delivery.transfers import WINDOW_BATCHES, RetryTimer, SendWindow
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.transport import wire
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_HELLO_SECONDS = 0.5
+_AWAY_SECONDS = 5.0
+_AUDIT_SECONDS = 10.0
+
+
+class UplinkStatus(NamedTuple):
+    connected: bool
+    acknowledged_games: int
+    """Since this uplink started, as are the rejected ones. Games of earlier starts count too."""
+    rejected_games: int
+
+
+def identify_run(target: str, settings: DeliverySettings, stop: threading.Event) -> str | None:
+    """The id of the run at an address or in a folder, however long it takes. None if stopped."""
+    trainer = Target(target, settings)
+    told = False
+    with zmq.Context() as context:
+        while not stop.is_set():
+            if trainer.folder and (trainer.folder / "run.json").exists():
+                return RunFolder.open(trainer.folder).id
+            if not trainer.folder and (address := trainer.address()):
+                with closing(Connection(context, address, settings)) as connection:
+                    if run_id := _ask_run(connection, stop):
+                        return run_id
+            if not told and not stop.is_set():
+                log.warning("waiting for a trainer at %s", trainer)
+                told = True
+            stop.wait(4 * _POLL_SECONDS)
+    return None
+
+
+def _ask_run(connection: Connection, stop: threading.Event) -> str | None:
+    deadline = time.monotonic() + _AWAY_SECONDS
+    while time.monotonic() < deadline and not stop.wait(_POLL_SECONDS):
+        if connection.has_reconnected():
+            connection.send(wire.Hello())
+        connection.check_trainer_key()
+        for reply in connection.replies():
+            if isinstance(reply, wire.Welcome):
+                return reply.run
+    return None
+
+
+class Uplink:
+    def __init__(self, target: str, spool: Spool, settings: DeliverySettings, name: str) -> None:
+        self._target = Target(target, settings)
+        self._spool = spool
+        self._settings = settings
+        self._name = wire.one_line(name)
+        self._report: wire.Report = {}
+        self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
+        self._reader = ThreadPoolExecutor(1, "local-sources")
+        self._sources = LocalSources(self._target.folder, settings, self._reader, self._ring)
+        timer = RetryTimer(settings.resend_seconds, random.Random())
+        self._downloads = Downloads(timer, self._sources)
+        self._games: Connection | None = None
+        self._offers: Connection | None = None
+        self._welcome: wire.Welcome | None = None  # the last, on whichever connection
+        self._greeted = False  # on this connection
+        self._heard = self._renewed = self._heard_chunk = time.monotonic()
+        self._next_hello = self._next_audit = self._next_send = 0.0
+        self._shares_socket = False  # the second did not get through
+        self._doubted_since: float | None = None
+        self._away = False
+        self._complaint = ""
+        self._acknowledged = self._rejected = 0
+        self._counting = threading.Lock()  # so that an empty spool's games are all counted
+        self._error: BaseException | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._bell, self._bell_pull = socket.socketpair()  # wakes the thread from its poll
+        self._spool.outbox.on_publish = self._ring
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._ring()
+        self._thread.join()
+        self._sources.finish(None)
+        self._reader.shutdown(wait=False)
+        self._bell.close()
+        self._bell_pull.close()
+
+    def take_assignment(self) -> wire.Assignment | None:
+        """The trainer's settings and openings, once, and again whenever they change."""
+        return self._downloads.take_assignment()
+
+    def take_model(self) -> Model | None:
+        """The newest model that has not been taken. Only its hash has been checked."""
+        return self._downloads.take_model()
+
+    def set_report(self, report: wire.Report) -> None:
+        """What the trainer's status shows of this worker."""
+        self._report = {
+            key: wire.one_line(value) if isinstance(value, str) else value
+            for key, value in report.items()
+        }
+
+    def check(self) -> None:
+        """Raise what has ended the uplink: a refusal is a KifumillError."""
+        if self._error:
+            raise self._error
+
+    def status(self) -> UplinkStatus:
+        connected = self._greeted and not self._away and not self._error
+        with self._counting:
+            return UplinkStatus(connected, self._acknowledged, self._rejected)
+
+    def drain(self, timeout: float) -> bool:
+        """Wait until the spool is empty. False if it is not in time, or never will be."""
+        deadline = time.monotonic() + timeout
+        self._spool.flush()
+        while not self._spool.empty:
+            if self._error or time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS / 2)
+        return True
+
+    def _run(self) -> None:
+        with zmq.Context() as context:
+            try:
+                while not self._stop.is_set():
+                    self._step(context)
+            except BaseException as error:
+                self._error = error
+            finally:
+                self._disconnect()
+
+    def _step(self, context: zmq.Context) -> None:
+        now = time.monotonic()
+        try:
+            if now >= self._next_hello:
+                self._next_hello = now + _HELLO_SECONDS
+                self._keep_connected(context, now)
+                self._say_hello()
+            if self._games:
+                self._exchange_games(self._games, now)
+                self._exchange_offers(context, self._games, now)
+        except OSError as error:  # a shared file system may well come back
+            self._complain(f"cannot use the spool {self._spool.folder}: {error}")
+            self._stop.wait(_HELLO_SECONDS)
+        self._wait()
+
+    def _wait(self) -> None:
+        connections = [each for each in (self._games, self._offers) if each]
+        sockets = [part for each in connections for part in (each.socket, each.monitor)]
+        seconds = min(self._next_hello - time.monotonic(), self._settings.resend_seconds)
+        zmq.select([*sockets, self._bell], [], [], max(seconds, 0.001))
+        with suppress(BlockingIOError):
+            self._bell.recv(4096, socket.MSG_DONTWAIT)
+
+    def _ring(self) -> None:
+        with suppress(OSError):  # it has been rung enough already, or the uplink has ended
+            self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
+
+    def _keep_connected(self, context: zmq.Context, now: float) -> None:
+        if self._greeted and now - self._heard < min(2 * _HELLO_SECONDS, self._silence):
+            return
+        if not self._away and now - self._heard > _AWAY_SECONDS:
+            self._away = True
+            log.warning("no answer from a trainer at %s: games wait in the spool", self._target)
+        address = self._target.address()
+        silent = now - max(self._heard, self._renewed) > self._silence
+        if self._games and (silent or address != self._games.address):
+            self._disconnect()
+        if address and not self._games:
+            self._games, self._renewed = Connection(context, address, self._settings), now
+
+    @property
+    def _silence(self) -> float:
+        return self._settings.silence_seconds + _HELLO_SECONDS
+
+    def _disconnect(self) -> None:
+        for connection in (self._games, self._offers):
+            if connection:
+                connection.close()
+        self._games = self._offers = None
+        self._greeted = False
+
+    def _say_hello(self) -> None:
+        report = {**self._report, wire.OFFERS_CHECKS: True}
+        if self._games:
+            receipt = self._spool.outbox.receipt if self._greeted else None
+            self._games.send(wire.Hello(self._spool.run_id, self._name, receipt, report))
+
+    def _exchange_games(self, games: Connection, now: float) -> None:
+        if games.has_reconnected():
+            self._greeted = False  # it may be another trainer altogether
+            self._say_hello()
+        if self._welcome is None:
+            games.check_trainer_key()
+        for reply in games.replies():
+            self._handle(games, reply, now)
+        if not self._greeted:
+            return
+        if games.is_checked and now >= self._next_audit:
+            self._next_audit = now + _AUDIT_SECONDS
+            games.send(wire.Audit(self._spool.run_id, self._spool.outbox.all_receipts()))
+        if now >= self._next_send:
+            self._send_batches(games, now)
+
+    def _send_batches(self, games: Connection, now: float) -> None:
+        outbox = self._spool.outbox
+        for batch_id, oldest in self._window.due(outbox.first(WINDOW_BATCHES), now):
+            try:
+                batch = outbox.read(batch_id)
+            except OSError as error:
+                self._complain(f"cannot read the spool {self._spool.folder}: {error.strerror}")
+                self._spool.take_stock_soon()
+                self._window.restart(now)
+                self._next_send = now + _HELLO_SECONDS
+                return
+            games.send(wire.Deliver(self._spool.run_id, self._name, batch_id, oldest, batch))
+
+    def _exchange_offers(self, context: zmq.Context, games: Connection, now: float) -> None:
+        if self._offers:
+            if self._offers.has_reconnected():
+                self._downloads.restart(now)
+            for reply in self._offers.replies():
+                self._take_chunk(reply, now)
+        if not (self._greeted and self._downloads.busy):
+            self._heard_chunk, self._shares_socket = now, False
+        elif now - self._heard_chunk > _AWAY_SECONDS and not self._shares_socket:
+            self._shares_socket = True  # as when the trainer has no descriptor to spare
+            self._downloads.restart(now)
+        fetches = self._downloads.due(now) if self._greeted else []
+        wants_socket = self._downloads.busy and not self._shares_socket
+        if self._offers and not wants_socket:
+            self._offers.close()
+            self._offers = None
+        elif wants_socket and fetches and not self._offers:
+            self._offers = Connection(context, games.address, self._settings)
+        for fetch in fetches:
+            (self._offers or games).send(fetch)
+
+    def _take_chunk(self, reply: wire.Reply, now: float) -> None:
+        if isinstance(reply, wire.Chunk):
+            self._heard_chunk = now
+            self._downloads.receive(reply, now)
+
+    def _handle(self, games: Connection, reply: wire.Reply, now: float) -> None:
+        match reply:
+            case wire.Welcome():
+                self._heard = now
+                if self._greeted or self._is_our_trainer(games, now):
+                    self._greet(reply, now)
+            case wire.Ack():
+                self._heard = now
+                with self._counting:
+                    self._settle(reply, now)
+            case wire.Chunk():
+                self._take_chunk(reply, now)
+            case wire.Deferred():
+                self._spool.outbox.deferred.add(reply.id.stream)
+                self._window.restart(now)
+                self._complain(f"batches wait in the spool: {wire.one_line(reply.reason)}")
+            case wire.Missing():
+                self._spool.bring_back(reply.spans)
+            case wire.Malformed():
+                self._complain(f"the trainer did not understand us: {wire.one_line(reply.reason)}")
+            case wire.WrongRun():
+                self._wrong_run(wire.one_line(reply.run))
+
+    def _is_our_trainer(self, games: Connection, now: float) -> bool:
+        if self._target.is_served_at(games.address):
+            self._doubted_since = None
+            return True
+        self._doubted_since = self._doubted_since or now
+        if now - self._doubted_since > _AWAY_SECONDS:
+            self._complain(
+                f"{self._target} has no trainer: the one at {games.address} serves another copy "
+                "of the run. Start one in this folder, or connect to the original"
+            )
+        return False
+
+    def _greet(self, welcome: wire.Welcome, now: float) -> None:
+        if not self._greeted:
+            self._window.restart(now)
+            self._downloads.restart(now)
+            self._spool.outbox.deferred.clear()  # the trainer may have been upgraded
+            self._next_audit = self._next_hello = now
+        if self._away or not self._greeted:
+            log.info("in touch with the trainer at %s", self._target)
+        last = self._welcome
+        if welcome.paused and not (last and last.paused):
+            log.warning("the trainer has paused: %s", wire.one_line(welcome.paused))
+        if last and last.paused and not welcome.paused:
+            self._window.restart(now)
+        if welcome.missing_batches > (last.missing_batches if last else 0):
+            self._next_audit = now
+            log.error("the run has lost %d batches: see the trainer's log", welcome.missing_batches)
+        self._welcome, self._greeted, self._away = welcome, True, False
+        self._downloads.welcome(welcome)
+
+    def _settle(self, ack: wire.Ack, now: float) -> None:
+        settled = self._spool.outbox.settle(ack.id, rejected=bool(ack.rejection))
+        self._window.acknowledged(ack.id, now)
+        if settled and ack.rejection:
+            self._rejected += ack.games
+            kept, reason = self._spool.folder / "rejected", wire.one_line(ack.rejection)
+            log.error("the trainer rejected batch %s, now in %s: %s", ack.id, kept, reason)
+        elif settled:
+            self._acknowledged += ack.games
+
+    def _wrong_run(self, theirs: str) -> None:
+        refusal = (
+            f"the trainer at {self._target} serves another run ({theirs}) than the spool "
+            f"{self._spool.folder}, which keeps its games"
+        )
+        folder = self._target.folder
+        if not folder or RunFolder.open(folder).id != self._spool.run_id:
+            raise KifumillError(f"{refusal}: connect to run {self._spool.run_id}")
+        self._complain(f"{refusal}: waiting for ours")  # a stranger has our dead trainer's port
+
+    def _complain(self, text: str) -> None:
+        if text != self._complaint:
+            log.warning("%s", text)
+            self._complaint = text

@@ -1,0 +1,68 @@
+"""Loads and warms models on a thread of its own, so that play goes on meanwhile.
+
+One thread calls `offer` and `take`. The loading thread hands its result over in a Future.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from generator.evaluators.interface import Evaluator
+from kifumill_core.system.errors import KifumillError
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoader:
+    def __init__(self, load: Callable[[bytes], Evaluator]) -> None:
+        self._load = load
+        self._next: tuple[bytes, int] | None = None
+        self._loading: tuple[Future[Evaluator], int] | None = None
+        self._has_loaded = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is a model that `take` has yet to give or skip."""
+        return self._loading is not None
+
+    def offer(self, model: bytes, generation: int) -> None:
+        """A model that is still waiting for its turn is passed over for this one."""
+        self._next = model, generation
+        self._start_next()
+
+    def take(self) -> tuple[Evaluator, int] | None:
+        """A model that has become ready. One that fails is skipped, unless it is the first."""
+        if self._loading is None or not self._loading[0].done():
+            return None
+        (result, generation), self._loading = self._loading, None
+        self._start_next()
+        if (error := result.exception()) is not None and self._has_loaded:
+            log.error("model %d did not load, so the one before plays on: %s", generation, error)
+            return None
+        if isinstance(error, KifumillError):
+            raise KifumillError(f"model {generation} from the trainer: {error}")
+        evaluator = result.result()
+        self._has_loaded = True
+        return evaluator, generation
+
+    def settle(self, timeout: float) -> None:
+        """Python can abort if it exits while a thread is inside ONNX Runtime."""
+        if self._loading is not None:
+            wait([self._loading[0]], timeout)
+
+    def _start_next(self) -> None:
+        if self._loading is not None or self._next is None:
+            return
+        (model, generation), self._next = self._next, None
+        result: Future[Evaluator] = Future()
+        self._loading = result, generation
+
+        def load() -> None:
+            try:
+                result.set_result(self._load(model))
+            except Exception as error:
+                result.set_exception(error)
+
+        # A daemon, since a stop must not wait for a TensorRT build.
+        threading.Thread(target=load, name="model loader", daemon=True).start()

@@ -1,0 +1,171 @@
+"""Turns a model's bytes into a checked, warm evaluator on the device and back end asked for.
+
+Any thread may open an evaluator while another one runs.
+"""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
+from generator.evaluators.interface import Evaluator
+from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
+from generator.evaluators.onnx.gpu import open_on_gpu
+from generator.evaluators.onnx.providers import require_libraries
+from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
+from kifumill_core.chainer.device import Backend, Precision
+from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.model.intake import admit_model
+from kifumill_core.records.game import Game
+from kifumill_core.shogi.leaves import Leaves
+from kifumill_core.system.cuda import prepare_gpu, torch_installed
+from kifumill_core.system.errors import KifumillError
+
+CALIBRATION_ROWS = 64
+TRIAL_ROWS = 96
+"""Positions on which each model is compared with fp32, drawn apart from the calibration's."""
+CHILD_BYTES = 2 << 20
+"""A smaller model is prepared in less time than a child process takes to start."""
+
+_NEXT_PRECISION = {"int8": "fp32", "fp16": "tf32", "tf32": "fp32"}
+
+log = logging.getLogger(__name__)
+
+
+def check_device(settings: EvaluatorSettings, gpu: int) -> None:
+    """Raise if these settings cannot run on this device. It needs no model."""
+    precision = chosen_precision(settings, gpu)
+    if gpu < 0 and settings.backend == "tensorrt":
+        raise KifumillError('evaluator.backend "tensorrt" needs a GPU: give one, or "onnxruntime"')
+    if precision not in (("fp32", "int8") if gpu < 0 else ("fp32", "tf32", "fp16")):
+        device = "the CPU" if gpu < 0 else "a GPU"
+        raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
+    if gpu >= 0:
+        prepare_gpu(gpu)
+    if settings.backend == "chainer":
+        _chainer_backend(gpu, precision, settings.cudnn)
+    elif settings.backend == "torch":
+        if not torch_installed(gpu):
+            command = "kifumill setup" + " --gpu" * (gpu >= 0) + " --torch"
+            raise KifumillError(f"there is no PyTorch for this device: run `{command}`")
+    elif gpu >= 0:
+        require_libraries(tensorrt=settings.backend == "tensorrt")
+
+
+def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
+    if settings.precision != "auto":
+        return settings.precision
+    if gpu >= 0:
+        return "fp16"
+    return "int8" if settings.backend == "onnxruntime" else "fp32"
+
+
+def open_evaluator(
+    model: bytes,
+    settings: EvaluatorSettings,
+    gpu: int,
+    batch_size: int,
+    calibration: Sequence[Game] = (),
+    *,
+    beside_play: bool = False,
+) -> Evaluator:
+    """`calibration` holds recent games, oldest first. Without any, random play stands in.
+
+    A model that fails at one precision runs at the next higher, with a warning. `beside_play` keeps
+    the work off this process's GIL. Equal arguments give evaluators with equal answers on the CPU.
+    """
+    check_device(settings, gpu)
+    request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
+    return _open_from(request, chosen_precision(settings, gpu))
+
+
+class _Request(NamedTuple):
+    model: bytes
+    settings: EvaluatorSettings
+    gpu: int
+    batch_size: int
+    calibration: Sequence[Game]
+    beside_play: bool
+
+
+class _PrecisionError(KifumillError):
+    """The model is sound, and may yet run at a higher precision."""
+
+
+def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
+    """At this precision or the lowest above it that works. `cause` is why a lower one did not."""
+    higher = _NEXT_PRECISION.get(precision)
+    try:
+        evaluator: Any = _open_at(request, precision)
+    except _PrecisionError as error:
+        if higher is None:
+            raise KifumillError(str(error)) from None
+        return _open_from(request, higher, cause or f"not {precision}: {error}")
+    in_use = evaluator.description.rpartition(" ")[2]
+    if in_use != precision == request.settings.precision:
+        cause = f"not {precision}: Chainer has fp16 only with cuDNN, and TF32 only from Ampere on"
+    if cause:
+        evaluator.fallback = f"runs in {in_use}, {cause}"
+        log.warning("this model %s", evaluator.fallback)
+    if higher := _NEXT_PRECISION.get(in_use):
+        overflow = f"not {in_use}: that gave NaN or values out of range in play"
+        evaluator.reopen = functools.partial(_open_from, request, higher, overflow)
+    return evaluator
+
+
+def _open_at(request: _Request, precision: str) -> Evaluator:
+    model, settings, gpu, batch_size, games, beside_play = request
+    rows = TRIAL_ROWS if precision in LOSSY else min(batch_size, TRIAL_ROWS)
+    trial = trial_leaves(games, rows, seed=1)
+    calibration = trial_leaves(games, CALIBRATION_ROWS, seed=0) if precision == "int8" else ()
+    order = Order(settings, precision, gpu, batch_size, list(trial), list(calibration))
+    if beside_play and len(model) > CHILD_BYTES:
+        prepared = prepare_in_child(order, model)
+    elif (settings.backend, precision) == ("onnxruntime", "fp32") and gpu < 0:
+        exact = open_fp32(admit_model(model, settings.cpu_threads), batch_size)
+        sound_answers(exact, trial)
+        return exact
+    else:
+        prepared = prepare(order, model)
+    try:
+        return _if_faithful(_open_prepared(order, prepared), prepared, trial, settings)
+    except KifumillError as error:
+        raise _PrecisionError(str(error)) from None
+
+
+def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
+    settings, precision, gpu = order.settings, order.precision, order.gpu
+    if prepared.refusal:
+        raise KifumillError(prepared.refusal)
+    if settings.backend == "chainer":
+        from generator.evaluators import chainer
+
+        kind = chainer.ChainerModel if gpu < 0 else chainer.ChainerModelOnGpu
+        return kind(prepared.arrays, _chainer_backend(gpu, precision, settings.cudnn))
+    if prepared.plan:
+        from generator.evaluators.torch.evaluator import open_with_torch  # and so is PyTorch
+
+        weights, threads = prepared.arrays["weights"], settings.cpu_threads
+        return open_with_torch(prepared.plan, weights, precision, gpu, order.batch_size, threads)
+    if gpu >= 0:
+        return open_on_gpu(prepared.graph, settings, precision, gpu)
+    graph, stem, threads = prepared.graph, prepared.arrays, settings.cpu_threads
+    return open_on_cpu(graph, stem, prepared.spec, precision, order.batch_size, threads)
+
+
+def _if_faithful(
+    evaluator: Evaluator, prepared: Prepared, trial: Leaves, settings: EvaluatorSettings
+) -> Evaluator:
+    answers = sound_answers(evaluator, trial)
+    if reference := prepared.reference_answers():
+        loss = drift(reference, answers)
+        if loss.policy_kl > settings.max_policy_kl or loss.value_error > settings.max_value_error:
+            raise KifumillError(f"that would give {loss}")
+        log.debug("%s: %s", evaluator.description, loss)
+    return evaluator
+
+
+def _chainer_backend(gpu: int, precision: str, cudnn: bool) -> Backend:
+    """Only a variable that the learner would inherit stops cuDNN's TF32, so fp32 is Winograd's."""
+    return Backend.open(gpu, cudnn and precision != "fp32", cast(Precision, precision))

@@ -1,0 +1,154 @@
+"""The benchmarks of evaluators and devices."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kifumill.cli.options import AsJson, ConfigFile, Overrides
+from kifumill_core.system.errors import KifumillError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def evaluator(
+    model: Annotated[
+        Path | None, typer.Option(help="An ONNX model. Default: a 4x64 net with random weights.")
+    ] = None,
+    games: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Take positions from this run. Default: random play."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, max=16384)] = 16,
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time in all.")] = 10.0,
+    as_json: AsJson = False,
+) -> None:
+    """The CPU evaluator against plain fp32 ONNX Runtime, and what int8 costs in accuracy."""
+    import msgspec
+
+    from kifumill.bench.evaluator import bench_evaluator, recent_games
+    from kifumill_core.config.learning import NetworkSettings
+    from kifumill_core.model.initial import random_model
+    from kifumill_core.model.intake import read_model
+    from kifumill_core.system.logs import start_logging
+
+    start_logging()
+    data = read_model(model) if model else random_model(NetworkSettings(blocks=4, channels=64), 0)
+    result = bench_evaluator(data, recent_games(games) if games else (), batch_size, seconds)
+    if as_json:
+        print(msgspec.json.encode(result).decode())
+        return
+    print(f"{result.evaluator}: {result.evals_per_second:,.0f} evaluations/s")
+    print(f"plain fp32 ONNX Runtime: {result.baseline_evals_per_second:,.0f} evaluations/s")
+    print(f"ratio {result.ratio:.2f} at batch size {result.batch_size}")
+    print(f"against fp32: policy KL {result.policy_kl:.2g}, value error {result.value_error:.2g}")
+    print(f"{result.load_seconds:.2f} s to load a model")
+
+
+@commands.command()
+def devices(
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        str, typer.Option(metavar="0,1", help="-1 is the CPU. Default: it and every visible GPU.")
+    ] = "",
+    batch_sizes: Annotated[
+        str, typer.Option(metavar="256,512", help="Default: a range that suits each device.")
+    ] = "",
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 1.0,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save as JSON.")] = None,
+    compare: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Measure nothing: show saved results. May be repeated."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluation and training speed of the config's network on each device, and what to use."""
+    from kifumill.bench.device_report import print_reports, read_report
+    from kifumill.bench.devices import bench_devices
+    from kifumill_core.config.loading import load_config
+    from kifumill_core.system.logs import start_logging
+
+    if compare:
+        if config or overrides or gpus or batch_sizes or save or as_json:
+            raise KifumillError("--compare only prints: give --compare FILE for each file, alone")
+        print_reports([read_report(path) for path in compare])
+        return
+    _require_folder(save)
+    start_logging()
+    report = bench_devices(
+        load_config(config, overrides),
+        _numbers("--gpus", gpus, range(-1, 1024)),
+        _numbers("--batch-sizes", batch_sizes, range(1, 16385)),
+        seconds,
+    )
+    _show_and_save(report, None if as_json else lambda: print_reports([report]), save)
+
+
+@commands.command()
+def check(
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    gpu: Annotated[int, typer.Option(metavar="ID", min=-1, help="-1 is the CPU.")] = 0,
+    batch_sizes: Annotated[
+        str, typer.Option(metavar="256,512", help="Default: the config's.")
+    ] = "",
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 2.0,
+    loop_seconds: Annotated[
+        float, typer.Option(min=1, max=3600, help="Time for the whole loop.")
+    ] = 60.0,
+    limit: Annotated[
+        float, typer.Option(min=1, help="Seconds in all. Back ends that do not fit are listed.")
+    ] = 390.0,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save as JSON.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove a device: each back end against the CPU, its speed, and then the whole loop.
+
+    The exit status is 1 if something that is installed fails.
+    """
+    from kifumill.bench.check_report import print_check
+    from kifumill.bench.gpu_check import check_gpu
+    from kifumill_core.system.logs import start_logging
+
+    _require_folder(save)
+    start_logging()
+    sizes = _numbers("--batch-sizes", batch_sizes, range(1, 16385))
+    report = check_gpu(config, overrides or [], gpu, sizes, seconds, loop_seconds, limit)
+    _show_and_save(report, None if as_json else lambda: print_check(report), save)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _require_folder(save: Path | None) -> None:
+    if save and (save.is_dir() or not save.parent.is_dir()):
+        raise KifumillError(f"cannot save to {save}: name a file in a folder that exists")
+
+
+def _show_and_save(report: object, show: Callable[[], None] | None, save: Path | None) -> None:
+    """Without `show`, the JSON is printed."""
+    import msgspec
+
+    from kifumill_core.system.files import write_atomic
+
+    text = msgspec.json.format(msgspec.json.encode(report))
+    if show:
+        show()
+    else:
+        print(text.decode())
+    if save:
+        write_atomic(save, text + b"\n")
+
+
+def _numbers(option: str, text: str, allowed: range) -> list[int]:
+    try:
+        numbers = [int(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        numbers = [allowed.stop]
+    if any(number not in allowed for number in numbers):
+        raise KifumillError(
+            f"{option} {text}: give numbers from {allowed[0]} to {allowed[-1]}, with commas between"
+        )
+    return list(dict.fromkeys(numbers))

@@ -1,1 +1,0 @@
-"""`kifumill export` and `kifumill import`: a run's games to and from other programs' files."""

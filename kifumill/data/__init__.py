@@ -1,0 +1,1 @@
+"""Moving data in and out of a run: `kifumill export` and `kifumill import`."""

@@ -1,0 +1,140 @@
+"""Streams a run's games into one of the formats, and counts what the format cannot hold."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+from kifumill.data.output import write_apart, write_joined
+from kifumill.data.progress import OnProgress, no_progress
+from kifumill.data.selection import Selection, bookmark_path, read_bookmark, write_bookmark
+from kifumill_core.formats import kifu_writers
+from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.pieces import count_absent
+from kifumill_core.formats.teacher import write_hcpe, write_psv
+from kifumill_core.records.game import Game
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.sfen import Setup, parse_sfen
+from kifumill_core.store.bookmarks import resume
+from kifumill_core.store.reader import Cursor, Seal, read_batches, read_totals
+from kifumill_core.system.errors import KifumillError
+
+log = logging.getLogger(__name__)
+
+_WRITERS: dict[str, Callable[[Game, Setup], bytes]] = {
+    ".hcpe3": write_hcpe3,
+    ".hcpe": write_hcpe,
+    ".psv": write_psv,
+    ".csa": kifu_writers.write_csa,
+    ".kif": kifu_writers.write_kif,
+    ".kifu": kifu_writers.write_kifu,
+    ".sfen": kifu_writers.write_sfen,
+}
+_TRAINING_FORMATS = (".hcpe3", ".hcpe", ".psv")
+_ALL_GAMES = Selection()
+
+
+@dataclass
+class ExportReport:
+    games: int = 0
+    positions: int = 0
+    remarks: Counter[str] = field(default_factory=Counter)
+    """How many games each applies to."""
+    cursor: Cursor = field(default_factory=Cursor)
+    seal: Seal | None = None
+    written: bool = True
+    """False if there was nothing to write, and the games already at that path were spared."""
+
+
+def export_games(
+    run: RunFolder,
+    path: Path,
+    selection: Selection = _ALL_GAMES,
+    *,
+    only_new: bool = False,
+    on_progress: OnProgress = no_progress,
+) -> ExportReport:
+    """`only_new` starts where the last such export of this format and selection ended.
+
+    Until there has been one, it starts where the last plain export ended.
+    """
+    extension = path.suffix.lower()
+    if extension not in _WRITERS:
+        raise KifumillError(f"{path} names no format: end it in one of {', '.join(_WRITERS)}")
+    bookmark, report = bookmark_path(run, extension, selection), ExportReport()
+    if only_new:
+        if _holds_games(path):
+            raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
+        _resume(run, bookmark, report)
+    records = _records(filter(selection.takes, _games(run, report, on_progress)), extension, report)
+    if _holds_games(path):
+        if not (first := list(islice(records, 1))):
+            log.warning("there is no game to export, so %s is left as it was", path)
+            report.written = False
+            return report
+        records = chain(first, records)
+    if extension in (".kif", ".kifu"):
+        write_apart(path, records)
+    else:
+        write_joined(path, records, b"/\n" if extension == ".csa" else b"")
+    try:  # after the file, so that a crash between the two repeats games and never skips any
+        if only_new or not ((last := read_bookmark(bookmark)) and last.by_new):
+            write_bookmark(bookmark, extension, selection, report.cursor, report.seal, only_new)
+    except (KifumillError, OSError) as error:
+        log.warning("cannot note where this export ended, so --new will repeat it: %s", error)
+    return report
+
+
+def _holds_games(path: Path) -> bool:
+    return path.exists() and bool(any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+
+
+def _resume(run: RunFolder, bookmark: Path, report: ExportReport) -> None:
+    if last := read_bookmark(bookmark):
+        report.cursor, warning = resume(run, last.cursor, last.seal)
+        report.seal = last.seal if report.cursor == last.cursor else None
+        if warning:
+            log.warning("since the last export, %s", warning)
+
+
+def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
+    end, done = read_totals(run).positions, 0
+    for batch in read_batches(run, report.cursor):
+        yield from batch.games
+        report.cursor, report.seal = batch.cursor, batch.seal
+        done += batch.positions
+        on_progress(done, done + max(0, end - batch.totals.positions))
+
+
+def _records(games: Iterator[Game], extension: str, report: ExportReport) -> Iterator[bytes]:
+    for game in games:
+        start = parse_sfen(game.start_sfen)
+        if reason := _unfit(game, start, extension):
+            report.remarks[f"left out: {reason}"] += 1
+            continue
+        if caveat := _caveat(game, start, extension):
+            report.remarks[caveat] += 1
+        report.games += 1
+        trained_only = extension in _TRAINING_FORMATS
+        report.positions += int(game.full_search.sum()) if trained_only else len(game)
+        yield _WRITERS[extension](game, start)
+
+
+def _unfit(game: Game, start: Setup, extension: str) -> str:
+    if extension not in _TRAINING_FORMATS:
+        return ""
+    if not game.has_result:
+        return "they have no result, which this format would turn into a draw"
+    if extension == ".hcpe3" and any(count_absent(start)):
+        return "handicap games abort dlshogi's loader"
+    return "" if game.full_search.any() else "they have no position to train on"
+
+
+def _caveat(game: Game, start: Setup, extension: str) -> str:
+    if extension == ".hcpe" and any(count_absent(start)):
+        return "written with a handicap, which cshogi reads and dlshogi's loader does not"
+    if extension == ".csa" and game.has_result and not kifu_writers.csa_ending(game, start):
+        return "written without their result, as CSA cannot say that the side to move won"
+    return ""

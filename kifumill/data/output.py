@@ -1,0 +1,79 @@
+"""An export's file, which has its final name only once it is whole."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import sync_folder, try_lock
+
+
+def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -> None:
+    if path.is_dir():
+        raise KifumillError(f"{path} is a folder: name a file to write")
+    with _draft_of(path) as draft, draft.open("wb") as file:
+        for index, record in enumerate(records):
+            file.write(separator + record if index else record)
+        _sync(file)
+        draft.replace(path)
+
+
+def write_apart(path: Path, records: Iterable[bytes]) -> None:
+    """For a format with one game to a file. Several games make `path` a folder of such files."""
+    ours = re.compile(rf"\d{{6,}}{re.escape(path.suffix)}")
+    if path.is_dir() and not all(ours.fullmatch(each.name) for each in path.iterdir()):
+        raise KifumillError(f"{path} is a folder with other files in it: choose another name")
+    with _draft_of(path) as draft:
+        draft.mkdir()
+        whole = draft
+        for number, record in enumerate(records, 1):
+            game = draft / f"{number:06d}{path.suffix}"
+            with game.open("wb") as file:
+                file.write(record)
+                _sync(file)
+            whole = game if number == 1 else draft
+        sync_folder(draft)
+        earlier = path.with_name(f".{path.name}.old")
+        _remove(earlier)
+        if path.exists():  # a rename does not replace a folder
+            path.rename(earlier)
+        whole.rename(path)
+        _remove(earlier)
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """The draft's name is fixed, so that an export clears what a killed one left."""
+    draft, lock_path = (path.with_name(f".{path.name}.{end}") for end in ("partial", "lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if (lock := try_lock(lock_path)) is None:
+            raise KifumillError(f"another export is writing {path}: wait, or choose another name")
+        with lock:
+            try:
+                _remove(draft)
+                yield draft
+                sync_folder(path.parent)
+            finally:
+                _remove(draft)
+                lock_path.unlink(missing_ok=True)
+    except OSError as error:
+        raise KifumillError(
+            f"cannot export to {path} ({error}): make room, or choose another place"
+        ) from None
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

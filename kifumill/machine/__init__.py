@@ -1,0 +1,1 @@
+"""Preparing and examining a machine: `kifumill setup` and `kifumill doctor`."""

@@ -1,0 +1,23 @@
+"""Fills the kernel cache, so that no later command waits for the compiler."""
+
+import numpy as np
+
+from generator.evaluators.host import Buffers
+from generator.evaluators.registry import open_evaluator
+from generator.selfplay.loop import compile_kernels
+from kifumill_core.chainer import sparse_product
+from kifumill_core.config import Config
+from kifumill_core.formats import screening
+from kifumill_core.model.initial import random_model
+from kifumill_core.shogi.leaves import new_leaves
+
+
+def compile_all_kernels() -> None:
+    compile_kernels()
+    screening.compile_kernels()
+    sparse_product.compile_kernels()
+    defaults = Config()
+    open_evaluator(random_model(defaults.network, seed=0), defaults.evaluator, -1, batch_size=1)
+    buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)
+    buffers.put_questions(leaves, 0, 1)
+    buffers.take_answers(leaves, 0, 1)

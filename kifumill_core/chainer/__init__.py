@@ -1,0 +1,1 @@
+"""The network in Chainer, on NumPy or CuPy."""

@@ -1,0 +1,127 @@
+"""The network's layers in two memory layouts: Winograd's, and the one that cuDNN takes.
+
+Boards are Chainer variables. A `*_folded` method is for inference and passes no gradient.
+"""
+
+from typing import Any, Protocol
+
+from kifumill_core.chainer.fused_norm import NormRelu, shift_relu
+from kifumill_core.chainer.setup import import_chainer
+from kifumill_core.chainer.winograd import Array, WinogradConvolution, convolve, transform_kernel
+from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON, SQUARES
+
+chainer = import_chainer()
+F = chainer.functions
+Variable = Any
+
+
+class Layers(Protocol):
+    def arrange(self, squares: Array, dtype: type) -> Variable:
+        """A board from an array of (81, batch, channels)."""
+
+    def convolve(self, board: Variable, kernel: Variable) -> Variable:
+        """By a kernel of (3, 3, in, out)."""
+
+    def prepare_kernel(self, kernel: Array) -> Array:
+        """The form that `convolve_folded` takes."""
+
+    def convolve_folded(self, board: Variable, prepared: Array) -> Variable: ...
+
+    def pointwise(self, board: Variable, matrix: Variable) -> Variable:
+        """A 1x1 convolution by a matrix of (in, out)."""
+
+    def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
+        """Add (batch, channels) to every square."""
+
+    def board_mean(self, board: Variable) -> Variable:
+        """(batch, channels)."""
+
+    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+        """`norm` is gamma, beta, and the running mean and variance, which are updated."""
+
+    def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
+        """May overwrite `board`."""
+
+    def flatten(self, board: Variable) -> Variable:
+        """(batch, channels * 81), a channel's squares together."""
+
+
+class WinogradLayers:
+    """Boards are (9, 9, batch, channels)."""
+
+    def arrange(self, squares: Array, dtype: type) -> Variable:
+        return chainer.as_variable(squares.astype(dtype).reshape(9, 9, *squares.shape[1:]))
+
+    def convolve(self, board: Variable, kernel: Variable) -> Variable:
+        return WinogradConvolution().apply((board, kernel))[0]
+
+    def prepare_kernel(self, kernel: Array) -> Array:
+        return transform_kernel(kernel)
+
+    def convolve_folded(self, board: Variable, prepared: Array) -> Variable:
+        return chainer.as_variable(convolve(board.array, prepared))
+
+    def pointwise(self, board: Variable, matrix: Variable) -> Variable:
+        product = F.matmul(board.reshape(-1, board.shape[3]), matrix)
+        return product.reshape(*board.shape[:3], -1)
+
+    def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
+        return board + rows
+
+    def board_mean(self, board: Variable) -> Variable:
+        return F.sum(board, axis=(0, 1)) / SQUARES
+
+    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+        gamma, beta, mean, variance = norm
+        inputs = (board, gamma, beta) if skip is None else (board, gamma, beta, skip)
+        return NormRelu(mean, variance).apply(inputs)[0]
+
+    def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
+        return chainer.as_variable(shift_relu(board.array, bias, chainer.as_array(skip)))
+
+    def flatten(self, board: Variable) -> Variable:
+        return board.reshape(SQUARES, -1).T.reshape(board.shape[2], -1)
+
+
+class CudnnLayers:
+    """Boards are (batch, channels, 9, 9). These are Chainer's own functions."""
+
+    def arrange(self, squares: Array, dtype: type) -> Variable:
+        planes = squares.transpose(1, 2, 0).astype(dtype, order="C")
+        return chainer.as_variable(planes.reshape(*planes.shape[:2], 9, 9))
+
+    def convolve(self, board: Variable, kernel: Variable) -> Variable:
+        return F.convolution_2d(board, kernel.transpose(3, 2, 0, 1), pad=1)
+
+    def prepare_kernel(self, kernel: Array) -> Array:
+        return kernel.transpose(3, 2, 0, 1).copy(order="C")
+
+    def convolve_folded(self, board: Variable, prepared: Array) -> Variable:
+        return F.convolution_2d(board, prepared, pad=1)
+
+    def pointwise(self, board: Variable, matrix: Variable) -> Variable:
+        return F.convolution_2d(board, matrix.T.reshape(*matrix.shape[::-1], 1, 1))
+
+    def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
+        return board + rows.reshape(*rows.shape, 1, 1)
+
+    def board_mean(self, board: Variable) -> Variable:
+        return F.sum(board, axis=(2, 3)) / SQUARES
+
+    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+        gamma, beta, mean, variance = norm
+        options = {"eps": NORM_EPSILON, "decay": NORM_DECAY}
+        normed = F.batch_normalization(
+            board, gamma, beta, running_mean=mean, running_var=variance, **options
+        )
+        return F.relu(normed if skip is None else normed + skip)
+
+    def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
+        planes = board.array
+        planes += bias.reshape(-1, 1, 1)
+        if skip is not None:
+            planes += skip.array
+        return F.relu(planes)
+
+    def flatten(self, board: Variable) -> Variable:
+        return board.reshape(board.shape[0], -1)

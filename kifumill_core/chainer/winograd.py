@@ -1,0 +1,90 @@
+"""A padded 3x3 convolution of a 9x9 board by Winograd's F(3, 3), on NumPy or CuPy.
+
+The board is exactly 3x3 tiles of 3x3 outputs. Each tile takes 25 multiplies for a pair of channels
+in place of 81. Boards are (9, 9, batch, channels), and tiles (25, 9 * batch, channels), so that
+every step is a matrix product.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from kifumill_core.chainer.setup import import_chainer
+from kifumill_core.chainer.sparse_product import SparseProduct
+
+chainer = import_chainer()
+FunctionNode: Any = chainer.FunctionNode
+Array = Any
+"""An array of NumPy or CuPy."""
+
+_POINTS = (0.0, 1.0, -1.0, 2.0)  # and infinity
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """(5, terms): takes a polynomial's coefficients to its values at the five points."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _board_transform(tile: np.ndarray) -> SparseProduct:
+    """A (5, width) transform along both axes of each tile: 81 squares to (5, 5, 3, 3) values."""
+    width = tile.shape[1]
+    padding = (width - 3) // 2
+    padded = np.zeros((5, 3, 9 + 2 * padding))
+    for index in range(3):
+        padded[:, index, 3 * index : 3 * index + width] = tile
+    line = padded.reshape(15, -1)[:, padding : padding + 9]
+    points_first = np.arange(225).reshape(5, 3, 5, 3).transpose(0, 2, 1, 3).ravel()
+    return SparseProduct(np.kron(line, np.eye(9)), np.kron(np.eye(15), line)[points_first])
+
+
+_KERNEL = np.kron(_evaluation(3), _evaluation(3))
+_INPUT = _board_transform(np.linalg.inv(_evaluation(5)).T.round(12))
+_OUTPUT_GRAD = _board_transform(_evaluation(3))
+_INPUT_GRAD, _OUTPUT = _INPUT.transposed(), _OUTPUT_GRAD.transposed()
+_on_device: dict[tuple[int, str, Any], Array] = {}
+
+
+def _beside(constant: np.ndarray, array: Array) -> Array:
+    """One of this module's matrices, with an array's device and type."""
+    device = chainer.backend.get_device_from_array(array)
+    key = (id(constant), device.name, array.dtype)
+    if key not in _on_device:
+        _on_device[key] = device.send(constant.astype(array.dtype, order="C"))
+    return _on_device[key]
+
+
+def _transform(product: SparseProduct, source: Array, *leading: int) -> Array:
+    if isinstance(source, np.ndarray) and source.dtype == np.float32:
+        result = product.apply(source)
+    else:
+        result = _beside(product.dense, source) @ source.reshape(product.dense.shape[1], -1)
+    return result.reshape(*leading, -1, source.shape[-1])
+
+
+def transform_kernel(kernel: Array) -> Array:
+    """(3, 3, in, out) to (25, in, out)."""
+    return (_beside(_KERNEL, kernel) @ kernel.reshape(9, -1)).reshape(25, *kernel.shape[2:])
+
+
+def convolve(board: Array, transformed_kernel: Array) -> Array:
+    return _transform(_OUTPUT, _transform(_INPUT, board, 25) @ transformed_kernel, 9, 9)
+
+
+class WinogradConvolution(FunctionNode):
+    """`convolve` of (board, kernel), with first derivatives."""
+
+    def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
+        board, kernel = inputs
+        self.tiles, self.kernel = _transform(_INPUT, board, 25), transform_kernel(kernel)
+        return (_transform(_OUTPUT, self.tiles @ self.kernel, 9, 9),)
+
+    def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
+        tile_grad = _transform(_OUTPUT_GRAD, output_grads[0].array, 25)
+        grads = []
+        if 0 in wanted:
+            grads.append(_transform(_INPUT_GRAD, tile_grad @ self.kernel.swapaxes(1, 2), 9, 9))
+        if 1 in wanted:
+            point_grad = self.tiles.swapaxes(1, 2) @ tile_grad
+            kernel_grad = _beside(_KERNEL, point_grad).T @ point_grad.reshape(25, -1)
+            grads.append(kernel_grad.reshape(3, 3, *self.kernel.shape[1:]))
+        return [chainer.Variable(grad) for grad in grads]

@@ -1,0 +1,1 @@
+"""A game, and the form in which games are spooled, sent and stored."""

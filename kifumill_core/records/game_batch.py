@@ -1,0 +1,287 @@
+"""The batch: the one format in which games are spooled, sent and stored.
+
+A batch is a header and one zstd frame. The frame holds columns: a table of games, a flat array for
+each per-move field, the policy entries, and the distinct texts. docs/storage.md has the layout.
+Decoding trusts nothing: every size is checked against the limits before anything is allocated.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from kifumill_core.records.game import Game
+from kifumill_core.shogi.results import Colour, Ending
+from kifumill_core.system.errors import KifumillError
+
+BATCH_FORMAT = 1
+MAX_GAMES = 4096
+MAX_RAW_BYTES = 8 << 20
+"""After decompression. A game of 2,048 plies with 593 policy moves at each fits."""
+MAX_BATCH_BYTES = MAX_RAW_BYTES + (64 << 10)
+"""As sent. Data that does not compress grows a little."""
+TARGET_RAW_BYTES = 1 << 20
+
+_MAGIC = b"KMB\x00"
+_PREFIX = struct.Struct("<4sI")  # magic, CRC-32 of all that follows
+_SIZES = struct.Struct("<6I")  # a GameBatchHeader
+_HEADER_BYTES = _PREFIX.size + _SIZES.size
+
+# A stored number is an index into these, so they may only grow at the end.
+_ENDINGS: tuple[Ending, ...] = (
+    "mate", "resign", "declaration", "repetition", "perpetual_check", "move_limit", "unknown",
+)  # fmt: skip
+_WINNERS: tuple[Colour | None, ...] = (None, "black", "white")
+
+_GAME_ROW = np.dtype(
+    [
+        ("id", "V16"),
+        ("seed", "<u8"),
+        ("plies", "<u4"),
+        ("start_sfen", "<u2"),  # this and the next two index the texts
+        ("worker", "<u2"),
+        ("settings", "<u2"),
+        ("ending", "u1"),
+        ("winner", "u1"),
+        ("has_result", "u1"),
+        ("played_out", "u1"),
+    ]
+)
+_PLY_COLUMNS: dict[str, np.dtype[Any]] = {
+    "move_codes": np.dtype("<u2"),
+    "search_values": np.dtype("<f4"),
+    "full_search": np.dtype("u1"),
+    "models": np.dtype("<i4"),
+    "policy_lengths": np.dtype("<u2"),
+}
+_POLICY_COLUMNS = dict.fromkeys(("policy_codes", "policy_weights"), np.dtype("<u2"))
+_PLY_BYTES = sum(dtype.itemsize for dtype in _PLY_COLUMNS.values())
+_POLICY_BYTES = sum(dtype.itemsize for dtype in _POLICY_COLUMNS.values())
+
+Columns = dict[str, NDArray[Any]]
+_Texts = Annotated[list[str], msgspec.Meta(max_length=3 * MAX_GAMES)]
+
+
+class GameBatchError(KifumillError):
+    """Bytes that are not a batch, or games that do not fit in one."""
+
+
+class NewerFormatError(GameBatchError):
+    """Sound data that only a later kifumill can read, which must not be taken for damage."""
+
+
+class GameBatchHeader(NamedTuple):
+    format: int
+    games: int
+    positions: int
+    policy_entries: int
+    text_bytes: int
+    compressed_bytes: int
+
+    @property
+    def raw_bytes(self) -> int:
+        return _raw_bytes(self.games, self.positions, self.policy_entries, self.text_bytes)
+
+
+def encode_game_batch(games: Sequence[Game]) -> bytes:
+    if not 0 < len(games) <= MAX_GAMES:
+        raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {len(games)}")
+    texts: dict[str, int] = {}
+    table = np.array([_game_row(game, texts) for game in games], _GAME_ROW)
+    text = msgspec.msgpack.encode([_printable(each) for each in texts])
+    parts = [_to_planes(table)]
+    for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
+        column = np.concatenate([_column_of(game, name) for game in games])
+        parts.append(_to_planes(column.astype(dtype)))
+    raw = b"".join([*parts, text])
+    _check_raw_size(len(raw))
+    body = zstandard.ZstdCompressor(level=3).compress(raw)
+    entries = sum(len(game.policy_codes) for game in games)
+    sizes = BATCH_FORMAT, len(games), sum(map(len, games)), entries, len(text), len(body)
+    checked = _SIZES.pack(*sizes) + body
+    return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
+
+
+def decode_game_batch(data: bytes) -> list[Game]:
+    """The games of a well-formed batch. Whether they are legal is for `check_game` to say."""
+    header = read_header(data)
+    raw = _decompress(data[_HEADER_BYTES:], header.raw_bytes)
+    table = _from_planes(raw, 0, header.games, _GAME_ROW)
+    columns, offset = {}, table.nbytes
+    for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
+        count = header.positions if name in _PLY_COLUMNS else header.policy_entries
+        columns[name] = _from_planes(raw, offset, count, dtype)
+        offset += columns[name].nbytes
+    try:
+        texts = msgspec.msgpack.decode(raw[offset:], type=_Texts)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise GameBatchError(f"the batch's texts are malformed ({error})") from None
+    _check_columns(header, table, columns)
+    return list(_build_games(table, columns, texts))
+
+
+def read_header(data: bytes) -> GameBatchHeader:
+    """Check a batch's checksum, version and limits, without decompressing it."""
+    if len(data) > MAX_BATCH_BYTES:
+        raise GameBatchError(f"the batch is over the limit of {MAX_BATCH_BYTES:,} bytes")
+    if len(data) < _HEADER_BYTES or not data.startswith(_MAGIC):
+        raise GameBatchError("this is not a batch of games")
+    if zlib.crc32(memoryview(data)[_PREFIX.size :]) != _PREFIX.unpack_from(data)[1]:
+        raise GameBatchError("the batch's checksum does not match")
+    header = GameBatchHeader(*_SIZES.unpack_from(data, _PREFIX.size))
+    if header.format > BATCH_FORMAT:
+        raise NewerFormatError(f"the batch has format {header.format}: upgrade kifumill")
+    if header.format != BATCH_FORMAT or _HEADER_BYTES + header.compressed_bytes != len(data):
+        raise GameBatchError("the batch's header does not describe it")
+    if not 0 < header.games <= MAX_GAMES:
+        raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {header.games}")
+    _check_raw_size(header.raw_bytes)
+    return header
+
+
+def group_games(games: Iterable[Game]) -> Iterator[list[Game]]:
+    """Cut a stream of games into groups that each make a batch of a handy size."""
+    group: list[Game] = []
+    size = 0
+    for game in games:
+        text = len(game.start_sfen) + len(game.worker)
+        game_size = _raw_bytes(1, len(game), len(game.policy_codes), text)
+        if group and (size + game_size > TARGET_RAW_BYTES or len(group) == MAX_GAMES):
+            yield group
+            group, size = [], 0
+        group.append(game)
+        size += game_size
+    if group:
+        yield group
+
+
+def split_batches(data: bytes) -> Iterator[bytes]:
+    """Part batches that lie back to back. What is left over comes last, and fails to decode."""
+    start = 0
+    while start < len(data):
+        end = start + _HEADER_BYTES
+        if end <= len(data):
+            end += GameBatchHeader(*_SIZES.unpack_from(data, start + _PREFIX.size)).compressed_bytes
+        yield data[start:end]
+        start = end
+
+
+def _raw_bytes(games: int, positions: int, policy_entries: int, text_bytes: int) -> int:
+    per_move = positions * _PLY_BYTES + policy_entries * _POLICY_BYTES
+    return games * _GAME_ROW.itemsize + per_move + text_bytes
+
+
+def _check_raw_size(size: int) -> None:
+    if size > MAX_RAW_BYTES:
+        raise GameBatchError(f"the batch unpacks to {size:,} bytes; the limit is {MAX_RAW_BYTES:,}")
+
+
+def _printable(text: str) -> str:
+    """A file name that is not UTF-8 reaches us with lone surrogates, which cannot be encoded."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _game_row(game: Game, texts: dict[str, int]) -> tuple[bytes | int, ...]:
+    if len(game.id) != 32 or game.id.strip("0123456789abcdef"):
+        raise GameBatchError(f"a game's id is 32 lower-case hex digits, not {game.id!r}")
+    if not 0 <= game.seed < 1 << 64:
+        raise GameBatchError(f"game {game.id}: seed {game.seed} is not an unsigned 64-bit number")
+    per_ply = len(game.search_values), len(game.full_search), len(game.models)
+    if {*per_ply, len(game.policy_offsets) - 1} != {len(game)} or not (
+        game.policy_offsets[-1] == len(game.policy_codes) == len(game.policy_weights)
+    ):
+        raise GameBatchError(f"game {game.id}: its arrays do not agree in length")
+    own_texts = game.start_sfen, game.worker, game.settings
+    return (
+        bytes.fromhex(game.id),
+        game.seed,
+        len(game),
+        *(texts.setdefault(text, len(texts)) for text in own_texts),
+        _ENDINGS.index(game.ending),
+        _WINNERS.index(game.winner),
+        game.has_result,
+        game.played_out,
+    )
+
+
+def _column_of(game: Game, name: str) -> NDArray[Any]:
+    if name == "policy_lengths":
+        return game.policy_offsets[1:] - game.policy_offsets[:-1]
+    return getattr(game, name)
+
+
+def _to_planes(column: NDArray[Any]) -> bytes:
+    """All first bytes, then all second bytes and so on: alike bytes together compress better."""
+    return column.view(np.uint8).reshape(len(column), column.itemsize).T.tobytes()
+
+
+def _from_planes(raw: bytes, offset: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    width = dtype.itemsize
+    planes = np.frombuffer(raw, np.uint8, count * width, offset).reshape(width, count)
+    if width == 2:  # the policy columns: far quicker than NumPy's strided copy
+        return (planes[1].astype(dtype) << 8) | planes[0]
+    return planes.T.copy().view(dtype).reshape(count)
+
+
+def _decompress(body: bytes, size: int) -> bytes:
+    try:
+        # zstandard allocates whatever the frame claims, even past `max_output_size`.
+        if zstandard.frame_content_size(body) != size:
+            raise GameBatchError("the batch does not unpack to the size that it states")
+        return zstandard.ZstdDecompressor().decompress(body, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise GameBatchError(f"the batch does not unpack ({error})") from None
+
+
+def _check_columns(header: GameBatchHeader, table: NDArray[Any], columns: Columns) -> None:
+    if table["plies"].sum(dtype=np.int64) != header.positions:
+        raise GameBatchError("the batch's games do not add up to its positions")
+    if columns["policy_lengths"].sum(dtype=np.int64) != header.policy_entries:
+        raise GameBatchError("the batch's policy targets do not add up to its entries")
+    if (columns["full_search"] > 1).any() or not columns["policy_weights"].all():
+        raise GameBatchError("the batch has a search flag or a policy weight out of range")
+    values = columns["search_values"]
+    if (values < 0).any() or (values > 1).any():
+        raise GameBatchError("the batch has a search value outside 0 to 1")
+
+
+def _build_games(table: NDArray[Any], columns: Columns, texts: list[str]) -> Iterator[Game]:
+    offsets = np.zeros(len(columns["move_codes"]) + 1, np.int32)
+    np.cumsum(columns["policy_lengths"], out=offsets[1:])
+    full_search = columns["full_search"].view(np.bool_)
+    start = 0
+    for row in table.tolist():
+        game_id, seed, length, sfen, worker, settings, ending, winner, has_result, played_out = row
+        if (
+            max(sfen, worker, settings) >= len(texts)
+            or ending >= len(_ENDINGS)
+            or winner >= len(_WINNERS)
+            or max(has_result, played_out) > 1
+        ):
+            raise GameBatchError(f"game {game_id.hex()} has a field out of range")
+        plies = slice(start, start + length)
+        entries = slice(offsets[start], offsets[start + length])
+        yield Game(
+            id=game_id.hex(),
+            start_sfen=texts[sfen],
+            move_codes=columns["move_codes"][plies],
+            ending=_ENDINGS[ending],
+            winner=_WINNERS[winner],
+            has_result=bool(has_result),
+            search_values=columns["search_values"][plies],
+            full_search=full_search[plies],
+            models=columns["models"][plies],
+            policy_offsets=offsets[start : start + length + 1] - offsets[start],
+            policy_codes=columns["policy_codes"][entries],
+            policy_weights=columns["policy_weights"][entries],
+            worker=texts[worker],
+            seed=seed,
+            settings=texts[settings],
+            played_out=bool(played_out),
+        )
+        start += length

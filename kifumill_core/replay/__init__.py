@@ -1,0 +1,1 @@
+"""From games to minibatches: samples, value targets and the replay window."""

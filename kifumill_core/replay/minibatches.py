@@ -1,0 +1,173 @@
+"""`kifumill.batches`: a run's positions as NumPy minibatches, for training with other code."""
+
+import os
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.replay.samples import (
+    Samples,
+    concatenate,
+    encode,
+    game_fraction,
+    game_samples,
+    take,
+)
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    HISTORY_OFFSET,
+)
+from kifumill_core.store.reader import read_batches
+from kifumill_core.system.errors import KifumillError
+
+Remainder = Literal["keep", "drop", "pad", "error"]
+
+
+class Minibatch(NamedTuple):
+    """Arrays with the batch dimension first, or (stack, batch, ...) when stacked.
+
+    Everything is from the view of the side to move, as in dlshogi.
+    """
+
+    input1: NDArray[np.float32]
+    """(batch, 62, 9, 9)."""
+    input2: NDArray[np.float32]
+    """(batch, 57, 9, 9), or 119 planes with `entering_king`."""
+    policy: NDArray[np.float32]
+    """(batch, 2187), summing to 1: the search's target, or else the move played."""
+    legal: NDArray[np.bool_]
+    """(batch, 2187)."""
+    result: NDArray[np.float32]
+    """(batch,): 1 for a win, 0.5 for a draw, 0 for a loss, NaN if the game has no result."""
+    search_value: NDArray[np.float32]
+    """(batch,): the search's chance to win, NaN if there is none."""
+    history: NDArray[np.int32]
+    """(batch, 16): the latest moves, newest first, as 1 + the label for their player, or 0."""
+    valid: NDArray[np.bool_]
+    """(batch,): False for the repeated samples that pad a remainder."""
+
+
+def batches(
+    run: str | os.PathLike[str],
+    batch_size: int = 32,
+    *,
+    stack: int | None = None,
+    remainder: Remainder = "keep",
+    shuffle: int = 65_536,
+    seed: int | None = 0,
+    mirror: bool = False,
+    loader: tuple[int, int] = (0, 1),
+    entering_king: bool = False,
+) -> Iterator[Minibatch]:
+    """One pass over a run's training positions, each once, in bounded memory.
+
+    stack: minibatches to yield at a time. 64 with a batch size of 32 gives (64, 32, ...).
+    remainder: for samples too few to fill the last yield. "keep" yields them in smaller shapes,
+        "drop" leaves them out, "pad" repeats them (see `valid`), and "error" raises.
+    shuffle: samples in the shuffle buffer. 0 gives the stored order.
+    seed: of the shuffling and mirroring. Give each epoch its own, or None for a random one.
+    mirror: whether to mirror half of the samples left to right.
+    loader: (index, count). Each of `count` loader processes gets its own share of the games.
+    entering_king: whether `input2` has dlshogi's entering-king planes.
+    """
+    shuffle = 65_536 if shuffle is True else int(shuffle)
+    _check_arguments(batch_size, stack, remainder, shuffle, loader)
+    folder, rng = RunFolder.open(run), np.random.default_rng(seed)
+    shape = (batch_size,) if stack is None else (stack, batch_size)
+    hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
+    groups = _groups(_stored_samples(folder, *loader), batch_size * (stack or 1), shuffle, rng)
+    return (
+        _minibatch(part, valid, rng.random(part.rows) < 0.5 * mirror, hand_planes)
+        for group in groups
+        for part, valid in _fit(group, shape, remainder)
+    )
+
+
+def _check_arguments(
+    batch_size: int, stack: int | None, remainder: str, shuffle: int, loader: tuple[int, int]
+) -> None:
+    for name, count in (("batch_size", batch_size), ("stack", 1 if stack is None else stack)):
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise KifumillError(f"{name} is {count!r}: give a count of at least 1")
+    if remainder not in get_args(Remainder):
+        raise KifumillError(f"remainder is {remainder!r}: give one of {get_args(Remainder)}")
+    if shuffle < 0:
+        raise KifumillError(f"shuffle is {shuffle}: give a number of samples, or 0 for none")
+    if np.shape(loader) != (2,) or loader[0] not in range(loader[1]):
+        raise KifumillError(f"loader is {loader!r}: give (index, count), the index from 0")
+
+
+def _stored_samples(run: RunFolder, index: int, count: int) -> Iterator[Samples]:
+    for stored in read_batches(run):
+        games = [
+            game for game in stored.games if int(game_fraction(game, "loader") * count) == index
+        ]
+        if games:
+            yield game_samples(games)
+
+
+def _groups(
+    parts: Iterable[Samples], size: int, shuffle: int, rng: np.random.Generator
+) -> Iterator[Samples]:
+    """Groups of `size` rows, then what is left. Half of the buffer stays to mix with the next."""
+    pool: list[Samples] = []
+    pooled = 0
+
+    def deal(hold_back: int, last: bool) -> Iterator[Samples]:
+        joined = concatenate(pool)
+        order = rng.permutation(pooled) if shuffle else np.arange(pooled)
+        dealt = pooled if last else (pooled - hold_back) // size * size
+        pool[:] = [take(joined, order[dealt:])]
+        for start in range(0, dealt, size):
+            yield take(joined, order[start : start + size])
+
+    for part in parts:
+        pool.append(part)
+        pooled += part.rows
+        if pooled >= max(shuffle, shuffle // 2 + size):
+            yield from deal(shuffle // 2, last=False)
+            pooled = pool[0].rows
+    if pooled:
+        yield from deal(0, last=True)
+
+
+def _fit(
+    group: Samples, shape: tuple[int, ...], remainder: Remainder
+) -> Iterator[tuple[Samples, NDArray[np.bool_]]]:
+    """What to yield for a group: samples, and which of them are valid in the shape to give them."""
+    size, rows = int(np.prod(shape)), np.arange(group.rows)
+    if group.rows == size:
+        yield group, np.ones(shape, np.bool_)
+    elif remainder == "pad":
+        yield take(group, np.resize(rows, size)), (np.arange(size) < group.rows).reshape(shape)
+    elif remainder == "keep":
+        whole = group.rows // shape[-1] * shape[-1]
+        for part in filter(len, (rows[:whole], rows[whole:])):
+            width = min(len(part), shape[-1])
+            kept_shape = (len(part) // width, width)[-len(shape) :]
+            yield take(group, part), np.ones(kept_shape, np.bool_)
+    elif remainder == "error":
+        raise KifumillError(
+            f"{group.rows} samples are left over, too few for {shape}: "
+            'give remainder="keep", "drop" or "pad"'
+        )
+
+
+def _minibatch(
+    samples: Samples, valid: NDArray[np.bool_], mirrored: NDArray[np.bool_], hand_planes: int
+) -> Minibatch:
+    encoded = encode(samples, mirrored)
+    input1 = np.empty((samples.rows, BOARD_PLANES, 9, 9), np.float32)
+    input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
+    unpack_planes(encoded.features, input1, input2)
+    targets = encoded.policy(), encoded.legal(), encoded.results, encoded.search_values
+    history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
+    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel()]
+    return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

@@ -1,0 +1,167 @@
+"""Training samples: a game's positions packed once with their targets, and encoded when drawn."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.records.game import Game
+from kifumill_core.records.legality import pack_game
+from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions
+from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES, POLICY_LABELS, new_leaves
+
+POSITION_BYTES = PACKED_BYTES + 2 * HISTORY_PLIES
+_MIRRORED_HISTORY = np.append(0, MIRRORED_LABELS + 1).astype(np.uint16)
+
+
+class Samples(NamedTuple):
+    """Columns with one row a position. Chances are for the side to move, and NaN when absent."""
+
+    positions: NDArray[np.uint8]  # (rows, POSITION_BYTES): the packed board, then its latest moves
+    results: NDArray[np.float32]  # 1, 0.5 or 0
+    search_values: NDArray[np.float32]
+    policy_counts: NDArray[np.uint16]  # at least 1
+    policy_starts: NDArray[np.int64]  # a row's first entry in `policy`, which wraps around
+    policy: NDArray[np.uint16]  # (entries, 2): label and weight
+
+    @property
+    def rows(self) -> int:
+        return len(self.results)
+
+
+class Encoded(NamedTuple):
+    """Samples as a network reads them, still sparse. An index is row * 2187 + label."""
+
+    features: NDArray[np.uint8]  # (rows, FEATURE_BYTES)
+    legal_indices: NDArray[np.int64]
+    policy_indices: NDArray[np.int64]
+    policy_weights: NDArray[np.float32]
+    results: NDArray[np.float32]
+    search_values: NDArray[np.float32]
+
+    def legal(self, xp: Any = np) -> Any:
+        """Booleans of (rows, 2187), built by NumPy or CuPy."""
+        legal = xp.zeros(len(self.features) * POLICY_LABELS, np.bool_)
+        legal[xp.asarray(self.legal_indices)] = True
+        return legal.reshape(-1, POLICY_LABELS)
+
+    def policy(self, xp: Any = np) -> Any:
+        """Probabilities of (rows, 2187), built by NumPy or CuPy."""
+        policy = xp.zeros(len(self.features) * POLICY_LABELS, np.float32)
+        policy[xp.asarray(self.policy_indices)] = xp.asarray(self.policy_weights)
+        return policy.reshape(-1, POLICY_LABELS)
+
+
+def _label_indices(labels: NDArray[np.uint16], counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Where ragged rows of labels fall in a flattened array of (rows, 2187)."""
+    row_starts = np.repeat(np.arange(len(counts)) * POLICY_LABELS, counts)
+    return row_starts + labels[: len(row_starts)]
+
+
+def game_fraction(game: Game, purpose: str) -> float:
+    """A number in [0, 1) that depends on the game's id alone: splits by it never change."""
+    digest = hashlib.blake2b(f"{purpose} {game.id}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) / 2**32
+
+
+def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
+    """The plies that are for training. One with no policy target teaches the move played."""
+    packed = [pack_game(game) for game in games]
+    positions, played, labels, turns = (np.concatenate(part) for part in zip(*packed, strict=True))
+    plies = [len(game) for game in games]
+    black_results = np.repeat(np.array([_black_result(game) for game in games], np.float32), plies)
+    offsets = [game.policy_offsets for game in games]
+    counts = np.concatenate([ends[1:] - ends[:-1] for ends in offsets])
+    weights = np.concatenate([game.policy_weights for game in games])
+    values = [
+        _values_ahead(game, part.turns, value_horizon) if value_horizon else game.search_values
+        for game, part in zip(games, packed, strict=True)
+    ]
+    samples = Samples(
+        np.hstack([positions, _histories(played, plies).view(np.uint8)]),
+        np.where(turns == 0, black_results, 1 - black_results),
+        np.concatenate(values),
+        np.maximum(counts, 1).astype(np.uint16),
+        np.where(counts > 0, _starts(counts), len(labels) + np.arange(len(played))),
+        np.column_stack([np.append(labels, played), np.append(weights, np.ones_like(played))]),
+    )
+    return take(samples, np.flatnonzero(np.concatenate([game.full_search for game in games])))
+
+
+def take(samples: Samples, rows: NDArray[np.integer]) -> Samples:
+    """A copy of some rows, with their policy entries back to back."""
+    counts = samples.policy_counts[rows]
+    starts = _starts(counts)
+    entries = np.repeat(samples.policy_starts[rows] - starts, counts)
+    entries += np.arange(len(entries))
+    return Samples(
+        samples.positions.take(rows, axis=0),
+        samples.results[rows],
+        samples.search_values[rows],
+        counts,
+        starts,
+        samples.policy.take(entries % len(samples.policy), axis=0),
+    )
+
+
+def concatenate(parts: Sequence[Samples]) -> Samples:
+    """Join results of `take`."""
+    joined = Samples(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    return joined._replace(policy_starts=_starts(joined.policy_counts))
+
+
+def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
+    """Features, legal moves and targets for a result of `take`, mirrored where asked."""
+    leaves = new_leaves(samples.rows)
+    encode_positions(samples.positions[:, :PACKED_BYTES], mirrored, leaves)
+    history = samples.positions[:, PACKED_BYTES:].view(np.uint16)
+    history = np.where(mirrored[:, None], _MIRRORED_HISTORY[history], history)
+    leaves.features[:, HISTORY_OFFSET:] = history.view(np.uint8)
+    counts = samples.policy_counts
+    labels, weights = samples.policy[:, 0], samples.policy[:, 1].astype(np.float32)
+    labels = np.where(np.repeat(mirrored, counts), MIRRORED_LABELS[labels], labels)
+    return Encoded(
+        leaves.features,
+        _label_indices(leaves.labels, np.diff(leaves.offsets)),
+        _label_indices(labels, counts),
+        weights / np.repeat(np.add.reduceat(weights, samples.policy_starts), counts),
+        samples.results,
+        samples.search_values,
+    )
+
+
+def _values_ahead(game: Game, turns: NDArray[np.uint8], horizon: float) -> NDArray[np.float32]:
+    """TD(lambda) means of each ply's search value and the later ones, ending in the result.
+
+    A record whose ending is unknown may stop long before its result, so that is left out.
+    """
+    later_share = horizon / (horizon + 1)
+    for_black = np.where(turns == 0, game.search_values, 1 - game.search_values).tolist()
+    mean = math.nan if game.ending == "unknown" else _black_result(game)
+    for ply in reversed(range(len(game))):
+        if not math.isnan(value := for_black[ply]):
+            mean = value if math.isnan(mean) else value + later_share * (mean - value)
+        for_black[ply] = mean
+    means = np.array(for_black, np.float32)
+    return np.where(turns == 0, means, 1 - means)
+
+
+def _histories(played: NDArray[np.uint16], plies: list[int]) -> NDArray[np.uint16]:
+    """For each ply of several games, its game's earlier moves in the form that features have."""
+    rows = np.arange(len(played))[:, None]
+    earlier = rows - 1 - np.arange(HISTORY_PLIES)
+    in_game = earlier >= np.repeat(_starts(np.array(plies)), plies)[:, None]
+    return (played[earlier * in_game] + 1) * in_game
+
+
+def _starts(counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    return np.cumsum(counts, dtype=np.int64) - counts
+
+
+def _black_result(game: Game) -> float:
+    if not game.has_result:
+        return np.nan
+    return {"black": 1.0, None: 0.5, "white": 0.0}[game.winner]

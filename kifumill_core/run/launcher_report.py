@@ -1,0 +1,46 @@
+"""RUN/status/launcher.json: the children that keep dying. It stays when the run has ended."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.files import write_atomic
+from kifumill_core.system.versioned_json import read_stored
+
+TROUBLES_FORMAT = 1
+
+
+class Trouble(msgspec.Struct, frozen=True):
+    child: str
+    message: str
+    saved_step: int | None = None
+    """For the learner, the checkpoint that it does not get beyond."""
+
+
+class _Report(msgspec.Struct):
+    format: int
+    troubles: list[Trouble]
+
+
+def write_troubles(run: RunFolder, troubles: Sequence[Trouble]) -> None:
+    if troubles:
+        report = _Report(TROUBLES_FORMAT, list(troubles))
+        write_atomic(_path(run), msgspec.json.encode(report), durable=False)
+    else:
+        _path(run).unlink(missing_ok=True)
+
+
+def read_troubles(run: RunFolder) -> list[Trouble]:
+    """A learner's trouble is over once any learner has saved another step, as `train` may."""
+    report = read_stored(_path(run), _Report, TROUBLES_FORMAT)
+    return [
+        trouble
+        for trouble in (report.troubles if report else [])
+        if trouble.saved_step is None or trouble.saved_step == run.saved_step()
+    ]
+
+
+def _path(run: RunFolder) -> Path:
+    return run.status / "launcher.json"

@@ -1,0 +1,48 @@
+"""RUN/history/learner.jsonl: one line for each model that the learner has published."""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_report import Losses
+from kifumill_core.system.versioned_json import MALFORMED
+
+_PATH = "history/learner.jsonl"
+
+
+class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    time: float
+    """Unix time."""
+    generation: int
+    step: int
+    samples: int
+    positions: int
+    """In the run, as far as the learner had read."""
+    learning_rate: float
+    training: Losses | None
+    held_out: Losses | None
+    first_held_out: Losses | None
+    """Of the untrained network, on the same positions as `held_out`."""
+
+
+def append_learner_history(run: RunFolder, entry: PublishedModel) -> None:
+    path = run.path / _PATH
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab+") as file:
+        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+            file.write(b"\n")  # after a line that a full disk cut short
+        file.write(msgspec.json.encode(entry) + b"\n")
+
+
+def read_learner_history(run: RunFolder) -> list[PublishedModel]:
+    """Oldest first, each generation once. Torn lines are skipped."""
+    entries: dict[int, PublishedModel] = {}
+    with suppress(FileNotFoundError), (run.path / _PATH).open("rb") as file:
+        for line in file:
+            with suppress(*MALFORMED):
+                entry = msgspec.json.decode(line, type=PublishedModel)
+                entries.setdefault(entry.generation, entry)
+    return list(entries.values())

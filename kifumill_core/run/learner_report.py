@@ -1,0 +1,68 @@
+"""RUN/status/learner.json: what the learner is doing. Reading it needs no Chainer."""
+
+import time
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.files import write_atomic
+from kifumill_core.system.versioned_json import MALFORMED
+
+State = Literal[
+    "loading", "waiting", "training", "publishing", "paused", "stopped", "silent", "failing"
+]
+"""The last two are `status`'s verdicts: alive without reporting, and dying again and again."""
+
+
+class Losses(msgspec.Struct, frozen=True):
+    """Mean cross-entropies, in nats."""
+
+    policy: float
+    value: float
+
+    def __str__(self) -> str:
+        return f"policy {self.policy:.3f}, value {self.value:.3f}"
+
+
+class LearnerReport(msgspec.Struct, kw_only=True):
+    format: int = 1
+    updated: float = 0.0
+    """Unix time. A live learner rewrites its report every second."""
+    state: State = "loading"
+    message: str = ""
+    """Why it is paused, or that it has diverged. Empty when all is well."""
+    device: str = ""
+    step: int = 0
+    samples: int = 0
+    samples_per_second: float = 0.0
+    """While training, waits left out."""
+    learning_rate: float = 0.0
+    window: int = 0
+    """Positions that minibatches are drawn from."""
+    backlog: int = 0
+    """Samples that new positions have paid for and that are not yet trained on."""
+    divergences: int = 0
+    first_training: Losses | None = None
+    training: Losses | None = None
+    first_held_out: Losses | None = None
+    """Of the untrained network, on the same positions as `held_out`."""
+    held_out: Losses | None = None
+
+
+def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
+    report.updated = time.time()
+    path, text = run.status / "learner.json", msgspec.json.encode(report)
+    try:
+        write_atomic(path, text, durable=False)
+    except OSError:  # on a full disk, the block that the last report has can still be rewritten
+        with suppress(OSError), path.open("r+b") as file:
+            file.write(text.ljust(path.stat().st_size))
+
+
+def read_learner_report(run: RunFolder) -> LearnerReport | None:
+    try:
+        return msgspec.json.decode((run.status / "learner.json").read_bytes(), type=LearnerReport)
+    except (OSError, *MALFORMED):
+        return None

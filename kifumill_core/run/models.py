@@ -1,0 +1,180 @@
+"""A run's published models: RUN/models/NNNNNN.onnx, where each came from, and which are kept.
+
+Any process may publish; a lock on the folder orders them. A model's record is written before the
+model, so a model that can be seen always has one.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from kifumill_core.config import Config
+from kifumill_core.model.trial import Source, read_user_model
+from kifumill_core.run.folder import RunFolder, numbered
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
+from kifumill_core.system.versioned_json import read_stored
+
+Origin = Literal["random", "user", "learner"]
+RECORD_FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class ModelRecord(msgspec.Struct, frozen=True):
+    format: int
+    origin: Origin
+    lineage: str = ""
+    """Shared by a learner's checkpoints and the models made from them."""
+    sha256: str = ""
+    """Of the model as it was published. Older records have none."""
+    source: Source | None = None
+
+
+def latest_generation(run: RunFolder) -> int | None:
+    return max(run.generations(), default=None)
+
+
+def model_record(run: RunFolder, generation: int) -> ModelRecord:
+    """A model with no readable record was put there by hand, so it is the user's."""
+    return _read_record(run, generation) or ModelRecord(RECORD_FORMAT, "user")
+
+
+def model_sources(run: RunFolder) -> dict[int, Source]:
+    """By generation, oldest first, the file of each model that a user gave, kept or not."""
+    generations = numbered(run.models, ".json")
+    return {each: source for each in generations if (source := model_record(run, each).source)}
+
+
+def publish_model(
+    run: RunFolder, model: bytes, origin: Origin, source: Source | None = None
+) -> int:
+    """Make `model` the newest, unless it already is. Returns its generation."""
+    with _locked(run):
+        return _publish(run, model, ModelRecord(RECORD_FORMAT, origin, source=source))
+
+
+def succeed_model(run: RunFolder, incumbent: int | None, model: bytes, lineage: str) -> int | None:
+    """Publish a learner's model, but only while `incumbent` is still the newest."""
+    with _locked(run):
+        if latest_generation(run) != incumbent:
+            return None
+        return _publish(run, model, ModelRecord(RECORD_FORMAT, "learner", lineage))
+
+
+def ensure_first_model(run: RunFolder, config: Config, model_path: Path | None = None) -> int:
+    """Give a run with no model the user's, or random weights. Returns the newest generation."""
+    path = model_path or config.network.first_model
+    with _locked(run):
+        if (latest := latest_generation(run)) is not None:
+            if path and model_record(run, run.generations()[0]).origin != "user":
+                log.warning("the run began without %s: to serve it, copy it to %s", path, run.inbox)
+            latest = _mend(run, latest)
+            _link_latest(run, latest)  # a kill may have come between the model and its link
+            return latest
+        if path:
+            model, source = read_user_model(Path(path))
+            return _publish(run, model, ModelRecord(RECORD_FORMAT, "user", source=source))
+        # This loads ONNX, which a restart has no need to wait for.
+        from kifumill_core.model.initial import random_model
+
+        model = random_model(config.network, config.network.seed)
+        return _publish(run, model, ModelRecord(RECORD_FORMAT, "random"))
+
+
+def mend_newest_model(run: RunFolder) -> None:
+    """If the newest model is damaged, set it aside, and publish the last sound one again."""
+    with _locked(run):
+        if (latest := latest_generation(run)) is not None:
+            _mend(run, latest)
+
+
+def prune_models(run: RunFolder, keep: int) -> None:
+    """Delete all but the newest `keep` (0: all), the first, and any pinned by NNNNNN.keep.
+
+    The record of a model from a user's file stays, since games go on naming that model.
+    """
+    if keep == 0:
+        return
+    with _locked(run):
+        for generation in run.generations()[1:-keep]:
+            model = run.model(generation)
+            if not model.with_suffix(".keep").exists():
+                if model_record(run, generation).source is None:
+                    model.with_suffix(".json").unlink(missing_ok=True)
+                model.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(run: RunFolder) -> Iterator[None]:
+    run.models.mkdir(exist_ok=True)
+    with (run.models / ".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _read_record(run: RunFolder, generation: int) -> ModelRecord | None:
+    return read_stored(run.model(generation).with_suffix(".json"), ModelRecord, RECORD_FORMAT)
+
+
+def _mend(run: RunFolder, newest: int) -> int:
+    """The sound model gets a new number: games name the damaged one's, and workers may hold it."""
+    if not (damage := _damage(run, newest)):
+        return newest
+    if _read_record(run, newest) is None:  # the user's own file, which may still be arriving
+        log.warning("workers cannot play the newest model. %s, or delete it", damage)
+        return newest
+    earlier = (each for each in reversed(run.generations()) if each < newest)
+    if (sound := next((each for each in earlier if not _damage(run, each)), None)) is None:
+        raise KifumillError(f"the run has no sound model. {damage}, or delete it to begin anew")
+    generation = _publish(run, run.model(sound).read_bytes(), model_record(run, sound))
+    aside = run.model(newest).replace(run.model(newest).with_suffix(".damaged"))
+    log.warning(
+        "%s is damaged, and is kept as %s: model %d is served again, as model %d",
+        *(run.model(newest), aside.name, sound, generation),
+    )
+    return generation
+
+
+def _damage(run: RunFolder, generation: int) -> str:
+    """Why the model cannot be played, with its path. Empty if it can."""
+    path, published = run.model(generation), model_record(run, generation).sha256
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() == published:
+            return ""
+    try:
+        read_user_model(path)
+    except KifumillError as error:
+        return str(error)
+    if published:
+        log.warning("%s has changed since it was published, and is used as it now is", path)
+    return ""
+
+
+def _publish(run: RunFolder, model: bytes, record: ModelRecord) -> int:
+    remove_drafts(run.models)
+    generation = latest_generation(run)
+    if generation is None or run.model(generation).read_bytes() != model:
+        generation = 0 if generation is None else generation + 1
+        record = msgspec.structs.replace(record, sha256=hashlib.sha256(model).hexdigest())
+        write_atomic(run.model(generation).with_suffix(".json"), msgspec.json.encode(record))
+        write_atomic(run.model(generation), model)
+    _link_latest(run, generation)
+    return generation
+
+
+def _link_latest(run: RunFolder, generation: int) -> None:
+    latest, draft = run.models / "latest.onnx", run.models / ".latest.tmp"
+    if latest.exists() and latest.samefile(run.model(generation)):
+        return
+    draft.unlink(missing_ok=True)
+    os.link(run.model(generation), draft)
+    draft.replace(latest)
+    sync_folder(run.models)

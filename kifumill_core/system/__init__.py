@@ -1,0 +1,1 @@
+"""The operating system: files, text, logs, signals, errors and CUDA."""

@@ -1,0 +1,1 @@
+"""How workers and the collector talk: messages, sockets, addresses and keys."""

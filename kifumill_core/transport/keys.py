@@ -1,0 +1,108 @@
+"""CURVE keys, as ZeroMQ certificate files in a folder.
+
+A trainer needs `trainer.key_secret` and `allowed/`, the public keys of the workers that it admits.
+A worker needs `worker.key_secret` and `trainer.key`.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from zmq.auth import certs
+from zmq.utils import z85
+
+from kifumill_core.system.errors import KifumillError
+
+log = logging.getLogger(__name__)
+
+_KEY_LETTERS = 40
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+
+def create_keys(folder: Path) -> None:
+    """Keys for a trainer, and one worker key that it admits."""
+    _claim(folder)
+    _create_pair(folder, "trainer")
+    (folder / "allowed").mkdir(exist_ok=True)
+    _create_pair(folder, "worker").rename(folder / "allowed" / "worker.key")
+
+
+def create_worker_keys(folder: Path, trainer_folder: Path) -> Path:
+    """One more worker key for an existing trainer. Returns its entry in the trainer's list."""
+    trainer_public_key(trainer_folder)
+    if not (trainer_folder / "allowed").is_dir():
+        raise KifumillError(f"{trainer_folder} has no `allowed` folder: name the trainer's keys")
+    _claim(folder)
+    shutil.copyfile(trainer_folder / "trainer.key", folder / "trainer.key")
+    entry = trainer_folder / "allowed" / f"{folder.resolve().name}-{secrets.token_hex(2)}.key"
+    shutil.move(_create_pair(folder, "worker"), entry)
+    return entry
+
+
+def own_keys(folder: Path, role: str) -> KeyPair:
+    path = folder / f"{role}.key_secret"
+    public, secret = _load(path)
+    if secret is None or zmq.curve_public(secret) != public:
+        raise KifumillError(f"{path} holds no matching pair of keys: copy it again")
+    return KeyPair(public, secret)
+
+
+def trainer_public_key(folder: Path) -> bytes:
+    return _load(folder / "trainer.key")[0]
+
+
+def is_allowed(folder: Path, public_key: bytes) -> bool:
+    """Reads the list anew, so that keys can come and go while the trainer runs."""
+    for path in (folder / "allowed").glob("*.key"):
+        try:
+            if _load(path)[0] == public_key:
+                return True
+        except KifumillError as error:
+            log.warning("%s", error)
+    return False
+
+
+def _claim(folder: Path) -> None:
+    if any(folder.glob("*.key*")):
+        raise KifumillError(f"{folder} holds keys already, which stay: name a new folder")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _create_pair(folder: Path, role: str) -> Path:
+    """Returns the public key's file."""
+    # pyzmq would create the secret readable by all, but it keeps the mode of a file that exists.
+    os.close(os.open(folder / f"{role}.key_secret", os.O_CREAT | os.O_EXCL, 0o600))
+    return Path(certs.create_certificates(folder, role)[0])
+
+
+def _load(path: Path) -> tuple[bytes, bytes | None]:
+    if not path.is_file():
+        raise KifumillError(f"{path} is missing: make keys with `kifumill keys DIR`")
+    try:
+        public, secret = certs.load_certificate(path)
+    except OSError as error:
+        raise KifumillError(f"{path} cannot be read ({error.strerror}): check its owner") from None
+    except (ValueError, IndexError):
+        public, secret = b"", None
+    if not _is_key(public) or not (secret is None or _is_key(secret)):
+        raise KifumillError(f"{path} is not a CURVE key: copy it again")
+    return public, secret
+
+
+def _is_key(text: bytes) -> bool:
+    if len(text) != _KEY_LETTERS or text.strip(z85.Z85CHARS):
+        return False
+    try:
+        z85.decode(text)
+    except struct.error:  # five letters can spell more than 32 bits
+        return False
+    return True

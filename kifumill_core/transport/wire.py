@@ -1,0 +1,227 @@
+"""The messages between workers and the collector. Each is one ZeroMQ frame.
+
+A frame is a magic number, the protocol version and a MessagePack body. The first two never change,
+so that each side can name the other's version.
+
+A checked frame is one of those behind another magic number and a CRC-32, so that damage on the way
+can never pass for another batch's id or ack. A worker offers checks in its Hello's report, a
+collector that knows them answers with a checked frame, and both then keep to them. `Audit` and its
+like pass only between such peers.
+"""
+
+import hashlib
+import struct
+import zlib
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
+
+from kifumill_core.config.play import SearchSettings, SelfPlaySettings
+from kifumill_core.records.game import Opening
+from kifumill_core.system.errors import KifumillError
+
+PROTOCOL = 1
+MAX_MESSAGE_BYTES = 16 << 20
+"""ZeroMQ cuts the connection beyond this. It leaves room to reject an oversized batch by name."""
+MAX_CONTROL_BYTES = 16 << 10
+"""For a message that carries neither a batch nor a chunk."""
+MAX_DOWNLOAD_BYTES = 2 << 30
+CHUNK_BYTES = 128 << 10
+MAX_TEXT = 400
+MAX_STREAMS = 256
+"""In an audit, or in the answer to one."""
+OFFERS_CHECKS = "checked_frames"
+
+_PREFIX = struct.Struct("<4sH")
+_MAGIC = b"KMW\x00"
+_CHECK = struct.Struct("<4sI")
+_CHECK_MAGIC = b"kmc\xc3"
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Serial = Annotated[int, Meta(ge=1, le=1 << 62)]
+Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Report = dict[str, float | int | str | bool | None]
+
+
+class WireError(KifumillError):
+    """Bytes that are not a message."""
+
+
+class VersionError(WireError):
+    """A message of another protocol version."""
+
+
+class GameBatchId(msgspec.Struct, frozen=True, order=True, forbid_unknown_fields=True):
+    """A spool begins a new stream whenever it is opened, and numbers its batches from 1."""
+
+    stream: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    sequence: Serial
+
+    def __str__(self) -> str:
+        return f"{self.stream.hex()}-{self.sequence}"
+
+
+class FileOffer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Something that a worker may pull in chunks."""
+
+    sha256: Digest
+    size: Annotated[int, Meta(ge=1, le=MAX_DOWNLOAD_BYTES)]
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        return cls(hashlib.sha256(data).digest(), len(data))
+
+
+class Assignment(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a run wants its games played. It travels as an offer, since openings may be many."""
+
+    search: SearchSettings
+    selfplay: SelfPlaySettings
+    openings: tuple[Opening, ...] = ()
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    """Sent again and again. With no `run`, it only asks which run this is."""
+
+    run: Text = ""
+    worker: Text = ""
+    receipt: GameBatchId | None = None
+    """The last batch that was acknowledged. A run that lacks it has been rolled back."""
+    report: Annotated[Report, Meta(max_length=64)] = {}
+
+
+class Deliver(Message, frozen=True):
+    run: Text
+    worker: Text
+    id: GameBatchId
+    oldest: Serial
+    """The stream's first batch that the spool still holds."""
+    batch: bytes
+
+
+class Fetch(Message, frozen=True):
+    sha256: Digest
+    offset: Count
+
+
+class Audit(Message, frozen=True):
+    """Asks whether the run still has what it acknowledged."""
+
+    run: Text
+    receipts: Annotated[list[GameBatchId], Meta(max_length=MAX_STREAMS)]
+    """The last batch that has left the spool, for each of its latest streams."""
+
+
+class Welcome(Message, frozen=True):
+    run: Text
+    assignment: FileOffer
+    model: FileOffer | None
+    generation: Annotated[int, Meta(ge=0, lt=1 << 31)]
+    paused: Text = ""
+    """Why nothing can be stored just now."""
+    missing_batches: int = 0
+
+
+class Ack(Message, frozen=True):
+    """These bytes are stored, or else rejected for the reason given."""
+
+    id: GameBatchId
+    games: Count
+    rejection: Text = ""
+
+
+class Deferred(Message, frozen=True):
+    """The batch may well be sound, but this trainer cannot take it. It stays in its spool."""
+
+    id: GameBatchId
+    reason: Text
+
+
+class Missing(Message, frozen=True):
+    """The batches of an audit's streams that the run lacks, each span as its first and its last."""
+
+    spans: Annotated[list[tuple[GameBatchId, Serial]], Meta(max_length=MAX_STREAMS)]
+
+
+class Chunk(Message, frozen=True):
+    sha256: Digest
+    offset: Count
+    data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)]
+    """Empty when the offer is no longer to be had."""
+
+
+class WrongRun(Message, frozen=True):
+    run: Text
+    """The one that this collector serves."""
+
+
+class Malformed(Message, frozen=True):
+    reason: Text
+
+
+Request = Hello | Deliver | Fetch | Audit
+Reply = Welcome | Ack | Deferred | Missing | Chunk | WrongRun | Malformed
+
+_REQUESTS = msgspec.msgpack.Decoder(Request)
+_REPLIES = msgspec.msgpack.Decoder(Reply)
+_ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
+
+
+def encode(message: Message | Assignment, checked: bool = False) -> bytes:
+    frame = _PREFIX.pack(_MAGIC, PROTOCOL) + msgspec.msgpack.encode(message)
+    return _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)) + frame if checked else frame
+
+
+def is_checked(frame: bytes) -> bool:
+    return frame.startswith(_CHECK_MAGIC)
+
+
+def decode_request(frame: bytes) -> Request:
+    return _decode_message(frame, _REQUESTS)
+
+
+def decode_reply(frame: bytes) -> Reply:
+    return _decode_message(frame, _REPLIES)
+
+
+def decode_assignment(data: bytes) -> Assignment:
+    return _decode(data, _ASSIGNMENTS)
+
+
+def one_line(text: str) -> str:
+    """Text from a peer, or for one, made fit for a message and for a log."""
+    return "".join(each if each.isprintable() else "?" for each in text[:MAX_TEXT])
+
+
+def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    if len(frame) > MAX_MESSAGE_BYTES:
+        raise WireError(f"the message is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
+    if is_checked(frame):
+        check, frame = frame[: _CHECK.size], frame[_CHECK.size :]
+        if check != _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)):
+            raise WireError("the message was damaged on its way")
+    message = _decode(frame, decoder)
+    if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, Deliver | Chunk):
+        raise WireError(f"the message is over the limit of {MAX_CONTROL_BYTES:,} bytes")
+    return message
+
+
+def _decode(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    if len(frame) < _PREFIX.size or not frame.startswith(_MAGIC):
+        raise WireError("this is not a kifumill message")
+    _, version = _PREFIX.unpack_from(frame)
+    if version != PROTOCOL:
+        raise VersionError(
+            f"the other side speaks protocol {version} and this side protocol {PROTOCOL}: "
+            "install the same kifumill on both"
+        )
+    try:
+        return decoder.decode(memoryview(frame)[_PREFIX.size :])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise WireError(one_line(f"malformed message: {error}")) from None

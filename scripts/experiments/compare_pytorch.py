@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""The learner against PyTorch on one CPU core: the same network, weights, batch size and step.
+
+Both run forward, loss, backward, clipping and AdamW. Only ours also draws and encodes its minibatch
+and averages its weights. PyTorch runs in the faster of its two memory formats. The first losses
+must agree, which shows that the networks are the same. Needs `pip install torch`.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch.nn import functional
+
+from kifumill.bench.learner import (
+    filled_window,
+    interleaved_rates,
+    median_ratio,
+    random_samples,
+    training_step,
+)
+from kifumill_core.chainer.device import Backend
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.model.initial import random_weights
+from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights, count_blocks
+from kifumill_core.replay.samples import Encoded
+from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES
+from trainer.backends.chainer import Training, value_targets
+
+TARGETS = {"4x64": 1.0, "10x192": 1.5}
+
+
+class TorchNetwork:
+    def __init__(self, weights: Weights, memory_format: torch.memory_format) -> None:
+        self.blocks = count_blocks(weights)
+        self.tensors = {}
+        for name, array in weights.items():
+            tensor = torch.tensor(array[None, None] if name in ("policy/W", "value/W") else array)
+            if tensor.ndim == 4:
+                tensor = tensor.permute(3, 2, 0, 1).clone(memory_format=memory_format)
+            self.tensors[name] = tensor.requires_grad_(not name.endswith(STATISTICS))
+
+    def __call__(self, board: torch.Tensor, hands: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = self.tensors
+        stem = self.convolve("stem", board) + (hands @ tensors["hand/W"])[:, :, None, None]
+        trunk = self.norm("stem", stem).relu_()
+        for block in range(self.blocks):
+            first, second = f"block{block}a", f"block{block}b"
+            branch = self.convolve(first, trunk)
+            if f"{first}/pool" in tensors:
+                branch = branch + (trunk.mean((2, 3)) @ tensors[f"{first}/pool"])[:, :, None, None]
+            branch = self.norm(first, branch).relu_()
+            trunk = self.norm(second, self.convolve(second, branch)).add_(trunk).relu_()
+        policy = self.convolve("policy", trunk).flatten(1) + tensors["policy/b"]
+        value = self.norm("value", self.convolve("value", trunk)).relu_().flatten(1)
+        hidden = torch.addmm(tensors["hidden/b"], value, tensors["hidden/W"]).relu_()
+        return policy, torch.addmm(tensors["outcome/b"], hidden, tensors["outcome/W"]).flatten()
+
+    def convolve(self, layer: str, board: torch.Tensor) -> torch.Tensor:
+        kernel = self.tensors[f"{layer}/W"]
+        return functional.conv2d(board, kernel, padding=kernel.shape[-1] // 2)
+
+    def norm(self, layer: str, board: torch.Tensor) -> torch.Tensor:
+        parts = (self.tensors[f"{layer}/{part}"] for part in (*STATISTICS, "gamma", "beta"))
+        return functional.batch_norm(board, *parts, training=True, momentum=1 - NORM_DECAY)
+
+
+def torch_step(
+    weights: Weights, batch: Encoded, settings: LearnerSettings, memory_format: torch.memory_format
+) -> Callable[[], float]:
+    """A function that takes one step on `batch`, and returns the loss before it."""
+    rows = len(batch.features)
+    input1 = np.empty((rows, BOARD_PLANES, 9, 9), np.float32)
+    input2 = np.empty((rows, HAND_PLANES, 9, 9), np.float32)
+    unpack_planes(batch.features, input1, input2)
+    board = torch.tensor(input1).contiguous(memory_format=memory_format)
+    hands, illegal = torch.tensor(input2[:, :, 0, 0]), torch.tensor(~batch.legal())
+    policy = torch.tensor(batch.policy())
+    share = settings.search_value_share
+    chances = torch.tensor(value_targets(batch.results, batch.search_values, share))
+    network = TorchNetwork(weights, memory_format)
+    parameters = [tensor for tensor in network.tensors.values() if tensor.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, settings.learning_rate / 10, fused=True)
+
+    def step() -> float:
+        logits, value = network(board, hands)
+        loss = functional.cross_entropy(logits.masked_fill(illegal, -1e9), policy)
+        loss = loss + functional.binary_cross_entropy_with_logits(value, chances)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def compare(network: NetworkSettings, settings: LearnerSettings, seconds: float) -> float:
+    backend, weights, samples = Backend.open(-1), random_weights(network, 0), random_samples()
+    rows = settings.batch_size
+    batch = filled_window(samples, samples.rows).draw(rows, np.random.default_rng(0), mirror=True)
+    our_loss = Training(weights, settings, backend).step(batch, 0.0)[:, 0].sum() / rows
+    formats = (torch.channels_last, torch.contiguous_format)
+    steps = [torch_step(weights, batch, settings, memory_format) for memory_format in formats]
+    for step in steps:
+        np.testing.assert_allclose(step(), our_loss, rtol=1e-4)
+    ours, *peers = interleaved_rates([training_step(network, settings, backend), *steps], seconds)
+    theirs = max(peers, key=statistics.median)
+    print(
+        f"{network.blocks}x{network.channels}, batch {rows}: "
+        f"kifumill {rows * statistics.median(ours):.1f} samples/s, "
+        f"PyTorch {torch.__version__} {rows * statistics.median(theirs):.1f} "
+        f"({formats[peers.index(theirs)]})"
+    )
+    return median_ratio(ours, theirs)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", default=list(TARGETS), metavar="BLOCKSxCHANNELS")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=5.0, help="for each side and network")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    missed = False
+    for name in arguments.networks:
+        blocks, channels = map(int, name.split("x"))
+        network = NetworkSettings(blocks=blocks, channels=channels)
+        settings = LearnerSettings(batch_size=arguments.batch_size)
+        with threadpool_limits(1):
+            ratio = compare(network, settings, arguments.seconds)
+        print(f"  ratio {ratio:.2f}" + (f", target {TARGETS[name]}" if name in TARGETS else ""))
+        missed |= ratio < TARGETS.get(name, 0)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,96 @@
+"""The parts of the GPU path that a CPU can run."""
+
+import threading
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from generator.evaluators.accuracy import answer, drift, trial_leaves
+from generator.evaluators.onnx import providers
+from generator.evaluators.onnx.bound import BoundEvaluator, move_capacity
+from generator.evaluators.onnx.providers import CPU, CUDA, TENSORRT, device_session
+from generator.evaluators.onnx.tensorrt_builder import build_in_child
+from generator.evaluators.wrapper import wrap
+from kifumill_core.model.intake import parse_model
+from kifumill_core.shogi.leaves import MAX_MOVES, new_leaves
+from kifumill_core.shogi.playouts import sample_leaves
+from kifumill_core.system.errors import KifumillError
+from tests.models import foreign_model, plain_answers
+
+
+def wrapped(model, rows):
+    parsed, spec = parse_model(model.SerializeToString())
+    return wrap(parsed, spec, rows, move_capacity(rows))
+
+
+def bound(model, rows):
+    return BoundEvaluator(device_session(wrapped(model, rows), [(CPU, {})]), -1, "")
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"hand_planes": 119}, {"batch": 8}, {"opset": 9}, {"recurrent": True}]
+)
+def test_the_wrapper_gives_the_models_own_answers(form):
+    model = foreign_model(**form)
+    evaluator = bound(model, 8)
+    for rows in (8, 3, 21):  # full, short, and in several runs
+        leaves = trial_leaves((), rows, seed=rows)
+        assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 1e-4
+
+
+def test_the_wrapper_is_valid_and_every_shape_in_it_is_fixed():
+    model = wrapped(foreign_model(), 8)
+    onnx.checker.check_model(model, full_check=True)
+    values = onnx.shape_inference.infer_shapes(model).graph.value_info
+    assert len(values) == len(model.graph.node) - 2
+    assert all(d.dim_value for value in values for d in value.type.tensor_type.shape.dim)
+
+
+def test_a_batch_with_more_moves_than_the_buffer_holds_is_split():
+    leaves, model = new_leaves(8), foreign_model()
+    leaves.features[:] = sample_leaves(8).features
+    leaves.offsets[1:] = np.cumsum([MAX_MOVES, 0, *[MAX_MOVES] * 6])
+    leaves.labels[:] = np.random.default_rng(0).integers(2187, size=len(leaves.labels))
+    assert leaves.offsets[-1] > 2 * move_capacity(8)
+    assert drift(plain_answers(model, leaves), answer(bound(model, 8), leaves)).largest < 1e-4
+
+
+def test_a_provider_that_falls_back_to_the_cpu_is_an_error(monkeypatch):
+    """As when onnxruntime-gpu lists CUDA but cannot load it."""
+    model = wrapped(foreign_model(), 4)
+    on_cpu = device_session(model, [(CPU, {})])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(providers, "new_session", lambda *_: on_cpu)
+    with pytest.raises(KifumillError, match=f"could not start {CUDA}"):
+        device_session(model, providers.cuda_providers(0, "fp32"))
+
+    monkeypatch.setattr(on_cpu, "get_providers", lambda: [CUDA, CPU])
+    with pytest.raises(KifumillError, match=r"leaves the model's Conv.* to the CPU"):
+        device_session(model, providers.cuda_providers(0, "fp32"))
+
+
+def test_fp32_turns_the_lower_precisions_off_on_the_gpu_asked_for(tmp_path):
+    options = dict(providers.tensorrt_providers(3, "fp32", tmp_path))
+    assert list(options) == [TENSORRT, CUDA]
+    assert options[TENSORRT]["device_id"] == options[CUDA]["device_id"] == "3"
+    assert (options[TENSORRT]["trt_fp16_enable"], options[CUDA]["use_tf32"]) == ("False", "0")
+
+
+def test_play_goes_on_during_a_build():
+    model, leaves = foreign_model(), sample_leaves(4)
+    evaluator, built, batches = bound(model, 4), threading.Event(), 0
+    order = wrapped(model, 4).SerializeToString(), [(CPU, {})]
+    builder = threading.Thread(target=lambda: (build_in_child(*order), built.set()))
+    builder.start()
+    while builder.is_alive():
+        evaluator.evaluate(leaves, 4)
+        batches += 1
+        builder.join(0.005)
+    assert built.is_set() and batches > 3
+
+
+def test_a_failed_build_gives_its_cause():
+    with pytest.raises(KifumillError, match=r"build failed \(this build .* has no Imaginary"):
+        build_in_child(wrapped(foreign_model(), 4).SerializeToString(), [("Imaginary", {})])

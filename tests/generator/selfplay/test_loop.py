@@ -1,0 +1,191 @@
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from generator.evaluators.standin import StandIn
+from generator.selfplay.loop import SelfPlay
+from generator.selfplay.stats import PlayStats
+from kifumill_core.config.play import SearchSettings, SelfPlaySettings
+from kifumill_core.config.worker import WorkerSettings
+from kifumill_core.formats.openings import parse_position
+from kifumill_core.records.game import NO_MODEL
+from kifumill_core.records.legality import check_game
+from kifumill_core.system.errors import KifumillError
+from tests.games import assert_legal
+
+
+class Broken:
+    description = "broken"
+
+    def __init__(self, column, value):
+        self.column, self.value = column, value
+
+    def evaluate(self, leaves, rows):
+        StandIn().evaluate(leaves, rows)
+        getattr(leaves, self.column)[rows - 1] = self.value
+
+
+def start(evaluator=None, *, seed=1, selfplay=None, worker=None, **options):
+    finished = []
+    play = SelfPlay(
+        SearchSettings(simulations=8),
+        SelfPlaySettings(
+            **{"max_plies": 60, "random_plies": 0, "false_resignations": 0.0} | (selfplay or {})
+        ),
+        WorkerSettings(**worker or {}),
+        evaluator or StandIn(),
+        0,
+        name="test",
+        seed=seed,
+        on_game=finished.append,
+        **options,
+    )
+    play.start()
+    return play, finished
+
+
+def games_of(**options):
+    play, finished = start(**options)
+    assert play.wait(300)
+    return finished
+
+
+def until(play, condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert not play.wait(0.005) and time.monotonic() < deadline
+
+
+def content(games):
+    return [(game.id, game.moves, game.policy_weights.tolist(), game.ending) for game in games]
+
+
+def test_a_seed_fixes_the_games_and_another_shares_none():
+    first, again, other = (games_of(seed=seed, games=40) for seed in (1, 1, 2))
+    assert content(first) == content(again)
+    assert len({game.id for game in first + other}) == 80
+    assert len({tuple(game.moves) for game in first + other}) == 80
+
+
+@pytest.mark.parametrize(
+    "worker",
+    [
+        {"threads": 100},
+        {"threads": 3, "batch_size": 7, "games": 50},
+        {"batch_size": 500, "games": 3},
+    ],
+)
+def test_threads_and_batches_change_no_game(worker):
+    before = threading.active_count()
+    games = games_of(games=220, worker=worker, selfplay={"max_plies": 12})
+    assert sorted(content(games)) == sorted(
+        content(games_of(games=220, selfplay={"max_plies": 12}))
+    )
+    for game in games[:40]:
+        assert_legal(game)
+    time.sleep(0.1)
+    assert threading.active_count() <= before + 1
+
+
+def test_a_hundred_threads_fill_their_batches_and_stop_with_every_game_accounted_for():
+    play, finished = start(worker={"threads": 100, "batch_size": 64}, selfplay={"max_plies": 10})
+    until(play, lambda: len(finished) > 20)
+    play.stop()
+    assert play.wait(0)
+    assert play.stats().since(PlayStats()).batch_fill > 0.99
+    unfinished = play.unfinished()
+    assert len({game.id for game in unfinished + finished}) == 300 + len(finished)
+    assert sum(map(len, unfinished + finished)) == play.stats().positions
+    for game in finished + unfinished:
+        check_game(game)
+
+
+def test_stopped_games_go_on_exactly_as_they_would_have():
+    selfplay = {"random_plies": 6, "max_plies": 200}
+    play, finished = start(games=32, selfplay=selfplay)
+    until(play, lambda: play.stats().positions > 100)
+    play.stop()
+    saved = play.unfinished()
+    assert any(len(game) for game in saved)
+    resumed = games_of(
+        seed=9, resumed=saved, games=len(saved), selfplay=selfplay, worker={"games": 4}
+    )
+    assert sorted(content(finished + resumed)) == sorted(
+        content(games_of(games=32, selfplay=selfplay))
+    )
+
+
+def test_a_saved_game_past_a_lowered_move_limit_ends_there():
+    play, _ = start(selfplay={"max_plies": 300})
+    until(play, lambda: play.stats().positions > 32 * 12)
+    play.stop()
+    saved = max(play.unfinished(), key=len)
+    (game,) = games_of(resumed=[saved], games=1, selfplay={"max_plies": 5})
+    assert (game.moves, game.ending) == (saved.moves, "move_limit")
+
+
+def test_a_model_is_swapped_in_mid_game_and_each_move_names_its_own():
+    play, finished = start(selfplay={"max_plies": 320})
+    until(play, lambda: play.stats().positions > 64)
+    play.swap_model(StandIn(1), 7)
+    until(play, lambda: any(set(game.models) == {7} for game in finished))
+    play.stop()
+    assert any(set(game.models) == {0, 7} for game in finished)
+    assert all((np.diff(game.models) >= 0).all() for game in finished)
+
+
+@pytest.mark.parametrize("fault", [("values", np.nan), ("values", 1.5), ("logits", np.inf)])
+def test_a_bad_answer_never_reaches_a_game(fault):
+    play, finished = start(games=40)
+    play.swap_model(Broken(*fault), 1)
+    assert play.wait(300)
+    assert content(finished) == content(games_of(games=40))
+    assert {model for game in finished for model in game.models} == {0}
+
+
+def test_with_no_sound_model_play_waits_for_one():
+    play, finished = start(Broken("logits", np.nan), games=4)
+    until(play, lambda: "model 0 returns NaN" in play.stats().fault)
+    assert play.stats().positions == 0
+    play.swap_model(StandIn(), 1)
+    assert play.wait(300)
+    assert {model for game in finished for model in game.models} == {1}
+
+
+def test_a_device_error_ends_play_and_keeps_the_games():
+    class Failing(StandIn):
+        def evaluate(self, leaves, rows):
+            raise RuntimeError("the device fell off the bus")
+
+    play, _ = start(Failing(), worker={"threads": 4})
+    with pytest.raises(RuntimeError, match="fell off"):
+        play.wait(300)
+    assert len(play.unfinished()) == 64
+
+
+def test_a_pause_holds_play_and_a_paused_worker_can_stop():
+    play, _ = start(worker={"threads": 3, "batch_size": 10, "games": 21})
+    for _ in range(2):
+        play.unpause()
+        target = play.stats().positions + 50
+        until(play, lambda target=target: play.stats().positions > target)
+        play.pause()
+        play.wait(0.5)
+        held = play.stats().positions
+        play.wait(0.1)
+        assert play.stats().positions == held
+    play.stop()
+    assert play.wait(0)
+
+
+def test_openings_and_random_plies_are_replayed_but_not_trained_on():
+    openings = [parse_position(f"startpos moves {move} 3c3d") for move in ("7g7f", "2g2f")]
+    games = games_of(games=30, openings=openings, selfplay={"random_plies": 3})
+    assert {tuple(game.moves[:2]) for game in games} == {("7g7f", "3c3d"), ("2g2f", "3c3d")}
+    assert all(game.models[:3].tolist() == [NO_MODEL, NO_MODEL, 0] for game in games)
+    assert {int(np.isnan(game.search_values).sum()) for game in games} == {2, 3, 4, 5}
+    assert not any(game.full_search[np.isnan(game.search_values)].any() for game in games)
+    with pytest.raises(KifumillError, match=r"raise selfplay\.max_plies"):
+        start(openings=openings, selfplay={"max_plies": 2})

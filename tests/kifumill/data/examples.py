@@ -1,0 +1,78 @@
+"""Games with every kind of start and ending, and short ways to put them through a conversion."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kifumill.data.importing import Importer, find_sources
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.store.reader import read_games
+from kifumill_core.store.writer import GameWriter
+from tests.games import random_game
+
+PUBLIC_DATA = Path(__file__).parents[4] / "shared" / "data"
+needs_public_data = pytest.mark.skipif(
+    not PUBLIC_DATA.is_dir(), reason="the public test data is not in ../shared"
+)
+SIX_PIECE_HANDICAP = "2sgkgs2/9/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"
+MATE_IN_ONE = "4k4/9/4P4/9/9/9/9/9/4K4 b G2r2b3g4s4n4l17p 1"
+
+
+def scripted_game(sfen, moves, ending, winner, seed=0):
+    codes = np.array([move_from_usi(move) for move in moves.split()], np.uint16)
+    plies = len(codes)
+    return replace(
+        random_game(seed, max_plies=1),
+        start_sfen=sfen,
+        move_codes=codes,
+        ending=ending,
+        winner=winner,
+        search_values=np.full(plies, 0.25, np.float32),
+        full_search=np.ones(plies, np.bool_),
+        models=np.zeros(plies, np.int32),
+        policy_offsets=np.arange(plies + 1, dtype=np.int32),
+        policy_codes=codes,
+        policy_weights=np.ones(plies, np.uint16),
+    )
+
+
+def games_of_every_ending():
+    """All with a full set of pieces."""
+    chase = "8k/9/9/9/9/9/9/9/K6R1 b r2b4g4s4n4l18p 1"
+    flight = "8k/9/9/9/9/9/9/9/K7R w r2b4g4s4n4l18p 1"
+    entered = "+R+R+B+BKGGGG/SSSS5/9/9/9/9/9/9/4k4 w 4N4L18P 1"
+    roots = (Path(__file__).parents[2] / "data" / "positions.sfen").read_text().splitlines()
+    return [
+        *(random_game(seed, max_plies=150) for seed in range(6)),
+        *(
+            random_game(seed, 30, " ".join(roots[seed].split()[:3]))
+            for seed in range(40, 4000, 500)
+        ),
+        scripted_game(START_SFEN, "5i5h 5a5b 5h5i 5b5a " * 3, "repetition", None, 11),
+        scripted_game(chase, "2i1i 1a2a 1i2i 2a1a " * 3, "perpetual_check", "white", 12),
+        scripted_game(flight, "1a2a 1i2i 2a1a 2i1i " * 3, "perpetual_check", "white", 13),
+        scripted_game(entered, "5i5h 5a5b 5h5i", "declaration", "black", 14),
+        scripted_game(MATE_IN_ONE, "G*5b", "mate", "black", 15),
+        scripted_game(START_SFEN, "7g7f 3c3d", "move_limit", None, 16),
+        scripted_game(START_SFEN, "7g7f 3c3d 8h2b+", "resign", "black", 17),
+    ]
+
+
+def run_with(folder, games):
+    run = RunFolder.create(folder)
+    GameWriter(run).append(games)
+    return run
+
+
+def import_into(folder, *paths):
+    """The report, and all the games that the run then holds."""
+    run = RunFolder.create(folder)
+    report = Importer(run).add_files(find_sources(paths))
+    return report, list(read_games(run))
+
+
+def story(game):
+    return game.start_sfen, game.moves, game.ending, game.winner, game.has_result

@@ -1,0 +1,69 @@
+import sys
+
+import pytest
+
+from kifumill.cli import data, main
+from tests.games import random_game
+from tests.kifumill.data.examples import run_with
+
+
+@pytest.fixture
+def kifumill(tmp_path, monkeypatch, capsys):
+    """Runs a command line in `tmp_path`, and gives its status and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(data, "start_logging", lambda: None)  # pytest has the log
+    monkeypatch.setattr(data.signal, "signal", lambda *_: None)
+    run_with(tmp_path / "run", [random_game(1, 10), random_game(2, 20)])
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["kifumill", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_a_truncated_hcpe3_gives_its_whole_games_a_warning_and_status_0(kifumill, tmp_path, caplog):
+    assert kifumill("export run x.hcpe3") == (0, "Exported 2 games (30 positions) to x.hcpe3.\n")
+    (tmp_path / "cut.hcpe3").write_bytes((tmp_path / "x.hcpe3").read_bytes()[:-9])
+    status, said = kifumill("import cut.hcpe3 --dir new")
+    assert (status, said) == (0, "Imported 1 game (10 positions) into new.\n")
+    assert "cut.hcpe3, record 2: the file is truncated" in caplog.text
+
+
+def test_filters_and_new_reach_the_export(kifumill):
+    assert "0 games" in kifumill("export run a.sfen --generation 1:")[1]
+    assert "0 games" in kifumill("export run b.sfen --worker other")[1]
+    assert "2 games" in kifumill("export run c.sfen --new")[1]
+    assert "0 games" in kifumill("export run d.sfen --new")[1]
+
+
+def test_a_terminal_gets_a_progress_bar(kifumill, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "100%" in kifumill("export run x.psv")[1]
+
+
+def test_one_unreadable_file_fails_the_command_and_costs_no_other(kifumill, tmp_path):
+    kifumill("export run good.csa")
+    (tmp_path / "empty.csa").touch()
+    status, said = kifumill("import empty.csa good.csa --dir new")
+    assert (status, "Imported 2 games" in said, "import empty.csa" in said) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("export run x.pgn", "names no format"),
+        ("export nowhere x.csa", "not a run folder"),
+        ("export run x.csa --generation new", "is no range"),
+        ("import missing.csa --dir new", "cannot read missing.csa"),
+        ("import run/run.json --dir new", "names no format"),
+        ("import run --dir new", "holds no .hcpe3"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(kifumill, tmp_path, line, cause):
+    status, said = kifumill(line)
+    assert (status, said.count("\n"), cause in said) == (2, 1, True)
+    assert [each.name for each in tmp_path.iterdir()] == ["run"]

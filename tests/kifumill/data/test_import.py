@@ -1,0 +1,276 @@
+import io
+import random
+import shutil
+import struct
+
+import cshogi
+import numpy as np
+import pytest
+
+from kifumill_core.formats import teacher
+from kifumill_core.formats.drafts import Draft
+from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
+from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
+from kifumill_core.formats.kifu_writers import write_csa, write_kifu, write_sfen
+from kifumill_core.formats.screening import screen
+from kifumill_core.records.legality import check_game
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.position import Position
+from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.system.errors import KifumillError
+from tests.games import random_game
+from tests.kifumill.data.examples import (
+    MATE_IN_ONE,
+    PUBLIC_DATA,
+    games_of_every_ending,
+    import_into,
+    needs_public_data,
+    story,
+)
+
+TWO_MOVES = "PI\n+\n+7776FU\n'** 50\n-3334FU\n"
+KIF_MOVES = "手合割：平手\n1 ７六歩(77)\n**評価値=50\n2 ３四歩(33)\n"
+MATE = "P-51OU\nP+59OU53FU00KI\nP-00AL\n+\n+0052KI\n"
+
+
+def imported(folder, name, content):
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return import_into(folder / "run", path)
+
+
+def as_bytes(write, games):
+    return b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
+
+
+def hcp(sfen):
+    packed = np.empty(1, cshogi.HuffmanCodedPos)
+    cshogi.Board(sfen).to_hcp(packed)
+    return packed.tobytes()
+
+
+def hcpe(move, score=0, result=1, sfen=START_SFEN):
+    return hcp(sfen) + struct.pack("<hHBx", score, move_from_usi(move), result)
+
+
+def hcpe3(*plies, result=1):
+    """Each ply is a move and its visits."""
+    data = hcp(START_SFEN) + struct.pack("<HBB", len(plies), result, 0)
+    for move, visits in plies:
+        data += struct.pack("<HhH", move_from_usi(move), 0, len(visits))
+        data += b"".join(struct.pack("<HH", move_from_usi(m), n) for m, n in visits.items())
+    return data
+
+
+@needs_public_data
+def test_real_games_get_the_results_that_a_replay_gives(tmp_path):
+    report, games = import_into(tmp_path, PUBLIC_DATA / "games")
+    assert (report.bad_records, report.refused) == (0, [])
+    assert {g.worker: (len(g), g.ending, g.winner, g.has_result) for g in games} == {
+        "floodgate-resign.csa": (158, "resign", "white", True),
+        "habu-fujii-2006.kif": (181, "resign", "black", True),
+        "jishogi_kachi.csa": (315, "declaration", "white", True),
+        "kifu09136.csa": (102, "unknown", None, False),
+        "kifu10616.csa": (165, "unknown", None, False),
+        "kifu11058.csa": (117, "unknown", None, False),
+        "max_moves_draw.csa": (256, "unknown", None, False),
+        "oute_sennichite.csa": (110, "perpetual_check", "white", True),
+        "uchifuzume.csa": (103, "unknown", None, False),
+    }
+
+
+@needs_public_data
+def test_the_same_records_in_three_formats_import_alike(tmp_path):
+    def records(extension):
+        _, games = import_into(tmp_path / extension, PUBLIC_DATA / f"teacher/same-30.{extension}")
+        return [(story(game), game.search_values.tolist(), game.policy(0)) for game in games]
+
+    assert len(expected := records("psv")) == 30
+    assert records("hcpe") == records("hcpe3") == expected
+
+
+@needs_public_data
+def test_an_older_move_encoding_is_reported_and_adds_nothing(tmp_path, caplog):
+    path = PUBLIC_DATA / "teacher/legacy-moves.psv"
+    report, games = import_into(tmp_path, path)
+    assert (games, report.refused) == ([], [path])
+    assert "legacy-moves.psv, record 7: move 0x2917 is illegal" in caplog.text
+    assert (tmp_path / "logs/import.log").read_text().count("\n") == report.bad_records == 38
+
+
+def test_a_file_its_copy_and_its_text_saved_again_add_nothing(tmp_path):
+    folder = tmp_path / "games"
+    (folder / "deep").mkdir(parents=True)
+    (folder / "a.hcpe").write_bytes(hcpe("7g7f") * 2)
+    shutil.copy(folder / "a.hcpe", folder / "deep/B.HCPE")
+    (folder / "a.kif").write_text(KIF_MOVES, "cp932")
+    (folder / "b.kifu").write_text(KIF_MOVES + "\n", "utf-16", newline="\r\n")
+    (folder / "notes.txt").write_text("not a game")
+    (folder / "._a.kif").write_bytes(b"\0\5\x16\7")
+    report, games = import_into(tmp_path / "run", folder)
+    assert (report.known_files, report.refused, len({game.id for game in games})) == (2, [], 3)
+    report, games = import_into(tmp_path / "run", folder)
+    assert (report.known_files, report.games, len(games)) == (4, 0, 3)
+
+
+def test_an_hcpe3_cut_anywhere_gives_its_whole_games():
+    first, second = (as_bytes(write_hcpe3, [random_game(seed, 3)]) for seed in (1, 2))
+    for size in range(1, len(second)):
+        game, fault = read_hcpe3(io.BytesIO(first + second[:size]))
+        assert game.game().moves == random_game(1, 3).moves
+        assert (fault.place, "truncated" in fault.cause) == ("record 2", True)
+
+
+def test_bad_hcpe3_records_are_named_and_the_rest_kept(tmp_path, caplog):
+    records = [
+        hcpe3(("7g7e", {})),
+        hcpe3(("7g7f", {"7g7f": 0, "2g2f": 0}), ("3c3d", {"3c3d": 5, "8c8d": 0})),
+        hcpe3(("7g7f", {"7g7f": 3, "5a5b": 1})),
+        hcpe3(("7g7f", {"7g7f": 1}), result=3),
+        hcpe3(("7g7f", {"7g7f": 60000, "2g2f": 60000})),
+        b"\xff" * 80,
+    ]
+    report, (partly, large) = imported(tmp_path, "x.hcpe3", b"".join(records))
+    assert report.bad_records == 4
+    for expected in (
+        "x.hcpe3, record 1: move 1, 7g7e, is illegal",
+        "x.hcpe3, record 2: the visits of move 1 are all zero",
+        "x.hcpe3, record 3: the policy of move 1 has 5a5b, illegal",
+        "x.hcpe3, record 4: 3 is no result",
+        "x.hcpe3, record 6: this is not hcpe3",
+    ):
+        assert expected in caplog.text
+    assert partly.full_search.tolist() == [False, True]
+    assert [partly.policy(0), partly.policy(1)] == [{}, {"3c3d": 1}]
+    assert large.policy(0) == {"7g7f": 0.5, "2g2f": 0.5}
+
+
+def test_bad_hcpe_records_are_named_and_the_rest_kept(tmp_path, caplog):
+    mate = hcpe("G*5b", score=32767, result=2, sfen=MATE_IN_ONE)
+    records = [hcpe("7g7f", -756, 0), hcpe("3c3d"), bytes(38), hcpe("7g7f", result=7), mate, b"x"]
+    _, (drawn, mated) = imported(tmp_path, "x.hcpe", b"".join(records))
+    assert story(drawn) == (START_SFEN, ["7g7f"], "unknown", None, True)
+    assert drawn.search_values[0] == pytest.approx(0.26896, abs=1e-5)
+    assert (mated.ending, mated.winner, mated.search_values[0]) == ("mate", "black", 1)
+    places = [message.split(", ")[1].split(":")[0] for message in caplog.messages]
+    assert places == ["record 2", "record 3", "record 4", "record 6"]
+
+
+def test_psv_and_hcpe_exports_import_to_the_same_positions(tmp_path):
+    games = games_of_every_ending()
+    _, from_psv = imported(tmp_path, "x.psv", as_bytes(teacher.write_psv, games))
+    _, both = imported(tmp_path, "x.hcpe", as_bytes(teacher.write_hcpe, games))
+    expected = [([move], game.winner) for game in games for move in game.moves]
+    assert [(each.moves, each.winner) for each in from_psv] == expected
+    assert [story(each) for each in both] == 2 * [story(each) for each in from_psv]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("x.csa", TWO_MOVES + "%TORYO\n'summary:toryo:a win:b lose", ("resign", "white", True)),
+        ("x.csa", TWO_MOVES + "'summary:toryo:a lose:b win", ("unknown", None, False)),
+        ("x.csa", TWO_MOVES + "%KACHI", ("unknown", None, False)),
+        ("x.csa", TWO_MOVES + "%TSUMI", ("unknown", None, False)),
+        ("x.csa", TWO_MOVES + "%SENNICHITE", ("unknown", None, True)),
+        ("x.csa", TWO_MOVES + "%MAX_MOVES", ("move_limit", None, True)),
+        ("x.csa", TWO_MOVES + "+7674FU\n%ILLEGAL_MOVE", ("unknown", None, False)),
+        ("x.csa", MATE + "%TIME_UP", ("mate", "black", True)),
+        ("x.csa", MATE + "-5152OU\n%HIKIWAKE", ("mate", "black", True)),
+        ("x.kif", KIF_MOVES + "まで2手で後手の勝ち", ("resign", "white", True)),
+        ("x.sfen", "startpos moves" + " 5i5h 5a5b 5h5i 5b5a" * 3, ("repetition", None, True)),
+        ("x.sfen", "position startpos moves 7g7f resign", ("resign", "black", True)),
+    ],
+)
+def test_the_rules_decide_before_the_record_does(tmp_path, name, text, expected):
+    _, (game,) = imported(tmp_path, name, text)
+    assert story(game)[2:] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("x.csa", TWO_MOVES + "%TIME_UP"),
+        ("x.csa", TWO_MOVES + "%CHUDAN"),
+        ("x.csa", TWO_MOVES + "%TORYO\n'summary:abnormal:a lose:b win"),
+        ("x.kif", KIF_MOVES + "3 切れ負け\nまで2手で後手の勝ち"),
+        ("x.kif", KIF_MOVES + "*接続切れにて終局\n3 投了"),
+        ("x.kif", KIF_MOVES + "まで2手で時間切れにより後手の勝ち"),
+    ],
+)
+def test_a_time_out_or_a_lost_connection_gives_no_value_target(tmp_path, name, text):
+    _, (game,) = imported(tmp_path, name, text)
+    assert (game.has_result, game.policy(0)) == (False, {"7g7f": 1})
+    assert np.isnan(game.search_values).all()
+
+
+def test_huge_evaluations_clamp_and_keep_their_sign(tmp_path):
+    text = "PI\n+\n+7776FU\n'** 100000\n-3334FU\n'** 100000\n+2726FU\n'** -100000\n%TORYO"
+    _, games = imported(tmp_path, "x.csa", text)
+    records = np.frombuffer(as_bytes(teacher.write_hcpe, games), teacher.HCPE)
+    assert records["score"].tolist() == [30000, -30000, -30000]
+
+
+def test_an_illegal_move_costs_its_game_only(tmp_path, caplog):
+    text = f"{TWO_MOVES}+7674FU\n-8384FU\n%TORYO\n/\n{TWO_MOVES}%TORYO"
+    report, (game,) = imported(tmp_path, "x.csa", text)
+    assert (report.bad_records, game.moves) == (1, ["7g7f", "3c3d"])
+    assert "x.csa, line 6: move 3, 7f7d, is illegal" in caplog.text
+
+
+def test_screening_agrees_with_the_rules_on_damaged_positions():
+    rng, game = np.random.default_rng(1), random_game(5, 200)
+    packed = encode_positions(HCP, parse_sfen(START_SFEN), game.move_codes).repeat(60, axis=0)
+    moves = game.move_codes.repeat(60)
+    bits = rng.integers(256, size=len(packed))
+    packed[np.arange(len(packed)), bits // 8] ^= (1 << bits % 8).astype(np.uint8)
+
+    def plays_on(sfen, move):
+        try:
+            position = Position(sfen)
+            position.push_code(move)
+        except KifumillError:
+            return False
+        return position.outcome() is None
+
+    positions = decode_positions(HCP, packed)
+    expected = [plays_on(*pair) for pair in zip(positions.sfens, moves, strict=True)]
+    assert screen(positions, moves).tolist() == expected
+    assert 500 < sum(expected) < sum(map(bool, positions.sfens)) - 500
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (write_hcpe3, read_hcpe3),
+        (teacher.write_hcpe, teacher.read_hcpe),
+        (teacher.write_psv, teacher.read_psv),
+    ],
+)
+def test_damaged_bytes_give_only_legal_games(write, read):
+    rng, whole = random.Random(2), as_bytes(write, [random_game(seed, 3) for seed in range(3)])
+    kinds = set()
+    for _ in range(300):
+        data = bytearray(whole)
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        for found in read(io.BytesIO(data)):
+            kinds.add(type(found).__name__)
+            if isinstance(found, Draft):
+                check_game(found.game())
+    assert kinds >= {"Draft", "Fault"}
+
+
+@pytest.mark.parametrize(
+    ("write", "extension"), [(write_csa, "csa"), (write_kifu, "kifu"), (write_sfen, "sfen")]
+)
+def test_damaged_text_gives_only_legal_games(tmp_path, write, extension):
+    rng = random.Random(3)
+    texts = [as_bytes(write, [game]).decode() for game in games_of_every_ending()[6:]]
+    for number in range(150):
+        text = list(rng.choice(texts))
+        text[rng.randrange(len(text))] = rng.choice(["", "0", "\n", *rng.sample(text, 5)])
+        (tmp_path / f"{number}.{extension}").write_text("".join(text), "utf-8")
+    report, games = import_into(tmp_path / "run", tmp_path)
+    for game in games:
+        check_game(game)
+    assert games and report.bad_records

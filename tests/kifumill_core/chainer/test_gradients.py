@@ -1,0 +1,83 @@
+"""Our own Chainer functions, against finite differences and against Chainer's."""
+
+import numpy as np
+import pytest
+
+from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.resnet import ResNet
+from kifumill_core.chainer.setup import import_chainer
+from tests.games import random_game
+from tests.learning import RECURRENT, encoded, needs_chainer, rough_weights
+
+pytestmark = needs_chainer
+
+
+def gradients(function, inputs, output_grad):
+    variables = [import_chainer().Variable(array) for array in inputs]
+    output = function(*variables)
+    output.grad = output_grad
+    output.backward()
+    return output.array, [variable.grad for variable in variables]
+
+
+def assert_matches_finite_differences(function, shapes):
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape) for shape in shapes]
+    output_grad = rng.standard_normal(function(*inputs).shape)
+    for index, grad in enumerate(gradients(function, inputs, output_grad)[1]):
+        for _ in range(3):
+            nudge = 1e-7 * rng.standard_normal(shapes[index])
+            above, below = (
+                function(*inputs[:index], inputs[index] + step, *inputs[index + 1 :]).array
+                for step in (nudge, -nudge)
+            )
+            measured = ((above - below) * output_grad).sum() / 2
+            assert (grad * nudge).sum() == pytest.approx(measured, rel=1e-5)
+
+
+def test_winograd_gradients_match_finite_differences():
+    assert_matches_finite_differences(Backend().layers.convolve, [(9, 9, 2, 3), (3, 3, 3, 4)])
+
+
+@pytest.mark.parametrize("skips", [0, 1])
+def test_fused_norm_gradients_match_finite_differences(skips):
+    def norm(board, gamma, beta, skip=None):
+        return Backend().layers.norm_relu(board, [gamma, beta, np.zeros(3), np.ones(3)], skip)
+
+    board = (9, 9, 2, 3)
+    assert_matches_finite_differences(norm, [board, (3,), (3,), *[board] * skips])
+
+
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(1, 1, 1), (3, 5, 7), (9, 62, 32)])
+def test_the_compiled_transforms_match_the_matrix_products_that_a_gpu_uses(batch, inputs, outputs):
+    rng = np.random.default_rng(1)
+    shapes = (9, 9, batch, inputs), (3, 3, inputs, outputs), (9, 9, batch, outputs)
+    doubles = [rng.standard_normal(shape) for shape in shapes]
+    singles = [array.astype(np.float32) for array in doubles]
+    convolve = Backend().layers.convolve
+    (expected, expected_grads), (found, grads) = (
+        gradients(convolve, arrays[:2], arrays[2]) for arrays in (doubles, singles)
+    )
+    for ours, reference in zip([found, *grads], [expected, *expected_grads], strict=True):
+        assert ours.dtype == np.float32
+        np.testing.assert_allclose(ours, reference, atol=3e-5 * abs(reference).max())
+
+
+def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers():
+    weights = rough_weights(RECURRENT)
+    features = encoded(random_game(1, 60)).features[::10]
+    direction = np.random.default_rng(0).standard_normal((len(features), 2187), np.float32)
+    found = []
+    for backend in (Backend(), Backend(cudnn=True)):
+        network = ResNet(weights, backend)
+        policy, value = network(features)
+        functions = import_chainer().functions
+        (functions.sum(policy * direction) + functions.sum(value)).backward()
+        grads = {f"grad {name}": tensor.grad for name, tensor in network.parameters().items()}
+        found.append({"policy": policy.array, "value": value.array, **grads, **network.weights()})
+    ours, chainers = found
+    assert not np.allclose(ours["stem/mean"], weights["stem/mean"])
+    for name, expected in chainers.items():
+        assert abs(expected).max() > 0, name
+        tolerance = 2e-4 * abs(expected).max()
+        np.testing.assert_allclose(ours[name], expected, atol=tolerance, err_msg=name)

@@ -1,0 +1,135 @@
+"""`kifumill.batches`."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import kifumill
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.store.writer import GameWriter
+from tests.games import random_game
+from tests.learning import run_with_games
+
+SAMPLES = 300
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    path = run_with_games(tmp_path_factory.mktemp("run"), range(15), plies=20).path
+    assert sum(map(len, kifumill.read_games(path))) == SAMPLES
+    return path
+
+
+def values(batches):
+    """Random search values tell the samples apart."""
+    return [value for batch in batches for value in batch.search_value[batch.valid].tolist()]
+
+
+def stored_values(run):
+    return [value for game in kifumill.read_games(run) for value in game.search_values.tolist()]
+
+
+@pytest.mark.parametrize("entering_king", [False, True])
+def test_unshuffled_batches_hold_the_games_planes_in_order(run, entering_king):
+    batch = next(kifumill.batches(run, 20, shuffle=0, entering_king=entering_king))
+    game, position = next(kifumill.read_games(run)), kifumill.Position()
+    assert batch.input2.shape == (20, 119 if entering_king else 57, 9, 9)
+    for row, move in enumerate(game.moves):
+        np.testing.assert_equal((batch.input1[row], batch.input2[row, :57]), position.features())
+        assert batch.legal[row].sum() == len(position.legal_moves())
+        assert batch.policy[row, batch.legal[row]].sum() == pytest.approx(1)
+        position.push(move)
+    assert values(kifumill.batches(run, 7, shuffle=0)) == stored_values(run)
+
+
+@pytest.mark.parametrize("shuffle", [2, 50, 10_000, True])
+def test_a_shuffled_pass_gives_each_sample_once_in_an_order_set_by_the_seed(run, shuffle):
+    first, again, other = (
+        values(kifumill.batches(run, shuffle=shuffle, seed=s)) for s in (1, 1, 2)
+    )
+    assert first == again != other
+    assert sorted(first) == sorted(other) == sorted(stored_values(run))
+
+
+def test_loaders_share_out_the_samples(run):
+    shares = [values(kifumill.batches(run, loader=(index, 3), seed=index)) for index in range(3)]
+    assert all(shares)
+    assert sorted(value for share in shares for value in share) == sorted(stored_values(run))
+
+
+@pytest.mark.parametrize(
+    ("stack", "remainder", "shapes", "samples"),
+    [
+        (None, "keep", [(32,)] * 9 + [(12,)], 300),
+        (None, "drop", [(32,)] * 9, 288),
+        (None, "pad", [(32,)] * 10, 300),
+        (7, "keep", [(7, 32), (2, 32), (1, 12)], 300),
+        (7, "drop", [(7, 32)], 224),
+        (7, "pad", [(7, 32)] * 2, 300),
+        (64, "pad", [(64, 32)], 300),
+    ],
+)
+def test_the_caller_chooses_what_becomes_of_the_remainder(run, stack, remainder, shapes, samples):
+    found = list(kifumill.batches(run, 32, stack=stack, remainder=remainder))
+    assert [batch.result.shape for batch in found] == shapes
+    assert [batch.input1.shape for batch in found] == [(*shape, 62, 9, 9) for shape in shapes]
+    assert len(values(found)) == samples
+    assert all(np.allclose(batch.policy.sum(axis=-1), 1) for batch in found)
+
+
+def test_a_remainder_can_be_an_error(run):
+    assert len(list(kifumill.batches(run, 30, remainder="error"))) == 10
+    with pytest.raises(ValueError, match="12 samples are left over"):
+        list(kifumill.batches(run, 32, remainder="error"))
+
+
+def test_mirroring_flips_about_half_of_the_boards(run):
+    plain, mixed = (next(kifumill.batches(run, 200, shuffle=0, mirror=m)) for m in (False, True))
+    flipped = (mixed.input1 != plain.input1).any(axis=(1, 2, 3))
+    assert 70 < flipped.sum() < 130
+    np.testing.assert_array_equal(mixed.input1[flipped], plain.input1[flipped, :, ::-1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 0},
+        {"batch_size": 1.5},
+        {"stack": True},
+        {"remainder": "wrap"},
+        {"shuffle": -1},
+        {"loader": (2, 2)},
+        {"loader": 1},
+    ],
+)
+def test_a_bad_argument_is_refused_at_the_call(run, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        kifumill.batches(run, **options)
+
+
+def test_an_empty_run_yields_nothing(tmp_path):
+    assert list(kifumill.batches(RunFolder.create(tmp_path).path, remainder="pad")) == []
+
+
+def test_memory_does_not_grow_with_the_run(tmp_path):
+    games, writer = [random_game(seed) for seed in range(8)], GameWriter(RunFolder.create(tmp_path))
+    peaks = []
+    for copies in (1, 3, 36):  # the first pass also loads the kernels
+        for _ in range(copies):
+            writer.append(games)
+        tracemalloc.start()
+        sum(1 for _ in kifumill.batches(tmp_path, 16, shuffle=500))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_only_the_core_package_is_loaded(run):
+    script = (
+        "import sys, kifumill; next(kifumill.batches(sys.argv[1])); "
+        "print(sorted({'trainer', 'generator', 'chainer', 'onnx'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "[]\n"

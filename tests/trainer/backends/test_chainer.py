@@ -1,0 +1,97 @@
+"""The loss, its targets and the optimiser."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from kifumill_core.chainer.device import Backend
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.initial import random_weights
+from tests.games import random_game
+from tests.learning import TINY, encoded, moves_only, needs_chainer, rough_weights
+from trainer.backends.chainer import Training, learning_rate, measure, value_targets
+
+pytestmark = needs_chainer
+SETTINGS = LearnerSettings()
+
+
+def test_the_value_target_mixes_what_there_is():
+    results, search_values = np.float32([1, 1, np.nan, np.nan]), np.float32([0.2, np.nan] * 2)
+    np.testing.assert_allclose(value_targets(results, search_values, 0.25), [0.8, 1, 0.2, np.nan])
+
+
+def test_the_rate_warms_up_then_halves_down_to_its_floor():
+    settings = LearnerSettings(learning_rate=1, warmup_steps=4, halving_steps=10, rate_floor=0.1)
+    rates = [learning_rate(settings, step) for step in (0, 1, 3, 4, 14, 24, 10**12)]
+    assert rates == pytest.approx([0.25, 0.5, 1, 1, 0.5, 0.25, 0.1])
+    assert learning_rate(LearnerSettings(learning_rate=1, warmup_steps=0), 0) == 1
+
+
+def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves():
+    weights, batch = random_weights(TINY, 0), encoded(random_game(0, 20))
+    weights["policy/W"][:] = weights["outcome/W"][:] = 0
+    expected = [[np.log(batch.legal().sum(axis=1)).sum(), 20], [20 * np.log(2), 20]]
+    np.testing.assert_allclose(measure(weights, [batch], SETTINGS, Backend()), expected, rtol=1e-5)
+
+
+def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone():
+    settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
+    training, batch = Training(weights, settings, Backend()), encoded(moves_only(random_game(0, 8)))
+    losses = [training.step(batch, 0.03) for _ in range(40)]
+    assert losses[-1][0, 0] < 0.2 * losses[0][0, 0]
+    assert losses[-1][1].tolist() == [0, 0]
+    np.testing.assert_array_equal(training.weights()["hidden/W"], weights["hidden/W"])
+
+
+def test_the_value_head_learns_who_wins():
+    game = dataclasses.replace(random_game(0, 8), ending="resign", winner="white")
+    settings = LearnerSettings(search_value_share=0)
+    training = Training(random_weights(TINY, 0), settings, Backend())
+    losses = [training.step(encoded(game), 0.01)[1] for _ in range(30)]
+    assert losses[-1][0] < 0.1 * losses[0][0]
+
+
+def test_gradients_are_clipped():
+    def first_gradient_norm(clip_norm):
+        training = Training(rough_weights(), LearnerSettings(clip_norm=clip_norm), Backend())
+        training.step(encoded(random_game(0, 8)), 0.01)
+        means = [array for name, array in training.moments().items() if name.endswith("/m")]
+        return 10 * np.sqrt(sum((array**2).sum() for array in means))  # Adam keeps a tenth
+
+    assert first_gradient_norm(1e6) > 0.1
+    assert first_gradient_norm(0.01) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_only_matrices_decay():
+    weights, batch = rough_weights(), encoded(moves_only(random_game(0, 8)))
+    training = Training(weights, LearnerSettings(weight_decay=0.5), Backend())
+    training.step(batch, 0.1)  # with no value target, decay is all that moves the value head
+    np.testing.assert_allclose(training.weights()["hidden/W"], 0.95 * weights["hidden/W"], 1e-6)
+    np.testing.assert_array_equal(training.weights()["hidden/b"], weights["hidden/b"])
+
+
+@pytest.mark.parametrize(("average_steps", "share"), [(0, 1), (2, 1 / 2), (1000, 1 / 4)])
+def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average_steps, share):
+    training = Training(rough_weights(), LearnerSettings(average_steps=average_steps), Backend())
+    batch = encoded(random_game(0, 2))
+    for _ in range(40):
+        before = training.averaged_weights()
+        training.step(batch, 0.01)
+    after = training.averaged_weights()
+    for name, array in training.weights().items():
+        expected = before[name] + share * (array - before[name])
+        np.testing.assert_allclose(after[name], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_restored_training_goes_on_as_if_never_stopped():
+    batch = encoded(random_game(0, 8))
+    original = Training(rough_weights(), SETTINGS, Backend())
+    for _ in range(15):
+        original.step(batch, 0.01)
+    restored = Training(original.weights(), SETTINGS, Backend())
+    restored.restore(original.moments(), original.averaged_weights(), step=15)
+    for training in (original, restored):
+        training.step(batch, 0.01)
+    np.testing.assert_equal(restored.weights(), original.weights())
+    np.testing.assert_equal(restored.averaged_weights(), original.averaged_weights())

@@ -1,0 +1,84 @@
+"""Saving and finding the learner's state."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.model.initial import random_weights
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import read_learner_history
+from kifumill_core.run.learner_report import Losses, read_learner_report
+from kifumill_core.system.errors import KifumillError
+from trainer.learner.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
+
+SAMPLES = Path(__file__).parents[2] / "data/formats"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder.create(tmp_path)
+
+
+def save(run, step, keep=3, **progress):
+    progress = Progress(lineage="a", network=NetworkSettings(), step=step, **progress)
+    arrays = np.random.default_rng(step).random((3, 40), np.float32)
+    checkpoint = Checkpoint(progress, *({"stem/W": array} for array in arrays))
+    save_checkpoint(run, checkpoint, keep)
+    return checkpoint
+
+
+def assert_same(found, expected):
+    assert found.progress == expected.progress
+    np.testing.assert_equal(found[1:], expected[1:])
+
+
+def test_the_newest_comes_back_and_old_ones_are_deleted(run):
+    assert load_checkpoint(run) is None
+    saved = [save(run, step, keep=2, training=Losses(3.5, 0.7)) for step in (9, 10, 200)]
+    assert_same(load_checkpoint(run), saved[-1])
+    assert sorted(int(path.stem) for path in run.checkpoints.iterdir()) == [10, 200]
+
+
+def test_damage_anywhere_is_harmless_or_gives_way_to_the_checkpoint_before(run):
+    older, newer = save(run, 1), save(run, 2)
+    path = run.checkpoints / "000000000002.npz"
+    whole = path.read_bytes()
+    directory = whole.index(b"PK\x01\x02")
+    places = [*range(0, directory, 13), *range(directory, len(whole))]
+    flipped = [whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :] for at in places]
+    for damaged in (b"", whole[: len(whole) // 2], *flipped):
+        path.write_bytes(damaged)
+        found = load_checkpoint(run)
+        assert_same(found, newer if path.exists() else older)
+    assert path.with_suffix(".damaged").exists()
+
+
+def test_a_pickle_is_never_loaded(run):
+    np.savez(run.checkpoints / "5.npz", progress=np.array([{}], object))
+    assert load_checkpoint(run) is None
+
+
+def test_a_newer_format_is_refused_and_left_alone(run):
+    save(run, 1, format=2)
+    with pytest.raises(KifumillError, match="upgrade kifumill"):
+        load_checkpoint(run)
+    assert (run.checkpoints / "000000000001.npz").exists()
+
+
+def test_the_stored_samples_still_load(run):
+    shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoints / "000000000005.npz")
+    shutil.copy(SAMPLES / "learner-report-1.json", run.status / "learner.json")
+    (run.path / "history").mkdir()
+    shutil.copy(SAMPLES / "learner-history-1.jsonl", run.path / "history/learner.jsonl")
+    assert [entry.step for entry in read_learner_history(run)] == [5]
+    checkpoint, report = load_checkpoint(run), read_learner_report(run)
+    expected = random_weights(checkpoint.progress.network, 0)
+    assert {name: array.shape for name, array in checkpoint.weights.items()} == {
+        name: array.shape for name, array in expected.items()
+    }
+    assert checkpoint.progress.step == report.step == 5
+    assert checkpoint.progress.held_out == report.held_out
+    assert checkpoint.moments["stem/W/v"].shape == expected["stem/W"].shape

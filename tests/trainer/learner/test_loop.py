@@ -1,0 +1,241 @@
+"""The learner as a whole: publishing, resuming, diverging, and faults."""
+
+import errno
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+import pytest
+
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.config.loading import load_config
+from kifumill_core.model.initial import random_model
+from kifumill_core.model.intake import check_model
+from kifumill_core.model.onnx_graph import from_onnx, to_onnx
+from kifumill_core.model.weights import fold_norms
+from kifumill_core.run import memory
+from kifumill_core.run.learner_history import read_learner_history
+from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.models import model_record, publish_model
+from kifumill_core.system import files
+from kifumill_core.system.errors import KifumillError
+from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
+from trainer.backends.chainer import Training
+from trainer.learner import process as learner_process
+from trainer.learner.checkpoints import load_checkpoint
+from trainer.learner.loop import run_learner
+from trainer.learner.publisher import publishing_gap
+
+pytestmark = needs_chainer
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(learner_process, "_REPORT_SECONDS", 0.02)
+    monkeypatch.setattr(learner_process, "_RETRY_SECONDS", 0.02)
+    return run_with_games(tmp_path / "run")
+
+
+def train(run, steps, challenge=None, **changes):
+    run_learner(run, tiny_config(**changes), -1, threading.Event(), steps, challenge)
+    return read_learner_report(run)
+
+
+@contextmanager
+def live_learner(run, **changes):
+    stop = threading.Event()
+
+    def reaches(condition):
+        def met():
+            assert not learning.done(), learning.result()
+            report = read_learner_report(run)
+            return report is not None and condition(report)
+
+        wait_until(met)
+
+    with ThreadPoolExecutor(1) as thread:
+        learning = thread.submit(run_learner, run, tiny_config(**changes), -1, stop)
+        try:
+            yield reaches
+        finally:
+            stop.set()
+        learning.result()
+
+
+def test_train_publishes_on_schedule_and_at_the_end_and_resumes(run):
+    report = train(run, 12)
+    assert (report.step, report.samples, report.state) == (12, 192, "stopped")
+    assert run.generations() == [0, 1, 2, 3]
+    with (run.path / "history/learner.jsonl").open("ab") as history:
+        history.write(b'{"format":1,"ti')
+    resumed = train(run, 3, keep_models=2, keep_checkpoints=1)
+    assert (resumed.step, resumed.first_training) == (15, report.first_training)
+    assert run.generations() == [0, 3, 4]
+    assert len(list(run.checkpoints.iterdir())) == 1
+    history = [(entry.generation, entry.step) for entry in read_learner_history(run)]
+    assert history == [(1, 5), (2, 10), (3, 12), (4, 15)]
+    checkpoint = load_checkpoint(run)
+    assert run.model(4).read_bytes() == to_onnx(fold_norms(checkpoint.averages))
+    assert not np.array_equal(checkpoint.averages["stem/W"], checkpoint.weights["stem/W"])
+
+
+def test_models_come_often_at_first_and_at_a_bounded_gap_later():
+    settings = LearnerSettings(publish_steps=100, max_publish_steps=1000)
+    assert [publishing_gap(settings, step) for step in (0, 400, 2000, 10**8)] == [
+        100,
+        100,
+        400,
+        1000,
+    ]
+
+
+def test_a_live_learner_trains_only_as_games_arrive_and_saves_when_stopped(run):
+    changes = {"held_out": 0, "samples_per_position": 0.5, "publish_steps": 8}
+    with live_learner(run, **changes) as reaches:
+        reaches(lambda report: report.state == "waiting" and report.step == 360 // 32)
+        run_with_games(run.path, [20, 21])
+        reaches(lambda report: report.state == "waiting" and report.step == 420 // 32)
+        with pytest.raises(KifumillError, match="another learner"):
+            train(run, 1)
+    assert (load_checkpoint(run).progress.step, run.generations()) == (13, [0, 1])
+    with live_learner(run, **changes) as reaches:
+        reaches(lambda report: report.state == "waiting" and report.window == 420)
+    assert read_learner_report(run).step == 13
+
+
+def test_an_idle_learner_still_saves_on_time(run):
+    changes = {"held_out": 0, "samples_per_position": 0.1, "checkpoint_seconds": 1.5}
+    with live_learner(run, **changes) as reaches:
+        reaches(lambda _: load_checkpoint(run) is not None)
+    assert run.generations() == [0]
+
+
+def test_another_network_size_is_refused_with_the_fix(run):
+    train(run, 1)
+    config = msgspec.structs.replace(tiny_config(), network=NetworkSettings(blocks=3))
+    with pytest.raises(KifumillError, match=r"network\.blocks = 1 and network\.channels = 8"):
+        run_learner(run, config, -1, threading.Event(), 1)
+
+
+@pytest.mark.parametrize(
+    ("part", "poison"), [("stem/W", np.nan), ("value/variance", np.inf), ("policy/W", 1000.0)]
+)
+def test_diverged_weights_are_neither_published_nor_saved(run, monkeypatch, part, poison):
+    train(run, 5)
+    step, steps = Training.step, []
+
+    def poisoned_step(training, batch, rate):
+        losses = step(training, batch, rate)
+        steps.append(rate)
+        if len(steps) == 5:
+            tensor = training._network._tensors[part]
+            getattr(tensor, "array", tensor)[:] *= poison
+        return losses
+
+    monkeypatch.setattr(Training, "step", poisoned_step)
+    report = train(run, 10)
+    assert (report.step, report.divergences, run.generations()) == (10, 1, [0, 1, 2])
+    assert steps[5] == pytest.approx(steps[0] / 4)
+    for weights in (from_onnx(run.model(2).read_bytes()), load_checkpoint(run).weights):
+        assert all(abs(array).max() < 10 for array in weights.values())
+
+
+def test_train_fails_if_it_ends_diverged_and_recovers_if_given_time(run):
+    with pytest.raises(KifumillError, match=r"diverged .* lower learner\.learning_rate"):
+        train(run, 5, learning_rate=100)
+    assert (run.generations(), load_checkpoint(run)) == ([0], None)
+    with live_learner(run, learning_rate=100, samples_per_position=100) as reaches:
+        reaches(lambda _: len(run.generations()) > 1)
+    assert read_learner_report(run).divergences > 2
+
+
+def test_a_full_disk_pauses_the_learner_until_there_is_space(run, monkeypatch):
+    full, fsync = threading.Event(), files.os.fsync
+
+    def failing_fsync(descriptor):
+        if full.is_set():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    train(run, 1)
+    monkeypatch.setattr(files.os, "fsync", failing_fsync)
+    full.set()
+    for space_returns in (False, True):
+        with live_learner(run) as reaches:
+            reaches(lambda report: report.state == "paused" and "disk is full" in report.message)
+            assert (run.generations(), load_checkpoint(run).progress.step) == ([0, 1], 1)
+            if space_returns:
+                full.clear()
+                reaches(lambda report: len(run.generations()) > 2 and not report.message)
+
+
+def test_a_users_model_stays_until_it_is_beaten(run):
+    theirs, scores, matches = random_model(TINY, 7), [0.2, 0.55, 0.6], []
+    publish_model(run, theirs, "user")
+
+    def challenge(ours, opponent):
+        matches.append((ours, opponent))
+        return scores.pop(0)
+
+    for generations in ([0], [0], [0, 1], [0, 1, 2]):
+        train(run, 2, challenge, publish_steps=100)
+        assert run.generations() == generations
+    assert [opponent for _, opponent in matches] == [theirs] * 3
+    assert run.model(1).read_bytes() == matches[-1][0]
+    assert model_record(run, 1).origin == "learner"
+
+
+def test_a_learner_that_lost_its_checkpoints_must_beat_the_runs_model(run):
+    train(run, 2)
+    for checkpoint in run.checkpoints.iterdir():
+        checkpoint.unlink()
+    train(run, 2, challenge=lambda ours, theirs: 0.0)
+    assert run.generations() == [0, 1]
+    check_model((run.checkpoints / "challenger.onnx").read_bytes())
+
+
+def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(run):
+    settings = ["network.blocks=1", "network.channels=8", "learner.batch_size=4"]
+    settings += ["learner.publish_steps=1", "learner.max_publish_steps=1", "learner.keep_models=0"]
+    command = [sys.executable, "-m", "kifumill", "train", "--dir", run.path]
+    command += [f"--set={setting}" for setting in settings]
+    rng, step = random.Random(0), 0
+    for _ in range(2):
+        models = len(run.generations())
+        with subprocess.Popen([*command, "--steps=2000"], stderr=subprocess.DEVNULL) as learner:
+            try:
+                while len(run.generations()) < models + 3 and learner.poll() is None:
+                    time.sleep(0.02)
+                time.sleep(rng.uniform(0, 0.2))
+            finally:
+                learner.kill()
+        assert learner.returncode == -9
+        assert step < (step := load_checkpoint(run).progress.step)
+        check_model((run.models / "latest.onnx").read_bytes())
+    output = subprocess.check_output([*command, "--steps=2"], text=True)
+    assert output.startswith(f"step {step + 2},")
+    assert run.generations() == list(range(step + 3))
+    assert not [*run.path.glob("*/.*.tmp"), *run.checkpoints.glob("*.damaged")]
+
+
+@pytest.mark.parametrize("folder", ["checkpoints", "models", "status", "history"])
+def test_train_goes_on_after_a_folder_was_moved_away(run, tmp_path, folder):
+    train(run, 5)
+    shutil.move(run.path / folder, tmp_path / "away")
+    report = train(run, 3, learning_rate=0.002)
+    assert report.step == run.saved_step() == (3 if folder == "checkpoints" else 8)
+    assert load_config(run.config).learner.learning_rate == 0.002
+
+
+def test_only_a_live_learner_needs_room_for_the_whole_window(run, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: memory.Limit(2**28, "this machine"))
+    assert train(run, 1, max_window=10**6).step == 1
+    with pytest.raises(KifumillError, match=r"lower learner\.max_window"):
+        train(run, None, max_window=10**6)

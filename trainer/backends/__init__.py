@@ -1,0 +1,1 @@
+"""The frameworks that the learner can train with."""

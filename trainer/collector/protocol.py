@@ -1,0 +1,311 @@
+"""The collector's side of the protocol, with no socket and no clock. For one thread.
+
+`receive` answers at once whatever needs no disk. Batches wait for `settle`, which stores all that
+have come with one fsync, and only then returns their acks.
+"""
+
+import errno
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+
+import msgspec
+
+from kifumill_core.config.delivery import StorageSettings
+from kifumill_core.records.game import Game
+from kifumill_core.records.game_batch import NewerFormatError, decode_game_batch, read_header
+from kifumill_core.run.collector_report import CollectorReport, WorkerContact
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.store.frames import Kind
+from kifumill_core.store.log import ShardLog
+from kifumill_core.store.shards import aside_folder, lock_path
+from kifumill_core.system.files import write_atomic
+from kifumill_core.transport import wire
+from trainer.collector.downloads import OfferedFiles
+
+log = logging.getLogger(__name__)
+
+Peer = bytes
+Check = Callable[[Game], None]
+
+_ROUND_BYTES = 8 << 20
+_ROUND_BATCHES = 1024
+_RETRY_SECONDS = 1.0
+_LOCK_SECONDS = 0.2
+"""The longest that another writer keeps us from answering workers."""
+_LOCKED_OUT_SECONDS = 5.0
+_MAX_CONTACTS = 4096
+_MAX_PEERS = 1 << 16
+_CONTACT_SECONDS = 3600.0
+
+
+class CollectorProtocol:
+    def __init__(self, run: RunFolder, storage: StorageSettings, offers: OfferedFiles) -> None:
+        self._run = run
+        self._storage = storage
+        self._offers = offers
+        self._log = ShardLog(run, storage)
+        self._report = CollectorReport()
+        self._contacts: dict[str, WorkerContact] = {}  # the longest silent first
+        self._waiting: list[tuple[Peer, wire.Deliver]] = []
+        self._waiting_bytes = 0
+        self._notices: list[tuple[Peer, wire.Reply]] = []
+        self._checking: dict[Peer, None] = {}  # those that know checked frames, the latest last
+        self._newer: set[wire.GameBatchId] = set()
+        self.on_fetch: Callable[[Peer, wire.Fetch], None] | None = None
+        """Takes the requests for chunks, which are otherwise answered at once."""
+        self._receipts: set[wire.GameBatchId] = set()
+        self._failed_at = -_RETRY_SECONDS
+        self._waiting_since: float | None = None
+        self._rejected_bytes = sum(
+            path.stat().st_size for path in aside_folder(run).glob("rejected-*")
+        )
+
+    @property
+    def is_full(self) -> bool:
+        """Further batches are dropped until `settle`, and their senders try again."""
+        return self._waiting_bytes >= _ROUND_BYTES or len(self._waiting) >= _ROUND_BATCHES
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the last `settle` had to leave its batches waiting."""
+        return self._waiting_since is not None
+
+    @property
+    def shard_log(self) -> ShardLog:
+        return self._log
+
+    def encode(self, peer: Peer, reply: wire.Reply) -> bytes:
+        return wire.encode(reply, checked=peer in self._checking)
+
+    def receive(self, peer: Peer, frame: bytes, now: float) -> wire.Reply | None:
+        try:
+            request = wire.decode_request(frame)
+        except wire.WireError as error:
+            if isinstance(error, wire.VersionError):
+                self.refuse(f"a worker: {error}")
+            else:
+                self._report.malformed_messages += 1
+                _warn_once(f"ignored a message: {error}")
+            return wire.Malformed(str(error))
+        if isinstance(request, wire.Fetch):
+            return (
+                self.on_fetch(peer, request) if self.on_fetch else self._offers.chunk(request, now)
+            )
+        if isinstance(request, wire.Hello) and request.report.pop(wire.OFFERS_CHECKS, False):
+            self._checking[peer] = self._checking.pop(peer, None)
+            if len(self._checking) > _MAX_PEERS:
+                del self._checking[next(iter(self._checking))]
+        if isinstance(request, wire.Hello) and not request.run:
+            return self._welcome()
+        if request.run != self._run.id:
+            name = "a worker" if isinstance(request, wire.Audit) else request.worker
+            self.refuse(wire.one_line(f"{name}: its spool is of run {request.run}"))
+            return wire.WrongRun(self._run.id)
+        if isinstance(request, wire.Audit):
+            return self._audit(request.receipts)
+        contact = self._contact(request.worker, now)
+        if isinstance(request, wire.Hello):
+            contact.report = request.report
+            self._note_receipt(request.receipt)
+            return self._welcome()
+        if not self.is_full:
+            self._waiting.append((peer, request))
+            self._waiting_bytes += len(request.batch)
+        return None
+
+    def refuse(self, whom: str) -> None:
+        self._report.refusals += 1
+        _warn_once(f"refused {whom}")
+
+    def count_refused_connection(self) -> None:
+        self._report.refused_connections += 1
+
+    def pause(self, reason: str) -> None:
+        """Say why nothing can be stored. The reason stands until something is, or `resume`."""
+        if (reason := wire.one_line(reason)) != self._report.paused:
+            log.error("%s; workers keep their games until that is put right", reason)
+        self._report.paused = reason
+
+    def resume(self) -> None:
+        if self._report.paused:
+            log.warning("storing games again")
+        self._report.paused = ""
+
+    def take_notices(self) -> list[tuple[Peer, wire.Reply]]:
+        """For the senders of the batches that `settle` could neither store nor reject."""
+        notices, self._notices = self._notices, []
+        return notices
+
+    def settle(self, check: Check, now: float) -> list[tuple[Peer, wire.Ack]]:
+        """Store the waiting batches. When the disk fails they are dropped, to be sent again."""
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        if not (waiting or self._receipts) or 0 <= now - self._failed_at < _RETRY_SECONDS:
+            return []
+        stored: list[wire.Deliver] = []
+        try:
+            with self._log.transaction(_LOCK_SECONDS):
+                for receipt in self._receipts:
+                    self._record_missing(receipt.stream, receipt.sequence)
+                acks = [(peer, self._settle(peer, each, check, stored)) for peer, each in waiting]
+        except OSError as error:
+            if error.errno in (errno.EWOULDBLOCK, errno.EMFILE):  # these pass: keep the batches
+                self._waiting = waiting
+                self._waiting_bytes = sum(len(delivery.batch) for _, delivery in waiting)
+                self._note_wait(error, now)
+            else:
+                self.pause(f"cannot write to {self._run.shards}: {error.strerror or error}")
+                self._failed_at = now
+            return []
+        self._receipts.clear()
+        if stored or self._waiting_since is not None:
+            self.resume()
+        self._waiting_since = None
+        self._count(stored, now)
+        return [(peer, ack) for peer, ack in acks if ack]
+
+    def report(self, now: float, catch_up: bool = True) -> CollectorReport:
+        """`catch_up` takes in the games of other writers, unless one is writing just now."""
+        if catch_up:
+            with suppress(OSError), self._log.transaction(0):
+                self._take_totals()
+        newest = self._offers.newest
+        return msgspec.structs.replace(
+            self._report,
+            time=now,
+            generation=newest.generation if newest else None,
+            workers=sorted(self._contacts.values(), key=lambda contact: contact.name),
+        )
+
+    def _take_totals(self) -> None:
+        ledger, report = self._log.ledger, self._report
+        report.games, report.positions = ledger.games, ledger.positions
+        report.rejected_batches = ledger.rejected_batches
+        report.missing_batches = ledger.missing_batches
+
+    def _audit(self, receipts: list[wire.GameBatchId]) -> wire.Missing | None:
+        spans = []
+        for receipt in receipts:
+            self._note_receipt(receipt)
+            gaps = self._log.ledger.gaps.get(receipt.stream, ())
+            spans += [(wire.GameBatchId(receipt.stream, first), last) for first, last in gaps]
+        return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
+
+    def _welcome(self) -> wire.Welcome:
+        generation, model = self._offers.newest or (0, None)
+        trouble = self._report.paused, self._report.missing_batches
+        return wire.Welcome(self._run.id, self._offers.assignment, model, generation, *trouble)
+
+    def _contact(self, worker: str, now: float) -> WorkerContact:
+        name = wire.one_line(worker)
+        contact = self._contacts[name] = self._contacts.pop(name, WorkerContact(name))
+        contact.last_contact = now
+        quietest = next(iter(self._contacts.values()))
+        if len(self._contacts) > _MAX_CONTACTS or now - quietest.last_contact > _CONTACT_SECONDS:
+            del self._contacts[quietest.name]
+        return contact
+
+    def _note_receipt(self, receipt: wire.GameBatchId | None) -> None:
+        unknown = receipt and receipt.sequence > self._log.ledger.mark(receipt.stream)
+        if receipt and unknown and len(self._receipts) < _ROUND_BATCHES:
+            self._receipts.add(receipt)
+
+    def _settle(
+        self, peer: Peer, delivery: wire.Deliver, check: Check, stored: list[wire.Deliver]
+    ) -> wire.Ack | None:
+        ledger, stream, sequence = self._log.ledger, delivery.id.stream, delivery.id.sequence
+        if delivery.oldest == sequence:
+            self._record_missing(stream, sequence - 1)
+        if sequence > ledger.mark(stream) + 1:
+            return None  # an earlier one was lost on the way, and will be sent again
+        is_settled = ledger.is_settled(stream, sequence)
+        is_stored = is_settled and not self._log.was_rejected(stream, sequence)
+        try:
+            rejection = _fault_of(delivery.batch, None if is_stored else check)
+        except NewerFormatError as error:
+            self._defer(peer, delivery, error)
+            return None
+        if not (rejection or is_stored):
+            self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
+            stored.append(delivery)
+        elif is_settled:
+            self._report.duplicate_batches += 1
+        else:
+            self._reject(delivery, rejection)
+        return wire.Ack(delivery.id, _game_count(delivery.batch), rejection)
+
+    def _defer(self, peer: Peer, delivery: wire.Deliver, error: NewerFormatError) -> None:
+        reason = f"{error} on the trainer"
+        _warn_once(wire.one_line(f"left a batch in the spool of {delivery.worker}: {reason}"))
+        if len(self._newer) < _MAX_PEERS:
+            self._newer.add(delivery.id)
+        self._report.newer_batches = len(self._newer)
+        knows = peer in self._checking
+        notice = wire.Deferred(delivery.id, reason) if knows else wire.Malformed(reason)
+        self._notices.append((peer, notice))
+
+    def _record_missing(self, stream: bytes, last: int) -> None:
+        """The sender no longer has the batches up to `last`: waiting for them would never end."""
+        first = self._log.ledger.mark(stream) + 1
+        if first <= last:
+            self._log.add(Kind.MISSING, source=stream, sequence=last)
+            log.error(
+                "batches %d to %d of stream %s have left their spool but are not in this run, "
+                "which was rolled back or damaged: restore a copy of that spool to get them back",
+                *(first, last, stream.hex()),
+            )
+
+    def _reject(self, delivery: wire.Deliver, reason: str) -> None:
+        worker = wire.one_line(delivery.worker)
+        log.warning("rejected batch %s from %s: %s", delivery.id, worker, reason)
+        size = max(len(delivery.batch), 4096)  # even an empty file takes room
+        if self._rejected_bytes + size <= self._storage.rejected_mb * 2**20:
+            aside_folder(self._run).mkdir(exist_ok=True)
+            write_atomic(aside_folder(self._run) / f"rejected-{delivery.id}.kmb", delivery.batch)
+            self._rejected_bytes += size
+        self._log.add(Kind.REJECTED, source=delivery.id.stream, sequence=delivery.id.sequence)
+
+    def _note_wait(self, error: OSError, now: float) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = now
+        elif now - self._waiting_since >= _LOCKED_OUT_SECONDS:
+            self.pause(
+                f"another process keeps holding {lock_path(self._run)}: "
+                "resume or end the `import`, `generate` or `verify` that is suspended"
+                if isinstance(error, BlockingIOError)
+                else "the collector has too many open files: raise `ulimit -Hn`"
+            )
+
+    def _count(self, stored: list[wire.Deliver], now: float) -> None:
+        for delivery in stored:
+            contact, header = self._contact(delivery.worker, now), read_header(delivery.batch)
+            contact.games += header.games
+            contact.positions += header.positions
+
+
+def _fault_of(batch: bytes, check: Check | None) -> str:
+    """Without `check`, only the checksum and the header are looked at."""
+    try:
+        if check is None:
+            read_header(batch)
+        else:
+            for game in decode_game_batch(batch):
+                check(game)
+    except NewerFormatError:
+        raise
+    except ValueError as error:
+        return wire.one_line(str(error)) or "the batch is not valid"
+    return ""
+
+
+def _game_count(batch: bytes) -> int:
+    try:
+        return read_header(batch).games
+    except ValueError:
+        return 0
+
+
+@lru_cache(maxsize=256)  # a peer that is wrong is wrong several times a second
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)

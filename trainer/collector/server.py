@@ -1,0 +1,242 @@
+"""The collector's process: one ROUTER socket, served by one thread.
+
+Helper threads keep slow work away from it: they load the rules' kernels, hash new models, read the
+chunks of downloads, and watch the count of connections. With keys, another answers ZeroMQ's
+question of whom to admit.
+"""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import zmq
+
+from kifumill_core.config import Config
+from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.records.game import Opening, unsearched_game
+from kifumill_core.run.collector_report import write_collector_report
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.transport import keys, wire
+from kifumill_core.transport.address import Address, post_notice, read_notice, remove_notice
+from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
+from trainer.collector.chunk_reader import ChunkReader
+from trainer.collector.descriptors import (
+    AMPLE_DESCRIPTORS,
+    raise_descriptor_limit,
+    turn_away_surplus,
+)
+from trainer.collector.downloads import OfferedFiles
+from trainer.collector.lock import RunLock
+from trainer.collector.protocol import Check, CollectorProtocol
+
+log = logging.getLogger(__name__)
+
+_POLL_MS = 50
+_ROUND_MESSAGES = 512
+_REPORT_SECONDS = 1.0
+_MODEL_SECONDS = 0.25
+_ZAP_DOMAIN = "kifumill"
+
+
+def check_bind(bind: str, settings: DeliverySettings) -> Address:
+    """Raise unless the address may be served with these settings. Opens no socket."""
+    address = Address.parse(bind)
+    address.check_access(settings)
+    if settings.keys:
+        keys.own_keys(Path(settings.keys), "trainer")
+    return address
+
+
+def check_can_serve(run: RunFolder, config: Config, bind: str) -> None:
+    """Raise now what `run_collector` would raise over access, or over another collector."""
+    check_bind(bind, config.delivery)
+    RunLock(run).close()
+
+
+def run_collector(
+    run: RunFolder,
+    config: Config,
+    bind: str,
+    stop: threading.Event,
+    openings: Sequence[Opening] = (),
+    on_ready: Callable[[str], None] | None = None,
+) -> None:
+    """Serve workers until `stop` is set. `on_ready` gets the address that was bound."""
+    address = check_bind(bind, config.delivery)
+    with ExitStack() as stack:
+        lock = stack.enter_context(closing(RunLock(run)))
+        with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
+            remove_notice(run)
+        descriptors = raise_descriptor_limit()
+        offers = OfferedFiles(run, wire.Assignment(config.search, config.selfplay, tuple(openings)))
+        protocol = CollectorProtocol(run, config.storage, offers)
+        # A crowd of workers can take every descriptor for a moment, which no import survives.
+        rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None
+        while rules and not rules.done() and not stop.wait(_POLL_MS / 1000):
+            pass
+        router = stack.enter_context(_listen(address, config.delivery, protocol, descriptors))
+        stack.enter_context(_watch_models(offers))
+        chunk_reader = stack.enter_context(ChunkReader(router.context, offers))
+        protocol.on_fetch = chunk_reader.ask
+        bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
+        hindrance = ""
+        stack.callback(lambda: _publish(run, protocol, bound, not hindrance, serving=False))
+        _publish(run, protocol, bound, True, serving=True)
+        log.info("collecting games at %s", bound)
+        if on_ready:
+            on_ready(str(bound))
+        rules = rules or _load_rules()
+        reported = time.monotonic()
+        while not stop.is_set():
+            zmq.select([router, chunk_reader.socket], [], [], _POLL_MS / 1000)
+            hindrance = _mind_folder(lock, protocol, hindrance)
+            check = rules.result() if rules.done() and not hindrance else None
+            _serve_round(router, protocol, check)
+            chunk_reader.forward(router)
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                hindrance = _mind_folder(lock, protocol, hindrance)
+                _publish(run, protocol, bound, not hindrance, serving=True)
+                reported = time.monotonic()
+
+
+def _mind_folder(lock: RunLock, protocol: CollectorProtocol, earlier: str) -> str:
+    try:
+        hindrance = lock.hindrance(protocol.shard_log.is_intact, time.monotonic())
+    except OSError:  # storing will meet it too, and say so
+        return earlier
+    if hindrance:
+        protocol.pause(hindrance)
+    elif earlier:
+        protocol.shard_log.forget()
+        protocol.resume()
+    return hindrance
+
+
+def _serve_round(router: zmq.Socket, protocol: CollectorProtocol, check: Check | None) -> None:
+    """ZeroMQ takes messages from its peers in turn, so no worker can crowd out another."""
+    for _ in range(_ROUND_MESSAGES):
+        must_settle = check and protocol.is_full and not protocol.is_held_up
+        if must_settle or (peer := try_receive(router)) is None:
+            break
+        frame = router.recv()
+        if discard_rest(router):
+            frame = b""  # a message of several frames is malformed
+        if reply := protocol.receive(peer, frame, time.time()):
+            router.send_multipart([peer, protocol.encode(peer, reply)])
+    if check:
+        for peer, reply in (*protocol.settle(check, time.time()), *protocol.take_notices()):
+            router.send_multipart([peer, protocol.encode(peer, reply)])
+
+
+def _publish(
+    run: RunFolder, protocol: CollectorProtocol, bound: Address, may_store: bool, *, serving: bool
+) -> None:
+    protocol.shard_log.is_live = serving
+    report = protocol.report(time.time(), catch_up=may_store)
+    report.address, report.host, report.serving = str(bound), socket.gethostname(), serving
+    with suppress(OSError):  # a full disk, which `protocol` reports; we try again in a moment
+        write_collector_report(run, report)
+    with suppress(OSError):
+        notice = read_notice(run)
+        if not serving:
+            remove_notice(run)
+        elif not notice or (notice.bound, notice.host) != (report.address, report.host):
+            post_notice(run, bound)
+
+
+class _Authenticator:
+    """pyzmq's authenticator calls this, on its own thread, for each worker that connects."""
+
+    def __init__(self, folder: Path, protocol: CollectorProtocol) -> None:
+        self._folder = folder
+        self._protocol = protocol
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        allowed = keys.is_allowed(self._folder, key)
+        if not allowed:
+            self._protocol.refuse(f"key {key.decode()}, which is not in {self._folder}/allowed")
+        return allowed
+
+
+@contextmanager
+def _listen(
+    address: Address, settings: DeliverySettings, protocol: CollectorProtocol, descriptors: int
+) -> Iterator[zmq.Socket]:
+    with zmq.Context() as context, ExitStack() as stack:
+        router = new_socket(context, zmq.ROUTER, address)
+        router.backlog = 1024  # a whole cluster reconnects at once
+        if settings.keys:
+            from zmq.auth.thread import ThreadAuthenticator  # slow: it brings asyncio
+
+            authenticator = ThreadAuthenticator(context)
+            doorkeeper = _Authenticator(Path(settings.keys), protocol)
+            authenticator.configure_curve_callback(_ZAP_DOMAIN, doorkeeper)
+            authenticator.start()
+            stack.callback(authenticator.stop)
+            router.curve_secretkey = keys.own_keys(Path(settings.keys), "trainer").secret
+            router.curve_server = True
+            router.zap_domain = _ZAP_DOMAIN.encode()
+            router.zap_enforce_domain = True  # or a dead authenticator would admit everyone
+        stack.enter_context(router)
+        count = protocol.count_refused_connection
+        stack.enter_context(turn_away_surplus(router, descriptors, count))
+        _bind(router, address)
+        yield router
+
+
+def _bind(router: zmq.Socket, address: Address) -> None:
+    host = address.host
+    if not address.is_ipv6:
+        with suppress(OSError, UnicodeError):  # ZeroMQ resolves interface names, not host names
+            host = socket.gethostbyname(host)
+    try:
+        router.bind(str(Address(host, address.port)))
+    except zmq.ZMQError as error:
+        raise KifumillError(
+            f"cannot listen at {address} ({zmq.strerror(error.errno or 0)}): choose another --bind"
+        ) from None
+
+
+@contextmanager
+def _watch_models(offers: OfferedFiles) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while True:
+            with suppress(OSError):  # retention may delete a model while we look
+                offers.refresh(time.time())
+            if done.wait(_MODEL_SECONDS):
+                return
+
+    thread = threading.Thread(target=watch, name="models", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        offers.close()
+
+
+def _load_rules() -> Future[Check]:
+    """A first compilation takes a while. Workers get their models meanwhile, and batches wait."""
+    future: Future[Check] = Future()
+
+    def load() -> None:
+        try:
+            from kifumill_core.records.legality import check_game
+
+            check_game(unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]))
+            future.set_result(check_game)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=load, name="rules", daemon=True).start()
+    return future

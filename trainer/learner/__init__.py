@@ -1,0 +1,1 @@
+"""The learner: it trains on stored games, and publishes models."""

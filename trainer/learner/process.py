@@ -1,0 +1,76 @@
+"""What surrounds learning: the lock on the run, the heartbeat, and waiting out a full disk."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_report import LearnerReport, write_learner_report
+from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.system.files import remove_drafts, try_lock
+
+Result = TypeVar("Result")
+
+_REPORT_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_LOCK_SECONDS = 0.2
+"""`status` takes the lock for an instant, to see whether a learner lives."""
+
+log = logging.getLogger(__name__)
+
+
+class StoppedWhileFullError(Exception):
+    """Told to stop while waiting for space."""
+
+
+@contextmanager
+def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -> Iterator[None]:
+    """Hold the learner's lock, and rewrite its report from a thread meanwhile."""
+    lock = with_space(lambda: try_lock(run.path / "learner.lock", _LOCK_SECONDS), report, stop)
+    if lock is None:
+        raise KifumillError(f"another learner is working on {run.path}: stop it first")
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.is_set():
+            write_learner_report(run, report)
+            done.wait(_REPORT_SECONDS)
+
+    with lock:
+        with_space(lambda: RunFolder.create(run.path), report, stop)  # folders that were moved away
+        remove_drafts(run.checkpoints)
+        for draft in run.status.glob(".learner.json.*.tmp"):
+            draft.unlink()
+        heartbeat = threading.Thread(target=beat, name="learner report", daemon=True)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            done.set()
+            heartbeat.join()
+            report.state = "stopped"
+            write_learner_report(run, report)
+
+
+def with_space(write: Callable[[], Result], report: LearnerReport, stop: threading.Event) -> Result:
+    """Call `write` until the disk has room for it."""
+    state, paused = report.state, False
+    while True:
+        try:
+            result = write()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            if not paused:
+                paused, report.state = True, "paused"
+                report.message = "the disk is full: learning goes on when space is freed"
+                log.warning("%s", report.message)
+            if stop.wait(_RETRY_SECONDS):
+                raise StoppedWhileFullError from None
+        else:
+            if paused:
+                report.state, report.message = state, ""
+                log.info("the disk has space again: learning goes on")
+            return result
