@@ -17,7 +17,7 @@ from generator.evaluators.standin import StandIn
 from generator.search.forest import Forest
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.slots import Table
-from generator.selfplay.starts import Dealer
+from generator.selfplay.starts import GameStarter
 from generator.selfplay.stats import PlayStats
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
@@ -59,17 +59,19 @@ class SelfPlay:
         resignation: Resignation | None = None,
     ) -> None:
         self._batch_size = worker.batch_size
-        self._dealer = Dealer(search, selfplay, name, seed, openings, resumed, games, resignation)
+        self._starter = GameStarter(
+            search, selfplay, name, seed, openings, resumed, games, resignation
+        )
         self._batcher = Batcher(evaluator, generation, worker.batch_size, worker.threads)
         seats = math.ceil(games_at_once(worker) / worker.threads)
         require_memory(play_needs(seats * worker.threads, search.simulations, worker.cache_mb))
         groups = max(2, math.ceil(seats / worker.batch_size))
-        cache_bytes, longest = (worker.cache_mb << 20) // worker.threads, self._dealer.longest_game
+        cache_bytes, longest = (worker.cache_mb << 20) // worker.threads, self._starter.longest_game
         forests = [
             Forest(seats, search, selfplay, cache_bytes, longest_game=longest)
             for _ in range(worker.threads)
         ]
-        self._tables = [Table(forest, groups, self._dealer, on_game) for forest in forests]
+        self._tables = [Table(forest, groups, self._starter, on_game) for forest in forests]
         for seat in range(seats):
             for table in self._tables:
                 table.fill(seat)
@@ -157,16 +159,16 @@ class SelfPlay:
             self._done.wait()
 
     def unfinished(self) -> list[Game]:
-        """Every game that is dealt or saved, and not finished. Some may finish meanwhile."""
-        # Undealt games first: one that is dealt meanwhile is then seen twice, not missed.
-        games = {game.id: game for game in self._dealer.undealt()}
+        """Every game that is started or saved, and not finished. Some may finish meanwhile."""
+        # Waiting games first: one that is started meanwhile is then seen twice, not missed.
+        games = {game.id: game for game in self._starter.waiting()}
         games |= {game.id: game for table in self._tables for game in table.unfinished()}
         return list(games.values())
 
     def stats(self) -> PlayStats:
         batcher, model = self._batcher, self._batcher.lineup.in_use
         return PlayStats(
-            games=self._dealer.finished,
+            games=self._starter.finished,
             positions=sum(table.forest.moves_played for table in self._tables),
             evaluations=batcher.evaluations,
             batches=batcher.batches,
@@ -178,7 +180,7 @@ class SelfPlay:
             device=model.evaluator.description,
             fallback=fallback_of(model.evaluator),
             fault=batcher.lineup.fault,
-            resign_below=self._dealer.resignation.threshold,
+            resign_below=self._starter.resignation.threshold,
         )
 
 

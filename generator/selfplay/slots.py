@@ -5,28 +5,28 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from generator.search.forest import Forest, Group
-from generator.selfplay.starts import Dealer
+from generator.selfplay.starts import GameStarter
 from kifumill_core.records.game import Game
 
 
 class Table:
-    """A forest whose seats the dealer keeps filled.
+    """A forest whose seats the starter keeps filled.
 
     One thread steps it. The lock is held meanwhile, so others see each game between two steps.
     """
 
     def __init__(
-        self, forest: Forest, groups: int, dealer: Dealer, on_game: Callable[[Game], None]
+        self, forest: Forest, groups: int, starter: GameStarter, on_game: Callable[[Game], None]
     ) -> None:
         seats = len(forest.trees.seat)
         bounds = [seats * index // groups for index in range(groups + 1)]
         self.groups = [Group(first, end) for first, end in pairwise(bounds)]
-        self.forest, self._dealer, self._on_game = forest, dealer, on_game
+        self.forest, self._starter, self._on_game = forest, starter, on_game
         self._lock = threading.Lock()
 
     def fill(self, seat: int) -> None:
-        if deal := self._dealer.deal():
-            self.forest.seat(seat, *deal)
+        if start := self._starter.next_start():
+            self.forest.seat(seat, *start)
 
     def step(self, group: Group, model: int = 0, first_row: int = 0) -> None:
         with self._lock:
@@ -35,7 +35,7 @@ class Table:
     def _finish(self, seat: int) -> None:
         game = self.forest.vacate(seat)
         self._on_game(game)
-        self._dealer.note_finished(game)
+        self._starter.note_finished(game)
         self.fill(seat)
 
     def unfinished(self) -> list[Game]:

@@ -1,4 +1,4 @@
-"""Which game a free seat plays next. All search threads share one dealer."""
+"""Which game a free slot plays next. All search threads share one `GameStarter`."""
 
 import hashlib
 import random
@@ -16,7 +16,7 @@ from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.system.errors import KifumillError
 
 
-class Deal(NamedTuple):
+class GameStart(NamedTuple):
     game: Game
     resign_below: float
     opening_plies: int
@@ -31,7 +31,7 @@ def check_openings(openings: Sequence[Opening], max_plies: int) -> None:
         )
 
 
-class Dealer:
+class GameStarter:
     """Saved games come first. The id, opening and seed of new game k follow from `seed` and k."""
 
     def __init__(
@@ -54,14 +54,14 @@ class Dealer:
         self.resignation = resignation or Resignation(selfplay.false_resignations)
         self.resignation.resume(selfplay.false_resignations, resumed)
         self._lock = threading.Lock()
-        self._dealt = self._new = self.finished = 0
+        self._started = self._new = self.finished = 0
 
-    def deal(self) -> Deal | None:
-        """None once the games asked for are all dealt."""
+    def next_start(self) -> GameStart | None:
+        """None once the games asked for have all been started."""
         with self._lock:
-            if self._dealt == self._games:
+            if self._started == self._games:
                 return None
-            self._dealt += 1
+            self._started += 1
             if self._resumed:
                 game, threshold, random_plies = carry_on(
                     self._resumed.popleft(), self._search, self._selfplay
@@ -73,7 +73,7 @@ class Dealer:
                     self.resignation.expect(game)
         # The draw is the game's own, so that a game resumed within its opening keeps it.
         opening_plies = int((game.models < 0).sum()) + game.seed % (random_plies + 1)
-        return Deal(game, 0.0 if game.played_out else threshold, opening_plies)
+        return GameStart(game, 0.0 if game.played_out else threshold, opening_plies)
 
     def _new_game(self, threshold: float) -> Game:
         digest = hashlib.sha256(f"{self._seed} {self._new}".encode()).digest()
@@ -94,7 +94,7 @@ class Dealer:
             if game.played_out and self._selfplay.false_resignations:
                 self.resignation.learn(game)
 
-    def undealt(self) -> list[Game]:
-        """Saved games that no seat has taken yet."""
+    def waiting(self) -> list[Game]:
+        """Saved games that no slot has taken yet."""
         with self._lock:
             return list(self._resumed)

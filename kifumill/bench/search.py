@@ -9,7 +9,7 @@ import msgspec
 from generator.evaluators.standin import StandIn
 from generator.search.forest import Forest
 from generator.selfplay.slots import Table
-from generator.selfplay.starts import Dealer
+from generator.selfplay.starts import GameStarter
 from kifumill_core.config import Config
 from kifumill_core.records.game import Opening
 
@@ -45,10 +45,10 @@ def bench_search(
 ) -> SearchResult:
     """Each thread plays `groups` groups of `worker.batch_size` games."""
     search, selfplay, worker = config.search, config.selfplay, config.worker
-    dealer, tables = Dealer(search, selfplay, "bench", 0, openings), []
+    starter, tables = GameStarter(search, selfplay, "bench", 0, openings), []
     for _ in range(threads):
         forest = Forest(groups * worker.batch_size, search, selfplay, worker.cache_mb << 20)
-        tables.append(Table(forest, groups, dealer, lambda game: None))
+        tables.append(Table(forest, groups, starter, lambda game: None))
         for seat in range(groups * worker.batch_size):
             tables[-1].fill(seat)
         for group in tables[-1].groups:  # loads the kernels

@@ -6,7 +6,7 @@ import pytest
 
 from generator.selfplay.provenance import settings_text
 from generator.selfplay.resignation import THRESHOLDS, Resignation, resignations
-from generator.selfplay.starts import Dealer
+from generator.selfplay.starts import GameStarter
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.shogi.notation import START_SFEN
@@ -49,26 +49,26 @@ def test_the_tuned_threshold_keeps_false_resignations_under_the_limit():
 
 def test_every_game_is_played_out_until_there_is_evidence_and_then_a_share():
     settings = SelfPlaySettings(false_resignations=0.05, played_out_share=0.25)
-    dealer = Dealer(SearchSettings(), settings, "test", 0)
-    assert all(dealer.deal().game.played_out for _ in range(20))
+    starter = GameStarter(SearchSettings(), settings, "test", 0)
+    assert all(starter.next_start().game.played_out for _ in range(20))
     for _ in range(40):
-        dealer.note_finished(played_out([0.01], "white"))
-    deals = [dealer.deal() for _ in range(400)]
-    assert {(deal.game.played_out, deal.resign_below) for deal in deals} == {
+        starter.note_finished(played_out([0.01], "white"))
+    starts = [starter.next_start() for _ in range(400)]
+    assert {(start.game.played_out, start.resign_below) for start in starts} == {
         (True, 0),
         (False, 0.3),
     }
-    assert 70 < sum(deal.game.played_out for deal in deals) < 130
+    assert 70 < sum(start.game.played_out for start in starts) < 130
 
 
 def test_a_short_game_waits_for_the_long_ones_that_began_before_it():
     """Half the games are short and rightly resigned, and half are long and wrongly."""
-    dealer = Dealer(SearchSettings(), SelfPlaySettings(false_resignations=0.05), "test", 0)
-    begun = [dealer.deal().game for _ in range(200)]
+    starter = GameStarter(SearchSettings(), SelfPlaySettings(false_resignations=0.05), "test", 0)
+    begun = [starter.next_start().game for _ in range(200)]
     for games, winner in ((begun[::2], "white"), (begun[1::2], "black")):
         for game in games:
-            dealer.note_finished(replace(played_out([0.005], winner), id=game.id))
-            assert dealer.resignation.threshold == 0
+            starter.note_finished(replace(played_out([0.005], winner), id=game.id))
+            assert starter.resignation.threshold == 0
 
 
 @pytest.mark.parametrize(("gone", "threshold"), [(0, 0.3), (1, 0)])
@@ -76,20 +76,23 @@ def test_the_tuner_goes_on_after_a_restart_unless_a_game_it_awaits_is_gone(
     tmp_path, gone, threshold
 ):
     settings = SearchSettings(), SelfPlaySettings(false_resignations=0.05), "test"
-    dealer = Dealer(*settings, 0)
-    begun = [dealer.deal().game for _ in range(60)]
+    starter = GameStarter(*settings, 0)
+    begun = [starter.next_start().game for _ in range(60)]
     for game in begun[2:]:
-        dealer.note_finished(replace(played_out([0.01], "white"), id=game.id))
-    dealer.resignation.save(tmp_path / "tuner")
+        starter.note_finished(replace(played_out([0.01], "white"), id=game.id))
+    starter.resignation.save(tmp_path / "tuner")
     (tuner := Resignation(0)).load(tmp_path / "tuner")
-    dealer = Dealer(*settings, 1, resumed=begun[gone:2], resignation=tuner)
+    starter = GameStarter(*settings, 1, resumed=begun[gone:2], resignation=tuner)
     for game in begun[gone:2]:
-        dealer.note_finished(replace(played_out([0.01], "white"), id=game.id))
+        starter.note_finished(replace(played_out([0.01], "white"), id=game.id))
     tuner.save(tmp_path / "tuner")
     (tuner := Resignation(0.05)).load(tmp_path / "tuner")
     assert tuner.threshold == threshold
     never = SelfPlaySettings(false_resignations=0)
-    assert Dealer(SearchSettings(), never, "test", 0, resignation=tuner).resignation.threshold == 0
+    assert (
+        GameStarter(SearchSettings(), never, "test", 0, resignation=tuner).resignation.threshold
+        == 0
+    )
 
 
 def test_the_sample_of_format_1_opens_whole_and_others_are_named(tmp_path, caplog):
@@ -115,10 +118,14 @@ def saved_game(search, selfplay):
 def test_a_resumed_game_keeps_the_threshold_and_the_opening_of_its_record():
     search, selfplay = SearchSettings(), SelfPlaySettings(random_plies=6)
     game = saved_game(search, selfplay)
-    deal = Dealer(search, selfplay, "test", 0, resumed=[game]).deal()
-    assert (deal.game.settings, deal.resign_below, deal.opening_plies) == (game.settings, 0.07, 8)
+    start = GameStarter(search, selfplay, "test", 0, resumed=[game]).next_start()
+    assert (start.game.settings, start.resign_below, start.opening_plies) == (
+        game.settings,
+        0.07,
+        8,
+    )
     changed = SelfPlaySettings(random_plies=0)
-    assert Dealer(search, changed, "test", 0, resumed=[game]).deal()[1:] == (0.07, 8)
+    assert GameStarter(search, changed, "test", 0, resumed=[game]).next_start()[1:] == (0.07, 8)
 
 
 def test_a_game_that_spans_changes_says_which_and_from_where():
@@ -126,7 +133,7 @@ def test_a_game_that_spans_changes_says_which_and_from_where():
     second = SearchSettings(algorithm="puct"), SelfPlaySettings(false_resignations=0)
     game = saved_game(*first)
     for settings in (second, second, first):
-        game, threshold, _ = Dealer(*settings, "test", 0, resumed=[game]).deal()
+        game, threshold, _ = GameStarter(*settings, "test", 0, resumed=[game]).next_start()
         assert threshold == 0
     record = json.loads(game.settings)
     assert record.pop("changes") == [
