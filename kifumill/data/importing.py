@@ -10,11 +10,12 @@ from typing import BinaryIO
 
 from kifumill.data.progress import OnProgress, no_progress
 from kifumill_core.formats.csa import read_csa
-from kifumill_core.formats.drafts import Draft, Findings, Mended, from_kifus
+from kifumill_core.formats.drafts import Draft, Findings, Mended
 from kifumill_core.formats.folders import files_under
 from kifumill_core.formats.hcpe3 import read_hcpe3
 from kifumill_core.formats.kif import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu, plain_lines
+from kifumill_core.formats.kifu_drafts import from_kifus
 from kifumill_core.formats.teacher import read_hcpe, read_psv
 from kifumill_core.formats.usi_lines import read_usi_lines
 from kifumill_core.records.game import Game

@@ -8,9 +8,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.drafts import Findings, Mended, Targets, from_kifu
+from kifumill_core.formats.drafts import Findings, Mended, Targets
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
 from kifumill_core.formats.kifu import Fault, Kifu
+from kifumill_core.formats.kifu_drafts import from_kifu
 from kifumill_core.formats.scores import to_scores, to_values
 from kifumill_core.formats.teacher import CLAIMS, NO_POSITION, result_code
 from kifumill_core.records.game import POLICY_TOTAL, Game

@@ -12,7 +12,6 @@ from kifumill_core.formats.drafts import (
     Mended,
     Result,
     Targets,
-    from_kifu,
     played_move_targets,
 )
 from kifumill_core.formats.huffman import (
@@ -24,6 +23,7 @@ from kifumill_core.formats.huffman import (
     encode_positions,
 )
 from kifumill_core.formats.kifu import Claim, Fault, Kifu
+from kifumill_core.formats.kifu_drafts import from_kifu
 from kifumill_core.formats.scores import to_scores, to_values
 from kifumill_core.formats.screening import screen
 from kifumill_core.records.game import Game
