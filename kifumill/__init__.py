@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kifumill_core.store.reader import read_games
     from kifumill_core.system.errors import KifumillError
 
+__version__ = "0.1.0"
 __all__ = ["Game", "KifumillError", "Minibatch", "Outcome", "Position", "batches", "read_games"]
 
 _HOMES = {
@@ -34,4 +35,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -1,9 +1,12 @@
 """The `kifumill` command. A command imports what it needs when it runs, so start-up is quick."""
 
+import inspect
 import sys
+from typing import Annotated
 
 import typer
 
+import kifumill
 from kifumill.cli import data, engine, launch, learn, machine, play, store, watch
 from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import learn as bench_learn
@@ -16,6 +19,8 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help shows every flag with a type, as `--json <bool>`
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for module in (launch, watch, play, learn, store, data, engine, machine):
     app.add_typer(module.commands)
@@ -24,6 +29,27 @@ bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
 for module in (bench_play, bench_learn, bench_store, bench_devices):
     bench.add_typer(module.commands)
 app.add_typer(bench, name="bench")
+
+# The list of commands would otherwise cut each description to what fits on its line.
+for group in (*app.registered_groups, *bench.registered_groups):
+    for command in group.typer_instance.registered_commands if group.typer_instance else ():
+        command.short_help = (inspect.getdoc(command.callback) or "").split("\n")[0]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kifumill {kifumill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import ConfigFile, Overrides, RunDir
+from kifumill.cli.options import (
+    ConfigFile,
+    EachGpu,
+    Overrides,
+    RunDir,
+    gpu_list,
+    one_gpu,
+    parse_gpus,
+)
 from kifumill.cli.play import Insecure, Keys, Quiet, access_overrides
 from kifumill_core.system.errors import KifumillError
 
@@ -26,8 +34,10 @@ def run(
     folder: RunDir,
     config_file: ConfigFile = None,
     gpus: Annotated[
-        str, typer.Option(metavar="IDS", help="One worker for each, as in 0,1. -1 is the CPU.")
-    ] = "-1",
+        str | None,
+        typer.Option(metavar="IDS", help="One worker for each, as in 0,1. Default: -1, the CPU."),
+    ] = None,
+    gpu: EachGpu = None,
     duration: Duration = None,
     bind: Bind = "tcp://127.0.0.1:*",
     keys: Keys = None,
@@ -40,7 +50,7 @@ def run(
     from kifumill_core.config.loading import load_config
 
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
-    ids = parse_gpus(gpus)
+    ids = parse_gpus(gpu_list(gpus, gpu))
     learner_gpu = config.learner.device(ids[0])
     launch(Plan(config, folder, bind, learner_gpu, ids, parse_duration(duration)), quiet)
 
@@ -49,10 +59,7 @@ def run(
 def trainer(
     folder: RunDir,
     config_file: ConfigFile = None,
-    gpu: Annotated[
-        int | None,
-        typer.Option(metavar="ID", min=-1, help="The learner's GPU. Default: learner.gpu, or CPU."),
-    ] = None,
+    gpu: Annotated[int | None, one_gpu("The learner's GPU. Default: learner.gpu, or CPU.")] = None,
     duration: Duration = None,
     bind: Bind = "tcp://127.0.0.1:5555",
     keys: Keys = None,
@@ -67,15 +74,6 @@ def trainer(
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
     learner_gpu = config.learner.device(-1) if gpu is None else gpu
     launch(Plan(config, folder, bind, learner_gpu, (), parse_duration(duration)), quiet)
-
-
-def parse_gpus(text: str) -> list[int]:
-    ids = [part.strip() for part in text.split(",")]
-    if not all(re.fullmatch(r"-1|\d{1,4}", part) for part in ids):
-        raise KifumillError(
-            f"--gpus {text}: give GPU IDs with commas, as in 0,1, or -1 for the CPU"
-        )
-    return [int(part) for part in ids]
 
 
 def parse_duration(text: str | None) -> float | None:

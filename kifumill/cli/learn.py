@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import ConfigFile, Overrides, RunDir
+from kifumill.cli.options import ConfigFile, Overrides, RunDir, one_gpu
 
 commands = typer.Typer()
 
@@ -14,10 +14,7 @@ def train(
     folder: RunDir,
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Further minibatches to learn.")],
     config_file: ConfigFile = None,
-    gpu: Annotated[
-        int | None,
-        typer.Option(metavar="ID", min=-1, help="A visible GPU's index. Default: learner.gpu."),
-    ] = None,
+    gpu: Annotated[int | None, one_gpu("A visible GPU's index. Default: learner.gpu.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Learn from the games that a run holds, with no workers, and publish the model."""

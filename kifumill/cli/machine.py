@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson
+from kifumill.cli.options import AsJson, one_gpu
 
 commands = typer.Typer()
 
@@ -49,10 +49,7 @@ def setup(
 @commands.command()
 def doctor(
     gpu: Annotated[
-        int | None,
-        typer.Option(
-            metavar="ID", min=-1, help="Also check each back end's answers there; -1 is the CPU."
-        ),
+        int | None, one_gpu("Also check each back end's answers there; -1 is the CPU.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson, ConfigFile, Overrides
+from kifumill.cli.options import AsJson, ConfigFile, EachGpu, Overrides, gpu_list, one_gpu
 from kifumill_core.system.errors import KifumillError
 
 commands = typer.Typer()
@@ -52,8 +52,9 @@ def devices(
     config: ConfigFile = None,
     overrides: Overrides = None,
     gpus: Annotated[
-        str, typer.Option(metavar="0,1", help="-1 is the CPU. Default: it and every visible GPU.")
-    ] = "",
+        str | None, typer.Option(metavar="0,1", help="-1 is the CPU. Default: it and every GPU.")
+    ] = None,
+    gpu: EachGpu = None,
     batch_sizes: Annotated[
         str, typer.Option(metavar="256,512", help="Default: a range that suits each device.")
     ] = "",
@@ -71,6 +72,7 @@ def devices(
     from kifumill_core.config.loading import load_config
     from kifumill_core.system.logs import start_logging
 
+    gpus = gpu_list(gpus, gpu, default="")
     if compare:
         if config or overrides or gpus or batch_sizes or save or as_json:
             raise KifumillError("--compare only prints: give --compare FILE for each file, alone")
@@ -91,7 +93,7 @@ def devices(
 def check(
     config: ConfigFile = None,
     overrides: Overrides = None,
-    gpu: Annotated[int, typer.Option(metavar="ID", min=-1, help="-1 is the CPU.")] = 0,
+    gpu: Annotated[int, one_gpu("-1 is the CPU.")] = 0,
     batch_sizes: Annotated[
         str, typer.Option(metavar="256,512", help="Default: the config's.")
     ] = "",

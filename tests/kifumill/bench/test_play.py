@@ -1,8 +1,11 @@
+import itertools
 import json
+import time
 
 import pytest
 from typer.testing import CliRunner
 
+from generator.evaluators.standin import StandIn
 from kifumill.bench.simulated_device import SimulatedDevice
 from kifumill.cli import app
 
@@ -16,11 +19,26 @@ def bench(*words, settings=SMALL):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(("threads", "clock"), [(1, "cpu"), (2, "wall")])
-def test_search_is_puct_800_and_counts_by_the_right_clock(threads, clock):
+@pytest.mark.parametrize(("threads", "seconds_counted"), [(1, 1000), (2, 0.3)])
+def test_search_is_puct_800_and_counts_by_the_right_clock(monkeypatch, threads, seconds_counted):
+    """One thread is timed by the CPU, which here claims 1,000 s. More are timed by the wall."""
+    rows, readings, evaluate = [], itertools.count(0, 1000), StandIn.evaluate
+
+    def read_cpu_clock():
+        rows.append(None)
+        return next(readings)
+
+    def count(network, leaves, count):
+        rows.append(count)
+        evaluate(network, leaves, count)
+
+    monkeypatch.setattr(time, "process_time", read_cpu_clock)
+    monkeypatch.setattr(StandIn, "evaluate", count)
     result = bench("search", "--threads", str(threads), "--seconds", "0.3")
     assert (result["algorithm"], result["simulations"]) == ("puct", 800)
-    assert result["evals_per_second"] == result[f"evals_per_{clock}_second"]
+    leaves = sum(filter(None, rows[rows.index(None) :]))
+    assert result["evals_per_cpu_second"] == pytest.approx(leaves / 1000)
+    assert seconds_counted * 0.999 < leaves / result["evals_per_second"] < seconds_counted + 30
 
 
 def test_search_starts_from_the_openings(tmp_path):

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from kifumill.cli.launch import parse_duration, parse_gpus
+from kifumill.cli.launch import parse_duration
+from kifumill.cli.options import parse_gpus
 from kifumill.launch.launcher import Plan, learner_threads
 from kifumill_core.config import Config
 from kifumill_core.system.errors import KifumillError
