@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import RunArgument, RunDir
+from kifumill.cli.options import RunArgument, RunDir, ScoreScale
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import start_logging
@@ -42,19 +42,27 @@ def export(
         bool,
         typer.Option("--new", help="Only games since the last --new with this format and filters."),
     ] = False,
+    score_scale: ScoreScale = None,
 ) -> None:
     """Write a run's games for dlshogi, YaneuraOu or a GUI."""
     from kifumill.data.exporting import export_games
     from kifumill.data.progress import progress_bar
     from kifumill.data.selection import Selection, parse_generations
+    from kifumill_core.formats.scores import check_scale
 
+    scale = check_scale(score_scale)
     generations = None if generation is None else parse_generations(generation)
     selection = Selection(generations, tuple(sorted(set(map(as_text, worker or ())))))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is cleared away
     with progress_bar("Exporting") as on_progress:
         start_logging()
         report = export_games(
-            RunFolder.open(run), out, selection, only_new=new, on_progress=on_progress
+            RunFolder.open(run),
+            out,
+            selection,
+            only_new=new,
+            score_scale=scale,
+            on_progress=on_progress,
         )
     where = f"the folder {out}" if out.is_dir() else out
     if report.written:
@@ -72,18 +80,21 @@ def import_(
         ),
     ],
     run: RunDir,
+    score_scale: ScoreScale = None,
 ) -> None:
     """Add existing games and teacher positions to a run. A file that it has adds nothing."""
     from kifumill.data.importing import Importer, find_sources
     from kifumill.data.progress import progress_bar
+    from kifumill_core.formats.scores import check_scale
     from kifumill_core.run.lock_check import check_locks
 
+    scale = check_scale(score_scale)
     sources = find_sources(files)
     with progress_bar("Importing") as on_progress:
         start_logging()
         folder = RunFolder.create(run)
         check_locks(folder)
-        report = Importer(folder, on_progress).add_files(sources)
+        report = Importer(folder, on_progress, scale).add_files(sources)
     print(f"Imported {_amount(report.games, report.positions)} into {run}.")
     if report.known_files:
         print(f"Passed over {_count(report.known_files, 'file')} that the run already has.")

@@ -18,6 +18,15 @@ Overrides = Annotated[
 ]
 RunDir = Annotated[Path, typer.Option("--dir", metavar="RUN", help="The run's folder.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
+ScoreScale = Annotated[
+    float | None,
+    typer.Option(
+        "--score-scale",
+        metavar="N",
+        help="A score s means a chance to win of 1 / (1 + exp(-s / N)). NNUE trainers expect 600."
+        " Default: dlshogi's 756.09.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -13,6 +13,7 @@ from kifumill.data.selection import Selection, bookmark_path, read_bookmark, wri
 from kifumill_core.formats import kifu_writers
 from kifumill_core.formats.hcpe3 import write_hcpe3
 from kifumill_core.formats.pieces import count_absent
+from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import write_hcpe, write_psv
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
@@ -23,7 +24,7 @@ from kifumill_core.system.errors import KifumillError
 
 log = logging.getLogger(__name__)
 
-_WRITERS: dict[str, Callable[[Game, Setup], bytes]] = {
+_WRITERS: dict[str, Callable[[Game, Setup, float], bytes]] = {
     ".hcpe3": write_hcpe3,
     ".hcpe": write_hcpe,
     ".psv": write_psv,
@@ -54,6 +55,7 @@ def export_games(
     selection: Selection = _ALL_GAMES,
     *,
     only_new: bool = False,
+    score_scale: float = SCALE,
     on_progress: OnProgress = no_progress,
 ) -> ExportReport:
     """`only_new` starts where the last such export of this format and selection ended.
@@ -68,7 +70,8 @@ def export_games(
         if _holds_games(path):
             raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
         _resume(run, bookmark, report)
-    records = _records(filter(selection.takes, _games(run, report, on_progress)), extension, report)
+    games = filter(selection.takes, _games(run, report, on_progress))
+    records = _records(games, extension, score_scale, report)
     if _holds_games(path):
         if not (first := list(islice(records, 1))):
             log.warning("there is no game to export, so %s is left as it was", path)
@@ -108,7 +111,9 @@ def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Ite
         on_progress(done, done + max(0, end - batch.totals.positions))
 
 
-def _records(games: Iterator[Game], extension: str, report: ExportReport) -> Iterator[bytes]:
+def _records(
+    games: Iterator[Game], extension: str, scale: float, report: ExportReport
+) -> Iterator[bytes]:
     for game in games:
         start = parse_sfen(game.start_sfen)
         if reason := _unfit(game, start, extension):
@@ -119,7 +124,7 @@ def _records(games: Iterator[Game], extension: str, report: ExportReport) -> Ite
         report.games += 1
         trained_only = extension in _TRAINING_FORMATS
         report.positions += int(game.full_search.sum()) if trained_only else len(game)
-        yield _WRITERS[extension](game, start)
+        yield _WRITERS[extension](game, start, scale)
 
 
 def _unfit(game: Game, start: Setup, extension: str) -> str:

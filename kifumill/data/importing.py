@@ -16,6 +16,7 @@ from kifumill_core.formats.hcpe3 import read_hcpe3
 from kifumill_core.formats.kif import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu, plain_lines
 from kifumill_core.formats.kifu_drafts import from_kifus
+from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import read_hcpe, read_psv
 from kifumill_core.formats.usi_lines import read_usi_lines
 from kifumill_core.records.game import Game
@@ -27,7 +28,7 @@ from kifumill_core.system.text import open_input
 
 log = logging.getLogger(__name__)
 
-_BINARY: dict[str, Callable[[BinaryIO], Findings]] = {
+_BINARY: dict[str, Callable[[BinaryIO, float], Findings]] = {
     ".hcpe3": read_hcpe3,
     ".hcpe": read_hcpe,
     ".psv": read_psv,
@@ -73,7 +74,10 @@ def find_sources(paths: Sequence[Path]) -> list[Path]:
 
 
 class Importer:
-    def __init__(self, run: RunFolder, on_progress: OnProgress = no_progress) -> None:
+    def __init__(
+        self, run: RunFolder, on_progress: OnProgress = no_progress, score_scale: float = SCALE
+    ) -> None:
+        self._scale = score_scale
         self.report = ImportReport()
         self._writer, self._on_progress = GameWriter(run), on_progress
         self._fault_path = run.logs / "import.log"
@@ -123,10 +127,10 @@ class Importer:
     def _findings(self, path: Path) -> Findings:
         extension = path.suffix.lower()
         if extension in _TEXT:
-            yield from from_kifus(_TEXT[extension](path))
+            yield from from_kifus(_TEXT[extension](path), self._scale)
             return
         with open_input(path) as file:
-            for index, found in enumerate(_BINARY[extension](file)):
+            for index, found in enumerate(_BINARY[extension](file, self._scale)):
                 if index % 256 == 0:
                     self._on_progress(self._done + file.tell(), self._total)
                 yield found

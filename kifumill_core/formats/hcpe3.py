@@ -12,7 +12,7 @@ from kifumill_core.formats.drafts import Findings, Mended, Targets
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
 from kifumill_core.formats.kifu import Fault, Kifu
 from kifumill_core.formats.kifu_drafts import from_kifu
-from kifumill_core.formats.scores import to_scores, to_values
+from kifumill_core.formats.scores import SCALE, to_scores, to_values
 from kifumill_core.formats.teacher import CLAIMS, NO_POSITION, result_code
 from kifumill_core.records.game import POLICY_TOTAL, Game
 from kifumill_core.shogi.sfen import Setup
@@ -34,11 +34,11 @@ class _Record(NamedTuple):
     """(all candidates, 2): move, count."""
 
 
-def write_hcpe3(game: Game, start: Setup) -> bytes:
+def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     """A game that is too long for dlshogi becomes several, each with the result."""
     positions = encode_positions(HCP, start, game.move_codes[: _last_part(game) + 1])
     offsets, codes = game.policy_offsets.tolist(), game.move_codes.tolist()
-    scores, full_search = to_scores(game.search_values).tolist(), game.full_search.tolist()
+    scores, full_search = to_scores(game.search_values, scale).tolist(), game.full_search.tolist()
     # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
     visits = np.column_stack([game.policy_codes, game.policy_weights]).astype("<u2").tobytes()
     parts = []
@@ -64,7 +64,7 @@ def _result_byte(game: Game) -> int:
     return result_code(game) | (_DECLARATION if game.ending == "declaration" else 0)
 
 
-def read_hcpe3(file: BinaryIO) -> Findings:
+def read_hcpe3(file: BinaryIO, scale: float = SCALE) -> Findings:
     for number in count(1):
         place, offset = f"record {number}", file.tell()
         if not (header := file.read(_HEADER.size)):
@@ -80,7 +80,7 @@ def read_hcpe3(file: BinaryIO) -> Findings:
                 place, f"this is not hcpe3, and nothing from byte {offset:,} on can be read"
             )
             return
-        yield from _findings(record, place)
+        yield from _findings(record, place, scale)
 
 
 def _read_record(header: bytes, file: BinaryIO) -> _Record | None:
@@ -104,7 +104,7 @@ def _read_exactly(file: BinaryIO, size: int) -> bytes:
     return data
 
 
-def _findings(record: _Record, place: str) -> Findings:
+def _findings(record: _Record, place: str, scale: float) -> Findings:
     (sfen,) = decode_positions(HCP, np.frombuffer(record.start, np.uint8)[None]).sfens
     if not sfen:
         yield Fault(place, NO_POSITION)
@@ -112,12 +112,12 @@ def _findings(record: _Record, place: str) -> Findings:
         yield Fault(place, f"{record.result} is no result")
     else:
         claim = "move_limit" if record.result == _MOVE_LIMIT else CLAIMS[record.result & 3]
-        codes, targets = record.moves[:, 0].tolist(), _targets(record)
+        codes, targets = record.moves[:, 0].tolist(), _targets(record, scale)
         yield from _unvisited(record, targets, place)
         yield from from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place)
 
 
-def _targets(record: _Record) -> Targets:
+def _targets(record: _Record, scale: float) -> Targets:
     _, scores, candidates = record.moves.T
     plies = len(scores)
     owners = np.repeat(np.arange(plies), candidates)
@@ -128,7 +128,7 @@ def _targets(record: _Record) -> Targets:
     offsets = np.zeros(plies + 1, np.int32)
     offsets[1:] = np.bincount(owners[kept], minlength=plies).cumsum()
     # A move that had no search is written with no candidates and a score of 0.
-    values = to_values(np.where((candidates == 0) & (scores == 0), np.nan, scores))
+    values = to_values(np.where((candidates == 0) & (scores == 0), np.nan, scores), scale)
     return Targets(
         values, totals > 0, offsets, record.visits[kept, 0], weights[kept].astype(np.uint16)
     )

@@ -16,21 +16,23 @@ from kifumill_core.formats.drafts import (
     settle,
 )
 from kifumill_core.formats.kifu import Fault, Kifu, replay
-from kifumill_core.formats.scores import to_values
+from kifumill_core.formats.scores import SCALE, to_values
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 
 
-def from_kifus(records: Iterator[Kifu | Fault]) -> Findings:
+def from_kifus(records: Iterator[Kifu | Fault], scale: float = SCALE) -> Findings:
     for record in records:
         if isinstance(record, Fault):
             yield record
         else:
-            yield from from_kifu(record)
+            yield from from_kifu(record, scale=scale)
 
 
-def from_kifu(kifu: Kifu, targets: Targets | None = None, place: str = "") -> Findings:
+def from_kifu(
+    kifu: Kifu, targets: Targets | None = None, place: str = "", scale: float = SCALE
+) -> Findings:
     """`place` names the record in a file that has no lines."""
     where = place or f"line {kifu.line}"
     if not 0 < len(kifu.moves) <= MAX_PLIES:
@@ -50,7 +52,7 @@ def from_kifu(kifu: Kifu, targets: Targets | None = None, place: str = "") -> Fi
         yield Mended(where, f"the rules deny the {kifu.claim} at its end; the game has no result")
     codes = np.array(kifu.moves[:plies], np.uint16)
     if targets is None:
-        values = _values(kifu, plies, result)
+        values = _values(kifu, plies, result, scale)
         yield Draft(position.start_sfen, codes, result, played_move_targets(codes, values))
     else:
         yield _checked(Draft(position.start_sfen, codes, result, _first(targets, plies)), where)
@@ -62,13 +64,13 @@ def _ends_there(position: Position, kifu: Kifu) -> bool:
     return position.outcome() is not None or (last_move and kifu.claim == "foul")
 
 
-def _values(kifu: Kifu, plies: int, result: Result) -> NDArray[np.float32]:
+def _values(kifu: Kifu, plies: int, result: Result, scale: float) -> NDArray[np.float32]:
     scores = np.full(len(kifu.moves), np.nan)
     if result.has_result or kifu.claim != "aborted":
         scores[list(kifu.scores)] = list(kifu.scores.values())
     white_starts = kifu.start_sfen.split()[1] == "w"
     scores[0 if white_starts else 1 :: 2] *= -1
-    return to_values(scores[:plies])
+    return to_values(scores[:plies], scale)
 
 
 def _first(targets: Targets, plies: int) -> Targets:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kifumill_core.formats import csa, kif
 from kifumill_core.formats.pieces import WHITE_PIECE, Step, square_at, square_digits, steps
-from kifumill_core.formats.scores import to_scores
+from kifumill_core.formats.scores import SCALE, to_scores
 from kifumill_core.formats.usi_lines import format_usi_line
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.notation import START_SFEN
@@ -20,16 +20,16 @@ _START_NAMES = {sfen.removesuffix(" 1"): name for name, sfen in kif.STARTS.items
 _LONGEST_NAME = 64
 
 
-def write_sfen(game: Game, start: Setup) -> bytes:
+def write_sfen(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     return f"{format_usi_line(game.start_sfen, game.move_codes.tolist())}\n".encode()
 
 
-def write_csa(game: Game, start: Setup) -> bytes:
+def write_csa(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     name = _player(game)
     lines = ["V2.2", f"N+{name}", f"N-{name}", f"$EVENT:kifumill {game.id}"]
     lines += ["PI"] if _without_number(game) == START_SFEN.removesuffix(" 1") else _csa_board(start)
     lines.append(csa.SIGNS[start.turn])
-    for step, score in _scored_steps(game, start):
+    for step, score in _scored_steps(game, start, scale):
         origin = "00" if step.origin is None else square_digits(step.origin)
         piece = csa.PIECE_NAMES[step.kind_after]
         lines.append(f"{csa.SIGNS[step.side]}{origin}{square_digits(step.target)}{piece}")
@@ -52,12 +52,12 @@ def csa_ending(game: Game, start: Setup) -> str:
     return "%KACHI" if game.ending == "declaration" else ""
 
 
-def write_kif(game: Game, start: Setup) -> bytes:
-    return _kif_text(game, start, "Shift_JIS").encode("cp932", errors="replace")
+def write_kif(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    return _kif_text(game, start, "Shift_JIS", scale).encode("cp932", errors="replace")
 
 
-def write_kifu(game: Game, start: Setup) -> bytes:
-    return _kif_text(game, start, "UTF-8").encode()
+def write_kifu(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    return _kif_text(game, start, "UTF-8", scale).encode()
 
 
 def _csa_board(start: Setup) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _csa_board(start: Setup) -> Iterator[str]:
             yield f"P{sign}{held}"
 
 
-def _kif_text(game: Game, start: Setup, encoding: str) -> str:
+def _kif_text(game: Game, start: Setup, encoding: str, scale: float) -> str:
     start_name = _START_NAMES.get(_without_number(game))
     sides = ("先手", "後手") if start_name in (None, "平手") else ("下手", "上手")
     lines = [f"#KIF version=2.0 encoding={encoding}", f"棋戦：kifumill {game.id}"]
@@ -82,7 +82,7 @@ def _kif_text(game: Game, start: Setup, encoding: str) -> str:
     lines += [f"{side}：{_player(game)}" for side in sides]
     lines.append("手数----指手---------消費時間--")
     previous = None
-    for number, (step, score) in enumerate(_scored_steps(game, start), 1):
+    for number, (step, score) in enumerate(_scored_steps(game, start, scale), 1):
         lines.append(f"{number:4} {_kif_move(step, previous)}")
         if score is not None:
             lines.append(f"**評価値={score}")
@@ -139,9 +139,10 @@ def _kif_ending(game: Game, start: Setup, sides: tuple[str, str]) -> tuple[str, 
     return "詰み" if game.ending == "mate" else "投了" if loser_moves else "", f"{winner}の勝ち"
 
 
-def _scored_steps(game: Game, start: Setup) -> Iterator[tuple[Step, int | None]]:
+def _scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step, int | None]]:
     """Scores are from Black's side."""
-    scores, absent = to_scores(game.search_values).tolist(), np.isnan(game.search_values).tolist()
+    scores = to_scores(game.search_values, scale).tolist()
+    absent = np.isnan(game.search_values).tolist()
     for ply, step in enumerate(steps(start, game.move_codes.tolist())):
         yield step, None if absent[ply] else -scores[ply] if step.side else scores[ply]
 

@@ -1,22 +1,44 @@
-"""Evaluations in centipawns, and the chances to win that they stand for, on dlshogi's scale."""
+"""Evaluations in centipawns, and the chances to win that they stand for.
+
+value = 1 / (1 + exp(-score / scale)). Both are from the same side's point of view.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kifumill_core.system.errors import KifumillError
+
 SCALE = 756.0864962951762
+"""dlshogi's, and our default. NNUE trainers expect 600."""
 CERTAIN = 30000
 """What dlshogi writes for a sure win. Larger scores mean the same."""
+_SCALES = (1, 10_000)
 
 
-def to_values(scores: ArrayLike) -> NDArray[np.float32]:
-    """NaN stays NaN."""
+def check_scale(scale: float | None) -> float:
+    """The scale that a user gave with `--score-scale`, or the default for None."""
+    if scale is None:
+        return SCALE
+    if not _SCALES[0] <= scale <= _SCALES[1]:
+        raise KifumillError(
+            f"--score-scale {scale:g} is not between {_SCALES[0]} and {_SCALES[1]:,}: "
+            "dlshogi uses 756.09, and NNUE trainers 600"
+        )
+    return scale
+
+
+def to_values(scores: ArrayLike, scale: float = SCALE) -> NDArray[np.float32]:
+    """Chances to win, in the shape of `scores`. NaN stays NaN."""
     clamped = np.clip(np.asarray(scores, np.float64), -CERTAIN, CERTAIN)
-    return (1 / (1 + np.exp(-clamped / SCALE))).astype(np.float32)
+    # A mate is as sure at a large scale as at the default one.
+    logits = clamped / np.where(np.abs(clamped) == CERTAIN, min(scale, SCALE), scale)
+    with np.errstate(over="ignore"):
+        return (1 / (1 + np.exp(-logits))).astype(np.float32)
 
 
-def to_scores(values: NDArray[np.float32]) -> NDArray[np.int16]:
-    """NaN becomes 0, as the formats have no way to say that there was no search."""
+def to_scores(values: NDArray[np.float32], scale: float = SCALE) -> NDArray[np.int16]:
+    """Whole scores within `CERTAIN`, in the shape of `values`. NaN becomes 0."""
     chances = np.where(np.isnan(values), 0.5, values).astype(np.float64)
     with np.errstate(divide="ignore"):
-        scores = SCALE * np.log(chances / (1 - chances))
+        scores = scale * np.log(chances / (1 - chances))
     return np.rint(scores.clip(-CERTAIN, CERTAIN)).astype(np.int16)

@@ -1,6 +1,7 @@
 """hcpe and PSV: files of fixed-size records, each a position with a move, a score and a result."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -24,7 +25,7 @@ from kifumill_core.formats.huffman import (
 )
 from kifumill_core.formats.kifu import Claim, Fault, Kifu
 from kifumill_core.formats.kifu_drafts import from_kifu
-from kifumill_core.formats.scores import to_scores, to_values
+from kifumill_core.formats.scores import SCALE, to_scores, to_values
 from kifumill_core.formats.screening import screen
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.notation import DROP, PROMOTES
@@ -53,14 +54,14 @@ def result_code(game: Game) -> int:
     return CLAIMS.index(game.winner or "draw")
 
 
-def write_hcpe(game: Game, start: Setup) -> bytes:
-    records = _records(HCPE, HCP, game, start)
+def write_hcpe(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    records = _records(HCPE, HCP, game, start, scale)
     records["move"], records["result"] = game.move_codes, result_code(game)
     return records[game.full_search].tobytes()
 
 
-def write_psv(game: Game, start: Setup) -> bytes:
-    records, plies = _records(PSV, PACKED_SFEN, game, start), np.arange(len(game))
+def write_psv(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    records, plies = _records(PSV, PACKED_SFEN, game, start, scale), np.arange(len(game))
     records["move"] = _to_yaneuraou(game.move_codes)
     records["ply"] = np.minimum(plies + start.move_number, np.iinfo(np.uint16).max)
     if game.winner is not None:
@@ -68,19 +69,21 @@ def write_psv(game: Game, start: Setup) -> bytes:
     return records[game.full_search].tobytes()
 
 
-def _records(layout: np.dtype[Any], codec: Codec, game: Game, start: Setup) -> Records:
+def _records(
+    layout: np.dtype[Any], codec: Codec, game: Game, start: Setup, scale: float
+) -> Records:
     records = np.zeros(len(game), layout)
     records["position"] = encode_positions(codec, start, game.move_codes)
-    records["score"] = to_scores(game.search_values)
+    records["score"] = to_scores(game.search_values, scale)
     return records
 
 
-def read_hcpe(file: BinaryIO) -> Findings:
-    return _read(file, HCPE, _hcpe_findings)
+def read_hcpe(file: BinaryIO, scale: float = SCALE) -> Findings:
+    return _read(file, HCPE, partial(_hcpe_findings, scale=scale))
 
 
-def read_psv(file: BinaryIO) -> Findings:
-    return _read(file, PSV, _psv_findings)
+def read_psv(file: BinaryIO, scale: float = SCALE) -> Findings:
+    return _read(file, PSV, partial(_psv_findings, scale=scale))
 
 
 def _read(
@@ -109,24 +112,29 @@ def _unless_mostly_faults(found: list[Draft | Fault]) -> Findings:
     yield from found
 
 
-def _hcpe_findings(chunk: Records, first: int) -> Findings:
+def _hcpe_findings(chunk: Records, first: int, scale: float) -> Findings:
     # dlshogi's hcpe2 has the same size, and keeps hcpe3's flags in the result's upper bits.
     results = np.where(chunk["result"] < 32, chunk["result"] & 3, _NO_CODE)
     positions = decode_positions(HCP, chunk["position"])
-    return _findings(chunk, first, positions, chunk["move"].copy(), results)
+    return _findings(chunk, first, positions, chunk["move"].copy(), results, scale)
 
 
-def _psv_findings(chunk: Records, first: int) -> Findings:
+def _psv_findings(chunk: Records, first: int, scale: float) -> Findings:
     positions, result = decode_positions(PACKED_SFEN, chunk["position"]), chunk["result"]
     side = positions.turns.astype(np.int64)
     results = np.select([result == 0, result == 1, result == -1], [0, 1 + side, 2 - side], _NO_CODE)
-    return _findings(chunk, first, positions, _from_yaneuraou(chunk["move"]), results)
+    return _findings(chunk, first, positions, _from_yaneuraou(chunk["move"]), results, scale)
 
 
 def _findings(
-    chunk: Records, first: int, positions: Decoded, moves: NDArray[np.uint16], results: Records
+    chunk: Records,
+    first: int,
+    positions: Decoded,
+    moves: NDArray[np.uint16],
+    results: Records,
+    scale: float,
 ) -> Findings:
-    values = to_values(chunk["score"])
+    values = to_values(chunk["score"], scale)
     _, full_search, offsets, _, weights = played_move_targets(moves[:1], values[:1])
     columns = positions.sfens, results.tolist(), screen(positions, moves).tolist()
     rows = zip(*columns, moves[:, None], values[:, None], strict=True)

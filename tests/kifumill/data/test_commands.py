@@ -39,6 +39,16 @@ def test_filters_and_new_reach_the_export(kifumill):
     assert "0 games" in kifumill("export run d.sfen --new")[1]
 
 
+@pytest.mark.parametrize("extension", ["psv", "hcpe", "hcpe3", "csa", "kif"])
+def test_scores_are_read_and_written_at_the_scale_given(kifumill, tmp_path, extension):
+    (tmp_path / "a.csa").write_text("PI\n+\n+7776FU\n'** 600\n%TORYO\n")
+    kifumill("import a.csa --dir first --score-scale 600")
+    kifumill(f"export first b.{extension} --score-scale 465")
+    kifumill(f"import b.{extension} --dir second --score-scale 465")
+    kifumill("export second c.csa")
+    assert "'** 756\n" in (tmp_path / "c.csa").read_text()
+
+
 def test_a_terminal_gets_a_progress_bar(kifumill, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -58,6 +68,8 @@ def test_one_unreadable_file_fails_the_command_and_costs_no_other(kifumill, tmp_
         ("export run x.pgn", "names no format"),
         ("export nowhere x.csa", "not a run folder"),
         ("export run x.csa --generation new", "is no range"),
+        ("export run x.psv --score-scale 0", "--score-scale 0 is not between"),
+        ("import run --dir new --score-scale nan", "--score-scale nan is not between"),
         ("import missing.csa --dir new", "cannot read missing.csa"),
         ("import run/run.json --dir new", "names no format"),
         ("import run --dir new", "holds no .hcpe3"),
