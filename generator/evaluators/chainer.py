@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.model.onnx_graph import from_onnx
@@ -15,12 +15,12 @@ from kifumill_core.shogi.leaves import POLICY_LABELS, Leaves
 class ChainerModel:
     """Packed bits go to the device, and only the legal moves' logits come back."""
 
-    def __init__(self, model: bytes | Weights, backend: Backend) -> None:
+    def __init__(self, model: bytes | Weights, device: ChainerDevice) -> None:
         """`model` is ONNX, or the folded weights that `from_onnx` takes from it."""
-        self.description = backend.description
-        self._backend = backend
-        with backend.active():
-            self._network = ResNet(from_onnx(model) if isinstance(model, bytes) else model, backend)
+        self.description = device.description
+        self._device = device
+        with device.active():
+            self._network = ResNet(from_onnx(model) if isinstance(model, bytes) else model, device)
         self.reads_history = self._network.reads_history
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
@@ -28,14 +28,14 @@ class ChainerModel:
             self._start(leaves, rows)()
 
     def _start(self, leaves: Leaves, rows: int) -> Callable[[], None]:
-        backend, chainer = self._backend, import_chainer()
+        device, chainer = self._device, import_chainer()
         legal = np.repeat(np.arange(rows) * POLICY_LABELS, np.diff(leaves.offsets[: rows + 1]))
         legal += leaves.labels[: len(legal)]
-        with backend.active(), chainer.no_backprop_mode():
+        with device.active(), chainer.no_backprop_mode():
             policy, value = self._network(leaves.features[:rows])
-            logits = policy.array.take(backend.xp.asarray(legal))
+            logits = policy.array.take(device.xp.asarray(legal))
             chances = chainer.functions.sigmoid(value.array.astype(np.float32)).array
-            fetched = backend.to_host_later(logits, chances)
+            fetched = device.to_host_later(logits, chances)
 
         def wait() -> None:
             leaves.logits[: len(legal)], leaves.values[:rows] = fetched()

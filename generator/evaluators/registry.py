@@ -14,7 +14,7 @@ from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
 from generator.evaluators.onnx.gpu import open_on_gpu
 from generator.evaluators.onnx.providers import require_libraries
 from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
-from kifumill_core.chainer.device import Backend, Precision
+from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import admit_model
 from kifumill_core.records.game import Game
@@ -44,7 +44,7 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     if gpu >= 0:
         prepare_gpu(gpu)
     if settings.backend == "chainer":
-        _chainer_backend(gpu, precision, settings.cudnn)
+        _chainer_device(gpu, precision, settings.cudnn)
     elif settings.backend == "torch":
         if not torch_installed(gpu):
             command = "kifumill setup" + " --gpu" * (gpu >= 0) + " --torch"
@@ -142,7 +142,7 @@ def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
         from generator.evaluators import chainer
 
         kind = chainer.ChainerModel if gpu < 0 else chainer.ChainerModelOnGpu
-        return kind(prepared.arrays, _chainer_backend(gpu, precision, settings.cudnn))
+        return kind(prepared.arrays, _chainer_device(gpu, precision, settings.cudnn))
     if prepared.plan:
         from generator.evaluators.torch.evaluator import open_with_torch  # and so is PyTorch
 
@@ -166,6 +166,6 @@ def _if_faithful(
     return evaluator
 
 
-def _chainer_backend(gpu: int, precision: str, cudnn: bool) -> Backend:
+def _chainer_device(gpu: int, precision: str, cudnn: bool) -> ChainerDevice:
     """Only a variable that the learner would inherit stops cuDNN's TF32, so fp32 is Winograd's."""
-    return Backend.open(gpu, cudnn and precision != "fp32", cast(Precision, precision))
+    return ChainerDevice.open(gpu, cudnn and precision != "fp32", cast(Precision, precision))

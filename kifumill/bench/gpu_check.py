@@ -20,7 +20,7 @@ from kifumill.bench.play_trial import play_trial
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, OutOfTime, agrees, cases_for, in_own_process, lively_model
 from kifumill.machine.diagnosis import cpu_name, examine_machine
-from kifumill_core.chainer.device import Backend, Precision
+from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
@@ -215,8 +215,8 @@ def _learns_alike(case: Case, config: Config) -> bool:
     from kifumill.bench.learner import first_losses  # it needs Chainer, which is an extra
 
     settings = LearnerSettings(batch_size=config.learner.batch_size)
-    on_device = Backend.open(case.gpu, case.cudnn, cast(Precision, case.precision))
+    on_device = ChainerDevice.open(case.gpu, case.cudnn, cast(Precision, case.precision))
     found, wanted = (
-        first_losses(_SMALL_NETWORK, settings, each) for each in (on_device, Backend())
+        first_losses(_SMALL_NETWORK, settings, each) for each in (on_device, ChainerDevice())
     )
     return np.allclose(found, wanted, rtol=_LOSS_TOLERANCE)

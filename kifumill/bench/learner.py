@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.initial import random_weights
 from kifumill_core.records.game import NO_MODEL, Game
@@ -63,7 +63,7 @@ def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
 
 
 def training_step(
-    network: NetworkSettings, settings: LearnerSettings, backend: Backend
+    network: NetworkSettings, settings: LearnerSettings, backend: ChainerDevice
 ) -> Callable[[], None]:
     """One whole step as the learner takes it: draw, forward, backward, clip and update."""
     samples, rng = random_samples(), np.random.default_rng(0)
@@ -81,7 +81,7 @@ def training_step(
 
 
 def first_losses(
-    network: NetworkSettings, settings: LearnerSettings, backend: Backend
+    network: NetworkSettings, settings: LearnerSettings, backend: ChainerDevice
 ) -> list[LossSums]:
     """Of a few steps on one minibatch, which are the same on every device but for rounding."""
     samples = random_samples()
@@ -102,7 +102,7 @@ def training_speed(
     threads: int = 1,
 ) -> float:
     """Samples a second: the median of five rounds."""
-    backend = Backend.open(gpu, cudnn, precision)
+    backend = ChainerDevice.open(gpu, cudnn, precision)
     step = training_step(network, LearnerSettings(batch_size=batch_size), backend)
     with threadpool_limits(threads):
         return batch_size * statistics.median(interleaved_rates([step], seconds)[0])
@@ -121,7 +121,9 @@ def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dic
 
         return draw
 
-    step = training_step(_REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), Backend.open(-1))
+    step = training_step(
+        _REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), ChainerDevice.open(-1)
+    )
     with threadpool_limits(1):
         actions = [drawing(small), drawing(large), step]
         few, many, steps = interleaved_rates(actions, seconds / 3, _REPLAY_ROUNDS)

@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill.bench.evaluator import calls_per_second
-from kifumill_core.chainer.device import Backend, Precision
+from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_weights
 from kifumill_core.model.weights import SQUARES
@@ -58,11 +58,11 @@ def _with_torch(gpu: int, precision: str, matrix: np.ndarray) -> float:
 
 
 def _with_cupy(gpu: int, precision: str, matrix: np.ndarray) -> float:
-    Backend.open(gpu)
-    backend = Backend(gpu, precision=cast(Precision, precision))
-    with backend.active():
-        on_device = backend.xp.asarray(matrix, backend.dtype)
-        return _on_gpu(lambda: on_device @ on_device, backend.xp.cuda.Device(gpu).synchronize)
+    ChainerDevice.open(gpu)
+    device = ChainerDevice(gpu, precision=cast(Precision, precision))
+    with device.active():
+        on_device = device.xp.asarray(matrix, device.dtype)
+        return _on_gpu(lambda: on_device @ on_device, device.xp.cuda.Device(gpu).synchronize)
 
 
 def _on_gpu(multiply: Callable[[], object], wait: Callable[[], object]) -> float:

@@ -33,7 +33,7 @@ def _reuse_freed_memory() -> None:
 
 
 @dataclass(frozen=True)
-class Backend:
+class ChainerDevice:
     gpu: int = -1
     cudnn: bool = False
     """Use Chainer's own layers, which call cuDNN, and not Winograd. They are slow on a CPU."""

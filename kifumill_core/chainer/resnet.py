@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.recurrent import read_history
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.model.flat import FlatLayout
@@ -30,7 +30,7 @@ class ResNet:
     Use it, like every array that it returns, within `backend.active()`.
     """
 
-    def __init__(self, weights: Weights, backend: Backend) -> None:
+    def __init__(self, weights: Weights, backend: ChainerDevice) -> None:
         self.backend, self._layers = backend, backend.layers
         self._chainer = import_chainer()
         self._blocks = count_blocks(weights)

@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill.bench.learner import filled_window, interleaved_rates, median_ratio, random_samples
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.recurrent import read_history
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
@@ -48,14 +48,14 @@ def read_padded(history: np.ndarray, tensors: dict[str, Any], xp: Any) -> Any:
 
 
 def one_pass(
-    reader: Callable[..., Any], history: np.ndarray, tensors: dict[str, Any], backend: Backend
+    reader: Callable[..., Any], history: np.ndarray, tensors: dict[str, Any], device: ChainerDevice
 ) -> Callable[[], np.ndarray]:
     def run() -> np.ndarray:
         for tensor in tensors.values():
             tensor.cleargrad()
-        state = reader(history, tensors, backend.xp)
+        state = reader(history, tensors, device.xp)
         import_chainer().functions.sum(state).backward()
-        return np.append(backend.to_host(state.array), backend.to_host(tensors["history/R"].grad))
+        return np.append(device.to_host(state.array), device.to_host(tensors["history/R"].grad))
 
     return run
 
@@ -67,17 +67,17 @@ def main() -> None:
     parser.add_argument("--gpu", type=int, default=-1)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each side and workload")
     arguments = parser.parse_args()
-    backend, rows = Backend.open(arguments.gpu), arguments.batch_size
+    device, rows = ChainerDevice.open(arguments.gpu), arguments.batch_size
     samples, rng = random_samples(), np.random.default_rng(0)
     features = filled_window(samples, samples.rows).draw(rows, rng, mirror=False).features
     in_games = features[:, HISTORY_OFFSET:].view(np.uint16)
     cut = in_games * (np.arange(HISTORY_PLIES) < rng.integers(HISTORY_PLIES + 1, size=(rows, 1)))
     weights = random_weights(NetworkSettings(history_units=arguments.units), 0)
-    print(f"{arguments.units} units, batch {rows}, {backend.description}")
-    with backend.active(), threadpool_limits(1):
-        tensors = ResNet(weights, backend).parameters()
+    print(f"{arguments.units} units, batch {rows}, {device.description}")
+    with device.active(), threadpool_limits(1):
+        tensors = ResNet(weights, device).parameters()
         for name, history in (("whole games", in_games), ("uniform lengths", cut)):
-            passes = [one_pass(r, history, tensors, backend) for r in (read_history, read_padded)]
+            passes = [one_pass(r, history, tensors, device) for r in (read_history, read_padded)]
             np.testing.assert_allclose(passes[0](), passes[1](), rtol=1e-2, atol=1e-3)
             packed, padded = interleaved_rates(passes, arguments.seconds, rounds=15)
             print(

@@ -22,7 +22,7 @@ from kifumill.bench.learner import (
     random_samples,
     training_step,
 )
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.initial import random_weights
 from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights, count_blocks
@@ -104,15 +104,15 @@ def torch_step(
 
 
 def compare(network: NetworkSettings, settings: LearnerSettings, seconds: float) -> float:
-    backend, weights, samples = Backend.open(-1), random_weights(network, 0), random_samples()
+    device, weights, samples = ChainerDevice.open(-1), random_weights(network, 0), random_samples()
     rows = settings.batch_size
     batch = filled_window(samples, samples.rows).draw(rows, np.random.default_rng(0), mirror=True)
-    our_loss = Training(weights, settings, backend).step(batch, 0.0)[:, 0].sum() / rows
+    our_loss = Training(weights, settings, device).step(batch, 0.0)[:, 0].sum() / rows
     formats = (torch.channels_last, torch.contiguous_format)
     steps = [torch_step(weights, batch, settings, memory_format) for memory_format in formats]
     for step in steps:
         np.testing.assert_allclose(step(), our_loss, rtol=1e-4)
-    ours, *peers = interleaved_rates([training_step(network, settings, backend), *steps], seconds)
+    ours, *peers = interleaved_rates([training_step(network, settings, device), *steps], seconds)
     theirs = max(peers, key=statistics.median)
     print(
         f"{network.blocks}x{network.channels}, batch {rows}: "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.elementwise import fused
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
@@ -54,7 +54,7 @@ def _losses(network: ResNet, batch: Encoded, search_share: float) -> tuple[Any, 
 
 
 def measure(
-    weights: Weights, batches: Sequence[Encoded], settings: LearnerSettings, backend: Backend
+    weights: Weights, batches: Sequence[Encoded], settings: LearnerSettings, backend: ChainerDevice
 ) -> LossSums:
     """The losses of the model as it would be published: batch norm on its running statistics."""
     sums = np.zeros((2, 2))
@@ -83,7 +83,7 @@ class Training:
     parameters: the matrices, which decay, and the vectors, which do not.
     """
 
-    def __init__(self, weights: Weights, settings: LearnerSettings, backend: Backend) -> None:
+    def __init__(self, weights: Weights, settings: LearnerSettings, backend: ChainerDevice) -> None:
         chainer = import_chainer()
         self._settings, self._backend = settings, backend
         link = chainer.Link()

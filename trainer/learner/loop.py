@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_weights
@@ -64,7 +64,7 @@ def run_learner(
     challenge: Challenge | None = None,
 ) -> None:
     """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds."""
-    backend = Backend.open(gpu, config.learner.cudnn, config.learner.precision)
+    backend = ChainerDevice.open(gpu, config.learner.cudnn, config.learner.precision)
     report = LearnerReport(device=backend.description)
     if steps is not None:
         check_locks(run)
@@ -84,7 +84,7 @@ class Learner:
         self,
         run: RunFolder,
         config: Config,
-        backend: Backend,
+        backend: ChainerDevice,
         report: LearnerReport,
         stop: threading.Event,
         steps: int | None,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.intake import check_model
 from kifumill_core.model.onnx_graph import to_onnx
@@ -30,7 +30,7 @@ def healthy_model(
     earlier: list[Weights],
     batches: list[Encoded],
     settings: LearnerSettings,
-    backend: Backend,
+    backend: ChainerDevice,
 ) -> bytes:
     """The averages as ONNX, if they and the weights are finite and not much worse than `earlier`.
 

@@ -27,11 +27,11 @@ def learner(
 ) -> None:
     """Training speed: whole steps, from drawing a minibatch to the update."""
     from kifumill.bench.learner import training_speed
-    from kifumill_core.chainer.device import Backend
+    from kifumill_core.chainer.device import ChainerDevice
     from kifumill_core.config.learning import NetworkSettings
 
     precision: Literal["fp32", "tf32"] = "tf32" if tf32 else "fp32"
-    device = Backend.open(gpu, cudnn, precision).description
+    device = ChainerDevice.open(gpu, cudnn, precision).description
     network = NetworkSettings(blocks=blocks, channels=channels)
     speed = training_speed(
         network, batch_size, gpu, cudnn=cudnn, precision=precision, seconds=seconds, threads=threads

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
 from tests.games import random_game
@@ -36,13 +36,13 @@ def assert_matches_finite_differences(function, shapes):
 
 
 def test_winograd_gradients_match_finite_differences():
-    assert_matches_finite_differences(Backend().layers.convolve, [(9, 9, 2, 3), (3, 3, 3, 4)])
+    assert_matches_finite_differences(ChainerDevice().layers.convolve, [(9, 9, 2, 3), (3, 3, 3, 4)])
 
 
 @pytest.mark.parametrize("skips", [0, 1])
 def test_fused_norm_gradients_match_finite_differences(skips):
     def norm(board, gamma, beta, skip=None):
-        return Backend().layers.norm_relu(board, [gamma, beta, np.zeros(3), np.ones(3)], skip)
+        return ChainerDevice().layers.norm_relu(board, [gamma, beta, np.zeros(3), np.ones(3)], skip)
 
     board = (9, 9, 2, 3)
     assert_matches_finite_differences(norm, [board, (3,), (3,), *[board] * skips])
@@ -54,7 +54,7 @@ def test_the_compiled_transforms_match_the_matrix_products_that_a_gpu_uses(batch
     shapes = (9, 9, batch, inputs), (3, 3, inputs, outputs), (9, 9, batch, outputs)
     doubles = [rng.standard_normal(shape) for shape in shapes]
     singles = [array.astype(np.float32) for array in doubles]
-    convolve = Backend().layers.convolve
+    convolve = ChainerDevice().layers.convolve
     (expected, expected_grads), (found, grads) = (
         gradients(convolve, arrays[:2], arrays[2]) for arrays in (doubles, singles)
     )
@@ -68,8 +68,8 @@ def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers():
     features = encoded(random_game(1, 60)).features[::10]
     direction = np.random.default_rng(0).standard_normal((len(features), 2187), np.float32)
     found = []
-    for backend in (Backend(), Backend(cudnn=True)):
-        network = ResNet(weights, backend)
+    for device in (ChainerDevice(), ChainerDevice(cudnn=True)):
+        network = ResNet(weights, device)
         policy, value = network(features)
         functions = import_chainer().functions
         (functions.sum(policy * direction) + functions.sum(value)).backward()

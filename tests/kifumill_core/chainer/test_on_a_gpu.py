@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from generator.evaluators.chainer import ChainerModel
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import fold_norms
@@ -25,10 +25,10 @@ needs_gpu = pytest.mark.skipif(GPU is None, reason="KIFUMILL_TEST_GPU is not set
 def test_training_follows_the_cpu(cudnn, precision):
     batch, settings = encoded(random_game(0, 32)), LearnerSettings()
     losses = []
-    for backend in (Backend.open(int(GPU), cudnn, precision), Backend.open(-1)):
-        training = Training(rough_weights(RECURRENT), settings, backend)
+    for device in (ChainerDevice.open(int(GPU), cudnn, precision), ChainerDevice.open(-1)):
+        training = Training(rough_weights(RECURRENT), settings, device)
         before = training.step(batch, 0.003)
-        resumed = Training(training.weights(), settings, backend)
+        resumed = Training(training.weights(), settings, device)
         resumed.restore(training.moments(), training.averaged_weights(), step=1)
         losses.append(
             resumed.read_losses([before, *(resumed.step(batch, 0.003) for _ in range(5))])
@@ -41,13 +41,13 @@ def test_training_follows_the_cpu(cudnn, precision):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_evaluation_follows_the_cpu(cudnn, precision):
     model, answers = to_onnx(fold_norms(rough_weights(RECURRENT))), []
-    for backend in (Backend.open(int(GPU), cudnn, precision), Backend.open(-1)):
+    for device in (ChainerDevice.open(int(GPU), cudnn, precision), ChainerDevice.open(-1)):
         leaves = leaves_with_history(32)
-        ChainerModel(model, backend).evaluate(leaves, 32)
+        ChainerModel(model, device).evaluate(leaves, 32)
         answers.append(np.append(leaves.logits, leaves.values))
     np.testing.assert_allclose(*answers, atol=0.02)
 
 
 def test_a_gpu_that_is_not_there_is_an_error():
     with pytest.raises(KifumillError, match="GPU"):
-        Backend.open(999)
+        ChainerDevice.open(999)

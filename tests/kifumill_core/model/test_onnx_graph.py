@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 from generator.evaluators.chainer import ChainerModel
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_model
@@ -57,7 +57,7 @@ def test_a_random_model_needs_no_chainer():
 def test_the_published_model_computes_what_the_training_network_does(monkeypatch):
     monkeypatch.setattr("kifumill_core.chainer.fused_norm.NORM_DECAY", 0.0)
     features = leaves_with_history(ROWS).features
-    network = ResNet(rough_weights(RECURRENT), Backend.open(-1))
+    network = ResNet(rough_weights(RECURRENT), ChainerDevice.open(-1))
     policy, value = network(features)  # leaves this batch's statistics as the running ones
     logits, values = run_onnx(to_onnx(fold_norms(network.weights())), features)
     np.testing.assert_allclose(logits, policy.array, atol=2e-3)
@@ -70,7 +70,7 @@ def test_the_published_model_computes_what_the_training_network_does(monkeypatch
 @pytest.mark.parametrize("rows", [1, 2, ROWS])
 def test_chainer_agrees_with_onnx_runtime(cudnn, network, rows):
     model, leaves = to_onnx(fold_norms(rough_weights(network))), leaves_with_history(rows + 1)
-    evaluator = ChainerModel(model, Backend(cudnn=cudnn))
+    evaluator = ChainerModel(model, ChainerDevice(cudnn=cudnn))
     evaluator.evaluate(leaves, rows)
     assert evaluator.reads_history == (network is RECURRENT)
     logits, values = run_onnx(model, leaves.features[:-1])

@@ -24,7 +24,7 @@ from trainer.learner.prefetch import Prefetcher
 
 def contents(window):
     """Random search values tell the samples apart."""
-    batches = window.set_state(10**6, 1000, np.random.default_rng(0))
+    batches = window.without_mirroring(10**6, 1000, np.random.default_rng(0))
     return {value for batch in batches for value in batch.search_values.tolist()}
 
 
@@ -56,7 +56,7 @@ def test_the_window_holds_the_newest_samples_with_their_own_targets(capacity, si
     assert window.is_full == (sum(sizes) >= capacity or len(rows) < sum(sizes))
     assert contents(window) == set(newest.search_values.tolist())
     whole = replay.encode(samples, np.zeros(samples.rows, np.bool_))
-    for batch in window.set_state(capacity, capacity, np.random.default_rng(0)):
+    for batch in window.without_mirroring(capacity, capacity, np.random.default_rng(0)):
         rows = [whole.search_values.tolist().index(value) for value in batch.search_values]
         np.testing.assert_array_equal(batch.policy(), whole.policy()[rows])
         np.testing.assert_array_equal(batch.features, whole.features[rows])

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from kifumill_core.chainer.device import Backend
+from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.initial import random_weights
 from tests.games import random_game
@@ -32,12 +32,17 @@ def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves():
     weights, batch = random_weights(TINY, 0), encoded(random_game(0, 20))
     weights["policy/W"][:] = weights["outcome/W"][:] = 0
     expected = [[np.log(batch.legal().sum(axis=1)).sum(), 20], [20 * np.log(2), 20]]
-    np.testing.assert_allclose(measure(weights, [batch], SETTINGS, Backend()), expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        measure(weights, [batch], SETTINGS, ChainerDevice()), expected, rtol=1e-5
+    )
 
 
 def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone():
     settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
-    training, batch = Training(weights, settings, Backend()), encoded(moves_only(random_game(0, 8)))
+    training, batch = (
+        Training(weights, settings, ChainerDevice()),
+        encoded(moves_only(random_game(0, 8))),
+    )
     losses = [training.step(batch, 0.03) for _ in range(40)]
     assert losses[-1][0, 0] < 0.2 * losses[0][0, 0]
     assert losses[-1][1].tolist() == [0, 0]
@@ -47,14 +52,14 @@ def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone
 def test_the_value_head_learns_who_wins():
     game = dataclasses.replace(random_game(0, 8), ending="resign", winner="white")
     settings = LearnerSettings(search_value_share=0)
-    training = Training(random_weights(TINY, 0), settings, Backend())
+    training = Training(random_weights(TINY, 0), settings, ChainerDevice())
     losses = [training.step(encoded(game), 0.01)[1] for _ in range(30)]
     assert losses[-1][0] < 0.1 * losses[0][0]
 
 
 def test_gradients_are_clipped():
     def first_gradient_norm(clip_norm):
-        training = Training(rough_weights(), LearnerSettings(clip_norm=clip_norm), Backend())
+        training = Training(rough_weights(), LearnerSettings(clip_norm=clip_norm), ChainerDevice())
         training.step(encoded(random_game(0, 8)), 0.01)
         means = [array for name, array in training.moments().items() if name.endswith("/m")]
         return 10 * np.sqrt(sum((array**2).sum() for array in means))  # Adam keeps a tenth
@@ -65,7 +70,7 @@ def test_gradients_are_clipped():
 
 def test_only_matrices_decay():
     weights, batch = rough_weights(), encoded(moves_only(random_game(0, 8)))
-    training = Training(weights, LearnerSettings(weight_decay=0.5), Backend())
+    training = Training(weights, LearnerSettings(weight_decay=0.5), ChainerDevice())
     training.step(batch, 0.1)  # with no value target, decay is all that moves the value head
     np.testing.assert_allclose(training.weights()["hidden/W"], 0.95 * weights["hidden/W"], 1e-6)
     np.testing.assert_array_equal(training.weights()["hidden/b"], weights["hidden/b"])
@@ -73,7 +78,9 @@ def test_only_matrices_decay():
 
 @pytest.mark.parametrize(("average_steps", "share"), [(0, 1), (2, 1 / 2), (1000, 1 / 4)])
 def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average_steps, share):
-    training = Training(rough_weights(), LearnerSettings(average_steps=average_steps), Backend())
+    training = Training(
+        rough_weights(), LearnerSettings(average_steps=average_steps), ChainerDevice()
+    )
     batch = encoded(random_game(0, 2))
     for _ in range(40):
         before = training.averaged_weights()
@@ -86,10 +93,10 @@ def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average
 
 def test_restored_training_goes_on_as_if_never_stopped():
     batch = encoded(random_game(0, 8))
-    original = Training(rough_weights(), SETTINGS, Backend())
+    original = Training(rough_weights(), SETTINGS, ChainerDevice())
     for _ in range(15):
         original.step(batch, 0.01)
-    restored = Training(original.weights(), SETTINGS, Backend())
+    restored = Training(original.weights(), SETTINGS, ChainerDevice())
     restored.restore(original.moments(), original.averaged_weights(), step=15)
     for training in (original, restored):
         training.step(batch, 0.01)
