@@ -13,6 +13,7 @@ from pathlib import Path
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device, open_evaluator
 from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
+from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.starts import check_openings
@@ -25,11 +26,12 @@ from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.memory import play_needs, require_memory
 from kifumill_core.run.models import ensure_first_model, publish_model
 from kifumill_core.run.settings_history import remember_settings
-from kifumill_core.run.worker_report import PLAYING, WorkerReport
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.reader import read_games, read_totals
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
+from kifumill_core.system.pauses import Pause
 
 ROUND_SECONDS = 1.0
 
@@ -61,7 +63,7 @@ class Generation:
         compile_kernels()
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()
-        self._trouble = ""
+        self._pause = Pause("play")
         self.tally = Tally()
 
     def play(
@@ -82,14 +84,17 @@ class Generation:
                 games=games,
                 resignation=resignation,
             )
+            self._pause = pause_of(play)
             play.start()
             try:
                 self._watch(play, known, stop, show)
             finally:
                 play.stop()
-                self._store(play, known)
+                self._store(known)
         if self._finished:
-            raise KifumillError(f"{len(self._finished)} games were not stored: {self._trouble}")
+            raise KifumillError(
+                f"{len(self._finished)} games were not stored: {self._pause.reason}"
+            )
 
     def _watch(
         self, play: SelfPlay, known: set[str], stop: threading.Event, show: Callable[[Tally], None]
@@ -98,32 +103,26 @@ class Generation:
         while not stop.is_set():
             done = play.wait(ROUND_SECONDS)
             stats = play.stats()
-            self._store(play, known)
+            self._store(known)
             if stats.fault:
                 raise KifumillError(f"{stats.fault}: give another --model")
-            self.tally.report = meter.report(stats, PLAYING, self._evaluator.description)
+            self.tally.report = meter.report(stats)
             show(self.tally)
             if done and not self._finished:
                 return
             if done:
                 stop.wait(ROUND_SECONDS)
 
-    def _store(self, play: SelfPlay, known: set[str]) -> None:
+    def _store(self, known: set[str]) -> None:
         waiting = list(self._finished)
         new = [game for game in waiting if game.id not in known]
         try:
             if new:
                 self._writer.append(new)
         except OSError as error:
-            if not self._trouble:
-                self._trouble = f"cannot write to {self.run.shards} ({error.strerror})"
-                log.warning("play is paused: %s. It goes on when there is room", self._trouble)
-                play.pause()
+            self._pause.update(f"cannot write to {self.run.shards} ({error.strerror})")
             return
-        if self._trouble:
-            self._trouble = ""
-            log.warning("play goes on")
-            play.unpause()
+        self._pause.update("")
         for _ in waiting:
             self._finished.popleft()
         self.tally.games += len(new)

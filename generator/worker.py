@@ -5,7 +5,6 @@ model. Search threads only call `_finished`.
 """
 
 import atexit
-import itertools
 import logging
 import secrets
 import socket
@@ -15,14 +14,13 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from generator.delivery.spool import Spool, default_root
 from generator.delivery.uplink import Uplink, identify_run
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import check_device, open_evaluator
 from generator.selfplay.loop import SelfPlay, compile_kernels
+from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from kifumill_core.config import Config
@@ -30,9 +28,10 @@ from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game import Game, Opening
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
-from kifumill_core.run.worker_report import PLAYING, WorkerReport
-from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import log_to_file
+from kifumill_core.system.pauses import Pause, StoppedWhileFullError, wait_for_room
 from kifumill_core.transport.wire import Assignment
 
 ROUND_SECONDS = 0.1
@@ -41,7 +40,6 @@ DRAIN_SECONDS = 5.0
 AWAY_SECONDS = 5.0
 """How long it waits for a spool that is hidden or being restored."""
 CALIBRATION_GAMES = 32
-FULL_DISK_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -97,19 +95,16 @@ def open_spool(
     settings: DeliverySettings, target: str, run_id: str, folder: Path | None, stop: threading.Event
 ) -> Spool | None:
     """Waits while the disk is full. None if `stop` comes first."""
-    for attempt in itertools.count():
-        try:
-            if folder is None:
-                return Spool.claim(default_root(target), run_id, settings)
-            return Spool(folder, run_id, settings)
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            if attempt == 0:
-                log.warning("no room for a spool (%s): play begins when there is", error)
-        if stop.wait(FULL_DISK_SECONDS):
-            break
-    return None
+
+    def open_it() -> Spool:
+        if folder is None:
+            return Spool.claim(default_root(target), run_id, settings)
+        return Spool(folder, run_id, settings)
+
+    try:
+        return wait_for_room(open_it, Pause("opening a spool"), stop)
+    except StoppedWhileFullError:
+        return None
 
 
 class Worker:
@@ -137,7 +132,7 @@ class Worker:
         self._unfinished = spool.load_unfinished()
         self._resignation = Resignation(0.0)  # until the trainer's settings come
         self._resignation.load(self._tuner_path)
-        self._blocked = ""
+        self._pause = Pause("play")
         self._next_save = time.monotonic() + config.worker.save_seconds
 
     def play(self, stop: threading.Event) -> None:
@@ -150,9 +145,9 @@ class Worker:
             elif self._playing[0].wait(0):
                 return
             else:
-                self._obey_spool(self._playing[0])
+                self._pause.update(self._spool.blocked)
                 self._save_when_due(self._playing[0])
-            self._uplink.set_report(msgspec.structs.asdict(self._report()))
+            self._uplink.set_report(self._report())
 
     def pause(self) -> None:
         if self._playing is not None:
@@ -172,7 +167,7 @@ class Worker:
 
     def deliver(self, stop: threading.Event) -> bool:
         """Wait for acks: briefly after a stop, otherwise for as long as it takes."""
-        self._uplink.set_report(msgspec.structs.asdict(WorkerReport(state="stopped")))
+        self._uplink.set_report(WorkerReport(state="stopped"))
         while not stop.is_set() and not self._uplink.drain(ROUND_SECONDS):
             self._uplink.check()
         if not self._uplink.drain(DRAIN_SECONDS if self._uplink.status().connected else 0):
@@ -244,17 +239,7 @@ class Worker:
             resignation=self._resignation,
         )
         play.start()
-        self._playing, self._blocked = (play, RateMeter(play.stats())), ""
-
-    def _obey_spool(self, play: SelfPlay) -> None:
-        blocked = self._spool.blocked
-        if blocked and not self._blocked:
-            play.pause()
-            log.warning("play is paused: %s", blocked)
-        elif self._blocked and not blocked:
-            play.unpause()
-            log.warning("play goes on")
-        self._blocked = blocked
+        self._playing, self._pause = (play, RateMeter(play.stats())), pause_of(play)
 
     def _save_when_due(self, play: SelfPlay) -> None:
         if time.monotonic() >= self._next_save:
@@ -262,10 +247,8 @@ class Worker:
             self._next_save = time.monotonic() + self._config.worker.save_seconds
 
     def _report(self) -> WorkerReport:
-        if self._playing is None or self._model is None:
+        if self._playing is None:
             return WorkerReport(state="loading its kernels and first model")
         play, meter = self._playing
         stats = play.stats()
-        hindrance = self._blocked or stats.fault
-        state = f"paused: {hindrance}" if hindrance else PLAYING
-        return meter.report(stats, state, self._model[0].description)
+        return meter.report(stats, self._pause.reason or stats.fault)

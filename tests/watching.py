@@ -4,7 +4,6 @@ import os
 import time
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 
 from kifumill.ratings.history import History, Rating, write_history
@@ -26,7 +25,7 @@ HOSTILE = '</script><img src=x onerror="alert(1)">$\\frac{$ \x1b[2J[/bold]&amp;'
 def contact(name, ago=0.0, **fields):
     playing = {"state": "playing", "generation": 0, "positions_per_second": 100.0}
     report = WorkerReport(**playing | {"bottleneck": "device"} | fields)
-    return WorkerContact(name, time.time() - ago, report=msgspec.structs.asdict(report))
+    return WorkerContact(name, time.time() - ago, report=report)
 
 
 def serve(run, *workers):

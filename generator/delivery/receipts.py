@@ -5,9 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.records.game_batch import NewerFormatError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored, write_stored
 from kifumill_core.transport.wire import MAX_STREAMS, GameBatchId
 
 RECEIPTS_FORMAT = 1
@@ -24,12 +22,10 @@ class Receipts:
     def __init__(self, spool: Path) -> None:
         self.last: GameBatchId | None = None
         self._streams: dict[bytes, GameBatchId] = {}  # the latest last
-        with suppress(FileNotFoundError, *MALFORMED):
-            saved = msgspec.json.decode((spool / "receipts.json").read_bytes(), type=_Saved)
-            if saved.format > RECEIPTS_FORMAT:
-                raise NewerFormatError(f"{spool} has receipts of a newer format: upgrade kifumill")
+        if saved := read_stored(spool / "receipts.json", _Saved, RECEIPTS_FORMAT):
             self._streams = {receipt.stream: receipt for receipt in saved.receipts[-MAX_STREAMS:]}
-        with suppress(FileNotFoundError, *MALFORMED):
+        # This file has no version of its own: that of receipts.json stands for it.
+        with suppress(FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError):
             self.note(msgspec.json.decode((spool / "receipt").read_bytes(), type=GameBatchId))
         self._saved_at: bytes | None = self.last.stream if self.last else None
 
@@ -47,7 +43,7 @@ class Receipts:
             return
         with suppress(OSError):  # on a full disk, acks are what makes room
             if everything or self.last.stream != self._saved_at:
-                saved = msgspec.json.encode(_Saved(RECEIPTS_FORMAT, self.all()))
-                write_atomic(spool / "receipts.json", saved, durable=False)
+                saved = _Saved(RECEIPTS_FORMAT, self.all())
+                write_stored(spool / "receipts.json", saved, durable=False)
                 self._saved_at = self.last.stream
-            write_atomic(spool / "receipt", msgspec.json.encode(self.last), durable=False)
+            write_stored(spool / "receipt", self.last, durable=False)

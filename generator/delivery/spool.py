@@ -26,7 +26,6 @@ from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import (
     GameBatchError,
-    NewerFormatError,
     decode_game_batch,
     encode_game_batch,
     group_games,
@@ -35,7 +34,7 @@ from kifumill_core.records.game_batch import (
 )
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import NewerFormatError, read_stored, write_stored
 from kifumill_core.transport.wire import GameBatchId
 
 log = logging.getLogger(__name__)
@@ -337,7 +336,7 @@ class Spool:
     def _retire_last_batches(self) -> None:
         """A kill may have come between the writing of a stream's last batch and `_publish`."""
         for batch_id in self.outbox.last_of_each_stream():
-            with suppress(GameBatchError):
+            with suppress(GameBatchError, NewerFormatError):
                 self._note_finished(
                     [game.id for game in decode_game_batch(self.outbox.read(batch_id))]
                 )
@@ -368,12 +367,8 @@ def _open_state(folder: Path, run_id: str, spool_id: str = "") -> _State:
     if not path.exists() and (spool_id or not _holds_games(folder)):
         _write_state(folder, _State(SPOOL_FORMAT, run_id, id=spool_id or secrets.token_hex(8)))
         sync_folder(folder.parent)
-    try:
-        state = msgspec.json.decode(path.read_bytes(), type=_State)
-    except (FileNotFoundError, *MALFORMED):
-        raise KifumillError(f"{path} is missing or damaged: restore it") from None
-    if state.format > SPOOL_FORMAT:
-        raise NewerFormatError(f"{folder} has spool format {state.format}: upgrade kifumill")
+    if (state := read_stored(path, _State, SPOOL_FORMAT, "restore it")) is None:
+        raise KifumillError(f"{path} is missing: restore it")
     if state.run != run_id:
         raise KifumillError(
             f"the spool {folder} belongs to another run ({state.run}, not {run_id}) and is left "
@@ -383,7 +378,7 @@ def _open_state(folder: Path, run_id: str, spool_id: str = "") -> _State:
 
 
 def _write_state(folder: Path, state: _State) -> None:
-    write_atomic(folder / "spool.json", msgspec.json.encode(state))
+    write_stored(folder / "spool.json", state)
 
 
 def _holds_games(folder: Path) -> bool:
@@ -405,8 +400,6 @@ def _read_unfinished(folder: Path) -> Iterator[Game]:
     for batch in split_batches(path.read_bytes() if path.exists() else b""):
         try:
             yield from decode_game_batch(batch)
-        except NewerFormatError:
-            raise
         except GameBatchError as error:
             copy = folder / f"damaged-{zlib.crc32(batch):08x}.bin"
             if not copy.exists():

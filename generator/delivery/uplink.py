@@ -22,6 +22,7 @@ from generator.delivery.spool import Spool
 from generator.delivery.transfers import WINDOW_BATCHES, RetryTimer, SendWindow
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 
@@ -77,7 +78,7 @@ class Uplink:
         self._spool = spool
         self._settings = settings
         self._name = wire.one_line(name)
-        self._report: wire.Report = {}
+        self._report = WorkerReport()
         self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
         self._reader = ThreadPoolExecutor(1, "local-sources")
         self._sources = LocalSources(self._target.folder, settings, self._reader, self._ring)
@@ -122,12 +123,9 @@ class Uplink:
         """The newest model that has not been taken. Only its hash has been checked."""
         return self._downloads.take_model()
 
-    def set_report(self, report: wire.Report) -> None:
+    def set_report(self, report: WorkerReport) -> None:
         """What the trainer's status shows of this worker."""
-        self._report = {
-            key: wire.one_line(value) if isinstance(value, str) else value
-            for key, value in report.items()
-        }
+        self._report = report
 
     def check(self) -> None:
         """Raise what has ended the uplink: a refusal is a KifumillError."""
@@ -211,10 +209,9 @@ class Uplink:
         self._greeted = False
 
     def _say_hello(self) -> None:
-        report = {**self._report, wire.OFFERS_CHECKS: True}
         if self._games:
             receipt = self._spool.outbox.receipt if self._greeted else None
-            self._games.send(wire.Hello(self._spool.run_id, self._name, receipt, report))
+            self._games.send(wire.Hello.of(self._spool.run_id, self._name, receipt, self._report))
 
     def _exchange_games(self, games: Connection, now: float) -> None:
         if games.has_reconnected():

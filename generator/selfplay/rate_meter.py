@@ -3,8 +3,11 @@
 import logging
 from collections import deque
 
-from generator.selfplay.loop import PlayStats
+import msgspec
+
+from generator.selfplay.stats import PlayStats
 from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.system.logs import ROUTINE
 
 WINDOW_SECONDS = 10.0
 LOG_SECONDS = 60.0
@@ -13,32 +16,26 @@ log = logging.getLogger(__name__)
 
 
 class RateMeter:
+    """Measures one spell of play, which began with the totals `first`."""
+
     def __init__(self, first: PlayStats) -> None:
         self._first = first
         self._recent = deque([first])
         self._next_log = first.seconds + WINDOW_SECONDS
 
-    def report(self, stats: PlayStats, state: str, device: str) -> WorkerReport:
+    def report(self, stats: PlayStats, hindrance: str = "") -> WorkerReport:
+        """The report for the latest totals. `hindrance` is why play is paused, if it is."""
         self._recent.append(stats)
         while stats.seconds - self._recent[1].seconds > WINDOW_SECONDS:
             self._recent.popleft()
-        rates, means = stats.since(self._recent[0]), stats.since(self._first)
-        report = WorkerReport(
-            state=state,
-            device=stats.device or device,
-            fallback=stats.fallback,
-            device_busy=rates.device_busy,
-            generation=stats.generation,
-            positions_per_second=rates.positions_per_second,
-            evaluations_per_second=rates.evaluations_per_second,
-            batch_fill=rates.batch_fill,
-            cache_hit_rate=rates.cache_hit_rate,
-            bottleneck=rates.bottleneck,
-            resign_below=stats.resign_below,
-            mean_positions_per_second=means.positions_per_second,
-            mean_batch_fill=means.batch_fill,
+        recent, overall = stats.since(self._recent[0]), stats.since(self._first)
+        report = msgspec.structs.replace(
+            recent,
+            state=f"paused: {hindrance}" if hindrance else recent.state,
+            mean_positions_per_second=overall.positions_per_second,
+            mean_batch_fill=overall.batch_fill,
         )
         if stats.seconds >= self._next_log:
             self._next_log = stats.seconds + LOG_SECONDS
-            log.info("%d games, %s", stats.games, report)
+            log.info("%d games, %s", stats.games, report, extra=ROUTINE)
         return report

@@ -17,9 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.records.game import Game
-from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import DamagedFileError, read_stored, write_stored
 
 log = logging.getLogger(__name__)
 
@@ -101,21 +99,21 @@ class Resignation:
         with self._lock:
             saved = _Saved(RESIGNATION_FORMAT, list(self._counted), list(self._waiting.items()))
         try:
-            write_atomic(path, msgspec.json.encode(saved))
+            write_stored(path, saved)
         except OSError as error:
             log.warning("could not save the resignation tuner to %s: %s", path, error.strerror)
 
     def load(self, path: Path) -> None:
         """For a new tuner. With no file, or a damaged one, it starts from nothing."""
         try:
-            saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
-        except FileNotFoundError:
+            saved = read_stored(
+                path, _Saved, RESIGNATION_FORMAT, "resignation is tuned from nothing"
+            )
+        except DamagedFileError as error:
+            log.warning("%s", error)
             return
-        except MALFORMED as error:
-            log.warning("%s is damaged (%s): resignation is tuned from nothing", path, error)
+        if saved is None:
             return
-        if saved.format > RESIGNATION_FORMAT:
-            raise KifumillError(f"{path} has format {saved.format}: upgrade kifumill")
         with self._lock:
             for outcome in saved.counted:
                 self._count(outcome)

@@ -1,19 +1,10 @@
 """What self-play has done, and at what rate."""
 
-from typing import Literal
-
 import msgspec
 
+from kifumill_core.run.worker_report import PLAYING, WorkerReport
+
 _DEVICE_BOUND = 0.9
-
-
-class PlayRates(msgspec.Struct, frozen=True):
-    positions_per_second: float
-    evaluations_per_second: float
-    batch_fill: float
-    cache_hit_rate: float
-    device_busy: float
-    bottleneck: Literal["device", "search"]
 
 
 class PlayStats(msgspec.Struct, frozen=True):
@@ -38,12 +29,18 @@ class PlayStats(msgspec.Struct, frozen=True):
     """Why play is held up, if it is."""
     resign_below: float = 0.0
 
-    def since(self, earlier: "PlayStats") -> PlayRates:
+    def since(self, earlier: "PlayStats") -> WorkerReport:
+        """The state of play now, with its rates between `earlier` and now."""
         seconds = max(self.seconds - earlier.seconds, 1e-9)
         evaluations = self.evaluations - earlier.evaluations
         hits = self.cache_hits - earlier.cache_hits
         busy = min(1.0, (self.device_seconds - earlier.device_seconds) / seconds)
-        return PlayRates(
+        return WorkerReport(
+            state=PLAYING,
+            device=self.device,
+            fallback=self.fallback,
+            generation=self.generation,
+            resign_below=self.resign_below,
             positions_per_second=(self.positions - earlier.positions) / seconds,
             evaluations_per_second=evaluations / seconds,
             batch_fill=evaluations / max(1, self.batch_rows - earlier.batch_rows),

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import read_text
+from kifumill_core.system.versioned_json import DamagedFileError, decode_stored
 
 REPORT_FORMAT = 1
 NEAR_PEAK = 0.95
@@ -67,13 +68,10 @@ def recommend(speeds: Sequence[Speed], search_rate: float, cores: int) -> list[R
 
 def read_report(path: Path) -> DeviceReport:
     try:
-        fields = msgspec.json.decode(read_text(path), type=dict)
-        if isinstance(fields.get("format"), int) and fields["format"] > REPORT_FORMAT:
-            raise KifumillError(f"{path} has report format {fields['format']}: upgrade kifumill")
-        return msgspec.convert(fields, DeviceReport)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return decode_stored(read_text(path), DeviceReport, REPORT_FORMAT, path)
+    except DamagedFileError as error:
         raise KifumillError(
-            f"{path} is not a device report ({error}): make one with `bench devices --save`"
+            f"{error}, or is not a device report: make one with `bench devices --save`"
         ) from None
 
 

@@ -16,13 +16,13 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import open_evaluator
 from generator.selfplay.loop import SelfPlay, games_at_once
-from generator.selfplay.stats import PlayRates
 from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
 from kifumill.bench.simulated_device import OnSimulatedDevice, SimulatedDevice
 from kifumill_core.config import Config
 from kifumill_core.model.initial import random_model
 from kifumill_core.records.game import Opening
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.errors import KifumillError
 
@@ -137,7 +137,7 @@ def bench_worker(
     """Play takes turns with the bare evaluator, which repeats a batch from the turn before."""
     evaluator = open_evaluator(model, config.evaluator, -1, config.worker.batch_size)
     sampled, turn = _Sampled(evaluator), seconds / WORKER_ROUNDS / 2
-    rounds: list[tuple[PlayRates, float]] = []
+    rounds: list[tuple[WorkerReport, float]] = []
     with _spooling_play(config, sampled, openings) as play:
         play.wait(turn)
         for _ in range(WORKER_ROUNDS):

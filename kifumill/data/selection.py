@@ -11,8 +11,7 @@ from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import Cursor, Seal
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 BOOKMARK_FORMAT = 1
 _NO_LAST = 2**31
@@ -76,4 +75,4 @@ def write_bookmark(
 ) -> None:
     bookmark = Bookmark(BOOKMARK_FORMAT, extension, selection, cursor, seal, by_new)
     path.parent.mkdir(exist_ok=True)
-    write_atomic(path, msgspec.json.encode(bookmark))
+    write_stored(path, bookmark)

@@ -16,13 +16,13 @@ from kifumill.launch.job import Job
 from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.logs import start_logging
+from kifumill_core.system.logs import is_routine, start_logging
 from kifumill_core.system.signals import exit_now, exit_on_signals, stop_on_signals
 
 ORPHAN_SECONDS = 20.0
 """How long a child may take to stop in good order after its launcher has died."""
 
-log = logging.getLogger("kifumill.launch.child")
+log = logging.getLogger(__spec__.name)  # __name__ is "__main__" here
 
 
 def collect(job: Job, run: RunFolder) -> None:
@@ -79,8 +79,7 @@ def _follow_launcher() -> None:
 def _log_to_launcher() -> None:
     pipe = logging.StreamHandler()
     pipe.setFormatter(logging.Formatter("<%(levelno)d>%(message)s"))
-    # The launcher shows the workers' rates itself.
-    pipe.addFilter(lambda record: record.name != "generator.selfplay.rate_meter")
+    pipe.addFilter(lambda record: not is_routine(record))
     start_logging(pipe)
 
 

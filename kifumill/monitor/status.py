@@ -10,7 +10,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.launcher_report import Trouble, read_troubles
 from kifumill_core.run.learner_report import LearnerReport, read_learner_report
 from kifumill_core.run.models import latest_generation
-from kifumill_core.run.worker_report import PLAYING, WorkerReport, parse_report
+from kifumill_core.run.worker_report import PLAYING, WorkerReport
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.files import is_locked
 
@@ -119,7 +119,7 @@ def read_status(run: RunFolder, since: float = 0.0, patience: float = 0.0) -> Ru
     if collector is None or sighting.state != "serving" or collector.time < since:
         return status
     known = [
-        WorkerStatus(contact.name, contact.last_contact, parse_report(contact.report))
+        WorkerStatus(contact.name, contact.last_contact, contact.report)
         for contact in collector.workers
     ]
     gone = [worker for worker in known if worker.last_contact < heard_since]

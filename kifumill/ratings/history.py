@@ -8,8 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 RATINGS_FORMAT = 1
 
@@ -60,4 +59,4 @@ def read_ratings(run: RunFolder) -> list[Rating]:
 
 
 def write_history(run: RunFolder, history: History) -> None:
-    write_atomic(history_path(run), msgspec.json.encode(history))
+    write_stored(history_path(run), history)

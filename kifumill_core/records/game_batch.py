@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.versioned_json import NewerFormatError
 
 BATCH_FORMAT = 1
 MAX_GAMES = 4096
@@ -69,10 +70,6 @@ _Texts = Annotated[list[str], msgspec.Meta(max_length=3 * MAX_GAMES)]
 
 class GameBatchError(KifumillError):
     """Bytes that are not a batch, or games that do not fit in one."""
-
-
-class NewerFormatError(GameBatchError):
-    """Sound data that only a later kifumill can read, which must not be taken for damage."""
 
 
 class GameBatchHeader(NamedTuple):

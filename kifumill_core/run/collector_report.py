@@ -2,14 +2,14 @@
 
 import socket
 import time
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.files import is_locked, write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored
 
 REPORT_FORMAT = 1
 SILENT_SECONDS = 30.0
@@ -24,8 +24,8 @@ class WorkerContact(msgspec.Struct):
     games: int = 0
     """Stored since the collector started, as are the positions."""
     positions: int = 0
-    report: dict[str, float | int | str | bool | None] = {}
-    """Whatever the worker last said of itself."""
+    report: WorkerReport = msgspec.field(default_factory=WorkerReport)
+    """What the worker last said of itself."""
 
 
 class CollectorReport(msgspec.Struct):
@@ -84,8 +84,8 @@ def write_collector_report(run: RunFolder, report: CollectorReport) -> None:
 
 def read_collector_report(run: RunFolder) -> CollectorReport | None:
     for _ in range(2):  # the first look may catch it being overwritten
-        with suppress(FileNotFoundError, *MALFORMED):
-            return msgspec.json.decode(run.collector_report.read_bytes(), type=CollectorReport)
+        if report := read_stored(run.collector_report, CollectorReport, REPORT_FORMAT):
+            return report
     return None
 
 

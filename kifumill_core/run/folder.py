@@ -10,8 +10,7 @@ from typing import Self
 import msgspec
 
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 RUN_FORMAT = 1
 _FOLDERS = ("models", "shards", "checkpoints", "status", "logs")
@@ -49,14 +48,14 @@ class RunFolder:
             (folder / name).mkdir(parents=True, exist_ok=True)
         if not (folder / "run.json").exists():
             identity = _Identity(RUN_FORMAT, secrets.token_hex(16))
-            offer = folder / f".run.{identity.id}"
-            write_atomic(offer, msgspec.json.encode(identity))
+            draft = folder / f".run.{identity.id}"
+            write_stored(draft, identity)
             try:
-                os.link(offer, folder / "run.json")  # unlike a rename, this never overwrites
+                os.link(draft, folder / "run.json")  # unlike a rename, this never overwrites
             except FileExistsError:
                 pass
             finally:
-                offer.unlink()
+                draft.unlink()
         return cls.open(path)
 
     @property

@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 TROUBLES_FORMAT = 1
 
@@ -27,7 +26,7 @@ class _Report(msgspec.Struct):
 def write_troubles(run: RunFolder, troubles: Sequence[Trouble]) -> None:
     if troubles:
         report = _Report(TROUBLES_FORMAT, list(troubles))
-        write_atomic(_path(run), msgspec.json.encode(report), durable=False)
+        write_stored(_path(run), report, durable=False)
     else:
         _path(run).unlink(missing_ok=True)
 

@@ -1,19 +1,19 @@
 """RUN/history/learner.jsonl: one line for each model that the learner has published."""
 
 import os
-from contextlib import suppress
 
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_report import Losses
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored_lines
 
+HISTORY_FORMAT = 1
 _PATH = "history/learner.jsonl"
 
 
 class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = HISTORY_FORMAT
     time: float
     """Unix time."""
     generation: int
@@ -37,12 +37,9 @@ def append_learner_history(run: RunFolder, entry: PublishedModel) -> None:
         file.write(msgspec.json.encode(entry) + b"\n")
 
 
-def read_learner_history(run: RunFolder) -> list[PublishedModel]:
-    """Oldest first, each generation once. Torn lines are skipped."""
+def read_learner_history(run: RunFolder, last_bytes: int | None = None) -> list[PublishedModel]:
+    """Oldest first, each generation once. With `last_bytes`, only the file's end is read."""
     entries: dict[int, PublishedModel] = {}
-    with suppress(FileNotFoundError), (run.path / _PATH).open("rb") as file:
-        for line in file:
-            with suppress(*MALFORMED):
-                entry = msgspec.json.decode(line, type=PublishedModel)
-                entries.setdefault(entry.generation, entry)
+    for entry in read_stored_lines(run.path / _PATH, PublishedModel, HISTORY_FORMAT, last_bytes):
+        entries.setdefault(entry.generation, entry)
     return list(entries.values())

@@ -8,7 +8,9 @@ import msgspec
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored
+
+REPORT_FORMAT = 1
 
 State = Literal[
     "loading", "waiting", "training", "publishing", "paused", "stopped", "silent", "failing"
@@ -27,7 +29,7 @@ class Losses(msgspec.Struct, frozen=True):
 
 
 class LearnerReport(msgspec.Struct, kw_only=True):
-    format: int = 1
+    format: int = REPORT_FORMAT
     updated: float = 0.0
     """Unix time. A live learner rewrites its report every second."""
     state: State = "loading"
@@ -63,6 +65,6 @@ def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
 
 def read_learner_report(run: RunFolder) -> LearnerReport | None:
     try:
-        return msgspec.json.decode((run.status / "learner.json").read_bytes(), type=LearnerReport)
-    except (OSError, *MALFORMED):
+        return read_stored(run.status / "learner.json", LearnerReport, REPORT_FORMAT)
+    except OSError:
         return None

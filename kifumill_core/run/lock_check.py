@@ -24,8 +24,8 @@ import psutil
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import is_at, try_lock, write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.files import is_at, try_lock
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 WITNESS_FORMAT = 1
 BEAT_SECONDS = 1.0
@@ -134,7 +134,7 @@ class Witness:
     def _count(self) -> None:
         self._beat = msgspec.structs.replace(self._beat, count=self._beat.count + 1)
         with suppress(OSError):  # a full disk, which others report
-            write_atomic(_beat_path(self._run), msgspec.json.encode(self._beat), durable=False)
+            write_stored(_beat_path(self._run), self._beat, durable=False)
 
 
 def _is_held(run: RunFolder) -> bool:

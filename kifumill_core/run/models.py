@@ -20,7 +20,7 @@ from kifumill_core.model.trial import Source, read_user_model
 from kifumill_core.run.folder import RunFolder, numbered
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 Origin = Literal["random", "user", "learner"]
 RECORD_FORMAT = 1
@@ -164,7 +164,7 @@ def _publish(run: RunFolder, model: bytes, record: ModelRecord) -> int:
     if generation is None or run.model(generation).read_bytes() != model:
         generation = 0 if generation is None else generation + 1
         record = msgspec.structs.replace(record, sha256=hashlib.sha256(model).hexdigest())
-        write_atomic(run.model(generation).with_suffix(".json"), msgspec.json.encode(record))
+        write_stored(run.model(generation).with_suffix(".json"), record)
         write_atomic(run.model(generation), model)
     _link_latest(run, generation)
     return generation

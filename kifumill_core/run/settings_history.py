@@ -21,7 +21,7 @@ from kifumill_core.run.models import latest_generation
 from kifumill_core.system.errors import is_disk_full
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.text import as_text
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 SETTINGS_FORMAT = 1
 
@@ -145,7 +145,7 @@ def _remember(run: RunFolder, values: Values, command: Command, games: int) -> N
             lasting=lasting,
         )
         history = SettingsHistory(starts=(*history.starts, start))
-        write_atomic(_history_path(run), msgspec.json.encode(history))
+        write_stored(_history_path(run), history)
     if lasting and (kept := _write_config(run, history.in_force())):
         if changes:
             log.warning("to go back to the earlier settings, start with the config %s", kept)

@@ -10,9 +10,7 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 THROUGHPUT_FORMAT = 1
 MOST_SPANS = 240
@@ -60,19 +58,9 @@ class Throughput(msgspec.Struct, kw_only=True):
             series.append(0)
 
 
-class _Version(msgspec.Struct):
-    format: int
-
-
 def read_throughput(run: RunFolder) -> Throughput:
     """Empty if the file is missing or damaged: it is only a record for people."""
-    try:
-        data = _path(run).read_bytes()
-        if (version := msgspec.json.decode(data, type=_Version).format) > THROUGHPUT_FORMAT:
-            raise KifumillError(f"{_path(run)} has format {version}: upgrade kifumill")
-        return msgspec.json.decode(data, type=Throughput)
-    except (FileNotFoundError, *MALFORMED):
-        return Throughput()
+    return read_stored(_path(run), Throughput, THROUGHPUT_FORMAT) or Throughput()
 
 
 def write_throughput(run: RunFolder, throughput: Throughput) -> None:
@@ -80,7 +68,7 @@ def write_throughput(run: RunFolder, throughput: Throughput) -> None:
     path.parent.mkdir(exist_ok=True)
     for draft in path.parent.glob(f".{path.name}.*.tmp"):  # of a killed recorder
         draft.unlink()
-    write_atomic(path, msgspec.json.encode(throughput))
+    write_stored(path, throughput)
 
 
 def _merge_pairs(series: list) -> None:

@@ -1,10 +1,16 @@
-"""What a worker tells its trainer about itself. Reading it needs no kernels."""
+"""What a worker tells its trainer about itself. Reading it needs no kernels.
 
-from collections.abc import Mapping
+This one struct goes from the search's totals to the wire, the collector's report and `status`.
+"""
+
+from typing import Annotated
 
 import msgspec
 
 PLAYING = "playing"
+
+Figure = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+"""The bounds keep out NaN and infinity, which JSON cannot hold."""
 
 
 class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,17 +21,17 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     device: str = ""
     fallback: str = ""
     """Why the model runs at a higher precision than was asked for, if it does."""
-    device_busy: float = 0.0
+    device_busy: Figure = 0.0
     """The share of the time for which the device had a batch."""
     generation: int = -1
-    positions_per_second: float = 0.0
-    evaluations_per_second: float = 0.0
-    batch_fill: float = 0.0
-    cache_hit_rate: float = 0.0
+    positions_per_second: Figure = 0.0
+    evaluations_per_second: Figure = 0.0
+    batch_fill: Figure = 0.0
+    cache_hit_rate: Figure = 0.0
     bottleneck: str = ""
-    resign_below: float = 0.0
-    mean_positions_per_second: float = 0.0
-    mean_batch_fill: float = 0.0
+    resign_below: Figure = 0.0
+    mean_positions_per_second: Figure = 0.0
+    mean_batch_fill: Figure = 0.0
 
     def __str__(self) -> str:
         if self.state != PLAYING:
@@ -35,10 +41,3 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
             f"{self.evaluations_per_second:,.0f} evaluations/s, batch fill {self.batch_fill:.0%}, "
             f"cache hits {self.cache_hit_rate:.0%}, bottleneck: {self.bottleneck or 'not known'}"
         )
-
-
-def parse_report(fields: Mapping[str, object]) -> WorkerReport:
-    try:
-        return msgspec.convert(fields, WorkerReport)
-    except msgspec.ValidationError:
-        return WorkerReport(state="sends a report of another version")

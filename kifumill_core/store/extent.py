@@ -9,12 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill_core.records.game_batch import NewerFormatError
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.shards import newest_shard, shard_size
-from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 EXTENT_FORMAT = 1
 
@@ -59,17 +56,13 @@ def inode(run: RunFolder) -> int:
 
 
 def read_end(run: RunFolder) -> End | None:
-    try:
-        end = msgspec.json.decode((extent_folder(run) / "end.json").read_bytes(), type=End)
-    except (FileNotFoundError, *MALFORMED):  # a power cut may empty it
-        return None
-    _check_format(run, end.format)
-    return end
+    """None too if the file is damaged, as a power cut may leave it."""
+    return read_stored(extent_folder(run) / "end.json", End, EXTENT_FORMAT)
 
 
 def write_end(run: RunFolder, end: End) -> None:
     extent_folder(run).mkdir(exist_ok=True)
-    write_atomic(extent_folder(run) / "end.json", msgspec.json.encode(end), durable=False)
+    write_stored(extent_folder(run) / "end.json", end, durable=False)
 
 
 def is_cut(run: RunFolder, end: End) -> bool:
@@ -90,23 +83,12 @@ def cut_loss(run: RunFolder, end: End, games_left: int) -> Loss:
 
 def read_losses(run: RunFolder) -> list[Loss]:
     path = extent_folder(run) / "losses.json"
-    try:
-        record = msgspec.json.decode(path.read_bytes(), type=_Losses)
-    except FileNotFoundError:
-        return []
-    except MALFORMED as error:
-        raise KifumillError(f"{path} is damaged ({error}): restore or delete it") from None
-    _check_format(run, record.format)
-    return record.losses
+    record = read_stored(path, _Losses, EXTENT_FORMAT, "restore or delete it")
+    return record.losses if record else []
 
 
 def record_loss(run: RunFolder, loss: Loss) -> None:
     losses = [each for each in read_losses(run) if each.end != loss.end]
     extent_folder(run).mkdir(exist_ok=True)
     record = _Losses(EXTENT_FORMAT, [*losses, loss])
-    write_atomic(extent_folder(run) / "losses.json", msgspec.json.encode(record))
-
-
-def _check_format(run: RunFolder, version: int) -> None:
-    if version > EXTENT_FORMAT:
-        raise NewerFormatError(f"{extent_folder(run)} has format {version}: upgrade kifumill")
+    write_stored(extent_folder(run) / "losses.json", record)

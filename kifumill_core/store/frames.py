@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
-from kifumill_core.records.game_batch import MAX_BATCH_BYTES, NewerFormatError
+from kifumill_core.records.game_batch import MAX_BATCH_BYTES
+from kifumill_core.system.versioned_json import NewerFormatError
 
 SHARD_FORMAT = 1
 NO_SOURCE = bytes(16)

@@ -6,9 +6,9 @@ from typing import Self
 
 import msgspec
 
-from kifumill_core.records.game_batch import NewerFormatError
 from kifumill_core.store.frames import FrameHeader, Kind
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.versioned_json import NewerFormatError
 
 LEDGER_FORMAT = 1
 WHOLE_SOURCE = (1 << 64) - 1

@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.records.game_batch import NewerFormatError, read_header
+from kifumill_core.records.game_batch import read_header
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, shards
 from kifumill_core.store.fates import Fates
@@ -21,6 +21,7 @@ from kifumill_core.store.frames import NO_SOURCE, Damage, Frame, FrameHeader, Ki
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
+from kifumill_core.system.versioned_json import NewerFormatError
 
 log = logging.getLogger(__name__)
 

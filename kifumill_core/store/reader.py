@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.records.game import Game
-from kifumill_core.records.game_batch import GameBatchError, NewerFormatError, decode_game_batch
+from kifumill_core.records.game_batch import GameBatchError, decode_game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent
 from kifumill_core.store.frames import Damage, Frame
@@ -57,8 +57,6 @@ class StoredGameBatch:
     def games(self) -> list[Game]:
         try:
             return decode_game_batch(self.frame.batch)
-        except NewerFormatError:
-            raise
         except GameBatchError as error:
             _report_damage(self.path, self.frame.start, str(error))
             return []

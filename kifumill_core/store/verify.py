@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.records.game_batch import NewerFormatError, decode_game_batch
+from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, shards
@@ -20,6 +20,7 @@ from kifumill_core.store.log import ShardLog, read_ledger
 from kifumill_core.store.reader import known_losses
 from kifumill_core.store.reopening import reopen_lost_batches
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.versioned_json import NewerFormatError
 
 
 class Problem(NamedTuple):

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 LOG_MB = 16.0
+ROUTINE = {"is_routine": True}
+"""As a line's `extra`, marks rates that a launcher shows itself, and so leaves out of its log."""
 _OUR_PACKAGES = ("kifumill", "kifumill_core", "generator", "trainer")
 
 
@@ -14,6 +16,10 @@ class BoundedLog(logging.Handler):
 
     A line that cannot be written, as on a full disk, is dropped, and the next is tried afresh.
     """
+
+    # RotatingFileHandler will not do. It keeps the file open, so it goes on writing to one that was
+    # deleted, replaced by a backup or hidden by a mount. It also measures a line in characters and
+    # never cuts one, so it can pass its limit.
 
     def __init__(self, path: Path, megabytes: float = LOG_MB) -> None:
         super().__init__()
@@ -35,6 +41,11 @@ class LineFormat(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return f"{self.formatTime(record, self.datefmt)} {level}{record.message}"
+
+
+def is_routine(record: logging.LogRecord) -> bool:
+    """Whether a line was logged with `extra=ROUTINE`."""
+    return ROUTINE.items() <= vars(record).items()
 
 
 def start_logging(console: logging.Handler | None = None, *, quiet: bool = False) -> None:

@@ -10,8 +10,7 @@ import msgspec
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import MALFORMED
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 NOTICE_FORMAT = 1
 
@@ -71,7 +70,7 @@ class Notice(msgspec.Struct, frozen=True):
 
 def post_notice(run: RunFolder, bound: Address) -> None:
     notice = Notice(NOTICE_FORMAT, str(bound), socket.gethostname())
-    write_atomic(run.status / "address.json", msgspec.json.encode(notice), durable=False)
+    write_stored(run.status / "address.json", notice, durable=False)
 
 
 def remove_notice(run: RunFolder) -> None:
@@ -81,6 +80,6 @@ def remove_notice(run: RunFolder) -> None:
 def read_notice(run: RunFolder) -> Notice | None:
     """None when no trainer is there. One that was killed leaves its notice behind."""
     try:
-        return msgspec.json.decode((run.status / "address.json").read_bytes(), type=Notice)
-    except (OSError, *MALFORMED):
+        return read_stored(run.status / "address.json", Notice, NOTICE_FORMAT)
+    except OSError:
         return None

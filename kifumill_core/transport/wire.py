@@ -19,6 +19,7 @@ from msgspec import Meta
 
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import Opening
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 
 PROTOCOL = 1
@@ -94,6 +95,22 @@ class Hello(Message, frozen=True):
     receipt: GameBatchId | None = None
     """The last batch that was acknowledged. A run that lacks it has been rolled back."""
     report: Annotated[Report, Meta(max_length=64)] = {}
+    """The fields of a `WorkerReport`, and `OFFERS_CHECKS`."""
+
+    @classmethod
+    def of(cls, run: str, worker: str, receipt: GameBatchId | None, report: WorkerReport) -> Self:
+        """A worker's greeting, with its texts cut to fit."""
+        fields = {
+            key: one_line(value) if isinstance(value, str) else value
+            for key, value in msgspec.structs.asdict(report).items()
+        }
+        return cls(run, worker, receipt, {**fields, OFFERS_CHECKS: True})
+
+    def worker_report(self) -> WorkerReport:
+        try:
+            return msgspec.convert(self.report, WorkerReport)
+        except msgspec.ValidationError:
+            return WorkerReport(state="sends a report of another version")
 
 
 class Deliver(Message, frozen=True):

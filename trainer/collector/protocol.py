@@ -14,13 +14,15 @@ import msgspec
 
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.records.game import Game
-from kifumill_core.records.game_batch import NewerFormatError, decode_game_batch, read_header
+from kifumill_core.records.game_batch import decode_game_batch, read_header
 from kifumill_core.run.collector_report import CollectorReport, WorkerContact
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.shards import aside_folder, lock_path
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.pauses import Pause
+from kifumill_core.system.versioned_json import NewerFormatError
 from kifumill_core.transport import wire
 from trainer.collector.downloads import OfferedFiles
 
@@ -47,6 +49,7 @@ class CollectorProtocol:
         self._offers = offers
         self._log = ShardLog(run, storage)
         self._report = CollectorReport()
+        self._pause = Pause("storing games")
         self._contacts: dict[str, WorkerContact] = {}  # the longest silent first
         self._waiting: list[tuple[Peer, wire.Deliver]] = []
         self._waiting_bytes = 0
@@ -93,7 +96,7 @@ class CollectorProtocol:
             return (
                 self.on_fetch(peer, request) if self.on_fetch else self._offers.chunk(request, now)
             )
-        if isinstance(request, wire.Hello) and request.report.pop(wire.OFFERS_CHECKS, False):
+        if isinstance(request, wire.Hello) and request.report.get(wire.OFFERS_CHECKS):
             self._checking[peer] = self._checking.pop(peer, None)
             if len(self._checking) > _MAX_PEERS:
                 del self._checking[next(iter(self._checking))]
@@ -107,7 +110,7 @@ class CollectorProtocol:
             return self._audit(request.receipts)
         contact = self._contact(request.worker, now)
         if isinstance(request, wire.Hello):
-            contact.report = request.report
+            contact.report = request.worker_report()
             self._note_receipt(request.receipt)
             return self._welcome()
         if not self.is_full:
@@ -124,14 +127,10 @@ class CollectorProtocol:
 
     def pause(self, reason: str) -> None:
         """Say why nothing can be stored. The reason stands until something is, or `resume`."""
-        if (reason := wire.one_line(reason)) != self._report.paused:
-            log.error("%s; workers keep their games until that is put right", reason)
-        self._report.paused = reason
+        self._pause.update(wire.one_line(reason))
 
     def resume(self) -> None:
-        if self._report.paused:
-            log.warning("storing games again")
-        self._report.paused = ""
+        self._pause.update("")
 
     def take_notices(self) -> list[tuple[Peer, wire.Reply]]:
         """For the senders of the batches that `settle` could neither store nor reject."""
@@ -174,6 +173,7 @@ class CollectorProtocol:
         return msgspec.structs.replace(
             self._report,
             time=now,
+            paused=self._pause.reason,
             generation=newest.generation if newest else None,
             workers=sorted(self._contacts.values(), key=lambda contact: contact.name),
         )
@@ -194,7 +194,7 @@ class CollectorProtocol:
 
     def _welcome(self) -> wire.Welcome:
         generation, model = self._offers.newest or (0, None)
-        trouble = self._report.paused, self._report.missing_batches
+        trouble = self._pause.reason, self._report.missing_batches
         return wire.Welcome(self._run.id, self._offers.assignment, model, generation, *trouble)
 
     def _contact(self, worker: str, now: float) -> WorkerContact:

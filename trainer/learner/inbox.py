@@ -22,8 +22,8 @@ from kifumill_core.run.models import (
     publish_model,
 )
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.pauses import Pause
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 Stamps = dict[str, tuple[int, int]]
 """For each file's name, the time of its last change in nanoseconds and its size."""
@@ -41,15 +41,15 @@ class _Served(msgspec.Struct):
 
 
 def watch_inbox(run: RunFolder, config: Config, stop: threading.Event) -> None:
-    inbox, newest, complaint = Inbox(run, config.learner.keep_models), NewestModel(run), ""
+    inbox, newest = Inbox(run, config.learner.keep_models), NewestModel(run)
+    pause = Pause("publishing from the inbox")
     while not stop.is_set():
         try:
             inbox.poll()
             newest.poll()
-            complaint = ""
+            pause.update("")
         except (KifumillError, OSError) as error:  # a full disk, for one: the model waits
-            if complaint != (complaint := getattr(error, "strerror", None) or str(error)):
-                log.warning("cannot publish a model, and will keep trying: %s", complaint)
+            pause.update(getattr(error, "strerror", None) or str(error))
         stop.wait(_POLL_SECONDS)
 
 
@@ -117,7 +117,7 @@ class Inbox:
         )
         kept = {other: was for other, was in self._served.models.items() if other in folder}
         self._served = _Served(models={**kept, name: files})
-        write_atomic(self._ledger, msgspec.json.encode(self._served))
+        write_stored(self._ledger, self._served)
         prune_models(self._run, self._keep_models)
 
 

@@ -28,6 +28,7 @@ from kifumill_core.run.models import ensure_first_model
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.pauses import StoppedWhileFullError
 from trainer.backends.chainer import LossSums, Training, learning_rate, measure
 from trainer.learner.checkpoints import (
     Checkpoint,
@@ -38,7 +39,7 @@ from trainer.learner.checkpoints import (
 )
 from trainer.learner.feed import ArchiveFeed, LiveFeed
 from trainer.learner.prefetch import Prefetcher
-from trainer.learner.process import StoppedWhileFullError, sole_learner, with_space
+from trainer.learner.process import sole_learner, with_space
 from trainer.learner.publisher import Challenge, Publisher, publishing_gap
 from trainer.learner.validation import HEALTH_SAMPLES, DivergenceError, healthy_model, mean_losses
 

@@ -1,6 +1,5 @@
 """What surrounds learning: the lock on the run, the heartbeat, and waiting out a full disk."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,21 +7,15 @@ from typing import TypeVar
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_report import LearnerReport, write_learner_report
-from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, try_lock
+from kifumill_core.system.pauses import Pause, wait_for_room
 
 Result = TypeVar("Result")
 
 _REPORT_SECONDS = 1.0
-_RETRY_SECONDS = 1.0
 _LOCK_SECONDS = 0.2
 """`status` takes the lock for an instant, to see whether a learner lives."""
-
-log = logging.getLogger(__name__)
-
-
-class StoppedWhileFullError(Exception):
-    """Told to stop while waiting for space."""
 
 
 @contextmanager
@@ -56,21 +49,9 @@ def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -
 
 def with_space(write: Callable[[], Result], report: LearnerReport, stop: threading.Event) -> Result:
     """Call `write` until the disk has room for it."""
-    state, paused = report.state, False
-    while True:
-        try:
-            result = write()
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            if not paused:
-                paused, report.state = True, "paused"
-                report.message = "the disk is full: learning goes on when space is freed"
-                log.warning("%s", report.message)
-            if stop.wait(_RETRY_SECONDS):
-                raise StoppedWhileFullError from None
-        else:
-            if paused:
-                report.state, report.message = state, ""
-                log.info("the disk has space again: learning goes on")
-            return result
+    state = report.state
+
+    def tell(reason: str) -> None:
+        report.state, report.message = "paused" if reason else state, reason
+
+    return wait_for_room(write, Pause("learning", tell), stop)

@@ -13,6 +13,7 @@ from kifumill_core.records.game_batch import MAX_BATCH_BYTES, encode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.reader import read_batches
 from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
 from kifumill_core.store.verify import Verifier
@@ -213,4 +214,4 @@ def test_a_download_survives_loss_corruption_and_the_deletion_of_its_model(run):
 def test_the_sample_report_of_format_1_opens_whole(run):
     shutil.copy(SAMPLES / "collector-report-1.json", run.status / "collector.json")
     report = read_collector_report(run)
-    assert (report.games, report.workers[0].report) == (3, {"bottleneck": "search"})
+    assert (report.games, report.workers[0].report) == (3, WorkerReport(bottleneck="search"))

@@ -20,6 +20,7 @@ from kifumill_core.config.play import SearchSettings
 from kifumill_core.formats.openings import parse_position
 from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.address import Address, post_notice, read_notice
@@ -86,7 +87,7 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run):
         assignment = wait_for(uplink.take_assignment)
         assert assignment == wire.Assignment(config.search, config.selfplay, openings)
         assert wait_for(uplink.take_model) == (0, b"first model")
-        uplink.set_report({"rate": 2.5})
+        uplink.set_report(WorkerReport(positions_per_second=2.5))
         deliver(spool, uplink, illegal_game())
         deliver(spool, uplink, *games(0, 3))
         run.model(1).write_bytes(b"second")
@@ -95,7 +96,11 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run):
     assert stored_ids(run) == ids(games(0, 3))
     assert spooled_ids(spool.folder / "rejected") == [illegal_game().id]
     (contact,) = read_collector_report(run).workers
-    assert (contact.name, contact.games, contact.report) == ("w", 3, {"rate": 2.5})
+    assert (contact.name, contact.games, contact.report) == (
+        "w",
+        3,
+        WorkerReport(positions_per_second=2.5),
+    )
 
 
 def test_a_worker_may_start_first_and_follows_its_trainer_to_another_port(run, tmp_path):

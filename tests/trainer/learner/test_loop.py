@@ -39,7 +39,7 @@ pytestmark = needs_chainer
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(learner_process, "_REPORT_SECONDS", 0.02)
-    monkeypatch.setattr(learner_process, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr("kifumill_core.system.pauses.RETRY_SECONDS", 0.02)
     return run_with_games(tmp_path / "run")
 
 
