@@ -10,11 +10,13 @@ from pathlib import Path
 from kifumill.data.output import write_apart, write_joined
 from kifumill.data.progress import OnProgress, no_progress
 from kifumill.data.selection import Selection, bookmark_path, read_bookmark, write_bookmark
-from kifumill_core.formats import kifu_writers
+from kifumill_core.formats.csa.writer import csa_ending, write_csa
 from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.pieces import count_absent
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import write_hcpe, write_psv
+from kifumill_core.formats.usi_lines import write_sfen
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.sfen import Setup, parse_sfen
@@ -28,10 +30,10 @@ _WRITERS: dict[str, Callable[[Game, Setup, float], bytes]] = {
     ".hcpe3": write_hcpe3,
     ".hcpe": write_hcpe,
     ".psv": write_psv,
-    ".csa": kifu_writers.write_csa,
-    ".kif": kifu_writers.write_kif,
-    ".kifu": kifu_writers.write_kifu,
-    ".sfen": kifu_writers.write_sfen,
+    ".csa": write_csa,
+    ".kif": write_kif,
+    ".kifu": write_kifu,
+    ".sfen": write_sfen,
 }
 _TRAINING_FORMATS = (".hcpe3", ".hcpe", ".psv")
 _ALL_GAMES = Selection()
@@ -140,6 +142,6 @@ def _unfit(game: Game, start: Setup, extension: str) -> str:
 def _caveat(game: Game, start: Setup, extension: str) -> str:
     if extension == ".hcpe" and any(count_absent(start)):
         return "written with a handicap, which cshogi reads and dlshogi's loader does not"
-    if extension == ".csa" and game.has_result and not kifu_writers.csa_ending(game, start):
+    if extension == ".csa" and game.has_result and not csa_ending(game, start):
         return "written without their result, as CSA cannot say that the side to move won"
     return ""

@@ -9,22 +9,20 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kifumill.data.progress import OnProgress, no_progress
-from kifumill_core.formats.csa import read_csa
 from kifumill_core.formats.drafts import Draft, Findings, Mended
 from kifumill_core.formats.folders import files_under
 from kifumill_core.formats.hcpe3 import read_hcpe3
-from kifumill_core.formats.kif import read_kif
-from kifumill_core.formats.kifu import Fault, Kifu, plain_lines
+from kifumill_core.formats.kifu import Fault, plain_lines
 from kifumill_core.formats.kifu_drafts import from_kifus
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import read_hcpe, read_psv
-from kifumill_core.formats.usi_lines import read_usi_lines
+from kifumill_core.formats.text_records import TEXT_READERS
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import BoundedLog
-from kifumill_core.system.text import open_input
+from kifumill_core.system.text import open_input, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +32,7 @@ _BINARY: dict[str, Callable[[BinaryIO, float], Findings]] = {
     ".psv": read_psv,
     ".bin": read_psv,  # what YaneuraOu's gensfen names them
 }
-_TEXT: dict[str, Callable[[Path], Iterator[Kifu | Fault]]] = {
-    ".csa": read_csa,
-    ".kif": read_kif,
-    ".kifu": read_kif,
-    ".sfen": read_usi_lines,
-    ".usi": read_usi_lines,
-}
-_EXTENSIONS = [*_BINARY, *_TEXT]
+_EXTENSIONS = [*_BINARY, *TEXT_READERS]
 FAULTS_SHOWN = 20
 """For each file. The rest go only to the run's import log."""
 
@@ -126,8 +117,8 @@ class Importer:
 
     def _findings(self, path: Path) -> Findings:
         extension = path.suffix.lower()
-        if extension in _TEXT:
-            yield from from_kifus(_TEXT[extension](path), self._scale)
+        if extension in TEXT_READERS:
+            yield from from_kifus(TEXT_READERS[extension](read_lines(path)), self._scale)
             return
         with open_input(path) as file:
             for index, found in enumerate(_BINARY[extension](file, self._scale)):
@@ -153,6 +144,6 @@ def _content_key(path: Path) -> str:
         with open_input(path) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     digest = hashlib.sha256()
-    for _, text in plain_lines(path):
+    for _, text in plain_lines(read_lines(path)):
         digest.update(f"{text}\n".encode())
     return digest.hexdigest()

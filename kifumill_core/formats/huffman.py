@@ -14,7 +14,7 @@ from kifumill_core.formats.pieces import FULL_SET, WHITE_PIECE
 from kifumill_core.jit import inline, kernel, routine
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import KING, PROMOTED
-from kifumill_core.shogi.sfen import Setup
+from kifumill_core.shogi.sfen import Setup, format_sfens
 
 Bytes = NDArray[np.uint8]
 
@@ -25,10 +25,6 @@ _BOX = 2  # the third "hand"
 # A symbol below this is a piece on the board. Above it comes 8 x hand + piece kind - 1.
 _IN_HAND = 32
 _NO_SYMBOL = 255
-_SFEN_BYTES = 160
-_LETTERS = np.frombuffer(b" PLNSBRGKPLNSBR  plnsbrgkplnsbr ", np.uint8)
-_SFEN_HAND_ORDER = (5, 4, 6, 3, 2, 1, 0)
-_SPACE, _PLUS, _DASH, _SLASH, _ZERO, _B, _W = b" +-/0bw"
 
 
 class Codec(NamedTuple):
@@ -88,11 +84,13 @@ class Decoded(NamedTuple):
 
 def decode_positions(codec: Codec, packed: Bytes) -> Decoded:
     """From (n, 32) bytes. Whether a position could arise in play is for the rules to say."""
-    text = np.zeros((len(packed), _SFEN_BYTES), np.uint8)
+    whole, turns = np.zeros(len(packed), np.bool_), packed[:, 0] & np.uint8(1)
     boards, hands = np.zeros((len(packed), 81), np.uint8), np.zeros((len(packed), 3, 7), np.uint8)
-    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, text)
-    sfens = [row.decode() for row in text.view(f"S{_SFEN_BYTES}")[:, 0].tolist()]
-    return Decoded(sfens, boards, hands[:, :_BOX], packed[:, 0] & np.uint8(1))
+    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, whole)
+    sfens = format_sfens(boards, hands[:, :_BOX], turns)
+    for index in np.flatnonzero(~whole):
+        sfens[index] = ""
+    return Decoded(sfens, boards, hands[:, :_BOX], turns)
 
 
 def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> Bytes:
@@ -158,54 +156,12 @@ def _decode(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
     return whole
 
 
-@inline
-def _append(text: Bytes, at: int, character: int) -> int:
-    text[at] = character
-    return at + 1
-
-
-@routine
-def _spell_board(board: Bytes, text: Bytes) -> int:
-    at = 0
-    for rank in range(9):
-        gap = 0
-        for file in range(8, -1, -1):
-            piece = board[9 * file + rank]
-            gap += piece == 0
-            if gap and (piece or file == 0):
-                at, gap = _append(text, at, _ZERO + gap), 0
-            if piece & 15 > KING:
-                at = _append(text, at, _PLUS)
-            if piece:
-                at = _append(text, at, _LETTERS[piece])
-        at = _append(text, at, _SLASH if rank < 8 else _SPACE)
-    return at
-
-
-@routine
-def _spell_hands(hands: Bytes, text: Bytes, start: int) -> int:
-    at = start
-    for side in range(2):
-        for kind in _SFEN_HAND_ORDER:
-            count = hands[side, kind]
-            if count > 9:
-                at = _append(text, at, _ZERO + 1)
-            if count > 1:
-                at = _append(text, at, _ZERO + count % 10)
-            if count:
-                at = _append(text, at, _LETTERS[kind + 1 + WHITE_PIECE * side])
-    return at if at > start else _append(text, at, _DASH)
-
-
 @kernel
-def _decode_all(codec: Codec, packed: Bytes, boards: Bytes, hands: Bytes, text: Bytes) -> None:
+def _decode_all(
+    codec: Codec, packed: Bytes, boards: Bytes, hands: Bytes, whole: NDArray[np.bool_]
+) -> None:
     for index in range(len(packed)):
-        if _decode(codec, packed[index], boards[index], hands[index]):
-            line = text[index]
-            at = _spell_board(boards[index], line)
-            at = _append(line, at, _W if packed[index, 0] & 1 else _B)
-            at = _spell_hands(hands[index], line, _append(line, at, _SPACE))
-            _append(line, _append(line, at, _SPACE), _ZERO + 1)
+        whole[index] = _decode(codec, packed[index], boards[index], hands[index])
 
 
 @routine

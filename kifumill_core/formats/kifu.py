@@ -1,15 +1,13 @@
 """A game as a text record tells it, before the rules have had their say."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import read_lines
 
 Claim = Literal[
     "none",
@@ -62,42 +60,16 @@ class Kifu:
             self.claim = claim
 
 
-class RecordParser(Protocol):
-    def feed(self, line: int, text: str) -> None: ...
-
-    def finish(self) -> Kifu | None:
-        """None if the lines held no game."""
-
-
-NumberedLines = list[tuple[int, str]]
-
-
-def plain_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, by number, with full-width letters and spaces made plain."""
-    for number, line in enumerate(read_lines(path), 1):
+def plain_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, each made `plain`, with their numbers from 1."""
+    for number, line in enumerate(lines, 1):
         if text := plain(line):
             yield number, text
 
 
 def plain(line: str) -> str:
+    """The line with its full-width letters, digits and spaces made ASCII, and its ends trimmed."""
     return unicodedata.normalize("NFKC", line).replace("\u200b", "").strip()
-
-
-def parse_records(
-    records: Iterable[NumberedLines], new_parser: Callable[[], RecordParser]
-) -> Iterator[Kifu | Fault]:
-    """A bad line costs its own record and no other."""
-    for record in records:
-        parser, line = new_parser(), 0
-        try:
-            for line, text in record:
-                parser.feed(line, text)
-            kifu = parser.finish()
-        except KifumillError as error:
-            yield Fault(f"line {line}", str(error))
-        else:
-            if kifu is not None:
-                yield kifu
 
 
 def replay(kifu: Kifu) -> tuple[Position | None, Fault | None]:

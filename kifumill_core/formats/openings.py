@@ -7,16 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from kifumill_core.formats.csa import read_csa
 from kifumill_core.formats.folders import files_under
 from kifumill_core.formats.huffman import HCP, POSITION_BYTES, decode_positions
-from kifumill_core.formats.kif import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu, replay
+from kifumill_core.formats.text_records import TEXT_READERS
 from kifumill_core.formats.usi_lines import parse_usi_line, read_usi_lines
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import open_input
+from kifumill_core.system.text import open_input, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,8 @@ def _last_positions(path: Path, records: Iterator[Kifu | Fault]) -> Iterator[Pos
 
 
 def _from_lines(path: Path) -> Iterator[Position]:
-    return _last_positions(path, read_usi_lines(path))
+    reader = TEXT_READERS.get(path.suffix.lower(), read_usi_lines)
+    return _last_positions(path, reader(read_lines(path)))
 
 
 def _from_hcp(path: Path) -> Iterator[Position]:
@@ -85,10 +85,6 @@ def _from_hcp(path: Path) -> Iterator[Position]:
 
 
 _READERS: dict[str, Callable[[Path], Iterator[Position]]] = {
-    ".sfen": _from_lines,
-    ".usi": _from_lines,
+    **dict.fromkeys(TEXT_READERS, _from_lines),
     ".hcp": _from_hcp,
-    ".csa": lambda path: _last_positions(path, read_csa(path)),
-    ".kif": lambda path: _last_positions(path, read_kif(path)),
-    ".kifu": lambda path: _last_positions(path, read_kif(path)),
 }

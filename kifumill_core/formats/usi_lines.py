@@ -1,11 +1,13 @@
 """Files with a position a line: SFEN, or USI `position` commands."""
 
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain, plain_lines, quote
+from kifumill_core.formats.scores import SCALE
+from kifumill_core.records.game import Game
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
+from kifumill_core.shogi.sfen import Setup
 from kifumill_core.system.errors import KifumillError
 
 _COMMENT = re.compile(r"#|;|(?:^|\s)(?://|')")
@@ -19,8 +21,9 @@ _LAST_WORDS: dict[str, Claim] = {
 }
 
 
-def read_usi_lines(path: Path) -> Iterator[Kifu | Fault]:
-    for line, text in plain_lines(path):
+def read_usi_lines(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
+    """A game for each line that is neither blank nor a comment."""
+    for line, text in plain_lines(lines):
         if not _COMMENT.match(text):
             try:
                 yield parse_usi_line(text, line)
@@ -43,7 +46,13 @@ def parse_usi_line(text: str, line: int = 1) -> Kifu:
     return kifu
 
 
+def write_sfen(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    """The game's `position` line. It has no result and no scores."""
+    return f"{format_usi_line(game.start_sfen, game.move_codes.tolist())}\n".encode()
+
+
 def format_usi_line(start_sfen: str, codes: list[int]) -> str:
+    """The USI `position` command for a start and the Apery codes of the moves from it."""
     start = "startpos" if start_sfen == START_SFEN else f"sfen {start_sfen}"
     return " ".join(["position", start, *(["moves"] if codes else []), *map(move_to_usi, codes)])
 

@@ -1,4 +1,4 @@
-"""SFEN text, read strictly."""
+"""SFEN text. It is read strictly, and written by a kernel, as files hold millions of positions."""
 
 import re
 from typing import NamedTuple
@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kifumill_core.jit import inline, kernel, routine
 from kifumill_core.shogi.notation import PIECE_LETTERS, square_name
 from kifumill_core.shogi.pieces import (
     BASE_KIND_MASK,
     BISHOP,
     ENEMY,
     GOLD,
+    KIND_MASK,
     KING,
     KNIGHT,
     LANCE,
@@ -34,7 +36,8 @@ class Setup(NamedTuple):
 
 _NAMES = ("", "pawn", "lance", "knight", "silver", "bishop", "rook", "gold")
 _IN_A_SET = (0, 18, 4, 4, 4, 2, 2, 4)
-_HAND_ORDER = (ROOK, BISHOP, GOLD, SILVER, KNIGHT, LANCE, PAWN)
+HAND_ORDER = (ROOK, BISHOP, GOLD, SILVER, KNIGHT, LANCE, PAWN)
+"""In which SFEN, CSA and KIF list a hand."""
 _SIDES = (("Black", 0), ("White", ENEMY))
 
 _BLACK_SYMBOLS = {kind: PIECE_LETTERS[kind] for kind in range(PAWN, KING + 1)} | {
@@ -47,7 +50,11 @@ _CELLS = {text: [piece] for piece, text in _SYMBOLS.items()} | {
 _CELL = re.compile(r"\+.|[0-9]+|.", re.S)
 _HAND_ENTRY = re.compile(r"([1-9][0-9]?)?([PLNSBRGplnsbrg])")
 _HAND = re.compile(f"-|(?:{_HAND_ENTRY.pattern})+")
-_EMPTY_RUN = re.compile(r"\.+")
+_PIECE_CODES = bytes([0, *_SYMBOLS])
+_LETTERS = np.array([ord(_SYMBOLS.get(piece, " ")[-1]) for piece in range(256)], np.uint8)
+_SPACE, _PLUS, _DASH, _SLASH, _ZERO, _B, _W, _NEWLINE = b" +-/0bw\n"
+_MOST_BYTES = 232  # of 81 promoted pieces and 14 three-digit counts, with what parts the fields
+Bytes = NDArray[np.uint8]
 
 
 def parse_sfen(text: str) -> Setup:
@@ -131,17 +138,67 @@ def _check_material(board: bytearray, hands: list[list[int]]) -> None:
 
 
 def format_sfen(setup: Setup) -> str:
-    """Raises KifumillError for a code that is no piece."""
-    try:
-        cells = [_SYMBOLS[piece] if piece else "." for piece in setup.board.tolist()]
-    except KeyError as error:
-        raise KifumillError(f"{error} is not the code of a piece") from None
-    ranks = "/".join("".join(cells[72 + rank :: -9]) for rank in range(9))
-    hands = "".join(
-        f"{hand[kind - 1] if hand[kind - 1] > 1 else ''}{_SYMBOLS[side + kind]}"
-        for (_, side), hand in zip(_SIDES, setup.hands.tolist(), strict=True)
-        for kind in _HAND_ORDER
-        if hand[kind - 1]
-    )
-    board = _EMPTY_RUN.sub(lambda run: str(len(run[0])), ranks)
-    return f"{board} {'bw'[setup.turn]} {hands or '-'} {setup.move_number}"
+    """The SFEN of one position. Raises KifumillError for a code that is no piece."""
+    if strays := setup.board.tobytes().translate(None, _PIECE_CODES):
+        raise KifumillError(f"{strays[0]} is not the code of a piece")
+    turns = np.array([setup.turn], np.uint8)
+    return format_sfens(setup.board[None], setup.hands[None], turns, setup.move_number)[0]
+
+
+def format_sfens(boards: Bytes, hands: Bytes, turns: Bytes, move_number: int = 1) -> list[str]:
+    """The SFENs of (n, 81) boards, (n, 2, 7) hands and (n,) turns, each as in a `Setup`."""
+    if boards.shape != (len(turns), 81) or hands.shape != (len(turns), 2, 7):
+        raise ValueError(f"{boards.shape} and {hands.shape} are not {len(turns)} positions")
+    text = np.empty(len(turns) * _MOST_BYTES, np.uint8)
+    boards, hands, turns = (np.array(each, np.uint8, order="C") for each in (boards, hands, turns))
+    size = _spell_all(boards, hands, turns, text)
+    return text[:size].tobytes().decode().replace("\n", f" {move_number}\n").split("\n")[:-1]
+
+
+@inline
+def _append(text: Bytes, at: int, character: int) -> int:
+    text[at] = character
+    return at + 1
+
+
+@routine
+def _spell_board(board: Bytes, text: Bytes, at: int) -> int:
+    for rank in range(9):
+        gap = 0
+        for file in range(8, -1, -1):
+            piece = board[9 * file + rank]
+            gap += piece == 0
+            if gap and (piece or file == 0):
+                at, gap = _append(text, at, _ZERO + gap), 0
+            if piece & KIND_MASK > KING:
+                at = _append(text, at, _PLUS)
+            if piece:
+                at = _append(text, at, _LETTERS[piece])
+        at = _append(text, at, _SLASH if rank < 8 else _SPACE)
+    return at
+
+
+@routine
+def _spell_hands(hands: Bytes, text: Bytes, start: int) -> int:
+    at = start
+    for side in range(2):
+        for kind in HAND_ORDER:
+            count = hands[side, kind - 1]
+            for unit in (100, 10, 1):
+                if count >= max(unit, 2):
+                    at = _append(text, at, _ZERO + count // unit % 10)
+            if count:
+                at = _append(text, at, _LETTERS[kind + ENEMY * side])
+    return at if at > start else _append(text, at, _DASH)
+
+
+@kernel
+def _spell_all(boards: Bytes, hands: Bytes, turns: Bytes, text: Bytes) -> int:
+    """Write a line for each position, without its move number. Give the length of them all."""
+    at = 0
+    for index in range(len(boards)):
+        at = _spell_board(boards[index], text, at)
+        at = _append(text, at, _W if turns[index] else _B)
+        at = _spell_hands(hands[index], text, _append(text, at, _SPACE))
+        at = _append(text, at, _NEWLINE)
+    return at

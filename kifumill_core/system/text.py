@@ -1,24 +1,17 @@
 """Text files as people save them: any common encoding, any line ending."""
 
 import codecs
+import io
 import os
 from collections.abc import Iterator
-from io import BufferedReader
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
 from kifumill_core.system.errors import KifumillError, brief
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Strictest first: Shift_JIS accepts most EUC-JP, as half-width kana, but not the other way round.
-_UNMARKED = ("utf-8", "euc_jp", "cp932")
-_BLOCK = 1 << 16
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp932", "euc_jp")
+_BLOCK = 1 << 20
 LONGEST_LINE = 1 << 20
 """In characters. It bounds the memory that a file without line breaks can take."""
 
@@ -29,21 +22,42 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The file's lines without their endings, in flat memory.
+    """The lines of a file that a user named, as `decode_lines` gives them."""
+    with open_input(path) as file:
+        yield from decode_lines(file, str(path))
 
-    Bytes that fit no encoding become U+FFFD, so that one garbled comment does not cost a file.
+
+def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
+    """A stream's lines without their endings, in flat memory. `name` is for messages.
+
+    The first block decides the encoding. Later bytes that do not fit it become U+FFFD, so that
+    one garbled comment does not cost a file. The stream need not seek, and is left open.
     """
-    with open_input(path) as raw:
-        encoding = _encoding(raw)
-    with Path(path).open(encoding=encoding, errors="replace") as file:
-        while line := file.readline(LONGEST_LINE + 1):
+    import chardet  # 50 ms, which a command that reads no text need not wait for
+
+    head = stream.read1(_BLOCK)
+    encoding = chardet.detect(
+        head, max_bytes=_BLOCK, include_encodings=_ENCODINGS, no_match_encoding="cp932"
+    )["encoding"]
+    no_text = KifumillError(f"{name} is not a text file: check its name and extension")
+    if encoding is None:
+        raise no_text
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), True)
+    rest = ""
+    for block in chain([head], iter(partial(stream.read1, _BLOCK), b""), [b""]):
+        *lines, rest = (rest + decoder.decode(block, final=not block)).split("\n")
+        if rest and not block:
+            lines, rest = [*lines, rest], ""
+        for line in lines:
             if "\0" in line or len(line) > LONGEST_LINE:
-                raise KifumillError(f"{path} is not a text file: check its name and extension")
+                raise no_text
             # Joined files keep a byte order mark each, and DOS tools end a file with Ctrl-Z.
-            yield line.rstrip("\n\x1a").lstrip("\ufeff")
+            yield line.rstrip("\x1a").lstrip("\ufeff")
+        if len(rest) > LONGEST_LINE:
+            raise no_text
 
 
-def open_input(path: str | os.PathLike[str]) -> BufferedReader:
+def open_input(path: str | os.PathLike[str]) -> io.BufferedReader:
     """Open a file that a user named, for reading more than once."""
     if Path(path).exists() and not Path(path).is_file():
         raise KifumillError(f"{path} is not a plain file: name a file, not a folder or a pipe")
@@ -59,6 +73,7 @@ def as_text(name: str) -> str:
 
 
 def expand_home(path: str, origin: str) -> Path:
+    """`path` with its leading ~ spelled out. `origin` says where the user gave it."""
     try:
         return Path(path).expanduser()
     except (RuntimeError, ValueError):
@@ -66,31 +81,3 @@ def expand_home(path: str, origin: str) -> Path:
             f"{origin}: {brief(path)} starts at a home folder that does not exist: give a full "
             "path, or put ./ before a name that begins with ~"
         ) from None
-
-
-def _encoding(file: BinaryIO) -> str:
-    head = file.read(_BLOCK)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero halves of its ASCII characters.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 2 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd:
-        return "utf-8"  # no text in any encoding, as reading will soon find: spare the rest
-    misfits = {}
-    for encoding in _UNMARKED:
-        misfits[encoding] = _count_misfits(file, encoding)
-        if not misfits[encoding]:
-            break
-    return min(misfits, key=misfits.__getitem__)
-
-
-def _count_misfits(file: BinaryIO, encoding: str) -> int:
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-    file.seek(0)
-    count = 0
-    while block := file.read(_BLOCK):
-        count += decoder.decode(block).count("\ufffd")
-    return count + decoder.decode(b"", final=True).count("\ufffd")

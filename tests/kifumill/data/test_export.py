@@ -17,7 +17,7 @@ from kifumill.data.exporting import export_games
 from kifumill.data.output import write_apart, write_joined
 from kifumill.data.selection import Bookmark, Selection, parse_generations, read_bookmark
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.formats.kif import STARTS
+from kifumill_core.formats.kif.notation import STARTS
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.store.reader import Cursor
 from kifumill_core.store.shards import shard_path

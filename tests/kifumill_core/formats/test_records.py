@@ -3,8 +3,9 @@
 import pytest
 from cshogi import KIF
 
-from kifumill_core.formats.csa import read_csa
-from kifumill_core.formats.kif import STARTS, read_kif
+from kifumill_core.formats.csa.reader import read_csa
+from kifumill_core.formats.kif.notation import STARTS
+from kifumill_core.formats.kif.reader import read_kif
 from kifumill_core.formats.kifu import Fault
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 
@@ -23,18 +24,13 @@ DIAGRAM = """後手の持駒：飛二　歩十八
 EMPTY_ROW = "|" + " ・" * 9 + "|\n"
 
 
-@pytest.fixture
-def read(tmp_path):
-    def records(reader, text):
-        (tmp_path / "x").write_text(text, "utf-8")
-        return [
-            each
-            if isinstance(each, Fault)
-            else (each.start_sfen, " ".join(map(move_to_usi, each.moves)), each.claim)
-            for each in reader(tmp_path / "x")
-        ]
-
-    return records
+def read(reader, text):
+    return [
+        each
+        if isinstance(each, Fault)
+        else (each.start_sfen, " ".join(map(move_to_usi, each.moves)), each.claim)
+        for each in reader(text.split("\n"))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +42,7 @@ def read(tmp_path):
         f"'no position\n{CSA_MOVES}%TORYO\n#RESIGN",
     ],
 )
-def test_csa_spellings_read_alike(read, text):
+def test_csa_spellings_read_alike(text):
     assert read(read_csa, text) == [(START_SFEN, EXCHANGE, "resign")]
 
 
@@ -60,7 +56,7 @@ def test_csa_spellings_read_alike(read, text):
         "5 ４五角打\n投了",
     ],
 )
-def test_kif_spellings_read_alike(read, text):
+def test_kif_spellings_read_alike(text):
     assert read(read_kif, text) == [(START_SFEN, EXCHANGE, "resign")]
 
 
@@ -73,7 +69,7 @@ def test_kif_spellings_read_alike(read, text):
         (read_kif, f"手合割：平手\n{KIF_MOVES}変化：5手\n5 ６五角打\n"),
     ],
 )
-def test_joined_files_give_every_game(read, reader, game):
+def test_joined_files_give_every_game(reader, game):
     assert read(reader, game * 3) == [(START_SFEN, EXCHANGE, "none")] * 3
 
 
@@ -86,7 +82,7 @@ def test_joined_files_give_every_game(read, reader, game):
         (read_kif, DIAGRAM.format(EMPTY_ROW * 7), "4k3+l/9/9/9/9/9/9/9/+B3K4 w G2r18p 1"),
     ],
 )
-def test_other_starts(read, reader, text, sfen):
+def test_other_starts(reader, text, sfen):
     assert read(reader, text) == [(sfen, "", "none")]
 
 
@@ -115,6 +111,6 @@ def test_handicaps_are_those_of_cshogi():
         (read_kif, DIAGRAM.format(EMPTY_ROW), 9, "3 rows"),
     ],
 )
-def test_what_is_ambiguous_is_named_by_line(read, reader, text, line, cause):
+def test_what_is_ambiguous_is_named_by_line(reader, text, line, cause):
     (fault,) = read(reader, text)
     assert (fault.place, cause in fault.cause) == (f"line {line}", True)

@@ -1,7 +1,9 @@
+import io
+
 import pytest
 
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import read_text
+from kifumill_core.system.text import LONGEST_LINE, decode_lines, read_text
 
 TEXT = "先手：髙橋\n\n   1 ７六歩(77)\n"
 
@@ -41,8 +43,39 @@ def test_what_is_no_text_is_refused(tmp_path, name, cause):
         read_text(tmp_path / name)
 
 
-def test_a_large_binary_file_is_refused_without_being_read_through(tmp_path, monkeypatch):
-    (tmp_path / "x").write_bytes(bytes(range(256)) * 1000)
-    monkeypatch.setattr("kifumill_core.system.text._count_misfits", pytest.fail)
+def test_a_large_binary_file_is_refused_without_being_read_through():
+    stream = io.BytesIO(bytes(range(256)) * 20_000)
+    with pytest.raises(KifumillError, match="x is not a text file"):
+        next(decode_lines(stream, "x"))
+    assert stream.tell() <= 1 << 20
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932", "euc_jp", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[search]\nsimulations = 32 # 回",
+        "[search]\n\u3000simulations = 32",
+        '[selfplay]\nopenings = "定跡.sfen"',
+        "startpos",
+        "N+羽生\nPI\n+",
+        "PI\n+\n+7776FU\n'**評価値=30",
+        "▲７六歩",
+    ],
+)
+def test_short_files_are_read_rightly(encoding, text):
+    assert list(decode_lines(io.BytesIO(text.encode(encoding)), "x")) == text.split("\n")
+
+
+def test_a_character_and_a_line_ending_may_straddle_two_blocks():
+    lines = ["先手"] * 140_000  # of 8 bytes each, so that the padding moves the blocks' edges
+    for padding in ("", "a", "abcdefg"):
+        data = "\r\n".join([padding, *lines]).encode()
+        assert list(decode_lines(io.BytesIO(data), "x")) == [padding, *lines]
+
+
+def test_a_line_without_end_is_refused_early():
+    stream = io.BytesIO(b"a" * 8 * LONGEST_LINE)
     with pytest.raises(KifumillError, match="not a text file"):
-        read_text(tmp_path / "x")
+        next(decode_lines(stream, "x"))
+    assert stream.tell() <= 2 * LONGEST_LINE

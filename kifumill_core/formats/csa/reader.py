@@ -1,20 +1,12 @@
 """Reads CSA game records, versions 1 to 3, any number to a file."""
 
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from kifumill_core.formats.kifu import (
-    Claim,
-    Fault,
-    Kifu,
-    NumberedLines,
-    parse_records,
-    plain_lines,
-    quote,
-)
+from kifumill_core.formats.csa.notation import PIECE_NAMES, SIGNS
+from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain_lines, quote
 from kifumill_core.formats.pieces import (
     FULL_SET,
     WHITE_PIECE,
@@ -23,14 +15,11 @@ from kifumill_core.formats.pieces import (
     count_absent,
     square_at,
 )
+from kifumill_core.formats.splitting import Line, Role, read_records
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.pieces import GOLD, PROMOTED
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
 from kifumill_core.system.errors import KifumillError
-
-PIECE_NAMES = ("", *re.findall("..", "FUKYKEGIKAHIKIOUTONYNKNGUMRY"))
-"""By piece kind."""
-SIGNS = "+-"
 
 _ENDINGS: dict[str, Claim] = {
     "TORYO": "resign",
@@ -59,23 +48,22 @@ _SCORE = re.compile(r"'\*\*\s*([+-]?\d{1,12})(?![\d.A-Z])")
 _BROKEN_OFF = re.compile(r"'summary:(abnormal|time[ _]up)|#(TIME_UP|CHUDAN|ABNORMAL)")
 
 
-def read_csa(path: Path) -> Iterator[Kifu | Fault]:
-    return parse_records(_records(path), _Parser)
+def read_csa(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
+    """The games in a file's lines. A slash parts them, and so does a header after the moves."""
+    statements = (
+        Line(number, statement, _role(statement))
+        for number, text in plain_lines(lines)
+        for statement in _statements(text)
+    )
+    return read_records(statements, lambda *_: True, _Parser)
 
 
-def _records(path: Path) -> Iterator[NumberedLines]:
-    """Split at a slash, or where files were joined without one, at a header after a game's play."""
-    record: NumberedLines = []
-    playing = False
-    for line, text in plain_lines(path):
-        for statement in _statements(text):
-            if statement == "/" or (playing and statement.startswith(("V", "N+", "N-", "P"))):
-                yield record
-                record, playing = [], False
-            if statement != "/":
-                record.append((line, statement))
-                playing = playing or statement[0] in "+-%"
-    yield record
+def _role(statement: str) -> Role:
+    if statement[0] in "+-%":
+        return Role.PLAY
+    if statement.startswith(("V", "N+", "N-", "P")):
+        return Role.START
+    return Role.SEPARATOR if statement == "/" else Role.OTHER
 
 
 def _statements(text: str) -> list[str]:

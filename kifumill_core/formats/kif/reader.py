@@ -1,52 +1,17 @@
 """Reads the main line of KIF game records. Lines arrive with their full-width forms made plain."""
 
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kifumill_core.formats.kifu import (
-    Claim,
-    Fault,
-    Kifu,
-    NumberedLines,
-    parse_records,
-    plain_lines,
-    quote,
-)
+from kifumill_core.formats.kif.notation import LONG_NAMES, NUMERALS, PIECE_NAMES, STARTS
+from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain_lines, quote
 from kifumill_core.formats.pieces import WHITE_PIECE, Step, Tracker, square_at
-from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.formats.splitting import Line, Role, read_records
 from kifumill_core.shogi.pieces import GOLD
 from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
 from kifumill_core.system.errors import KifumillError
-
-PIECE_NAMES = "・歩香桂銀角飛金玉と杏圭全馬龍"
-"""By piece kind, as a diagram shows them."""
-LONG_NAMES = {"杏": "成香", "圭": "成桂", "全": "成銀"}
-NUMERALS = ("", *"一二三四五六七八九十", *(f"十{unit}" for unit in "一二三四五六七八"))
-
-
-def _handicap(back_rank: str, second_rank: str) -> str:
-    return f"{back_rank}/{second_rank}/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"
-
-
-STARTS = {
-    "平手": START_SFEN,
-    "香落ち": _handicap("lnsgkgsn1", "1r5b1"),
-    "右香落ち": _handicap("1nsgkgsnl", "1r5b1"),
-    "角落ち": _handicap("lnsgkgsnl", "1r7"),
-    "飛車落ち": _handicap("lnsgkgsnl", "7b1"),
-    "飛香落ち": _handicap("lnsgkgsn1", "7b1"),
-    "二枚落ち": _handicap("lnsgkgsnl", "9"),
-    "三枚落ち": _handicap("lnsgkgsn1", "9"),
-    "四枚落ち": _handicap("1nsgkgsn1", "9"),
-    "五枚落ち": _handicap("2sgkgsn1", "9"),
-    "左五枚落ち": _handicap("1nsgkgs2", "9"),
-    "六枚落ち": _handicap("2sgkgs2", "9"),
-    "八枚落ち": _handicap("3gkg3", "9"),
-    "十枚落ち": _handicap("4k4", "9"),
-}
 
 _KINDS = {name: kind for kind, name in enumerate(PIECE_NAMES)}
 _KINDS |= {long: _KINDS[short] for short, long in LONG_NAMES.items()}
@@ -84,28 +49,33 @@ _SCORE = re.compile(r"\*(?:[*#]評価値=|\*対局.*? 評価値 )([+-]?\d{1,12})
 _BROKEN_OFF = re.compile(r"\*(時間|接続)切れにて終局|まで.*(切れ|切断|中断)")
 
 
-def read_kif(path: Path) -> Iterator[Kifu | Fault]:
-    return parse_records(_records(path), _Parser)
+def read_kif(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
+    """The main line of each game in a file's lines."""
+    marked = (Line(number, text, _role(text)) for number, text in plain_lines(lines))
+    return read_records(marked, _opens_game, _Parser)
 
 
-def _records(path: Path) -> Iterator[NumberedLines]:
-    """Drop variations, and split joined files where a header follows a game's moves."""
-    record: NumberedLines = []
-    playing = in_variation = False
-    for line, text in plain_lines(path):
-        if text.startswith("変化"):
-            in_variation = True
-        elif playing and (text.startswith("手数-") or _is_header(text)):
-            yield record
-            record, playing, in_variation = [], False, False
-        if not in_variation:
-            record.append((line, text))
-            playing = playing or bool(_MOVE.match(text) or _ENDING.match(text))
-    yield record
+def _role(text: str) -> Role:
+    if _MOVE.match(text) or text.startswith(("まで", "変化")):
+        return Role.PLAY
+    if text.startswith(("手合割", "|")):
+        return Role.START
+    if text.startswith("手数-") or _HEADER.fullmatch(text):
+        return Role.HEADER
+    return Role.PLAY if _ENDING.match(text) else Role.OTHER
 
 
-def _is_header(text: str) -> bool:
-    return not text.startswith("まで") and bool(_HEADER.fullmatch(text))
+def _opens_game(last_play: str, headers: Sequence[Line], play: str) -> bool:
+    """Headers after a move open a new game if the moves start again, or a position is given."""
+    last, number = (
+        int(found[0]) if (found := re.match(r"\d{1,6}", text)) else None
+        for text in (last_play, play)
+    )
+    if number == 1:
+        return not last_play.startswith("変化")
+    if last is not None and number == last + 1:
+        return any(line.text[0] == "|" for line in headers)
+    return any(line.role is Role.START for line in headers)
 
 
 class _Parser:
@@ -117,9 +87,12 @@ class _Parser:
         self._turn: int | None = None
         self._tracker: Tracker | None = None
         self._number: int | None = None
+        self._in_variation = False
 
     def feed(self, line: int, text: str) -> None:
-        if move := _MOVE.match(text):
+        if self._in_variation or text.startswith("変化"):
+            self._in_variation = True
+        elif move := _MOVE.match(text):
             self._move(line, move)
         elif _BROKEN_OFF.match(text):
             self._kifu.end("aborted")
@@ -148,6 +121,8 @@ class _Parser:
         return self._kifu if self._tracker else None
 
     def _header(self, line: int, key: str, value: str) -> None:
+        if self._tracker is not None:
+            return
         if key == "手合割":
             self._kifu.line, self._start_name = line, value or "平手"
         elif key[0] in _SIDES and key[1:] == "手の持駒" and value != "なし":

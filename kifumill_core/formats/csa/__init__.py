@@ -1,0 +1,1 @@
+"""CSA game records."""

@@ -1,0 +1,1 @@
+"""KIF and KI2 game records."""

@@ -1,0 +1,17 @@
+"""The text formats by extension, for whatever reads a file of games."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from kifumill_core.formats.csa.reader import read_csa
+from kifumill_core.formats.kif.reader import read_kif
+from kifumill_core.formats.kifu import Fault, Kifu
+from kifumill_core.formats.usi_lines import read_usi_lines
+
+TEXT_READERS: dict[str, Callable[[Iterable[str]], Iterator[Kifu | Fault]]] = {
+    ".csa": read_csa,
+    ".kif": read_kif,
+    ".kifu": read_kif,
+    ".sfen": read_usi_lines,
+    ".usi": read_usi_lines,
+}
+"""Each takes a file's lines, as `text.decode_lines` gives them, and holds one game at a time."""

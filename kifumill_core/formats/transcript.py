@@ -1,0 +1,48 @@
+"""What CSA and KIF both say of a stored game, before each spells it in its own way."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from kifumill_core.formats.pieces import Step, steps
+from kifumill_core.formats.scores import to_scores
+from kifumill_core.records.game import Game
+from kifumill_core.shogi.sfen import Setup
+
+_LONGEST_NAME = 64
+# The arena stores its games as from "A NAME vs B NAME" or "B NAME vs A NAME", Black first.
+_ARENA = re.compile(r"(?P<black>(?P<label>[AB]) .*?) vs (?P<white>(?!(?P=label))[AB] .*)", re.S)
+
+
+def scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step, int | None]]:
+    """Each move with its score from Black's side, or None where it has no search value."""
+    scores, absent = (
+        to_scores(game.search_values, scale).tolist(),
+        np.isnan(game.search_values).tolist(),
+    )
+    for ply, step in enumerate(steps(start, game.move_codes.tolist())):
+        yield step, None if absent[ply] else -scores[ply] if step.side else scores[ply]
+
+
+def player_names(game: Game) -> tuple[str, str]:
+    """Black's and White's. An arena game's source names both. Any other names one for the two."""
+    arena = _ARENA.fullmatch(game.worker)
+    black, white = (arena["black"], arena["white"]) if arena else (game.worker, game.worker)
+    return _harmless(black), _harmless(white)
+
+
+def loser_moves(game: Game, start: Setup) -> bool:
+    """Whether the side to move in the last position of a decided game is the one that lost."""
+    return (start.turn + len(game)) % 2 == (game.winner == "black")
+
+
+def without_number(sfen: str) -> str:
+    """An SFEN's board, side and hands."""
+    return " ".join(sfen.split()[:3])
+
+
+def _harmless(name: str) -> str:
+    """The name without what ends a line or a statement or starts a comment."""
+    kept = (c if c.isprintable() and c not in ",'，" else "_" for c in name[:_LONGEST_NAME])
+    return "".join(kept) or "kifumill"
