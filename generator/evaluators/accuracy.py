@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from generator.evaluators.host import history_of
@@ -13,7 +12,8 @@ from kifumill_core.model.intake import check_answers, one_line, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
-from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves, new_leaves
+from kifumill_core.shogi.history import game_histories
+from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.system.errors import KifumillError
 
@@ -58,17 +58,12 @@ def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
         return leaves
     packed, chosen = list(map(pack_game, latest)), random.choice(plies, rows, replace=False)
     positions = np.concatenate([game.positions for game in packed])
-    histories = np.concatenate([_histories(game.move_labels) for game in packed])
+    labels = np.concatenate([game.move_labels for game in packed])
+    histories = game_histories(labels, list(map(len, latest)))
     leaves = new_leaves(rows)
     encode_positions(positions[chosen], np.zeros(rows, np.bool_), leaves)
     history_of(leaves.features)[:] = histories[chosen]
     return leaves
-
-
-def _histories(labels: NDArray[np.uint16]) -> NDArray[np.uint16]:
-    """For each ply, the moves before it."""
-    entries = np.pad(labels + 1, (HISTORY_PLIES, 0))
-    return sliding_window_view(entries, HISTORY_PLIES)[:-1, ::-1]
 
 
 def answer(evaluator: Evaluator, leaves: Leaves) -> Answers:

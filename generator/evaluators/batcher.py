@@ -14,9 +14,8 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from generator.evaluators.interface import IN_FLIGHT, Evaluator, answers_later, submit
+from generator.evaluators.interface import IN_FLIGHT, answers_later, submit
 from generator.evaluators.lineup import Lineup, Model
-from generator.evaluators.soundness import settle_answers
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 
@@ -64,15 +63,33 @@ class Share(NamedTuple):
     rows: int
 
 
+class DirectBatcher:
+    """`Batcher`'s interface for a lone thread: it evaluates each group itself, at once."""
+
+    def __init__(self, lineup: Lineup) -> None:
+        self.lineup = lineup
+
+    def submit(self, leaves: Leaves, rows: int) -> Model:
+        while model := self.lineup.current():
+            model.evaluator.evaluate(leaves, rows)
+            if self.lineup.accept(model, leaves, rows):
+                return model
+        raise Closed
+
+    def collect(self, model: Model, leaves: Leaves) -> tuple[int, int]:
+        return model.tag, 0
+
+
 class Batcher:
-    def __init__(self, evaluator: Evaluator, generation: int, size: int, threads: int) -> None:
+    """Batches of `size` rows for `threads` search threads. Another thread must run `serve`."""
+
+    def __init__(self, lineup: Lineup, size: int, threads: int) -> None:
         self._size, self._threads = size, threads
         self._lock = threading.Lock()
         self._open, self._idle, self._closed = _Batch(size), 0, False
         self._spare: list[_Batch] = []
         self._sealed: SimpleQueue[_Batch | None] = SimpleQueue()
-        self.lineup = Lineup(evaluator, generation)
-        self.first_tag = self.lineup.in_use.tag
+        self.lineup = lineup
         self._turn = threading.Lock()  # to take the next sealed batch and submit it
         self._followers: list[threading.Thread] = []
         self._errors: list[BaseException] = []
@@ -85,11 +102,8 @@ class Batcher:
         with self._lock:
             return self._device_seconds + bool(self._in_flight) * self._busy_spell()
 
-    def swap_model(self, evaluator: Evaluator, generation: int) -> None:
-        """Use a model from the next batch on."""
-        self.lineup.add(evaluator, generation)
-
     def submit(self, leaves: Leaves, rows: int) -> list[Share]:
+        """Queue the first `rows` leaves, and give what `collect` needs to find their answers."""
         shares, start = [], 0
         with self._lock:
             while start < rows:
@@ -206,10 +220,9 @@ class Batcher:
         return self._accept(batch, model)
 
     def _accept(self, batch: _Batch, model: Model) -> bool:
-        if not settle_answers(batch.leaves, batch.rows):
-            self.lineup.drop(model)
+        if not self.lineup.accept(model, batch.leaves, batch.rows):
             return False
-        batch.tag, self.lineup.in_use = model.tag, model
+        batch.tag = model.tag
         with self._lock:
             self.batches += 1
             self.evaluations += batch.rows

@@ -1,4 +1,4 @@
-"""The models that self-play may use: the newest, and the one before in case the newest fails.
+"""The models that a search may use: the newest, and the one before in case the newest fails.
 
 A model that gives NaN is loaded again at a higher precision on a thread of its own, while the one
 before plays. One condition guards the models.
@@ -10,6 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from generator.evaluators.interface import Evaluator, model_tag, reopener_of
+from generator.evaluators.soundness import settle_answers
+from kifumill_core.shogi.leaves import Leaves
+from kifumill_core.system.errors import KifumillError
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,12 @@ class Model(NamedTuple):
 
 
 class Lineup:
-    def __init__(self, evaluator: Evaluator, generation: int) -> None:
+    """With `expects_more`, a search waits for a new model when all have failed. Else it raises."""
+
+    def __init__(
+        self, evaluator: Evaluator, generation: int = 0, expects_more: bool = False
+    ) -> None:
+        self._expects_more = expects_more
         self.in_use = Model(evaluator, generation, model_tag(evaluator, generation), 0)
         """The model that answered the latest batch."""
         self._models = [self.in_use]  # the newest is last
@@ -40,6 +48,7 @@ class Lineup:
             return "" if self._models or self._reopening else self._last_fault
 
     def add(self, evaluator: Evaluator, generation: int, rank: int | None = None) -> None:
+        """Use a model from the next batch on, unless its `rank` puts it before another."""
         with self._changed:
             self._swaps += 1
             tag = model_tag(evaluator, generation, self._swaps)
@@ -50,18 +59,30 @@ class Lineup:
         del models  # freeing the oldest can take a while, so it happens outside the lock
 
     def current(self) -> Model | None:
-        """Waits while there is none. None once closed."""
+        """The model for the next batch. Waits while one may yet come. None once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._models or self._closed)
+            while not (self._models or self._closed):
+                if not (self._reopening or self._expects_more):
+                    raise KifumillError(f"{self._last_fault}: use one from before it diverged")
+                self._changed.wait()
             return None if self._closed else self._models[-1]
 
-    def drop(self, model: Model) -> None:
+    def accept(self, model: Model, leaves: Leaves, rows: int) -> bool:
+        """Check a model's answers. False if they cannot be used: ask `current` again."""
+        if sound := settle_answers(leaves, rows):
+            self.in_use = model
+        else:
+            self._drop(model)
+        return sound
+
+    def _drop(self, model: Model) -> None:
         """It gave answers that cannot be used. Each batch that was in flight may say so."""
         with self._changed:
             if not any(kept is model for kept in self._models):
                 return
             self._models = [kept for kept in self._models if kept is not model]
-            fault = f"model {model.generation} returns NaN or values out of range"
+            name = f"model {model.generation}" if self._expects_more else "the model"
+            fault = f"{name} returns NaN or values out of range"
             if (reopen := reopener_of(model.evaluator)) is None:
                 self._give_up(fault)
                 return
@@ -71,6 +92,7 @@ class Lineup:
         threading.Thread(target=self._reopen, args=task, name="model reopener", daemon=True).start()
 
     def close(self) -> None:
+        """Make `current` give None."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -86,10 +108,11 @@ class Lineup:
         finally:
             with self._changed:
                 self._reopening -= 1
+                self._changed.notify_all()
 
     def _give_up(self, fault: str) -> None:
         self._last_fault = fault
         if self._models:
             log.error("%s: playing on with model %d", fault, self._models[-1].generation)
-        else:
+        elif self._expects_more:
             log.error("%s: play waits for another model", fault)

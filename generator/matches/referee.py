@@ -1,16 +1,16 @@
 """Referees many games at once between two sides.
 
-Each player thinks on a thread of its own and takes its side's waiting games from a `Desk`. A game
-belongs to the player that took it until that player replies, and otherwise to the referee.
+Each player thinks on a thread of its own and takes its side's waiting games from a `MoveQueue`. A
+game belongs to the player that took it until that player replies, and otherwise to the referee.
 """
 
 import hashlib
 import math
-import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +24,8 @@ _OPPONENT: dict[Colour, Colour] = {"black": "white", "white": "black"}
 
 
 class NoMove(Enum):
+    """What a player may reply in place of a move."""
+
     RESIGNS = auto()
     FOULS = auto()
     """An illegal move or a false declaration, which loses."""
@@ -32,16 +34,19 @@ class NoMove(Enum):
 
 
 @dataclass(eq=False)
-class Bout:
+class MatchGame:
     """A game in play. Games 2k and 2k + 1 are a pair."""
 
     number: int
+    slot: int
+    """Below the referee's `at_once`. No other game has it while this one lasts."""
     seed: int
     a_plays: Colour
     position: Position
     values: list[float]
 
-    def game(self) -> Game:
+    def record(self) -> Game:
+        """The moves so far, with no result."""
         position, id = self.position, f"{self.seed:016x}{self.number:016x}"
         return replace(
             unsearched_game(id, position.start_sfen, position.move_codes), seed=self.seed
@@ -49,13 +54,17 @@ class Bout:
 
 
 class Reply(NamedTuple):
-    bout: Bout
+    """A player's answer. A move is an Apery code in real coordinates."""
+
+    game: MatchGame
     move: int | NoMove
     value: float = math.nan
     """The mover's chance to win, if it has an opinion."""
 
 
 class Played(NamedTuple):
+    """A game that has ended."""
+
     number: int
     a_plays: Colour
     game: Game
@@ -69,27 +78,27 @@ class Played(NamedTuple):
 
 
 @dataclass
-class Desk:
+class MoveQueue:
     """Where one side's games wait for a move."""
 
-    replies: "queue.SimpleQueue[Reply | Exception]"
+    replies: SimpleQueue[Reply | Exception]
     closed: threading.Event
-    waiting: "queue.SimpleQueue[Bout]" = field(default_factory=queue.SimpleQueue)
+    waiting: SimpleQueue[MatchGame] = field(default_factory=SimpleQueue)
 
-    def take(self, wait: bool = True) -> Bout | None:
+    def take(self, wait: bool = True) -> MatchGame | None:
         """None once the match is over, or without `wait` if no game is waiting."""
         while not self.closed.is_set():
             try:
                 return self.waiting.get(wait, _POLL_SECONDS)
-            except queue.Empty:
+            except Empty:
                 if not wait:
                     break
         return None
 
 
 class Player(Protocol):
-    def play(self, desk: Desk) -> None:
-        """Reply to the desk's games until it closes."""
+    def play(self, queue: MoveQueue) -> None:
+        """Reply to the queue's games until it closes."""
 
 
 def referee(
@@ -106,30 +115,32 @@ def referee(
 
     `sides` holds A's players and B's. Play waits while `go_on` blocks, and ends if it gives False.
     """
-    replies: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
+    replies: SimpleQueue[Reply | Exception] = SimpleQueue()
     closed = threading.Event()
-    desks = [Desk(replies, closed) for _ in sides]
+    queues = [MoveQueue(replies, closed) for _ in sides]
     threads = [
-        threading.Thread(target=_serve, args=(player, desk), name="player", daemon=True)
-        for players, desk in zip(sides, desks, strict=True)
+        threading.Thread(target=_serve, args=(player, queue), name="player", daemon=True)
+        for players, queue in zip(sides, queues, strict=True)
         for player in players
     ]
     for thread in threads:
         thread.start()
     try:
         started = ended = 0
+        free_slots = list(reversed(range(at_once)))
         while ended < games and go_on():
-            if started < min(games, ended + at_once):
-                bout = _new_bout(started, openings[started // 2], max_plies, seed)
-                started, played = started + 1, _by_the_rules(bout)
+            if started < games and free_slots:
+                game = _new_game(started, free_slots.pop(), openings[started // 2], max_plies, seed)
+                started, played = started + 1, _by_the_rules(game)
             elif reply := _next_reply(replies):
-                bout, played = reply.bout, _apply(reply)
+                game, played = reply.game, _apply(reply)
             else:
                 continue
             if played is None:
-                desks[bout.position.turn != bout.a_plays].waiting.put(bout)
+                queues[game.position.turn != game.a_plays].waiting.put(game)
             else:
                 ended += 1
+                free_slots.append(game.slot)
                 yield played
     finally:
         closed.set()
@@ -137,55 +148,55 @@ def referee(
             thread.join()
 
 
-def _serve(player: Player, desk: Desk) -> None:
+def _serve(player: Player, queue: MoveQueue) -> None:
     try:
-        player.play(desk)
+        player.play(queue)
     except Exception as error:  # the referee raises it
-        desk.replies.put(error)
+        queue.replies.put(error)
 
 
-def _next_reply(replies: "queue.SimpleQueue[Reply | Exception]") -> Reply | None:
+def _next_reply(replies: SimpleQueue[Reply | Exception]) -> Reply | None:
     try:
         reply = replies.get(timeout=_POLL_SECONDS)
-    except queue.Empty:
+    except Empty:
         return None
     if isinstance(reply, Exception):
         raise reply
     return reply
 
 
-def _new_bout(number: int, opening: Opening, max_plies: int, seed: int) -> Bout:
+def _new_game(number: int, slot: int, opening: Opening, max_plies: int, seed: int) -> MatchGame:
     position = Position(opening.sfen, max_plies)
     for code in opening.moves:
         position.push_code(code)
     own_seed = int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8])
     colour: Colour = "white" if number % 2 else "black"
-    return Bout(number, own_seed, colour, position, [math.nan] * len(opening.moves))
+    return MatchGame(number, slot, own_seed, colour, position, [math.nan] * len(opening.moves))
 
 
 def _apply(reply: Reply) -> Played | None:
-    bout, move, value = reply
-    opponent = _OPPONENT[bout.position.turn]
+    game, move, value = reply
+    opponent = _OPPONENT[game.position.turn]
     if move is NoMove.FAILS:
-        return Played(bout.number, bout.a_plays, bout.game())
+        return Played(game.number, game.a_plays, game.record())
     if move is NoMove.RESIGNS:
-        return _finished(bout, opponent, "resign")
-    if move is NoMove.FOULS or move not in bout.position.legal_codes():
-        return _finished(bout, opponent, "unknown")._replace(foul=True)
-    bout.position.push_code(move)
-    bout.values.append(value)
-    return _by_the_rules(bout)
+        return _finished(game, opponent, "resign")
+    if move is NoMove.FOULS or move not in game.position.legal_codes():
+        return _finished(game, opponent, "unknown")._replace(foul=True)
+    game.position.push_code(move)
+    game.values.append(value)
+    return _by_the_rules(game)
 
 
-def _by_the_rules(bout: Bout) -> Played | None:
+def _by_the_rules(game: MatchGame) -> Played | None:
     """We declare for whoever may, since some engines never do."""
-    position, outcome = bout.position, bout.position.outcome()
-    if position.can_declare() and (outcome is None or outcome.ending == "move_limit"):
-        return _finished(bout, position.turn, "declaration")
-    return _finished(bout, *outcome) if outcome else None
+    outcome = game.position.outcome(declare=True)
+    return _finished(game, *outcome) if outcome else None
 
 
-def _finished(bout: Bout, winner: Colour | None, ending: Ending) -> Played:
-    values = np.array(bout.values, np.float32)
-    game = replace(bout.game(), winner=winner, ending=ending, has_result=True, search_values=values)
-    return Played(bout.number, bout.a_plays, game)
+def _finished(game: MatchGame, winner: Colour | None, ending: Ending) -> Played:
+    values = np.array(game.values, np.float32)
+    record = replace(
+        game.record(), winner=winner, ending=ending, has_result=True, search_values=values
+    )
+    return Played(game.number, game.a_plays, record)

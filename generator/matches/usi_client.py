@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from generator.matches.referee import Bout, Desk, NoMove, Reply
+from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
 from kifumill_core.formats.usi_lines import format_usi_line
 from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.system.errors import KifumillError
@@ -116,23 +116,23 @@ class EnginePlayer:
         self._spec, self._move_seconds, self._failures = spec, move_seconds, 0
         self._engine: EngineProcess | None = EngineProcess(spec, stop)
 
-    def play(self, desk: Desk) -> None:
+    def play(self, queue: MoveQueue) -> None:
         if self._engine:
-            self._engine.cancelled = desk.closed
-        while bout := desk.take():
+            self._engine.cancelled = queue.closed
+        while game := queue.take():
             hopeless = self._failures >= MOST_FAILURES_IN_A_ROW
-            desk.replies.put(Reply(bout, NoMove.FAILS if hopeless else self._move(bout, desk)))
+            queue.replies.put(Reply(game, NoMove.FAILS if hopeless else self._move(game, queue)))
 
-    def _move(self, bout: Bout, desk: Desk) -> int | NoMove:
-        line = format_usi_line(bout.position.start_sfen, bout.position.move_codes)
+    def _move(self, game: MatchGame, queue: MoveQueue) -> int | NoMove:
+        line = format_usi_line(game.position.start_sfen, game.position.move_codes)
         try:
-            self._engine = self._engine or EngineProcess(self._spec, desk.closed)
+            self._engine = self._engine or EngineProcess(self._spec, queue.closed)
             answer = self._engine.best_move(line.removeprefix("position "), self._move_seconds)
         except EngineError as error:
             self.close()
             self._failures += 1
-            if not desk.closed.is_set():
-                log.warning("game %d is discarded: the engine %s", bout.number + 1, error)
+            if not queue.closed.is_set():
+                log.warning("game %d is discarded: the engine %s", game.number + 1, error)
             if self._failures == MOST_FAILURES_IN_A_ROW:
                 log.warning("%s keeps failing: its other games go too", self._spec.command[0])
             return NoMove.FAILS

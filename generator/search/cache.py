@@ -7,8 +7,9 @@ need. A direct-mapped index finds them by a key that covers the model and all of
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from generator.search.tree import MOVE_ROOM, copy_logits
+from generator.search.tree import MOVE_ROOM, Floats, copy_logits
 from kifumill_core.jit import inline
 from kifumill_core.jit.primitives import prefetch
 
@@ -21,9 +22,11 @@ _WRITTEN, HITS = 0, 1
 
 
 class Cache(NamedTuple):
-    index: Any  # its length is a power of two, or 0 for no cache
-    ring: Any  # its length is a power of two, plus room for one entry to overhang
-    counters: Any  # logits ever written, and hits
+    """`entries` is the index, and `ring` holds the logits."""
+
+    entries: NDArray[Any]  # its length is a power of two, or 0 for no cache
+    ring: Floats  # its length is a power of two, plus room for one entry to overhang
+    counters: NDArray[np.int64]  # logits ever written, and hits
 
 
 def new_cache(size_bytes: int) -> Cache:
@@ -40,16 +43,16 @@ def new_cache(size_bytes: int) -> Cache:
 @inline
 def expect(cache: Cache, key: int) -> None:
     """Say early that a key will be looked up."""
-    if len(cache.index):
-        prefetch(cache.index, key & len(cache.index) - 1)
+    if len(cache.entries):
+        prefetch(cache.entries, key & len(cache.entries) - 1)
 
 
 @inline
-def recall(cache: Cache, key: int, moves: int, logits: Any, place: int) -> float:
+def recall(cache: Cache, key: int, moves: int, logits: Floats, place: int) -> float:
     """Copy the logits out and give the value, or give -1."""
-    if len(cache.index) == 0:
+    if len(cache.entries) == 0:
         return -1.0
-    entry, size = cache.index[key & len(cache.index) - 1], len(cache.ring) - MOVE_ROOM
+    entry, size = cache.entries[key & len(cache.entries) - 1], len(cache.ring) - MOVE_ROOM
     age = cache.counters[_WRITTEN] - entry.start
     if entry.key != key or entry.moves != moves or age > size - MOVE_ROOM:
         return -1.0
@@ -59,10 +62,11 @@ def recall(cache: Cache, key: int, moves: int, logits: Any, place: int) -> float
 
 
 @inline
-def remember(cache: Cache, key: int, moves: int, logits: Any, place: int, value: float) -> None:
-    if len(cache.index) == 0:
+def remember(cache: Cache, key: int, moves: int, logits: Floats, place: int, value: float) -> None:
+    """Store a value, and the `moves` logits from `place` on."""
+    if len(cache.entries) == 0:
         return
-    entry, size = cache.index[key & len(cache.index) - 1], len(cache.ring) - MOVE_ROOM
+    entry, size = cache.entries[key & len(cache.entries) - 1], len(cache.ring) - MOVE_ROOM
     entry.key, entry.start, entry.value, entry.moves = key, cache.counters[_WRITTEN], value, moves
     copy_logits(logits, place, cache.ring, entry.start & size - 1, moves)
     cache.counters[_WRITTEN] += moves

@@ -1,176 +1,183 @@
-"""A set of games and their searches, as Python sees them. One thread owns a forest."""
+"""Many searches at once, as Python sees them. One thread owns a forest.
+
+A client gives a slot its root and starts it, steps the slot's group between evaluations, and takes
+the result once the slot is among the `finished`.
+"""
 
 import mmap
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from generator.search.cache import HITS, new_cache
-from generator.search.stepping import EMPTY, NEW_MOVE, OVER, seat_game, step_seats
-from generator.search.tree import BRANCH_ROOM, MOVE_ROOM, NODE, PLY, ROOT, SEAT, Tree
-from kifumill_core.config.play import SearchSettings, SelfPlaySettings
-from kifumill_core.records.game import Game
-from kifumill_core.records.legality import check_game
-from kifumill_core.shogi.board import BOARD
-from kifumill_core.shogi.endings import TRAIL, explain
-from kifumill_core.shogi.leaves import Leaves, new_leaves
-from kifumill_core.shogi.packing import read_board
+from generator.search.chance import seed_draws
+from generator.search.driver import Group
+from generator.search.root import advance_root, set_root, start_search
+from generator.search.settings import exploration_table, settings_record
+from generator.search.stepping import step_searches
+from generator.search.tree import (
+    BRANCH_ROOM,
+    DONE,
+    IDLE,
+    MOVE_ROOM,
+    NODE,
+    ROOT,
+    SLOT,
+    Floats,
+    Trees,
+    tree_at,
+)
+from kifumill_core.config.play import SearchSettings
+from kifumill_core.jit import kernel
+from kifumill_core.shogi.board import oriented
+from kifumill_core.shogi.endings import PLAYING, TRAIL
+from kifumill_core.shogi.moves import MoveList
+from kifumill_core.shogi.packing import Boards, read_board
 from kifumill_core.system.errors import KifumillError
 
-_POLICY_ROOM = 8192
-_KERNEL_TYPES = {bool: np.bool_, int: np.int64, float: np.float64}
+OPEN_PLIES = 1024
+"""How far beyond its root to put the move limit of a search that should never meet one."""
 
 
-def _rules(search: SearchSettings, selfplay: SelfPlaySettings, single_moves: bool) -> NDArray[Any]:
-    values = {"gumbel": search.algorithm == "gumbel", "single_moves": single_moves}
-    layout: list[tuple[str, type]] = [(name, np.bool_) for name in values]
-    for section in (search, selfplay):
-        for setting in msgspec.structs.fields(section):
-            if kind := _KERNEL_TYPES.get(type(setting.default)):
-                layout.append((setting.name, kind))
-                values[setting.name] = getattr(section, setting.name)
-    return np.array([tuple(values.values())], np.dtype(layout, align=True))
+class SearchResult(NamedTuple):
+    """Moves are Apery codes in real coordinates. A game that is over has move 0 and no policy."""
+
+    move: int
+    value: float
+    """The chance that the side to move wins."""
+    codes: MoveList
+    """The legal moves."""
+    policy: Floats
+    """In step with `codes`, summing to 1: Gumbel's improved policy, or PUCT's visits."""
 
 
-def _reserve(seats: int, length: int, dtype: Any) -> NDArray[Any]:
-    """Zeros that take memory only where they are touched, which NumPy's huge pages would undo.
+def reserve(slots: int, length: int, dtype: Any) -> NDArray[Any]:
+    """(slots, length) zeros that take memory only where they are touched.
 
-    Trees have room for the most moves that shogi allows, and use about a seventh of it.
+    Trees have room for the most moves that shogi allows, and use about a seventh of it. NumPy's
+    own arrays would come in huge pages, and take it all.
     """
-    size = seats * length * np.dtype(dtype).itemsize
+    size = slots * length * np.dtype(dtype).itemsize
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
         raise KifumillError(
             f"no room for {size >> 20} MB of search trees: lower worker.games or search.simulations"
         ) from None
-    return np.frombuffer(memory, dtype).reshape(seats, length)
+    return np.frombuffer(memory, dtype).reshape(slots, length)
 
 
-@dataclass
-class Group:
-    """Seats that go to the network together."""
+@kernel
+def _set_root(trees: Trees, index: int, start: Boards, last_ply: int) -> None:
+    set_root(tree_at(trees, index), start[0], last_ply)
 
-    first: int
-    end: int
-    leaves: Leaves = field(init=False)
-    rows: int = 0
 
-    def __post_init__(self) -> None:
-        self.leaves = new_leaves(self.end - self.first)
+@kernel
+def _advance(trees: Trees, index: int, codes: MoveList) -> None:
+    tree = tree_at(trees, index)
+    for code in codes:
+        advance_root(tree, oriented(code, tree.nodes[ROOT].board.turn))
+
+
+@kernel
+def _start(trees: Trees, index: int, budget: int, seed: int) -> None:
+    tree = tree_at(trees, index)
+    seed_draws(tree.slot, seed)
+    start_search(tree, budget, True)
+
+
+@kernel
+def _take_result(
+    trees: Trees, index: int, codes: MoveList, policy: Floats
+) -> tuple[int, float, int]:
+    """Gives the move, the value and how many entries of `codes` and `policy` are filled."""
+    tree = tree_at(trees, index)
+    slot, root = tree.slot, tree.nodes[ROOT]
+    slot.phase = IDLE
+    if slot.verdict != PLAYING:
+        return 0, slot.value, 0
+    total = 0.0
+    for entry in range(root.move_count):
+        total += slot.policy[entry]
+    for entry in range(root.move_count):
+        codes[entry] = oriented(tree.moves[entry], root.board.turn)
+        policy[entry] = slot.policy[entry] / total
+    return oriented(slot.move, root.board.turn), slot.value, root.move_count
+
+
+def signed_seed(seed: int) -> int:
+    """An unsigned 64-bit seed as the int64 that kernels take."""
+    return seed - (seed >> 63 << 64)
 
 
 class Forest:
-    """With `single_moves`, each seat stops after one move, for a referee or a GUI to take it."""
+    """`slots` searches of up to `search.simulations` each, in games of up to `max_plies` moves."""
 
     def __init__(
-        self,
-        seats: int,
-        search: SearchSettings,
-        selfplay: SelfPlaySettings,
-        cache_bytes: int,
-        *,
-        longest_game: int = 0,
-        single_moves: bool = False,
+        self, slots: int, search: SearchSettings, max_plies: int, cache_bytes: int
     ) -> None:
-        nodes, plies = search.simulations + 1, max(selfplay.max_plies, longest_game) + 1
-        self.trees = Tree(
-            np.zeros(seats, SEAT),
-            _reserve(seats, nodes, NODE),
-            *(_reserve(seats, nodes * MOVE_ROOM, kind) for kind in (np.uint16, np.float32)),
-            *(_reserve(seats, nodes * BRANCH_ROOM, kind) for kind in ("f4", "f4", "f4", "i4")),
-            *(_reserve(seats, plies, kind) for kind in (TRAIL, PLY)),
-            *(_reserve(seats, _POLICY_ROOM, np.uint16) for _ in range(2)),
+        nodes = search.simulations + 1
+        self.trees = Trees(
+            slots=np.zeros(slots, SLOT),
+            nodes=reserve(slots, nodes, NODE),
+            moves=reserve(slots, nodes * MOVE_ROOM, np.uint16),
+            logits=reserve(slots, nodes * MOVE_ROOM, np.float32),
+            priors=reserve(slots, nodes * BRANCH_ROOM, np.float32),
+            visits=reserve(slots, nodes * BRANCH_ROOM, np.float32),
+            means=reserve(slots, nodes * BRANCH_ROOM, np.float32),
+            children=reserve(slots, nodes * BRANCH_ROOM, np.int32),
+            trails=reserve(slots, max_plies + 1, TRAIL),
         )
-        self._rules = _rules(search, selfplay, single_moves)
-        visits = np.arange(nodes + 1)
-        growth = np.log((1 + visits + search.c_base) / search.c_base)
-        self._exploration = ((search.c_init + growth) * np.sqrt(visits)).astype(np.float32)
+        self.max_plies, self.simulations = max_plies, search.simulations
         self._cache = new_cache(cache_bytes)
-        self._games: dict[int, Game] = {}  # by seat, without the moves still in its buffers
+        self.memory = self.trees, settings_record(search), exploration_table(search), self._cache
+        """The first arguments of a kernel that steps these searches."""
+        self._phases, self._plies = self.trees.slots["phase"], self.trees.slots["ply"]
 
     @property
     def cache_hits(self) -> int:
+        """Leaves so far that needed no network, because the cache had their answer."""
         return int(self._cache.counters[HITS])
 
-    @property
-    def moves_played(self) -> int:
-        return int(self.trees.seat["moves_played"].sum())
-
-    def occupied_seats(self) -> Collection[int]:
-        return self._games.keys()
-
-    def seat(
-        self, index: int, game: Game, resign_below: float = 0.0, opening_plies: int = 0
+    def set_root(
+        self, slot: int, sfen: str, codes: Sequence[int] | MoveList, last_ply: int
     ) -> None:
-        """Play on from the end of a game. Before `opening_plies`, moves come from the policy."""
-        check_game(game)
-        if len(game) >= self.trees.plies.shape[1]:
-            raise KifumillError(f"a game of {len(game)} plies is longer than selfplay.max_plies")
-        start = np.array(read_board(game.start_sfen)[0], BOARD)
-        seat_game(self.trees, index, start, np.array(game.move_codes, np.uint16))
-        seat = self.trees.seat[index]
-        seat["seed"] = np.uint64(game.seed).view(np.int64)
-        seat["resign_below"], seat["opening_plies"] = resign_below, opening_plies
-        self._games[index] = game
+        """The position after the legal moves `codes`, in a game that is drawn at `last_ply`."""
+        self._require_room(last_ply)
+        _set_root(self.trees, slot, read_board(sfen)[0], last_ply)
+        self.advance(slot, codes)
 
-    def vacate(self, index: int) -> Game:
-        game = self.game(index)
-        self.trees.seat["phase"][index] = EMPTY
-        del self._games[index]
-        return game
+    def advance(self, slot: int, codes: Sequence[int] | MoveList) -> None:
+        """Move the root on by legal moves, given as Apery codes in real coordinates."""
+        self._require_room(self._plies[slot] + len(codes))
+        _advance(self.trees, slot, np.array(codes, np.uint16))
 
-    def game(self, index: int) -> Game:
-        """The seat's game so far, with its result if it is over."""
-        trees, game = self.trees, self._games[index]
-        seat = trees.seat[index]
-        plies, entries = trees.plies[index, len(game) : seat["ply"]], seat["policy_entries"]
-        offsets = game.policy_offsets[-1] + np.cumsum(plies["policy_count"], dtype=np.int32)
-        game = replace(
-            game,
-            move_codes=np.concatenate([game.move_codes, plies["code"]]),
-            search_values=np.concatenate([game.search_values, plies["value"]]),
-            full_search=np.concatenate([game.full_search, plies["full_search"]]),
-            models=np.concatenate([game.models, plies["model"]]),
-            policy_offsets=np.concatenate([game.policy_offsets, offsets]),
-            policy_codes=np.concatenate([game.policy_codes, trees.policy_codes[index, :entries]]),
-            policy_weights=np.concatenate(
-                [game.policy_weights, trees.policy_weights[index, :entries]]
-            ),
-        )
-        if seat["phase"] != OVER:
-            return game
-        ending, winner = explain(seat["verdict"], trees.nodes[index, ROOT]["board"]["turn"])
-        return replace(game, ending=ending, winner=winner, has_result=True)
+    def _require_room(self, plies: int) -> None:
+        if plies > self.max_plies:
+            raise KifumillError(f"a game of {plies} plies is longer than selfplay.max_plies")
 
-    def hurry(self, index: int) -> None:
-        """End the seat's search at its next step."""
-        self.trees.seat["budget"][index] = min(1, self.trees.seat["budget"][index])
+    def start(self, slot: int, seed: int = 0) -> None:
+        """Search the root with the whole budget. Any noise follows from `seed` and the ply."""
+        _start(self.trees, slot, self.simulations, signed_seed(seed))
 
-    def step(
-        self, group: Group, on_stop: Callable[[int], None], model: int = 0, first_row: int = 0
-    ) -> None:
-        """Take in the group's answers and fill its leaves again.
+    def hurry(self, slot: int) -> None:
+        """End the slot's search at its next step, or as soon as it has tried one move."""
+        self.trees.slots["budget"][slot] = 1
 
-        `on_stop(seat)` must vacate a seat whose game is over, or that has made its single move,
-        and may seat another game there. The model with the `model_tag` `model` answered the rows
-        from `first_row` on.
-        """
-        index, group.rows = group.first, 0
-        while True:
-            index, group.rows = step_seats(
-                *(self.trees, self._rules, self._exploration, self._cache, group.leaves),
-                *(model, first_row, index, group.end, group.rows),
-            )
-            if index == group.end:
-                return
-            seat = self.trees.seat[index]
-            if seat["phase"] == OVER or self._rules[0]["single_moves"]:
-                on_stop(index)
-            else:  # its policy buffer is full
-                self._games[index] = self.game(index)
-                seat["phase"], seat["policy_entries"] = NEW_MOVE, 0
+    def step(self, group: Group, model: int, first_row: int = 0) -> None:
+        """Take in the group's answers and fill its leaves again, as `Client.step` does."""
+        span = group.first, group.end
+        group.rows = step_searches(*self.memory, group.leaves, model, first_row, *span)
+
+    def finished(self, group: Group) -> list[int]:
+        """The group's slots whose result waits to be taken."""
+        done = np.flatnonzero(self._phases[group.first : group.end] == DONE)
+        return (done + group.first).tolist()
+
+    def take_result(self, slot: int) -> SearchResult:
+        """Frees the slot for another search. Its root and its tree stay until then."""
+        codes, policy = np.empty(MOVE_ROOM, np.uint16), np.empty(MOVE_ROOM, np.float32)
+        move, value, count = _take_result(self.trees, slot, codes, policy)
+        return SearchResult(move, value, codes[:count], policy[:count])

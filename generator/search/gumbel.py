@@ -4,18 +4,19 @@ Each `choose` gives the rank of a branch, or the node's branch count for its can
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from generator.search.chance import gumbel
+from generator.search.settings import SettingsRecord
 from generator.search.tree import (
     NEVER,
     NO_CANDIDATE,
     ROOT,
     WON,
+    Floats,
     Node,
-    Rules,
+    Slot,
     Tree,
     best_logit,
     copy_logits,
@@ -31,24 +32,25 @@ _NARROWEST_SPAN = 1e-8
 
 @inline
 def draw_noise(tree: Tree, scale: float) -> None:
+    """Give each root move its Gumbel variate, times `scale`."""
     for index in range(tree.nodes[ROOT].move_count):
-        tree.seat.noise[index] = scale * gumbel(tree.seat)
+        tree.slot.noise[index] = scale * gumbel(tree.slot)
 
 
 @inline
-def prepare_root(tree: Tree, rules: Rules) -> None:
+def prepare_root(tree: Tree, settings: SettingsRecord) -> None:
     """Add the noise to the logits, so that candidates come in the order of g + logit."""
-    seat, root = tree.seat, tree.nodes[ROOT]
+    slot, root = tree.slot, tree.nodes[ROOT]
     top = tree.logits[best_logit(tree.logits, 0, root.move_count)]
     root.log_total = log_sum_exp(tree.logits, 0, root.move_count, top)
     for index in range(root.move_count):
-        tree.logits[index] += seat.noise[index]
-    seat.survivors = 2 * min(rules.considered_moves, root.move_count)  # halved before first use
-    seat.passes_left, seat.left_in_pass, seat.pass_visits = 0, 0, -1
+        tree.logits[index] += slot.noise[index]
+    slot.survivors = 2 * min(settings.considered_moves, root.move_count)  # halved before first use
+    slot.passes_left, slot.left_in_pass, slot.pass_visits = 0, 0, -1
 
 
 @inline
-def _weigh(tree: Tree, node: Node, rules: Rules) -> tuple[float, float]:
+def _weigh(tree: Tree, node: Node, settings: SettingsRecord) -> tuple[float, float]:
     """The Q of an untried move, and the factor that makes sigma of any Q.
 
     Sigma is only ever compared within a node, so its offset does not matter.
@@ -63,44 +65,45 @@ def _weigh(tree: Tree, node: Node, rules: Rules) -> tuple[float, float]:
             max(high, mean),
         )
     untried = (node.value + (node.visits - 1) * weighted / max(priors, 1e-300)) / node.visits
-    factor = (rules.q_visit_offset + most_visits) * rules.q_scale
-    if rules.q_rescale:
+    factor = (settings.q_visit_offset + most_visits) * settings.q_scale
+    if settings.q_rescale:
         factor /= max(max(high, untried) - min(low, untried), _NARROWEST_SPAN)
     return untried, factor
 
 
 @inline
-def _next_pass_visits(seat: Any, considered: int) -> int:
+def _next_pass_visits(slot: Slot, considered: int) -> int:
     """Step the halving schedule: the next simulation goes to a move with this many visits."""
-    if seat.left_in_pass == 0:
-        if seat.passes_left == 0:
-            seat.survivors = min(considered, max(2, seat.survivors // 2))
+    if slot.left_in_pass == 0:
+        if slot.passes_left == 0:
+            slot.survivors = min(considered, max(2, slot.survivors // 2))
             rounds = 1
             while 1 << rounds < considered:
                 rounds += 1
-            seat.passes_left = max(1, seat.budget // (rounds * seat.survivors))
-        seat.passes_left -= 1
-        seat.left_in_pass = seat.survivors
-        seat.pass_visits += 1
-    seat.left_in_pass -= 1
-    return seat.pass_visits
+            slot.passes_left = max(1, slot.budget // (rounds * slot.survivors))
+        slot.passes_left -= 1
+        slot.left_in_pass = slot.survivors
+        slot.pass_visits += 1
+    slot.left_in_pass -= 1
+    return slot.pass_visits
 
 
 @inline
 def _root_score(tree: Tree, branch: int, factor: float) -> float:
     index = tree.nodes[tree.children[branch]].move_index
-    return tree.seat.noise[index] + tree.seat.root_logits[index] + factor * tree.means[branch]
+    return tree.slot.noise[index] + tree.slot.root_logits[index] + factor * tree.means[branch]
 
 
 @inline
-def choose_at_root(tree: Tree, rules: Rules) -> int:
+def choose_at_root(tree: Tree, settings: SettingsRecord) -> int:
+    """The move that sequential halving visits next."""
     root = tree.nodes[ROOT]
-    wanted = _next_pass_visits(tree.seat, min(rules.considered_moves, root.move_count))
+    wanted = _next_pass_visits(tree.slot, min(settings.considered_moves, root.move_count))
     if wanted == 0:
         root.candidate = best_logit(tree.logits, 0, root.move_count)
-        root.candidate_prior = prior_of(tree.seat.root_logits[root.candidate], root.log_total)
+        root.candidate_prior = prior_of(tree.slot.root_logits[root.candidate], root.log_total)
         return root.branch_count
-    _, factor = _weigh(tree, root, rules)
+    _, factor = _weigh(tree, root, settings)
     choice, best = 0, NEVER
     for rank in range(root.branch_count):
         if tree.visits[root.first_branch + rank] == wanted:
@@ -111,13 +114,13 @@ def choose_at_root(tree: Tree, rules: Rules) -> int:
 
 
 @inline
-def choose(tree: Tree, node: Node, rules: Rules, weights: Any) -> int:
+def choose(tree: Tree, node: Node, settings: SettingsRecord, weights: Floats) -> int:
     """The move whose share of the visits lags furthest behind the improved policy."""
     find_candidate(tree, node)
     count, first = node.branch_count, node.first_branch
     if count == 0:
         return 0
-    untried, factor = _weigh(tree, node, rules)
+    untried, factor = _weigh(tree, node, settings)
     top = untried if node.candidate != NO_CANDIDATE else 0.0
     for rank in range(count):
         top = max(top, tree.means[first + rank])
@@ -140,11 +143,11 @@ def choose(tree: Tree, node: Node, rules: Rules, weights: Any) -> int:
 
 
 @inline
-def conclude(tree: Tree, rules: Rules, target: Any) -> int:
+def conclude(tree: Tree, settings: SettingsRecord, target: Floats) -> int:
     """Fill `target` with the improved policy, unnormalised. Gives the index of the move to play."""
     root = tree.nodes[ROOT]
-    untried, factor = _weigh(tree, root, rules)
-    copy_logits(tree.seat.root_logits, 0, target, 0, root.move_count)
+    untried, factor = _weigh(tree, root, settings)
+    copy_logits(tree.slot.root_logits, 0, target, 0, root.move_count)
     choice, best, best_standing = best_logit(tree.logits, 0, root.move_count), NEVER, -1.0
     for branch in range(root.first_branch, root.first_branch + root.branch_count):
         child = tree.nodes[tree.children[branch]]

@@ -1,18 +1,18 @@
 """AlphaZero's PUCT search."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from generator.search.chance import log_gamma_draw, uniform
+from generator.search.settings import SettingsRecord
 from generator.search.tree import (
     NEVER,
     NO_CANDIDATE,
     ROOT,
     WON,
+    Floats,
     Node,
-    Rules,
     Tree,
     best_logit,
     find_candidate,
@@ -34,24 +34,24 @@ from kifumill_core.jit.lanes import (
 
 
 @inline
-def prepare_root(tree: Tree, rules: Rules) -> None:
+def prepare_root(tree: Tree, settings: SettingsRecord) -> None:
     """Mix Dirichlet noise into the priors."""
-    seat, n = tree.seat, tree.nodes[ROOT].move_count
-    if not seat.full_search or rules.dirichlet_weight == 0:
+    slot, n = tree.slot, tree.nodes[ROOT].move_count
+    if not slot.explores or settings.dirichlet_weight == 0:
         return
-    store(seat.noise, (n - 1) // WIDTH * WIDTH, spread(NEVER))
+    store(slot.noise, (n - 1) // WIDTH * WIDTH, spread(NEVER))
     for index in range(n):
-        seat.noise[index] = log_gamma_draw(seat, rules.dirichlet_alpha)
-    noise_total = log_sum_exp(seat.noise, 0, n, seat.noise[best_logit(seat.noise, 0, n)])
+        slot.noise[index] = log_gamma_draw(slot, settings.dirichlet_alpha)
+    noise_total = log_sum_exp(slot.noise, 0, n, slot.noise[best_logit(slot.noise, 0, n)])
     log_total = log_sum_exp(tree.logits, 0, n, tree.logits[best_logit(tree.logits, 0, n)])
     for index in range(n):
-        prior = (1 - rules.dirichlet_weight) * prior_of(tree.logits[index], log_total)
-        noise = rules.dirichlet_weight * prior_of(seat.noise[index], noise_total)
+        prior = (1 - settings.dirichlet_weight) * prior_of(tree.logits[index], log_total)
+        noise = settings.dirichlet_weight * prior_of(slot.noise[index], noise_total)
         tree.logits[index] = math.log(prior + noise)
 
 
 @inline
-def choose(tree: Tree, node: Node, rules: Rules, exploration: Any) -> int:
+def choose(tree: Tree, node: Node, settings: SettingsRecord, exploration: Floats) -> int:
     """The rank of a branch, or the node's branch count for its candidate.
 
     `exploration` holds c(N) x sqrt(N) by the node's visits N.
@@ -70,16 +70,16 @@ def choose(tree: Tree, node: Node, rules: Rules, exploration: Any) -> int:
         here = here + spread(float(WIDTH))
     if node.candidate != NO_CANDIDATE:
         # At the root the noise is there to be tried, so untried moves are not marked down.
-        caution = rules.fpu_reduction * math.sqrt(node.tried_prior) if node.depth else 0.0
+        caution = settings.fpu_reduction * math.sqrt(node.tried_prior) if node.depth else 0.0
         if node.value_sum / node.visits - caution + weight * node.candidate_prior > largest(best):
             return node.branch_count
     return first_best(best, places)
 
 
 @inline
-def conclude(tree: Tree, rules: Rules, target: Any) -> int:
+def conclude(tree: Tree, settings: SettingsRecord, target: Floats) -> int:
     """Fill `target` with the visit counts. Gives the index of the move to play."""
-    root, sampling = tree.nodes[ROOT], tree.seat.ply < rules.sampled_plies
+    root, sampling = tree.nodes[ROOT], tree.slot.ply < settings.sampled_plies
     for index in range(root.move_count):
         target[index] = 0.0
     choice, best = best_logit(tree.logits, 0, root.move_count), NEVER
@@ -87,7 +87,7 @@ def conclude(tree: Tree, rules: Rules, target: Any) -> int:
         child, visits = tree.nodes[tree.children[branch]], np.float64(tree.visits[branch])
         target[child.move_index] = visits
         # The largest visits / (an exponential variate) is a draw in proportion to the visits.
-        score = visits / -math.log(uniform(tree.seat)) if sampling else visits + tree.means[branch]
+        score = visits / -math.log(uniform(tree.slot)) if sampling else visits + tree.means[branch]
         score = -1 / (1 + visits) if child.proof == WON else score
         if score > best:
             choice, best = signed(child.move_index), score

@@ -1,11 +1,16 @@
-"""The kernels that Python calls: seat a game, and run seats until each needs the network."""
+"""Runs a slot's search from one network evaluation to the next.
 
-from typing import Any
+A client's kernel calls `take_answer`, `run_search` and `ask_network` for each slot of a group.
+`step_searches` is that kernel for the clients that need nothing compiled between two searches.
+"""
 
 import numpy as np
 from numba.core import types
 
+from generator.search import gumbel
 from generator.search.cache import Cache
+from generator.search.result import conclude, conclude_with_win
+from generator.search.settings import SettingsRecord
 from generator.search.simulation import (
     absorb,
     count_evaluation,
@@ -15,153 +20,160 @@ from generator.search.simulation import (
     recall_leaf,
 )
 from generator.search.tree import (
+    DONE,
+    EVALUATING,
+    IDLE,
     MOVE_ROOM,
     OPEN,
     ROOT,
-    SEEN_BUCKETS,
+    SEARCHING,
+    STARTED,
     WON,
-    Rules,
+    Floats,
+    Node,
     Tree,
+    Trees,
     back_up,
     proven_value,
+    start_node,
     tree_at,
 )
-from generator.search.turns import (
-    clear_tree,
-    make_move,
-    note_position,
-    plan_search,
-    play_searched_move,
-    play_winning_move,
-)
-from kifumill_core.jit import inline, kernel
+from kifumill_core.jit import inline, kernel, routine
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.shogi.board import copy_board, oriented
+from kifumill_core.jit.records import Records
 from kifumill_core.shogi.board_state import BoardState, new_board_state
 from kifumill_core.shogi.encoding import write_leaf
-from kifumill_core.shogi.endings import PLAYING, RESIGNED
+from kifumill_core.shogi.endings import PLAYING
 from kifumill_core.shogi.history import write_history
-from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves
+from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.shogi.mate import find_mate
 
-# A seat's phases. In the last two it waits for Python.
-EMPTY, NEW_MOVE, SEARCHING, EVALUATING, MOVED, OVER = range(6)
 _new_scratch = stack_array(types.float32, MOVE_ROOM)
 
 
-@kernel
-def seat_game(forest: Tree, index: int, start: Any, codes: Any) -> None:
-    """Replay legal moves from the board in `start`."""
-    tree = tree_at(forest, index)
-    board = tree.nodes[ROOT].board
-    copy_board(start[0], board)
-    tree.seat.phase, tree.seat.ply, tree.seat.policy_entries = NEW_MOVE, 0, 0
-    for bucket in range(SEEN_BUCKETS):
-        tree.seat.seen[bucket] = 0
-    for age in range(HISTORY_PLIES):
-        tree.nodes[ROOT].history[age] = 0
-    note_position(tree)
-    for ply in range(len(codes)):
-        make_move(tree, oriented(codes[ply], board.turn))
+@inline
+def _clear_tree(tree: Tree) -> Node:
+    """Leave the root alone in the tree, with its board."""
+    slot = tree.slot
+    slot.node_count, slot.moves_used, slot.branches_used = 0, 0, 0
+    slot.phase, slot.verdict = SEARCHING, PLAYING
+    return start_node(tree, ROOT, 0)
+
+
+@routine
+def _plan_search(tree: Tree, settings: SettingsRecord) -> None:
+    """Spare the budget on a forced move, and draw the noise, once the root's moves are listed."""
+    slot = tree.slot
+    if tree.nodes[ROOT].move_count == 1:
+        slot.budget = min(slot.budget, 1)
+    if slot.budget == 0:
+        gumbel.draw_noise(tree, 1.0)
+    elif settings.gumbel:
+        gumbel.draw_noise(tree, settings.gumbel_noise)
 
 
 @inline
-def _count_move(tree: Tree, rules: Rules) -> int:
-    """Gives the phase that follows."""
-    tree.seat.moves_played += 1
-    no_room = tree.seat.policy_entries > len(tree.policy_codes) - MOVE_ROOM
-    return MOVED if rules.single_moves or no_room else NEW_MOVE
-
-
-@inline
-def _run(
-    tree: Tree, rules: Rules, exploration: Any, cache: Cache, model: int, position: BoardState
+def take_answer(
+    tree: Tree, settings: SettingsRecord, cache: Cache, leaves: Leaves, model: int, first_row: int
 ) -> None:
-    """Search and play on, until the phase is EVALUATING (with the leaf in `position`) or later."""
-    seat, root, scratch = tree.seat, tree.nodes[ROOT], _new_scratch()
-    while seat.phase < EVALUATING:
-        if seat.phase == NEW_MOVE:
-            leaf, seat.phase = clear_tree(tree), SEARCHING
-        elif root.visits > seat.budget or root.proof != OPEN:
-            played = play_searched_move(tree, rules, model, scratch)
-            seat.phase, seat.verdict = _count_move(tree, rules) if played else OVER, RESIGNED
+    """Give a slot that is EVALUATING its answer.
+
+    The model with the `model_tag` `model` answered the rows from `first_row` on. Earlier rows were
+    answered by another, and are not cached.
+    """
+    slot = tree.slot
+    leaf = tree.nodes[slot.node_count - 1]
+    absorb(tree, leaf, leaves, cache, slot.row >= first_row and slot.asked_model == model)
+    count_evaluation(tree, leaf, settings)
+    slot.phase = SEARCHING
+
+
+@inline
+def run_search(
+    tree: Tree,
+    settings: SettingsRecord,
+    exploration: Floats,
+    cache: Cache,
+    model: int,
+    position: BoardState,
+) -> None:
+    """Search on until the slot is DONE, or is EVALUATING with its leaf in `position`."""
+    slot, root, scratch = tree.slot, tree.nodes[ROOT], _new_scratch()
+    while slot.phase < EVALUATING:
+        if slot.phase == STARTED:
+            leaf = _clear_tree(tree)
+        elif root.visits > slot.budget or root.proof != OPEN:
+            conclude(tree, settings)
             continue
         else:
-            leaf = descend(tree, rules, exploration, scratch)
+            leaf = descend(tree, settings, exploration, scratch)
             if leaf.proof != OPEN:
                 back_up(tree, leaf, proven_value(leaf.proof))
                 continue
 
         at_root = leaf.depth == 0
-        verdict = examine(tree, leaf, position, rules, cache, model)
+        verdict = examine(tree, leaf, position, settings, cache, model)
         if verdict != PLAYING:
+            leaf.proof = proof_of(verdict)
+            back_up(tree, leaf, proven_value(leaf.proof))
             if at_root:
-                seat.phase, seat.verdict = OVER, verdict
-            else:
-                leaf.proof = proof_of(verdict)
-                back_up(tree, leaf, proven_value(leaf.proof))
+                slot.phase, slot.verdict, slot.value = DONE, verdict, proven_value(leaf.proof)
             continue
 
         # Only a position with no mate at the leaves' depth is ever evaluated, and so cached.
         cached = recall_leaf(tree, leaf, cache)
-        plies = (
-            max(rules.root_mate_plies, rules.leaf_mate_plies) if at_root else rules.leaf_mate_plies
-        )
-        plies = min(plies, rules.max_plies - seat.ply - leaf.depth)
+        plies = max(settings.leaf_mate_plies, settings.root_mate_plies if at_root else 0)
+        plies = min(plies, slot.last_ply - slot.ply - leaf.depth)
         mate = find_mate(position, plies) if at_root or not cached else 0
         if mate and at_root:
-            play_winning_move(tree, mate, model)
-            seat.phase = _count_move(tree, rules)
+            conclude_with_win(tree, mate)
         elif mate:
             leaf.proof = WON
             back_up(tree, leaf, 1.0)
         else:
             if at_root:
-                plan_search(tree, rules)
+                _plan_search(tree, settings)
             if cached:
-                count_evaluation(tree, leaf, rules)
+                count_evaluation(tree, leaf, settings)
             else:
-                seat.phase = EVALUATING
+                slot.phase = EVALUATING
+
+
+@inline
+def ask_network(tree: Tree, position: BoardState, leaves: Leaves, row: int, model: int) -> None:
+    """Write the leaf at which `run_search` stopped as the next row of a batch."""
+    slot = tree.slot
+    leaf = tree.nodes[slot.node_count - 1]
+    slot.row, slot.row_offset, slot.asked_model = row, leaves.offsets[row], model
+    write_leaf(position, tree.moves[np.uint32(leaf.first_move) :], leaf.move_count, leaves, row)
+    write_history(leaf.history, leaves.features[row])
 
 
 @kernel
-def step_seats(
-    forest: Tree,
-    settings: Any,
-    exploration: Any,
+def step_searches(
+    trees: Trees,
+    settings: Records[SettingsRecord],
+    exploration: Floats,
     cache: Cache,
     leaves: Leaves,
     model: int,
-    first_row_of_model: int,
+    first_row: int,
     first: int,
     end: int,
-    rows: int,
-) -> tuple[int, int]:
-    """Give seats `first` to `end` their answers from `leaves`, and write their next leaves there.
+) -> int:
+    """Give slots `first` to `end` their answers from `leaves`, and write their next leaves there.
 
-    Stops at a seat that needs Python. Gives that seat, or `end`, and the rows written so far.
-    `model` is a `model_tag`. Rows before `first_row_of_model` were answered by another.
+    Gives the number of rows written. `model` and `first_row` are as for `take_answer`.
     """
-    rules, position = settings[0], new_board_state()
+    position, rows = new_board_state(), 0
     for index in range(first, end):
-        tree = tree_at(forest, index)
-        seat = tree.seat
-        if seat.phase == EMPTY:
+        tree = tree_at(trees, index)
+        if tree.slot.phase == IDLE:
             continue
-        if seat.phase == EVALUATING:
-            leaf = tree.nodes[seat.node_count - 1]
-            current = seat.row >= first_row_of_model and seat.asked_model == model
-            absorb(tree, leaf, leaves, cache, current)
-            count_evaluation(tree, leaf, rules)
-            seat.phase = SEARCHING
-        _run(tree, rules, exploration, cache, model, position)
-        if seat.phase != EVALUATING:
-            return index, rows
-        leaf = tree.nodes[seat.node_count - 1]
-        seat.row, seat.row_offset, seat.asked_model = rows, leaves.offsets[rows], model
-        write_leaf(
-            position, tree.moves[np.uint32(leaf.first_move) :], leaf.move_count, leaves, rows
-        )
-        write_history(leaf.history, leaves.features[rows])
-        rows += 1
-    return end, rows
+        if tree.slot.phase == EVALUATING:
+            take_answer(tree, settings[0], cache, leaves, model, first_row)
+        run_search(tree, settings[0], exploration, cache, model, position)
+        if tree.slot.phase == EVALUATING:
+            ask_network(tree, position, leaves, rows, model)
+            rows += 1
+    return rows

@@ -1,4 +1,4 @@
-"""The memory of a search thread: one game and one search tree for each seat.
+"""The memory of a search thread: one search tree for each slot.
 
 It is allocated once and linked by index. Only its own thread touches it.
 
@@ -11,9 +11,10 @@ Values run from 0 to 1. A node's are for its side to move, a branch's for the si
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, pasted
 from kifumill_core.jit.lanes import (
@@ -29,9 +30,23 @@ from kifumill_core.jit.lanes import (
     total,
     where_greater,
 )
-from kifumill_core.shogi.board import BOARD, play
-from kifumill_core.shogi.history import remember_move
+from kifumill_core.jit.records import (
+    Bool,
+    Float32,
+    Float64,
+    Int16,
+    Int32,
+    Int64,
+    Records,
+    UInt8,
+    UInt16,
+    record_dtype,
+)
+from kifumill_core.shogi.board import BOARD, Board, play
+from kifumill_core.shogi.endings import Trail
+from kifumill_core.shogi.history import History, remember_move
 from kifumill_core.shogi.leaves import HISTORY_PLIES, MAX_MOVES
+from kifumill_core.shogi.moves import MoveList
 
 MOVE_ROOM = MAX_MOVES + -MAX_MOVES % WIDTH
 """A node's moves are padded to whole vectors."""
@@ -43,120 +58,120 @@ NEVER = -1e30
 """The logit of a move that is tried or is padding, and the mean of a padding branch."""
 OPEN, WON, LOST, DRAWN = range(4)
 NO_CANDIDATE, UNKNOWN_CANDIDATE = -1, -2
+IDLE, STARTED, SEARCHING, EVALUATING, DONE = range(5)
+"""A slot's phases. EVALUATING waits for the network, and DONE for the client."""
 
-NODE = np.dtype(
-    [
-        ("board", BOARD),
-        ("history", np.uint16, (HISTORY_PLIES,)),
-        ("key", np.int64),
-        ("value_sum", np.float64),
-        ("log_total", np.float64),  # a prior is exp(logit - log_total)
-        ("tried_prior", np.float64),
-        ("candidate_prior", np.float64),
-        ("value", np.float32),  # the network's
-        ("visits", np.int32),  # its own evaluation included
-        ("parent", np.int32),
-        ("first_move", np.int32),
-        ("first_branch", np.int32),
-        ("move_count", np.int16),
-        ("branch_count", np.int16),
-        ("refuted", np.int16),  # branches proven to lose
-        ("candidate", np.int16),
-        ("rank", np.int16),  # among the parent's branches
-        ("move_index", np.int16),  # among the parent's moves
-        ("depth", np.int16),
-        ("move", np.uint16),  # that led here, in the parent's view
-        ("proof", np.uint8),
-        ("in_check", np.bool_),
-    ],
-    align=True,
-)
+Floats = NDArray[np.float32]
 
-SEAT = np.dtype(
-    [
-        ("phase", np.int32),
-        ("verdict", np.int32),
-        ("ply", np.int32),
-        ("policy_entries", np.int32),
-        ("moves_played", np.int64),  # in all the seat's games
-        ("seed", np.int64),
-        ("random_state", np.int64),
-        ("resign_below", np.float64),
-        ("opening_plies", np.int32),  # moves before this ply are drawn from the bare policy
-        ("budget", np.int32),  # simulations for this move
-        ("full_search", np.bool_),
-        ("node_count", np.int32),
-        ("moves_used", np.int32),
-        ("branches_used", np.int32),
-        # The leaf that is with the network.
-        ("row", np.int32),
-        ("row_offset", np.int32),
-        ("input_key", np.int64),
-        ("asked_model", np.int64),
-        # Sequential halving.
-        ("survivors", np.int32),
-        ("passes_left", np.int32),
-        ("left_in_pass", np.int32),
-        ("pass_visits", np.int32),
-        ("root_logits", np.float32, (MOVE_ROOM,)),
-        ("noise", np.float32, (MOVE_ROOM,)),
-        (
-            "seen",
-            np.uint8,
-            (SEEN_BUCKETS,),
-        ),  # the game's positions, counted by their keys' low bits
-    ],
-    align=True,
-)
 
-PLY = np.dtype(
-    [
-        ("code", np.uint16),
-        ("policy_count", np.uint16),
-        ("value", np.float32),
-        ("model", np.int32),
-        ("full_search", np.bool_),
-    ],
-    align=True,
-)
+class Node(Protocol):
+    """A position in a tree. Its board is seen by its side to move."""
 
-Node = Any
-Rules = Any
-"""A record of every search and self-play setting that is a number, by the setting's name."""
+    board: Annotated[Board, BOARD]
+    history: Annotated[History, (np.uint16, HISTORY_PLIES)]
+    key: Int64
+    value_sum: Float64
+    log_total: Float64  # a prior is exp(logit - log_total)
+    tried_prior: Float64
+    candidate_prior: Float64
+    value: Float32  # the network's
+    visits: Int32  # its own evaluation included
+    parent: Int32
+    first_move: Int32
+    first_branch: Int32
+    move_count: Int16
+    branch_count: Int16
+    refuted: Int16  # branches proven to lose
+    candidate: Int16
+    rank: Int16  # among the parent's branches
+    move_index: Int16  # among the parent's moves
+    depth: Int16
+    move: UInt16  # that led here, in the parent's view
+    proof: UInt8
+    in_check: Bool
+
+
+class Slot(Protocol):
+    """The state of one search: what was asked, how far it has come, and its result."""
+
+    phase: Int32
+    # The question. The root's board and latest moves are in the root node.
+    ply: Int32  # moves that led to the root
+    last_ply: Int32  # the game is drawn at this ply
+    budget: Int32  # simulations. With 0 the move is drawn from the bare policy
+    explores: Bool  # whether PUCT adds its noise at the root
+    random_state: Int64
+    # The result, for the side to move. `policy` belongs to it too.
+    verdict: Int32  # unless it is PLAYING, the game is over at the root and there is no move
+    move: UInt16  # in the mover's view
+    wins: Bool  # the move is proven to win, and is the whole policy
+    value: Float32  # NaN if the budget was 0
+    # How much of the tree's memory is in use.
+    node_count: Int32
+    moves_used: Int32
+    branches_used: Int32
+    # The leaf that is with the network.
+    row: Int32
+    row_offset: Int32
+    input_key: Int64
+    asked_model: Int64
+    # Sequential halving.
+    survivors: Int32
+    passes_left: Int32
+    left_in_pass: Int32
+    pass_visits: Int32
+    # In step with the root's moves.
+    root_logits: Annotated[Floats, (np.float32, MOVE_ROOM)]
+    noise: Annotated[Floats, (np.float32, MOVE_ROOM)]
+    policy: Annotated[Floats, (np.float32, MOVE_ROOM)]  # not normalised
+    # The positions up to the root, counted by their keys' low bits.
+    seen: Annotated[NDArray[np.uint8], (np.uint8, SEEN_BUCKETS)]
+
+
+NODE, SLOT = record_dtype(Node), record_dtype(Slot)
 
 
 class Tree(NamedTuple):
-    """One seat's memory. The same fields with a leading seat axis make a whole forest."""
+    """One slot's memory."""
 
-    seat: Any
-    nodes: Any
-    moves: Any
-    logits: Any
-    priors: Any  # from here to `children`, by branch
-    visits: Any
-    means: Any
-    children: Any
-    trail: Any
-    plies: Any
-    policy_codes: Any
-    policy_weights: Any
+    slot: Slot
+    nodes: Records[Node]
+    moves: MoveList  # each node's legal moves, from its `first_move` on
+    logits: Floats  # in step with `moves`
+    priors: Floats  # from here to `children`, by branch
+    visits: Floats
+    means: Floats
+    children: NDArray[np.int32]
+    trail: Trail
+
+
+class Trees(NamedTuple):
+    """The fields of `Tree`, each with a leading axis for the slot."""
+
+    slots: NDArray[Any]
+    nodes: NDArray[Any]
+    moves: MoveList
+    logits: Floats
+    priors: Floats
+    visits: Floats
+    means: Floats
+    children: NDArray[np.int32]
+    trails: NDArray[Any]
 
 
 @pasted
-def tree_at(forest: Tree, index: int) -> Tree:
+def tree_at(trees: Trees, index: int) -> Tree:
+    """A view of one slot's memory."""
     return Tree(
-        forest.seat[index],
-        forest.nodes[index],
-        forest.moves[index],
-        forest.logits[index],
-        forest.priors[index],
-        forest.visits[index],
-        forest.means[index],
-        forest.children[index],
-        forest.trail[index],
-        forest.plies[index],
-        forest.policy_codes[index],
-        forest.policy_weights[index],
+        trees.slots[index],
+        trees.nodes[index],
+        trees.moves[index],
+        trees.logits[index],
+        trees.priors[index],
+        trees.visits[index],
+        trees.means[index],
+        trees.children[index],
+        trees.trails[index],
     )
 
 
@@ -168,7 +183,8 @@ def first_best(scores: Lanes, places: Lanes) -> int:
 
 
 @inline
-def best_logit(logits: Any, start: int, n: int) -> int:
+def best_logit(logits: Floats, start: int, n: int) -> int:
+    """Which of the `n` logits from `start` on is the largest, counted from 0."""
     best, places, here = spread(NEVER), spread(0.0), lane_numbers()
     for index in range(start, start + n, WIDTH):
         lanes = load(logits, index)
@@ -178,7 +194,7 @@ def best_logit(logits: Any, start: int, n: int) -> int:
 
 
 @inline
-def log_sum_exp(logits: Any, start: int, n: int, top: float) -> float:
+def log_sum_exp(logits: Floats, start: int, n: int, top: float) -> float:
     """`top` is the largest of the logits."""
     sums = spread(0.0)
     for index in range(start, start + n, WIDTH):
@@ -187,7 +203,7 @@ def log_sum_exp(logits: Any, start: int, n: int, top: float) -> float:
 
 
 @inline
-def copy_logits(source: Any, start: int, target: Any, place: int, n: int) -> None:
+def copy_logits(source: Floats, start: int, target: Floats, place: int, n: int) -> None:
     """Copy whole vectors, with NEVER past the last of the `n`."""
     here = lane_numbers()
     for index in range(0, n, WIDTH):
@@ -204,6 +220,7 @@ def prior_of(logit: float, log_total: float) -> float:
 
 @inline
 def find_candidate(tree: Tree, node: Node) -> None:
+    """Make sure that the node knows its best untried move, and that move's prior."""
     if node.candidate != UNKNOWN_CANDIDATE:
         return
     node.candidate = best_logit(tree.logits, node.first_move, node.move_count)
@@ -215,8 +232,9 @@ def find_candidate(tree: Tree, node: Node) -> None:
 
 @inline
 def start_node(tree: Tree, parent: int, depth: int) -> Node:
-    node = tree.nodes[tree.seat.node_count]
-    tree.seat.node_count += 1
+    """The tree's next free node, with no visits. Its board is left as it was."""
+    node = tree.nodes[tree.slot.node_count]
+    tree.slot.node_count += 1
     node.parent, node.depth, node.proof, node.candidate = parent, depth, OPEN, UNKNOWN_CANDIDATE
     node.visits, node.value_sum, node.tried_prior = 0, 0.0, 0.0
     node.move_count, node.branch_count, node.refuted = 0, 0, 0
@@ -226,7 +244,7 @@ def start_node(tree: Tree, parent: int, depth: int) -> Node:
 @inline
 def _widen(tree: Tree, node: Node) -> None:
     """Move a node's branches to a block twice the size."""
-    used, old, new = node.branch_count, node.first_branch, tree.seat.branches_used
+    used, old, new = node.branch_count, node.first_branch, tree.slot.branches_used
     size = max(WIDTH, 2 * used)
     for index in range(used):
         tree.priors[new + index] = tree.priors[old + index]
@@ -237,7 +255,7 @@ def _widen(tree: Tree, node: Node) -> None:
         store(tree.priors, index, spread(0.0))
         store(tree.visits, index, spread(0.0))
         store(tree.means, index, spread(NEVER))
-    node.first_branch, tree.seat.branches_used = new, new + size
+    node.first_branch, tree.slot.branches_used = new, new + size
 
 
 @inline
@@ -249,7 +267,7 @@ def grow(tree: Tree, index: int) -> Node:
         _widen(tree, node)
     branch, place = node.first_branch + rank, node.first_move + node.candidate
     tree.priors[branch], tree.means[branch] = node.candidate_prior, 0.0
-    tree.children[branch], tree.logits[place] = tree.seat.node_count, NEVER
+    tree.children[branch], tree.logits[place] = tree.slot.node_count, NEVER
 
     leaf = start_node(tree, index, node.depth + 1)
     leaf.rank, leaf.move_index, leaf.move = rank, node.candidate, tree.moves[place]
@@ -262,6 +280,7 @@ def grow(tree: Tree, index: int) -> Node:
 
 @inline
 def proven_value(proof: int) -> float:
+    """For the node's side to move."""
     return 1.0 if proof == WON else 0.0 if proof == LOST else 0.5
 
 

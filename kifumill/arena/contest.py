@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from generator.evaluators.registry import open_evaluator
-from generator.matches.players import ModelPlayer, draw_openings, games_in_play
+from generator.matches.model_match import games_in_play
+from generator.matches.model_player import ModelPlayer
+from generator.matches.openings import draw_openings
 from generator.matches.referee import Played, Player, referee
 from generator.matches.usi_client import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side

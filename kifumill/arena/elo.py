@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from generator.matches.referee import Played
+from kifumill.arena.wilson import wilson_interval
 
 Z_95 = 1.959964
 ELO_PER_LOGIT = 400 / math.log(10)
@@ -18,13 +19,8 @@ class Estimate(NamedTuple):
     """The number of independent, decisive games that would tell as much."""
 
     def score_interval(self) -> tuple[float, float]:
-        """Wilson's."""
-        score, spread = self.score, Z_95**2 / self.effective_games
-        centre = score + spread / 2
-        radius = math.sqrt(spread * score * (1 - score) + spread**2 / 4)
-        return max(0.0, (centre - radius) / (1 + spread)), min(
-            1.0, (centre + radius) / (1 + spread)
-        )
+        """The lowest and highest score that the games allow, at 95%."""
+        return wilson_interval(self.score * self.effective_games, self.effective_games, Z_95)
 
     def elo(self, score: float) -> float:
         """A score counts as half a game short of perfect at most, which keeps this finite."""

@@ -8,15 +8,15 @@ from kifumill_core.config import Config
 from kifumill_core.run.memory import match_needs, require_memory
 
 
-def match_challenge(
+def gating_match(
     config: Config, gpu: int, stop: threading.Event
 ) -> Callable[[bytes, bytes], float]:
     """A function of (our model, theirs) that gives our score, or 0 as soon as `stop` is set."""
 
-    def challenge(ours: bytes, theirs: bytes) -> float:
+    def play(ours: bytes, theirs: bytes) -> float:
         # Most runs never play a match, and need not load the search.
         from generator.evaluators.registry import open_evaluator
-        from generator.matches.players import games_in_play, match_batch_size, play_match
+        from generator.matches.model_match import games_in_play, match_batch_size, play_match
 
         games = config.learner.challenge_games
         require_memory(match_needs([config, config], games_in_play(config, games)))
@@ -26,4 +26,4 @@ def match_challenge(
         )
         return play_match(first, second, config, games, secrets.randbits(63), stop=stop)
 
-    return challenge
+    return play

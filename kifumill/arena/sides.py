@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from generator.matches.referee import Desk, Reply
+from generator.matches.referee import MoveQueue, Reply
 from generator.matches.usi_client import EngineSpec
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
@@ -52,10 +52,10 @@ class Side:
 
 
 class RandomPlayer:
-    def play(self, desk: Desk) -> None:
-        while bout := desk.take():
-            draws = random.Random(bout.seed + len(bout.position.move_codes))
-            desk.replies.put(Reply(bout, draws.choice(bout.position.legal_codes())))
+    def play(self, queue: MoveQueue) -> None:
+        while game := queue.take():
+            draws = random.Random(game.seed + len(game.position.move_codes))
+            queue.replies.put(Reply(game, draws.choice(game.position.legal_codes())))
 
 
 def find_side(name: str, config: Config, go: str = "", options: Sequence[str] = ()) -> Side:

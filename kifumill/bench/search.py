@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
-from generator.search.forest import Forest
-from generator.selfplay.slots import Table
+from generator.search.driver import Group, drive_here
+from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStarter
 from kifumill_core.config import Config
 from kifumill_core.records.game import Opening
@@ -28,16 +29,26 @@ class SearchResult(msgspec.Struct):
     moves_per_leaf: float
 
 
-def _play(table: Table, until: float) -> tuple[int, int]:
-    """Gives the leaves evaluated and their legal moves."""
-    network, leaves, moves = StandIn(), 0, 0
-    while time.perf_counter() < until:
-        for group in table.groups:
-            table.step(group)
-            network.evaluate(group.leaves, group.rows)
-            leaves += group.rows
-            moves += int(group.leaves.offsets[group.rows])
-    return leaves, moves
+class _TimedPlay:
+    """Self-play that stops by the clock, and counts the leaves that it sends."""
+
+    def __init__(self, games: GameSlots) -> None:
+        self.games, self.groups, self._lineup = games, games.groups, Lineup(StandIn())
+        self._until, self._leaves, self._moves = 0.0, 0, 0
+
+    def play(self, until: float) -> tuple[int, int]:
+        """Play at least one step. Gives the leaves evaluated, and their legal moves."""
+        self._until, self._leaves, self._moves = until, 0, 0
+        drive_here(self, self._lineup)
+        return self._leaves, self._moves
+
+    def has_work(self) -> bool:
+        return time.perf_counter() < self._until or not self._leaves
+
+    def step(self, group: Group, model: int, first_row: int) -> None:
+        self.games.step(group, model, first_row)
+        self._leaves += group.rows
+        self._moves += int(group.leaves.offsets[group.rows])
 
 
 def bench_search(
@@ -45,23 +56,27 @@ def bench_search(
 ) -> SearchResult:
     """Each thread plays `groups` groups of `worker.batch_size` games."""
     search, selfplay, worker = config.search, config.selfplay, config.worker
-    starter, tables = GameStarter(search, selfplay, "bench", 0, openings), []
+    starter = GameStarter(search, selfplay, "bench", 0, openings)
+    slots, clients = groups * worker.batch_size, []
     for _ in range(threads):
-        forest = Forest(groups * worker.batch_size, search, selfplay, worker.cache_mb << 20)
-        tables.append(Table(forest, groups, starter, lambda game: None))
-        for seat in range(groups * worker.batch_size):
-            tables[-1].fill(seat)
-        for group in tables[-1].groups:  # loads the kernels
-            tables[-1].step(group)
-            StandIn().evaluate(group.leaves, group.rows)
+        games = GameSlots(
+            *(slots, groups, search, selfplay, worker.cache_mb << 20),
+            next_start=starter.next_start,
+            on_game=starter.note_finished,
+        )
+        for slot in range(slots):
+            games.fill(slot)
+        clients.append(_TimedPlay(games))
+        clients[-1].play(0.0)  # loads the kernels
 
     def cache_hits() -> int:
-        return sum(table.forest.cache_hits for table in tables)
+        return sum(client.games.forest.cache_hits for client in clients)
 
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(_play, tables, [time.perf_counter() + _WARM_UP_SHARE * seconds] * threads))
+        warm = time.perf_counter() + _WARM_UP_SHARE * seconds
+        list(pool.map(_TimedPlay.play, clients, [warm] * threads))
         hits, cpu, wall = cache_hits(), time.process_time(), time.perf_counter()
-        counts = list(pool.map(_play, tables, [wall + seconds] * threads))
+        counts = list(pool.map(_TimedPlay.play, clients, [wall + seconds] * threads))
         hits, cpu, wall = cache_hits() - hits, time.process_time() - cpu, time.perf_counter() - wall
     leaves, moves = map(sum, zip(*counts, strict=True))
     return SearchResult(

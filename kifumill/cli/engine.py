@@ -69,7 +69,7 @@ def arena(
 ) -> None:
     """Play a match, and give A's score and Elo."""
     exit_on_signals(INTERRUPTED)
-    from generator.matches.players import RANDOM_PLIES
+    from generator.matches.openings import RANDOM_PLIES
     from kifumill.arena.contest import Contest, play_contest
     from kifumill.arena.sides import find_side
     from kifumill.arena.summary import describe, summarise

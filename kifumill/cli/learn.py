@@ -18,7 +18,7 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Learn from the games that a run holds, with no workers, and publish the model."""
-    from kifumill.arena.gating import match_challenge
+    from kifumill.arena.gating import gating_match
     from kifumill.machine.install import require_chainer
     from kifumill_core.config.loading import load_config
     from kifumill_core.run.folder import RunFolder
@@ -34,7 +34,7 @@ def train(
     from trainer.learner.loop import run_learner
 
     stop, device = stop_on_signals(), config.learner.device(-1) if gpu is None else gpu
-    run_learner(run, config, device, stop, steps, match_challenge(config, device, stop))
+    run_learner(run, config, device, stop, steps, gating_match(config, device, stop))
     report, generation = read_learner_report(run), latest_generation(run)
     if report is None or generation is None:
         return

@@ -48,12 +48,11 @@ def collect(job: Job, run: RunFolder) -> None:
 
 
 def learn(job: Job, run: RunFolder) -> None:
-    from kifumill.arena.gating import match_challenge
+    from kifumill.arena.gating import gating_match
     from trainer.learner.loop import run_learner
 
     stop = stop_on_signals()
-    challenge = match_challenge(job.config, job.gpu, stop)
-    run_learner(run, job.config, job.gpu, stop, challenge=challenge)
+    run_learner(run, job.config, job.gpu, stop, None, gating_match(job.config, job.gpu, stop))
 
 
 def play(job: Job, run: RunFolder) -> None:

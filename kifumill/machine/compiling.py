@@ -4,16 +4,22 @@ import numpy as np
 
 from generator.evaluators.host import Buffers
 from generator.evaluators.registry import open_evaluator
+from generator.evaluators.standin import StandIn
+from generator.matches.model_match import play_match
 from generator.selfplay.loop import compile_kernels
 from kifumill_core.chainer import sparse_product
 from kifumill_core.config import Config
+from kifumill_core.config.play import SelfPlaySettings
 from kifumill_core.formats import screening
 from kifumill_core.model.initial import random_model
+from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import new_leaves
 
 
 def compile_all_kernels() -> None:
     compile_kernels()
+    play_match(StandIn(), StandIn(), Config(selfplay=SelfPlaySettings(max_plies=6)), 1, 0)
+    game_histories(np.zeros(0, np.uint16), [])
     screening.compile_kernels()
     sparse_product.compile_kernels()
     defaults = Config()

@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from kifumill.monitor.recent import RecentPlay, wilson_interval
+from kifumill.arena.wilson import wilson_interval
+from kifumill.monitor.recent import RecentPlay
 from kifumill.monitor.status import RunStatus, WorkerStatus
 from kifumill_core.run.worker_report import PLAYING
 

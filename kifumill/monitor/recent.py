@@ -1,6 +1,5 @@
 """What the latest self-play games say about the health of a run."""
 
-import math
 from collections.abc import Iterable
 
 import msgspec
@@ -49,10 +48,3 @@ def summarise_play(games: Iterable[Game]) -> RecentPlay:
         decided=len(winners),
         black_wins=winners.count("black"),
     )
-
-
-def wilson_interval(wins: int, games: int, z: float) -> tuple[float, float]:
-    """Where the true share of wins lies, to `z` standard errors. Sound for few games too."""
-    centre = wins + z * z / 2
-    reach = z * math.sqrt(wins * (games - wins) / max(1, games) + z * z / 4)
-    return (centre - reach) / (games + z * z), (centre + reach) / (games + z * z)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import open_evaluator
-from generator.matches.players import games_in_play, match_batch_size, model_games
+from generator.matches.model_match import games_in_play, match_batch_size, model_games
 from kifumill.arena.elo import estimate_match
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.fit import fit_ratings

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from generator.search.tree import LOST, OPEN, ROOT, WON, Tree
+from generator.search.tree import LOST, OPEN, ROOT, WON, Trees
 from kifumill_core.formats.scores import to_scores
 from kifumill_core.shogi.notation import DROP, move_to_usi
 from kifumill_core.shogi.position import Position
@@ -12,8 +12,8 @@ from kifumill_core.shogi.position import Position
 _LAST_SQUARE = 80
 
 
-def opinion(trees: Tree, white_moves: bool, chosen: str | None = None) -> tuple[str, list[str]]:
-    """Seat 0's score and principal variation, which follows the visits after any `chosen` move."""
+def opinion(trees: Trees, white_moves: bool, chosen: str | None = None) -> tuple[str, list[str]]:
+    """Slot 0's score and principal variation, which follows the visits after any `chosen` move."""
     node, line = trees.nodes[0, ROOT], list[str]()
     proof, value = node["proof"], node["value"]
     while node["branch_count"]:

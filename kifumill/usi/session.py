@@ -39,7 +39,7 @@ LONGEST_COMMAND = 1 << 20
 
 
 @dataclass
-class _Search:
+class _Go:
     limits: Limits
     deadline: float = math.inf
     may_answer: threading.Event = field(default_factory=threading.Event)
@@ -54,9 +54,9 @@ class Session:
     def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
         self._model, self._config, self._gpu, self._write = model, config, gpu, write
         self._spins = {name: spin.default for name, spin in SPINS.items()}
-        self._thinker: UsiSearch | None = None
+        self._searcher: UsiSearch | None = None
         self._position = "startpos"
-        self._search: tuple[_Search, threading.Thread] | None = None
+        self._search: tuple[_Go, threading.Thread] | None = None
         self._writing = threading.Lock()
 
     def serve(self, lines: Iterable[str]) -> None:
@@ -102,7 +102,7 @@ class Session:
             )
         elif name == "Model" and value:
             if Path(value) != self._model:
-                self._model, self._thinker = Path(value), None
+                self._model, self._searcher = Path(value), None
         elif name in SPINS:
             most = SPINS[name].most
             if value.isdecimal() and len(value) < 10 and int(value) <= most:
@@ -117,17 +117,17 @@ class Session:
         self._tell("readyok")
 
     def _loaded(self) -> "UsiSearch":
-        if self._thinker is None:
+        if self._searcher is None:
             from kifumill.arena.sides import find_model
             from kifumill.usi.search import UsiSearch
 
             try:
-                self._thinker = UsiSearch.load(find_model(self._model), self._config, self._gpu)
+                self._searcher = UsiSearch.load(find_model(self._model), self._config, self._gpu)
             except (KifumillError, OSError) as error:
                 self._tell(f"info string {error}")  # a GUI shows no stderr
                 raise
-            self._tell(f"info string {self._thinker.evaluator.description}")
-        return self._thinker
+            self._tell(f"info string {self._searcher.description}")
+        return self._searcher
 
     def _set_position(self, words: list[str]) -> None:
         self._position = " ".join(words)
@@ -135,15 +135,17 @@ class Session:
     def _go(self, words: list[str]) -> None:
         asked = time.monotonic()
         self._stop()
-        thinker, position = self._loaded(), self._read_position()
+        searcher, position = self._loaded(), self._read_position()
         if "mate" in words:
             self._solve(position)
             return
         turn = position.turn if position else "black"
-        search = _Search(read_limits(words, turn, self._spins["TimeMargin"]))
+        search = _Go(read_limits(words, turn, self._spins["TimeMargin"]))
         if not search.limits.open_ended:
             search.start_clock(asked)
-        thread = threading.Thread(target=self._think, args=(thinker, position, search), daemon=True)
+        thread = threading.Thread(
+            target=self._search_and_answer, args=(searcher, position, search), daemon=True
+        )
         self._search = search, thread
         thread.start()
 
@@ -163,13 +165,15 @@ class Session:
         line = mating_line(position.sfen()) if position else []
         self._tell(f"checkmate {' '.join(line) or 'timeout'}")
 
-    def _think(self, thinker: "UsiSearch", position: "Position | None", search: _Search) -> None:
+    def _search_and_answer(
+        self, searcher: "UsiSearch", position: "Position | None", search: _Go
+    ) -> None:
         move = "resign"
         nodes = min(filter(None, (search.limits.nodes, self._spins["NodesLimit"])), default=None)
         resign_below = self._spins["ResignPermille"] / 1000
         try:
             if position:
-                move = thinker.best_move(
+                move = searcher.best_move(
                     position, nodes, lambda: search.deadline, self._tell, resign_below
                 )
         except Exception as error:  # whatever failed, the GUI is waiting for an answer

@@ -6,7 +6,7 @@ to its scalar remainder. Lanes take `+`, `-`, `*` and `/`, with each other.
 
 import math
 import operator
-from typing import Any
+from typing import Any, Protocol
 
 from llvmlite import ir
 from numba.core import types
@@ -15,7 +15,16 @@ from numba.extending import models, register_model
 from kifumill_core.jit.primitives import ArrayValue, define, primitive
 
 WIDTH = 8
-Lanes = Any
+
+
+class Lanes(Protocol):
+    """What a kernel may do with eight values at once, beside the functions below."""
+
+    def __add__(self, other: "Lanes", /) -> "Lanes": ...
+    def __sub__(self, other: "Lanes", /) -> "Lanes": ...
+    def __mul__(self, other: "Lanes", /) -> "Lanes": ...
+    def __truediv__(self, other: "Lanes", /) -> "Lanes": ...
+
 
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)

@@ -15,12 +15,11 @@ from kifumill_core.shogi.encoding import PACKED_BYTES, label_of
 from kifumill_core.shogi.endings import (
     COLOURS,
     DECLARED,
-    MATED,
     PLAYING,
     TRAIL,
-    Trail,
     explain,
     repetition,
+    ruling,
 )
 from kifumill_core.shogi.moves import list_moves, new_move_list
 from kifumill_core.shogi.notation import move_to_usi
@@ -43,7 +42,7 @@ class PackedGame(NamedTuple):
 @kernel
 def _replay(
     boards: Boards,
-    trail: Trail,
+    trail: Any,
     codes: Any,
     offsets: Any,
     policy_codes: Any,
@@ -59,9 +58,10 @@ def _replay(
         copy_board(position.board, boards[ply])
         trail[ply].key, trail[ply].in_check = board_key(position.board), bool(position.checkers)
         n, turn = list_moves(position, moves), position.board.turn
-        verdict = repetition(trail, ply) if n else MATED
-        if ply == len(codes):
-            return _WHOLE, ply, DECLARED if not verdict and may_declare(position) else verdict
+        last = ply == len(codes)
+        verdict = ruling(n, repetition(trail, ply), last and may_declare(position), False)
+        if last:
+            return _WHOLE, ply, verdict
         if verdict:
             return _PAST_THE_END, ply, verdict
         if not offsets[ply] <= offsets[ply + 1] <= len(policy_codes):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions
+from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES, POLICY_LABELS, new_leaves
 
 POSITION_BYTES = PACKED_BYTES + 2 * HISTORY_PLIES
@@ -81,7 +82,7 @@ def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
         for game, part in zip(games, packed, strict=True)
     ]
     samples = Samples(
-        np.hstack([positions, _histories(played, plies).view(np.uint8)]),
+        np.hstack([positions, game_histories(played, plies).view(np.uint8)]),
         np.where(turns == 0, black_results, 1 - black_results),
         np.concatenate(values),
         np.maximum(counts, 1).astype(np.uint16),
@@ -147,14 +148,6 @@ def _values_ahead(game: Game, turns: NDArray[np.uint8], horizon: float) -> NDArr
         for_black[ply] = mean
     means = np.array(for_black, np.float32)
     return np.where(turns == 0, means, 1 - means)
-
-
-def _histories(played: NDArray[np.uint16], plies: list[int]) -> NDArray[np.uint16]:
-    """For each ply of several games, its game's earlier moves in the form that features have."""
-    rows = np.arange(len(played))[:, None]
-    earlier = rows - 1 - np.arange(HISTORY_PLIES)
-    in_game = earlier >= np.repeat(_starts(np.array(plies)), plies)[:, None]
-    return (played[earlier * in_game] + 1) * in_game
 
 
 def _starts(counts: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -40,7 +40,7 @@ _PATHS = [[path(square, direction) for square in range(81)] for direction in ran
 _NO_DIRECTION = 8
 
 
-def _reach(piece: int, square: int, sliding: bool) -> Bitboard:
+def _reach(piece: int, square: int, sliding: bool) -> Squares:
     """What a piece attacks on an empty board."""
     kind = piece & KIND_MASK
     seen = LAST_SQUARE - square if piece & ENEMY else square

@@ -6,7 +6,7 @@ and `for square in squares` goes from the lowest square up.
 
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from llvmlite import ir
@@ -20,22 +20,36 @@ from kifumill_core.jit.primitives import WORD, ArrayValue, call_llvm, define, pr
 
 BITS = ir.IntType(128)
 
-Bitboard = Any
-"""How kernels annotate a value of `bitboard_type`."""
+
+class Bitboard(Protocol):
+    """What a kernel may do with a value of `bitboard_type`."""
+
+    def __and__(self, other: "Bitboard", /) -> "Bitboard": ...
+    def __or__(self, other: "Bitboard", /) -> "Bitboard": ...
+    def __xor__(self, other: "Bitboard", /) -> "Bitboard": ...
+    def __invert__(self) -> "Bitboard": ...
+    def __lshift__(self, bits: int, /) -> "Bitboard": ...
+    def __rshift__(self, bits: int, /) -> "Bitboard": ...
+    def __iter__(self) -> Iterator[int]: ...
+
+
+Bitboards = list[Bitboard]
+"""How kernels annotate a `stack_array` of bitboards."""
 
 
 class Squares(int):
     """A bitboard constant, made in Python."""
 
     @classmethod
-    def of(cls, squares: Iterable[int]) -> Bitboard:
+    def of(cls, squares: Iterable[int]) -> Any:
+        """An int to Python, and a `Bitboard` to a kernel."""
         return cls(sum(1 << square for square in set(squares)))
 
     def __iter__(self) -> Iterator[int]:
         return (square for square in range(81) if self >> square & 1)
 
 
-def table(bitboards: Iterable[int]) -> NDArray[np.complex128]:
+def table(bitboards: Iterable[Any]) -> NDArray[np.complex128]:
     """An array for `look_up`. NumPy has no 128-bit integer, so another 16-byte type stands in."""
     return np.frombuffer(b"".join(b.to_bytes(16, "little") for b in bitboards), np.complex128)
 

@@ -5,33 +5,36 @@ the network wants, and a colour-flipped position is searched identically by cons
 takes a few vector instructions.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, Protocol
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numpy.typing import NDArray
 
 from kifumill_core.jit import inline
 from kifumill_core.jit.hashing import emit_hash
 from kifumill_core.jit.primitives import BYTE, primitive, stack_record
+from kifumill_core.jit.records import UInt8, record_dtype
 from kifumill_core.shogi.bitboard import BITS, bitboard_type
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import BASE_KIND_MASK, EMPTY, ENEMY, LAST_SQUARE, PROMOTED
 
-BOARD = np.dtype(
-    [
-        ("squares", np.uint8, (81,)),
-        ("hand", np.uint8, (7,)),  # by kind - 1
-        ("enemy_hand", np.uint8, (7,)),
-        ("turn", np.uint8),  # the mover's real colour: only notation and declaring depend on it
-    ]
-)
-Board = Any
-"""How kernels annotate a BOARD record."""
 
+class Board(Protocol):
+    """Square 9 x file + rank holds a piece code, with the mover's own side at rank 8."""
+
+    squares: Annotated[NDArray[np.uint8], (np.uint8, 81)]
+    hand: Annotated[NDArray[np.uint8], (np.uint8, 7)]  # by kind - 1
+    enemy_hand: Annotated[NDArray[np.uint8], (np.uint8, 7)]
+    turn: UInt8  # the mover's real colour: only notation and declaring depend on it
+
+
+BOARD = record_dtype(Board)
 board_type = numba.from_dtype(BOARD)
-new_board = stack_record(board_type)
+new_board: Callable[[], Board] = stack_record(board_type)
 
 NO_MOVE = 0
 _VECTOR = ir.VectorType(BYTE, BOARD.itemsize)

@@ -1,6 +1,7 @@
 """A board with its bitboards, checks and pins worked out. It lives on a kernel's stack."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol, get_type_hints
 
 from numba.core import types
 
@@ -39,26 +40,35 @@ from kifumill_core.shogi.pieces import (
     SILVER,
 )
 
-_BITBOARDS = (
-    *("own", "enemy", "occupied"),
-    *("pawns", "lances", "knights", "silvers"),  # of both sides, as are all the kinds
-    "golds",  # and whatever moves like one
-    *("bishops", "rooks"),  # promoted or not
-    "crowned",  # whatever steps like a king: kings, horses and dragons
-    "checkers",  # enemy pieces that attack our king
-    "pinned",  # our pieces that alone shield our king
-)
 
-_MEMBERS = [
-    ("board", board_type, BOARD.itemsize),
-    *((name, bitboard_type, 16) for name in _BITBOARDS),
-    ("king", types.int64, 8),
-    ("enemy_king", types.int64, 8),
-]
+class BoardState(Protocol):
+    """`own` is the side to move. The bitboard of a kind holds both sides' pieces."""
 
-BoardState = Any
-"""How kernels annotate a record from `new_board_state`."""
-new_board_state = stack_record(struct_type(_MEMBERS))
+    board: Board
+    own: Bitboard
+    enemy: Bitboard
+    occupied: Bitboard
+    pawns: Bitboard
+    lances: Bitboard
+    knights: Bitboard
+    silvers: Bitboard
+    golds: Bitboard  # and whatever moves like one
+    bishops: Bitboard  # promoted or not
+    rooks: Bitboard  # promoted or not
+    crowned: Bitboard  # whatever steps like a king: kings, horses and dragons
+    checkers: Bitboard  # enemy pieces that attack our king
+    pinned: Bitboard  # our pieces that alone shield our king
+    king: int
+    enemy_king: int
+
+
+_LAYOUTS = {
+    Board: (board_type, BOARD.itemsize),
+    Bitboard: (bitboard_type, 16),
+    int: (types.int64, 8),
+}
+_MEMBERS = [(name, *_LAYOUTS[kind]) for name, kind in get_type_hints(BoardState).items()]
+new_board_state: Callable[[], BoardState] = stack_record(struct_type(_MEMBERS))
 
 DECLARATION_PIECES = 10
 BLACK_DECLARATION_POINTS = 28

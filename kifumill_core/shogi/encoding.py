@@ -16,7 +16,7 @@ from kifumill_core.shogi.attacks import (
     rook_slides,
     steps,
 )
-from kifumill_core.shogi.bitboard import Bitboard, bitboard_type, from_word, write_bytes
+from kifumill_core.shogi.bitboard import Bitboard, Bitboards, bitboard_type, from_word, write_bytes
 from kifumill_core.shogi.board import BOARD, mirror, new_board
 from kifumill_core.shogi.board_state import (
     BoardState,
@@ -82,7 +82,7 @@ def label_of(move: int) -> int:
 
 
 @inline
-def _note_piece(planes: Any, position: BoardState, square: int, attacked: Bitboard) -> None:
+def _note_piece(planes: Bitboards, position: BoardState, square: int, attacked: Bitboard) -> None:
     piece = position.board.squares[square]
     first = np.uint64(_SIDE_PLANES if piece & ENEMY else 0)
     plane = first + np.uint64((piece & KIND_MASK) - 1)
@@ -95,7 +95,7 @@ def _note_piece(planes: Any, position: BoardState, square: int, attacked: Bitboa
 
 
 @inline
-def _hand_bits(hand: Any) -> int:
+def _hand_bits(hand: NDArray[np.uint8]) -> int:
     bits = 0
     for index in range(7):
         bits |= (1 << min(signed(hand[index]), _HAND_CAP[index])) - 1 << _HAND_PLANE[index]
@@ -112,7 +112,7 @@ def _entering_bits(position: BoardState, side: int) -> int:
 
 
 @routine
-def write_features(position: BoardState, row: Any) -> None:
+def write_features(position: BoardState, row: NDArray[np.uint8]) -> None:
     """Write one position's planes. The row's history stays as it is."""
     planes, squares, occupied = _new_planes(), position.board.squares, position.occupied
     for plane in range(BOARD_PLANES):

@@ -1,15 +1,22 @@
 """How the rules end a game. Verdicts are for the side to move."""
 
-from typing import Any
+from typing import Protocol
 
-import numpy as np
-
-from kifumill_core.jit import routine
+from kifumill_core.jit import inline, routine
+from kifumill_core.jit.records import Bool, Int64, Records, record_dtype
 from kifumill_core.shogi.results import Colour, Ending
 
-TRAIL = np.dtype([("key", np.int64), ("in_check", np.bool_)], align=True)
-"""What the repetition rule needs to know of each position that a game has passed through."""
-Trail = Any
+
+class TrailEntry(Protocol):
+    """What the repetition rule needs to know of a position that a game has passed through."""
+
+    key: Int64
+    in_check: Bool
+
+
+TRAIL = record_dtype(TrailEntry)
+Trail = Records[TrailEntry]
+"""A game's positions, by ply."""
 
 PLAYING, MATED, REPEATED, CHECKED_FOREVER, CHECKING_FOREVER = range(5)
 OUT_OF_MOVES, DECLARED, RESIGNED = range(5, 8)
@@ -28,9 +35,24 @@ _MEANINGS: dict[int, tuple[Ending, int | None]] = {
 
 
 def explain(verdict: int, turn: int) -> tuple[Ending, Colour | None]:
-    """The ending and the winner."""
+    """The ending and the winner, given the verdict and the colour to move (0 for Black)."""
     ending, winner = _MEANINGS[verdict]
     return ending, None if winner is None else COLOURS[turn ^ winner]
+
+
+@inline
+def ruling(move_count: int, repeated: int, declares: bool, at_move_limit: bool) -> int:
+    """The verdict on a position: every game that kifumill plays or checks ends by this.
+
+    `repeated` is what `repetition` gives. `declares` says that the mover may declare and does.
+    """
+    if move_count == 0:
+        return MATED
+    if repeated != PLAYING:
+        return repeated
+    if declares:
+        return DECLARED
+    return OUT_OF_MOVES if at_move_limit else PLAYING
 
 
 @routine

@@ -1,15 +1,21 @@
 """The latest moves of a game, as a recurrent network reads them. `leaves` gives their place."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numpy.typing import NDArray
 
-from kifumill_core.jit import inline
+from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.hashing import emit_hash
 from kifumill_core.jit.primitives import WORD, ArrayValue, primitive
 from kifumill_core.shogi.encoding import label_of
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES
+
+History = NDArray[np.uint16]
+"""HISTORY_PLIES entries, newest first: 1 + a move's policy label, or 0 for no move."""
 
 _ENTRY = ir.IntType(16)
 _HISTORY = ir.VectorType(_ENTRY, HISTORY_PLIES)
@@ -29,9 +35,42 @@ def _push(builder: Any, history: ArrayValue, entry: Any, after: ArrayValue) -> N
 
 
 @inline
-def remember_move(history: Any, move: int, after: Any) -> None:
-    """`after` may be `history` itself."""
-    _push(history, 1 + label_of(move), after)
+def forget_moves(history: History) -> None:
+    """Make it the history of a game's first position."""
+    for age in range(HISTORY_PLIES):
+        history[age] = 0
+
+
+@inline
+def _remember_label(history: History, label: int, after: History) -> None:
+    _push(history, 1 + label, after)
+
+
+@inline
+def remember_move(history: History, move: int, after: History) -> None:
+    """Write to `after`, which may be `history` itself, the history after a move in its own view."""
+    _remember_label(history, label_of(move), after)
+
+
+@kernel
+def _fill_histories(labels: NDArray[np.uint16], plies: NDArray[np.int64], rows: History) -> None:
+    first = 0
+    for length in plies:
+        for row in range(first + 1, first + length):
+            _remember_label(rows[row - 1], labels[row - 1], rows[row])
+        first += length
+
+
+def game_histories(labels: NDArray[np.uint16], plies: Sequence[int]) -> History:
+    """The history before each move of several games: (moves, HISTORY_PLIES).
+
+    `labels` holds the policy labels of the games' moves, back to back, and `plies` their lengths.
+    """
+    if sum(plies) != len(labels):
+        raise ValueError(f"games of {sum(plies)} plies cannot have {len(labels)} moves")
+    rows = np.zeros((len(labels), HISTORY_PLIES), np.uint16)
+    _fill_histories(np.array(labels, np.uint16), np.array(plies, np.int64), rows)
+    return rows
 
 
 @primitive(types.int64)

@@ -18,7 +18,7 @@ from kifumill_core.shogi.attacks import (
     rook_slides,
     steps,
 )
-from kifumill_core.shogi.bitboard import Bitboard, bitboard_type, lowest, without_lowest
+from kifumill_core.shogi.bitboard import Bitboard, Bitboards, bitboard_type, lowest, without_lowest
 from kifumill_core.shogi.board import NO_MOVE, origin_of, piece_after, target_of
 from kifumill_core.shogi.board_state import (
     BoardState,
@@ -63,7 +63,7 @@ _new_kind_table = stack_array(bitboard_type, KIND_MASK + 1)
 
 
 @inline
-def _find_check_squares(position: BoardState, squares: Bitboard) -> None:
+def _find_check_squares(position: BoardState, squares: Bitboards) -> None:
     """For each kind, the squares from which it would attack the enemy king."""
     king = position.enemy_king
     diagonal, straight = (

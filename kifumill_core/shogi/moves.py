@@ -3,10 +3,9 @@
 Each `add_` function writes moves from index `n` on, and returns the new end of the list.
 """
 
-from typing import Any
-
 import numpy as np
 from numba.core import types
+from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, routine
 from kifumill_core.jit.primitives import stack_array
@@ -37,12 +36,12 @@ from kifumill_core.shogi.leaves import MAX_MOVES, SLACK
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import ENEMY, GOLD, KING, KNIGHT, LANCE, OWN, PAWN
 
-MoveList = Any
-"""A uint16 array with room for MAX_MOVES."""
+MoveList = NDArray[np.uint16]
+"""Moves in the mover's view. It has room for MAX_MOVES."""
 new_move_list = stack_array(types.uint16, MAX_MOVES + SLACK)
 
 _DEAD_ENDS = {PAWN: FAR_RANK, LANCE: FAR_RANK, KNIGHT: FAR_TWO_RANKS}
-_LIVING_ROOM = table(EVERYWHERE & ~_DEAD_ENDS.get(kind, 0) for kind in range(16))
+_LIVING_ROOM = table(EVERYWHERE & ~_DEAD_ENDS.get(kind, NOWHERE) for kind in range(16))
 
 
 @inline

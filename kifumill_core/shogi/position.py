@@ -13,13 +13,11 @@ from kifumill_core.shogi.board_state import may_declare, new_board_state, set_st
 from kifumill_core.shogi.encoding import PACKED_BYTES, encode_positions, unpack_planes
 from kifumill_core.shogi.endings import (
     COLOURS,
-    MATED,
-    OUT_OF_MOVES,
     PLAYING,
     TRAIL,
-    Trail,
     explain,
     repetition,
+    ruling,
 )
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
@@ -58,8 +56,13 @@ def _advance(boards: Boards, code: int, codes: Any) -> tuple[int, int, bool, boo
 
 
 @kernel
-def _repetition(trail: Trail) -> int:
+def _repetition(trail: Any) -> int:
     return repetition(trail, len(trail) - 1)
+
+
+@kernel
+def _ruling(move_count: int, repeated: int, declares: bool, at_move_limit: bool) -> int:
+    return ruling(move_count, repeated, declares, at_move_limit)
 
 
 @kernel
@@ -116,31 +119,33 @@ class Position:
         self._legal: list[int] = codes[:n].tolist()
         self._trail.append((key, in_check))
         self._occurrences[key] += 1
-        self._verdict = MATED if n == 0 else PLAYING
-        if self._occurrences[key] == 4:
-            self._verdict = _repetition(np.array(self._trail, TRAIL))
-        if self._verdict == PLAYING and len(self.move_codes) == self._max_plies:
-            self._verdict = OUT_OF_MOVES
+        fourth = self._occurrences[key] == 4
+        self._repeated = _repetition(np.array(self._trail, TRAIL)) if fourth else PLAYING
 
     def __repr__(self) -> str:
         return f"Position({self.sfen()!r})"
 
     def copy(self) -> Self:
+        """A position of its own, with the same history."""
         return deepcopy(self)
 
     __copy__ = copy
 
     @property
     def turn(self) -> Colour:
+        """The side to move."""
         return COLOURS[self._boards.tobytes()[-1]]
 
     def setup(self) -> Setup:
+        """The board, hands, turn and move number, in real coordinates."""
         return unpack_setup(self._boards.tobytes(), self._first_move_number + len(self.move_codes))
 
     def sfen(self) -> str:
+        """With the move number."""
         return format_sfen(self.setup())
 
     def in_check(self) -> bool:
+        """Whether the side to move is in check."""
         return self._trail[-1][1]
 
     def can_declare(self) -> bool:
@@ -148,6 +153,7 @@ class Position:
         return self._can_declare
 
     def legal_codes(self) -> list[int]:
+        """As Apery `move16` codes in real coordinates, in the order of `legal_moves`."""
         return list(self._legal)
 
     def legal_moves(self) -> list[str]:
@@ -155,9 +161,11 @@ class Position:
         return [move_to_usi(code) for code in self._legal]
 
     def push(self, move: str) -> None:
+        """Play a legal move, given in USI notation."""
         self.push_code(move_from_usi(move))
 
     def push_code(self, code: int) -> None:
+        """Play one of `legal_codes`."""
         code = int(code)
         if outcome := self.outcome():
             raise KifumillError(
@@ -168,11 +176,16 @@ class Position:
         self.move_codes.append(code)
         self._advance(code)
 
-    def outcome(self) -> Outcome | None:
-        """How the rules have ended the game, if they have. Declaring is a choice: not here."""
-        if self._verdict == PLAYING:
+    def outcome(self, declare: bool = False) -> Outcome | None:
+        """How the rules have ended the game, if they have.
+
+        Declaring is a choice. With `declare`, a side that may claim the win does so.
+        """
+        declares, at_limit = declare and self._can_declare, len(self.move_codes) == self._max_plies
+        verdict = _ruling(len(self._legal), self._repeated, declares, at_limit)
+        if verdict == PLAYING:
             return None
-        ending, winner = explain(self._verdict, COLOURS.index(self.turn))
+        ending, winner = explain(verdict, COLOURS.index(self.turn))
         return Outcome(winner, ending)
 
     def perft(self, depth: int) -> int:

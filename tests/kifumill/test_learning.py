@@ -7,7 +7,7 @@ import pytest
 
 from generator.evaluators.registry import open_evaluator
 from generator.selfplay.loop import SelfPlay
-from kifumill.arena.gating import match_challenge
+from kifumill.arena.gating import gating_match
 from kifumill_core.config.loading import load_config
 from kifumill_core.model.initial import random_model
 from kifumill_core.replay.samples import game_fraction
@@ -62,11 +62,11 @@ def test_the_held_out_policy_loss_falls_below_the_first_models(tmp_path):
     )
 
 
-def test_a_challenge_plays_real_games_and_ends_at_a_stop():
+def test_gating_plays_real_games_and_ends_at_a_stop():
     quick = ["selfplay.max_plies=12", "learner.challenge_games=2"]
     config, stop = load_config(None, SETTINGS.split() + quick), threading.Event()
     models = random_model(RECURRENT, 0), random_model(config.network, 1)
-    challenge = match_challenge(config, -1, stop)
-    assert challenge(*models) == 0.5  # both games reach the move limit
+    play = gating_match(config, -1, stop)
+    assert play(*models) == 0.5  # both games reach the move limit
     stop.set()
-    assert challenge(*models) == 0
+    assert play(*models) == 0

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from generator.evaluators.batcher import Batcher, Closed
-from generator.evaluators.soundness import SoundEvaluator
+from generator.evaluators.batcher import Batcher, Closed, DirectBatcher
+from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.system.errors import KifumillError
@@ -47,7 +47,7 @@ class Later:
 
 @contextmanager
 def serving(evaluator):
-    batcher = Batcher(evaluator, 0, ROWS, threads=1)
+    batcher = Batcher(Lineup(evaluator, expects_more=True), ROWS, threads=1)
     thread = threading.Thread(target=batcher.serve)
     thread.start()
     try:
@@ -95,7 +95,7 @@ def test_two_batches_are_in_flight_and_never_three():
 def test_a_batch_that_fails_in_flight_goes_to_the_model_before():
     with serving(Later(StandIn())) as batcher:
         before, broken = batcher.lineup.in_use.evaluator, Later(Fixed(np.nan))
-        batcher.swap_model(broken, 1)
+        batcher.lineup.add(broken, 1)
         answer = ask(batcher)  # the second evaluator thread now waits for a batch that never comes
         broken.next().set()
         before.next().set()
@@ -107,14 +107,14 @@ def test_a_batch_that_fails_in_flight_goes_to_the_model_before():
 def test_a_rounding_error_is_clamped_and_the_model_stays(value, clamped):
     with serving(Fixed(value)) as batcher:
         assert ask(batcher)().values.tolist() == [clamped] * ROWS
-    SoundEvaluator(Fixed(value)).evaluate(leaves := sample_leaves(ROWS), ROWS)
+    DirectBatcher(Lineup(Fixed(value))).submit(leaves := sample_leaves(ROWS), ROWS)
     assert leaves.values.tolist() == [clamped] * ROWS
 
 
 def test_a_model_that_overflows_comes_back_at_a_higher_precision_while_the_one_before_plays():
     loaded = threading.Event()
     with serving(Fixed(0.25)) as batcher:
-        batcher.swap_model(Fixed(np.inf, reopen=lambda: loaded.wait(60) and Fixed(0.75)), 1)
+        batcher.lineup.add(Fixed(np.inf, reopen=lambda: loaded.wait(60) and Fixed(0.75)), 1)
         assert ask(batcher)().values[0] == 0.25
         loaded.set()
         wait_until(lambda: ask(batcher)().values[0] == 0.75)
@@ -124,9 +124,9 @@ def test_a_model_that_overflows_comes_back_at_a_higher_precision_while_the_one_b
 def test_a_model_that_comes_back_late_does_not_displace_a_newer_one():
     loaded = threading.Event()
     with serving(Fixed(0.25)) as batcher:
-        batcher.swap_model(Fixed(np.inf, reopen=lambda: loaded.wait(60) and Fixed(0.75)), 1)
+        batcher.lineup.add(Fixed(np.inf, reopen=lambda: loaded.wait(60) and Fixed(0.75)), 1)
         ask(batcher)()
-        batcher.swap_model(Fixed(0.5), 2)
+        batcher.lineup.add(Fixed(0.5), 2)
         loaded.set()
         wait_until(lambda: "model reopener" not in [each.name for each in threading.enumerate()])
         assert ask(batcher)().values[0] == 0.5
@@ -151,7 +151,7 @@ def test_the_only_model_is_no_fault_while_it_loads_again_and_is_one_if_that_fail
 
 def test_a_search_with_one_model_raises_the_precision_and_then_gives_up():
     leaves = sample_leaves(ROWS)
-    SoundEvaluator(Fixed(np.nan, reopen=lambda: Fixed(0.5))).evaluate(leaves, ROWS)
+    DirectBatcher(Lineup(Fixed(np.nan, reopen=lambda: Fixed(0.5)))).submit(leaves, ROWS)
     assert leaves.values.tolist() == [0.5] * ROWS
     with pytest.raises(KifumillError, match="returns NaN"):
-        SoundEvaluator(Fixed(np.nan, reopen=lambda: Fixed(1.5))).evaluate(leaves, ROWS)
+        DirectBatcher(Lineup(Fixed(np.nan, reopen=lambda: Fixed(1.5)))).submit(leaves, ROWS)

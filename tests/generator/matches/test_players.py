@@ -1,15 +1,19 @@
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from generator.evaluators.standin import StandIn
-from generator.matches.players import ModelPlayer, draw_openings, model_games, play_match
+from generator.matches.model_match import model_games, play_match
+from generator.matches.model_player import ModelPlayer
+from generator.matches.openings import draw_openings
 from generator.matches.referee import NoMove, Reply, referee
 from kifumill.arena.sides import RandomPlayer
 from kifumill_core.config.loading import load_config
 from kifumill_core.formats.openings import parse_position
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
 
 CONFIG = load_config(None, ["search.simulations=8", "selfplay.max_plies=60", "worker.cache_mb=0"])
@@ -20,9 +24,9 @@ class Repeats:
     def __init__(self, move):
         self.move = move
 
-    def play(self, desk):
-        while bout := desk.take():
-            desk.replies.put(Reply(bout, self.move))
+    def play(self, queue):
+        while game := queue.take():
+            queue.replies.put(Reply(game, self.move))
 
 
 def run(a, b, openings, max_plies=320):
@@ -66,6 +70,23 @@ def test_search_beats_a_random_mover_in_legal_games():
     assert sum(each.score for each in played) > 8
     for each in played:
         assert_legal(each.game)
+
+
+def test_a_game_that_takes_over_a_slot_is_searched_with_its_own_history():
+    games = [
+        courses(StandIn(1), StandIn(2), replace(CONFIG, worker=replace(CONFIG.worker, games=slots)))
+        for slots in (1, 3, 8)
+    ]
+    assert games[0] == games[1] == games[2]
+
+
+def test_a_model_that_returns_nan_ends_the_match_with_one_line():
+    class Diverged(StandIn):
+        def evaluate(self, leaves, rows):
+            leaves.values[:rows] = float("nan")
+
+    with pytest.raises(KifumillError, match="the model returns NaN"):
+        play_match(StandIn(), Diverged(), CONFIG, 4, 1)
 
 
 def test_an_evaluators_error_reaches_the_caller():

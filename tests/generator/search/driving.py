@@ -1,36 +1,63 @@
-"""Run one seat of a forest by hand."""
+"""Run the search by hand: a single search, or self-play in one slot."""
 
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
 from generator.evaluators.standin import StandIn
-from generator.search.forest import Forest, Group
+from generator.search.driver import Group
+from generator.search.forest import Forest
+from generator.selfplay.slots import GameSlots
+from generator.selfplay.starts import GameStart
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
-from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
 
 PLAIN = {"full_search_share": 1.0, "q_scale": 0.1, "q_rescale": True}
 
 
-def seated(sfen=START_SFEN, moves=(), seed=0, *, cache=0, single=True, selfplay=None, **search):
-    resign_below = search.pop("resign_below", 0.0)
-    settings = SearchSettings(**PLAIN | search), SelfPlaySettings(**selfplay or {})
-    forest = Forest(1, *settings, cache, single_moves=single)
-    game = unsearched_game("0" * 32, sfen, [move_from_usi(move) for move in moves])
-    forest.seat(0, replace(game, seed=seed), resign_below)
+def started(sfen=START_SFEN, moves=(), seed=0, *, cache=0, max_plies=320, **settings):
+    """A forest whose one slot is about to search."""
+    forest = Forest(1, SearchSettings(**PLAIN | settings), 320, cache)
+    forest.set_root(0, sfen, [move_from_usi(move) for move in moves], max_plies)
+    forest.start(0, seed)
     return forest
 
 
-def play(forest, evaluate=None, model=0):
-    """The game after the seat's single move, or at its end."""
-    evaluate, group, stopped = evaluate or StandIn().evaluate, Group(0, 1), []
+def search(forest, evaluate=None, model=0):
+    """The result, with its move in USI notation."""
+    evaluate, group = evaluate or StandIn().evaluate, Group(0, 1)
     while True:
-        forest.step(group, lambda seat: stopped.append(forest.vacate(seat)), model)
-        if stopped:
-            return stopped[0]
+        forest.step(group, model)
+        if forest.finished(group):
+            result = forest.take_result(0)
+            return result._replace(move=move_to_usi(result.move) if result.move else None)
         evaluate(group.leaves, group.rows)
+
+
+def self_play(sfen=START_SFEN, moves=(), seed=0, *, cache=0, selfplay=None, **settings):
+    """One game: gives `game`, its `forest`, and the leaves `asked` by ply."""
+    game = unsearched_game("0" * 32, sfen, [move_from_usi(move) for move in moves])
+    starts, ended = [GameStart(replace(game, seed=seed), settings.pop("resign_below", 0.0), 0)], []
+    slots = GameSlots(
+        *(1, 1, SearchSettings(**PLAIN | settings), SelfPlaySettings(**selfplay or {}), cache),
+        next_start=lambda: starts.pop() if starts else None,
+        on_game=ended.append,
+    )
+    slots.fill(0)
+    (group,), network, asked = slots.groups, StandIn(), Counter()
+    while slots.has_work():
+        slots.step(group, 0, 0)
+        network.evaluate(group.leaves, group.rows)
+        asked[int(slots.forest.trees.slots["ply"][0])] += group.rows
+    return SimpleNamespace(game=ended[0], forest=slots.forest, asked=asked)
+
+
+def play(*arguments, **options):
+    return self_play(*arguments, **options).game
 
 
 def history(leaves):

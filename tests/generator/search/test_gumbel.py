@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kifumill_core.records.legality import pack_game
+from kifumill_core.shogi.notation import move_to_usi
 from tests.generator.search import hashed_net
-from tests.generator.search.driving import history, play, root_visits, seated
+from tests.generator.search.driving import history, root_visits, search, started
 
 CASES = json.loads((Path(__file__).parents[2] / "data" / "mctx.json").read_text())
 
@@ -14,34 +14,34 @@ CASES = json.loads((Path(__file__).parents[2] / "data" / "mctx.json").read_text(
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case["salt"]))
 def test_every_leaf_the_move_and_the_policy_match_mctx(case):
     no_mates = {"leaf_mate_plies": 0, "root_mate_plies": 0}
-    forest = seated(case["sfen"], selfplay={"policy_tail": 0.0}, **no_mates, **case["settings"])
-    noise, paths = dict(zip(case["labels"], case["noise"], strict=True)), []
+    forest = started(case["sfen"], **no_mates, **case["settings"])
+    noise, paths, root_labels = dict(zip(case["labels"], case["noise"], strict=True)), [], []
 
     def evaluate(leaves, rows):
         path, labels = path_of_newest_leaf(), leaves.labels[: leaves.offsets[1]].tolist()
         if not path:
-            forest.trees.seat["noise"][0, : len(labels)] = [noise[label] for label in labels]
+            root_labels.extend(labels)
+            forest.trees.slots["noise"][0, : len(labels)] = [noise[label] for label in labels]
         assert history(leaves) == path[-16:]
         leaves.logits[: len(labels)] = [hashed_net.logit(case["salt"], path, x) for x in labels]
         leaves.values[0] = hashed_net.value(case["salt"], path)
         paths.append(path)
 
     def path_of_newest_leaf():
-        node = forest.trees.nodes[0, forest.trees.seat["node_count"][0] - 1]
+        node = forest.trees.nodes[0, forest.trees.slots["node_count"][0] - 1]
         return [*paths[node["parent"]], int(node["history"][0]) - 1] if node["depth"] else []
 
-    game = play(forest, evaluate)
-    packed = pack_game(game)
+    result = search(forest, evaluate)
+    moves = list(map(move_to_usi, result.codes.tolist()))
     assert paths == case["leaves"]
-    assert packed.move_labels.tolist() == [case["move"]]
-    ours = dict(zip(packed.policy_labels.tolist(), game.policy(0).values(), strict=True))
-    policy = [ours.get(label, 0) for label in case["labels"]]
-    np.testing.assert_allclose(policy, case["policy"], rtol=0.032, atol=2e-5)  # quantised
+    assert root_labels[moves.index(result.move)] == case["move"]
+    policy = [result.policy[root_labels.index(label)] for label in case["labels"]]
+    np.testing.assert_allclose(policy, case["policy"], rtol=0.002, atol=1e-6)
 
 
 def test_sequential_halving_spends_exactly_its_budget():
-    forest = seated(simulations=200, considered_moves=16)
-    play(forest)
+    forest = started(simulations=200, considered_moves=16)
+    search(forest)
     assert root_visits(forest) == [49, 49, 21, 21, *[9] * 4, *[3] * 8]
 
 
@@ -50,6 +50,6 @@ def test_with_level_values_moves_are_drawn_from_the_policy():
         leaves.logits[:600], leaves.values[0] = -30, 0.5
         leaves.logits[:3] = np.log([0.6, 0.3, 0.1])
 
-    moves = [play(seated(seed=seed, simulations=2), evaluate).moves[0] for seed in range(2000)]
+    moves = [search(started(seed=seed, simulations=2), evaluate).move for seed in range(2000)]
     shares = sorted((moves.count(move) / 2000 for move in set(moves)), reverse=True)
     np.testing.assert_allclose(shares, [0.6, 0.3, 0.1], atol=0.035)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 from tests.generator.search import hashed_net
-from tests.generator.search.driving import history, play, root_visits, seated
+from tests.generator.search.driving import history, root_visits, search, started
 
 BARE = {"algorithm": "puct", "leaf_mate_plies": 0, "root_mate_plies": 0}
 
@@ -47,20 +47,20 @@ def test_every_leaf_is_the_one_that_the_formula_gives():
         leaves.logits[: len(labels)], leaves.values[0] = logits, hashed_net.value(0, path)
         book.add(path, labels, logits, float(leaves.values[0]))
 
-    forest = seated(simulations=400, dirichlet_weight=0.0, sampled_plies=0, **BARE)
-    game = play(forest, evaluate)
+    forest = started(simulations=400, dirichlet_weight=0.0, sampled_plies=0, **BARE)
+    result = search(forest, evaluate)
     visits = sorted((n for path, n in book.visits.items() if len(path) == 1), reverse=True)
     assert root_visits(forest) == visits
     assert sum(visits) == 400
-    assert abs(game.policy(0)[game.moves[0]] - visits[0] / 400) < 0.01
+    assert abs(result.policy.max() - visits[0] / 400) < 1e-6
 
 
 def test_root_noise_is_dirichlet():
     draws = []
     for seed in range(400):
-        forest = seated(seed=seed, simulations=1, **BARE)
-        play(forest)
-        gammas = np.exp(forest.trees.seat["noise"][0, :30].astype(float))
+        forest = started(seed=seed, simulations=1, **BARE)
+        search(forest)
+        gammas = np.exp(forest.trees.slots["noise"][0, :30].astype(float))
         draws.append(gammas / gammas.sum())
     expected_variance = (1 / 30) * (29 / 30) / (30 * 0.15 + 1)
     assert abs(np.var(draws) / expected_variance - 1) < 0.1

@@ -15,6 +15,8 @@ from kifumill_core.records.legality import check_game
 from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
 
+DEFAULTS = {"max_plies": SelfPlaySettings().max_plies}
+
 
 class Broken:
     description = "broken"
@@ -31,9 +33,7 @@ def start(evaluator=None, *, seed=1, selfplay=None, worker=None, **options):
     finished = []
     play = SelfPlay(
         SearchSettings(simulations=8),
-        SelfPlaySettings(
-            **{"max_plies": 60, "random_plies": 0, "false_resignations": 0.0} | (selfplay or {})
-        ),
+        SelfPlaySettings(**{"max_plies": 60} | (selfplay or {})),
         WorkerSettings(**worker or {}),
         evaluator or StandIn(),
         0,
@@ -62,11 +62,30 @@ def content(games):
     return [(game.id, game.moves, game.policy_weights.tolist(), game.ending) for game in games]
 
 
-def test_a_seed_fixes_the_games_and_another_shares_none():
-    first, again, other = (games_of(seed=seed, games=40) for seed in (1, 1, 2))
+def resigned(games):
+    return sum(game.ending == "resign" for game in games)
+
+
+def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
+    first, again, other = (games_of(seed=seed, games=150, selfplay=DEFAULTS) for seed in (1, 1, 2))
     assert content(first) == content(again)
-    assert len({game.id for game in first + other}) == 80
-    assert len({tuple(game.moves) for game in first + other}) == 80
+    assert resigned(first) > 10
+    assert len({game.id for game in first + other}) == 300
+    assert len({tuple(game.moves) for game in first + other}) == 300
+
+
+def test_threads_and_batches_change_only_where_a_game_is_resigned():
+    """A game's threshold comes from the games that had finished when it began."""
+    few, many = (
+        {game.id: game for game in games_of(games=150, selfplay=DEFAULTS, worker=worker)}
+        for worker in ({}, {"threads": 3, "batch_size": 40, "games": 120})
+    )
+    assert few.keys() == many.keys()
+    assert resigned(few.values()) > resigned(many.values())
+    for pair in ((few[id], many[id]) for id in few):
+        shorter, longer = sorted(pair, key=len)
+        assert longer.moves[: len(shorter)] == shorter.moves
+        assert shorter.ending == "resign" or content([shorter]) == content([longer])
 
 
 @pytest.mark.parametrize(
@@ -77,7 +96,7 @@ def test_a_seed_fixes_the_games_and_another_shares_none():
         {"batch_size": 500, "games": 3},
     ],
 )
-def test_threads_and_batches_change_no_game(worker):
+def test_threads_and_batches_change_no_game_before_resignation_begins(worker):
     before = threading.active_count()
     games = games_of(games=220, worker=worker, selfplay={"max_plies": 12})
     assert sorted(content(games)) == sorted(
@@ -103,17 +122,16 @@ def test_a_hundred_threads_fill_their_batches_and_stop_with_every_game_accounted
 
 
 def test_stopped_games_go_on_exactly_as_they_would_have():
-    selfplay = {"random_plies": 6, "max_plies": 200}
-    play, finished = start(games=32, selfplay=selfplay)
-    until(play, lambda: play.stats().positions > 100)
+    play, finished = start(selfplay=DEFAULTS)
+    until(play, lambda: resigned(finished) > 20)
     play.stop()
     saved = play.unfinished()
-    assert any(len(game) for game in saved)
     resumed = games_of(
-        seed=9, resumed=saved, games=len(saved), selfplay=selfplay, worker={"games": 4}
+        seed=9, resumed=saved, games=len(saved), selfplay=DEFAULTS, worker={"games": 4}
     )
+    assert any(len(game) for game in saved) and resigned(resumed)
     assert sorted(content(finished + resumed)) == sorted(
-        content(games_of(games=32, selfplay=selfplay))
+        content(games_of(games=len(finished + saved), selfplay=DEFAULTS))
     )
 
 

@@ -2,9 +2,10 @@ import math
 
 import pytest
 
+from kifumill.arena.wilson import wilson_interval
 from kifumill.monitor import alarms
 from kifumill.monitor.overview import read_overview
-from kifumill.monitor.recent import RecentPlay, summarise_play, wilson_interval
+from kifumill.monitor.recent import RecentPlay, summarise_play
 from kifumill_core.records.game import NO_MODEL
 from kifumill_core.run.learner_report import LearnerReport, write_learner_report
 from tests.games import random_game

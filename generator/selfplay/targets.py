@@ -1,16 +1,16 @@
 """Turn a search's policy into a compact training target."""
 
-from typing import Any
-
 import numpy as np
 from numba.core import types
+from numpy.typing import NDArray
 
-from generator.search.tree import ROOT, Tree
+from generator.search.tree import Floats
 from kifumill_core.jit import inline, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.records.game import POLICY_TOTAL
 from kifumill_core.shogi.board import oriented
 from kifumill_core.shogi.leaves import MAX_MOVES
+from kifumill_core.shogi.moves import MoveList
 
 _KEPT_BITS = 6
 """Weights keep this many significant bits, an error of at most 1.6%, so that they compress."""
@@ -33,28 +33,35 @@ def _coarse(weight: float) -> int:
 
 
 @inline
-def record_policy(tree: Tree, target: Any, tail: float) -> int:
-    """Append the root's target to the seat's policy, and give its number of entries.
+def write_target(
+    moves: MoveList,
+    policy: Floats,
+    count: int,
+    turn: int,
+    tail: float,
+    codes: NDArray[np.uint16],
+    weights: NDArray[np.uint16],
+) -> int:
+    """Write a target to `codes` and `weights`, which need room for `count`. Gives its length.
 
+    `policy` holds the weights of `count` moves in the view of colour `turn`, and is overwritten.
     The least likely moves are left out, as long as they hold at most `tail` of the probability.
     """
-    root, masses, total = tree.nodes[ROOT], _new_buckets(), 0.0
-    for index in range(root.move_count):
-        total += target[index]
+    masses, total = _new_buckets(), 0.0
+    for index in range(count):
+        total += policy[index]
     for bucket in range(_BUCKETS):
         masses[bucket] = 0.0
-    for index in range(root.move_count):
-        target[index] *= _SCALE / total
-        masses[_bucket(target[index])] += target[index]
+    for index in range(count):
+        policy[index] *= _SCALE / total
+        masses[_bucket(policy[index])] += policy[index]
     lowest_kept, lost = 0, np.float64(masses[0])
     while lost <= tail * _SCALE:
         lowest_kept += 1
         lost += masses[lowest_kept]
 
-    first = end = signed(tree.seat.policy_entries)
-    for index in range(root.move_count):
-        tree.policy_codes[end] = oriented(tree.moves[index], root.board.turn)
-        tree.policy_weights[end] = _coarse(target[index])
-        end += _bucket(target[index]) >= lowest_kept and target[index] > 0
-    tree.seat.policy_entries = end
-    return end - first
+    length = 0
+    for index in range(count):
+        codes[length], weights[length] = oriented(moves[index], turn), _coarse(policy[index])
+        length += _bucket(policy[index]) >= lowest_kept and policy[index] > 0
+    return length

@@ -1,0 +1,47 @@
+"""The end of a search: its move, value and policy go into the slot, for the client to take."""
+
+import numpy as np
+
+from generator.search import gumbel, puct
+from generator.search.settings import SettingsRecord
+from generator.search.tree import DONE, LOST, OPEN, ROOT, WON, Tree, proven_value
+from kifumill_core.jit import inline, routine
+
+
+@routine
+def conclude_with_win(tree: Tree, move: int) -> None:
+    """`move` is proven to win."""
+    slot = tree.slot
+    for index in range(tree.nodes[ROOT].move_count):
+        slot.policy[index] = tree.moves[index] == move
+    slot.phase, slot.move, slot.value, slot.wins = DONE, move, 1.0, True
+
+
+@inline
+def _search_value(tree: Tree) -> float:
+    """The mean Q under the search's policy. The root's own mean would count each bad move tried."""
+    root = tree.nodes[ROOT]
+    if root.proof != OPEN:
+        return proven_value(root.proof)
+    weighted, weights = 0.0, 0.0
+    for branch in range(root.first_branch, root.first_branch + root.branch_count):
+        weight = np.float64(tree.slot.policy[tree.nodes[tree.children[branch]].move_index])
+        weighted, weights = weighted + weight * tree.means[branch], weights + weight
+    return weighted / weights if weights else np.float64(root.value)
+
+
+@routine
+def conclude(tree: Tree, settings: SettingsRecord) -> None:
+    """The budget is spent, or the root is proven."""
+    slot, root = tree.slot, tree.nodes[ROOT]
+    if root.proof == WON:
+        for branch in range(root.first_branch, root.first_branch + root.branch_count):
+            if tree.nodes[tree.children[branch]].proof == LOST:
+                conclude_with_win(tree, tree.nodes[tree.children[branch]].move)
+                return
+    if settings.gumbel or slot.budget == 0:
+        choice = gumbel.conclude(tree, settings, slot.policy)
+    else:
+        choice = puct.conclude(tree, settings, slot.policy)
+    slot.phase, slot.move, slot.wins = DONE, tree.moves[choice], False
+    slot.value = _search_value(tree) if root.branch_count else np.nan

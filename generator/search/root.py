@@ -1,0 +1,43 @@
+"""The question that a client puts to the search: a position with its history, and a budget."""
+
+from generator.search.tree import ROOT, SEEN_BUCKETS, STARTED, Tree
+from kifumill_core.jit import inline, routine
+from kifumill_core.shogi.board import Board, board_key, copy_board, play
+from kifumill_core.shogi.board_state import new_board_state, set_state
+from kifumill_core.shogi.history import forget_moves, remember_move
+
+
+@inline
+def _note_position(tree: Tree) -> None:
+    """Enter the root's board in the trail, for the repetition rule."""
+    board, step, position = tree.nodes[ROOT].board, tree.trail[tree.slot.ply], new_board_state()
+    set_state(board, position)
+    step.key, step.in_check = board_key(board), bool(position.checkers)
+    tree.slot.seen[step.key & SEEN_BUCKETS - 1] += 1
+
+
+@routine
+def set_root(tree: Tree, board: Board, last_ply: int) -> None:
+    """Start from a position with no history, in a game that is drawn after `last_ply` moves."""
+    copy_board(board, tree.nodes[ROOT].board)
+    forget_moves(tree.nodes[ROOT].history)
+    tree.slot.ply, tree.slot.last_ply = 0, last_ply
+    for bucket in range(SEEN_BUCKETS):
+        tree.slot.seen[bucket] = 0
+    _note_position(tree)
+
+
+@routine
+def advance_root(tree: Tree, move: int) -> None:
+    """Move the root on by a legal move in the mover's view. The old root becomes history."""
+    root = tree.nodes[ROOT]
+    play(root.board, move, root.board)
+    remember_move(root.history, move, root.history)
+    tree.slot.ply += 1
+    _note_position(tree)
+
+
+@inline
+def start_search(tree: Tree, budget: int, explores: bool) -> None:
+    """Ask for a search of the root. The tree must have room for `budget` simulations."""
+    tree.slot.phase, tree.slot.budget, tree.slot.explores = STARTED, budget, explores
