@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from generator.delivery.spool import Spool, default_root
 from generator.delivery.uplink import Uplink, identify_run
 from generator.evaluators.interface import Evaluator
@@ -32,7 +34,7 @@ from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import log_to_file
 from kifumill_core.system.pauses import Pause, StoppedWhileFullError, wait_for_room
-from kifumill_core.transport.wire import Assignment
+from kifumill_core.transport.assignment import Assignment
 
 ROUND_SECONDS = 0.1
 DRAIN_SECONDS = 5.0
@@ -208,6 +210,11 @@ class Worker:
         if self._playing is not None:
             log.info("the trainer has new settings: the games in progress go on under them")
             self.put_away()
+        if assignment.ignored:
+            log.warning(
+                "playing without the trainer's %s, which this kifumill does not know: upgrade it",
+                ", ".join(assignment.ignored),
+            )
         self._assignment = assignment
 
     def _follow_models(self) -> None:
@@ -247,8 +254,9 @@ class Worker:
             self._next_save = time.monotonic() + self._config.worker.save_seconds
 
     def _report(self) -> WorkerReport:
-        if self._playing is None:
+        if self._playing is None or self._assignment is None:
             return WorkerReport(state="loading its kernels and first model")
         play, meter = self._playing
         stats = play.stats()
-        return meter.report(stats, self._pause.reason or stats.fault)
+        report = meter.report(stats, self._pause.reason or stats.fault)
+        return msgspec.structs.replace(report, ignored_settings=", ".join(self._assignment.ignored))

@@ -47,7 +47,7 @@ def assert_same_games(found, expected):
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected, strict=True):
         for field in fields(ours):
-            np.testing.assert_array_equal(getattr(ours, field.name), getattr(theirs, field.name))
+            np.testing.assert_equal(getattr(ours, field.name), getattr(theirs, field.name))
 
 
 def flip_byte(path, offset):

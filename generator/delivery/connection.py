@@ -15,6 +15,7 @@ from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_locked
+from kifumill_core.system.logs import warn_once
 from kifumill_core.transport import keys, wire
 from kifumill_core.transport.address import Address, read_notice
 from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
@@ -138,7 +139,7 @@ class Connection:
             except wire.VersionError as error:
                 raise KifumillError(f"the trainer at {self.address} refused us: {error}") from None
             except wire.WireError as error:
-                log.warning("ignored a reply from %s: %s", self.address, error)
+                warn_once(log, f"ignored a reply from {self.address}: {error}")
 
     def has_reconnected(self) -> bool:
         """Whether a handshake has succeeded since the last call. Raises if one was refused."""

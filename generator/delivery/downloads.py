@@ -12,6 +12,7 @@ from generator.delivery.local_sources import LocalSources, Turn
 from generator.delivery.transfers import Download, DownloadError, RetryTimer
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment, decode_assignment
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Downloads:
         self._have_assignment: wire.FileOffer | None = None
         self._have_model: tuple[int, wire.FileOffer] | None = None
         self._welcome: wire.Welcome | None = None
-        self._assignments: deque[wire.Assignment] = deque(maxlen=1)
+        self._assignments: deque[Assignment] = deque(maxlen=1)
         self._models: deque[Model] = deque(maxlen=1)
 
     @property
@@ -43,7 +44,7 @@ class Downloads:
         """Whether chunks are wanted from the trainer."""
         return self._download is not None and self._is_ours
 
-    def take_assignment(self) -> wire.Assignment | None:
+    def take_assignment(self) -> Assignment | None:
         return self._assignments.pop() if self._assignments else None
 
     def take_model(self) -> Model | None:
@@ -112,9 +113,9 @@ class Downloads:
         self._is_ours, self._next_look = self._sources is None, 0.0
 
 
-def _decode_assignment(data: bytes) -> wire.Assignment:
+def _decode_assignment(data: bytes) -> Assignment:
     try:
-        return wire.decode_assignment(data)
+        return decode_assignment(data)
     except wire.WireError as error:
         raise KifumillError(
             f"cannot use the trainer's settings ({error}): install the same kifumill on both sides"

@@ -30,7 +30,7 @@ from kifumill_core.records.game_batch import (
     encode_game_batch,
     group_games,
     read_header,
-    split_batches,
+    split_game_batches,
 )
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
@@ -397,7 +397,7 @@ def _write_unfinished(folder: Path, games: Sequence[Game]) -> None:
 def _read_unfinished(folder: Path) -> Iterator[Game]:
     path = folder / "unfinished.kmb"
     offset = 0
-    for batch in split_batches(path.read_bytes() if path.exists() else b""):
+    for batch in split_game_batches(path.read_bytes() if path.exists() else b""):
         try:
             yield from decode_game_batch(batch)
         except GameBatchError as error:

@@ -25,6 +25,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ class Uplink:
         self._bell.close()
         self._bell_pull.close()
 
-    def take_assignment(self) -> wire.Assignment | None:
+    def take_assignment(self) -> Assignment | None:
         """The trainer's settings and openings, once, and again whenever they change."""
         return self._downloads.take_assignment()
 

@@ -1,32 +1,43 @@
 """The settings in a game's record: those it began with, and each change that it has spanned."""
 
+import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
+from kifumill_core.config.growth import implied_settings, stated_settings
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import Game
 
+log = logging.getLogger(__name__)
+
 
 class Continuation(NamedTuple):
+    """A saved game, with the threshold and the longest random opening that it began with."""
+
     game: Game
     resign_below: float
     random_plies: int
 
 
 def settings_text(search: SearchSettings, selfplay: SelfPlaySettings, resign_below: float) -> str:
-    settings = {"search": search, "selfplay": selfplay, "resign_below": resign_below}
-    return msgspec.json.encode(settings).decode()
+    """The JSON for a new game's `Game.settings`."""
+    sections = {"search": stated_settings(search), "selfplay": stated_settings(selfplay)}
+    return msgspec.json.encode({**sections, "resign_below": resign_below}).decode()
 
 
 def carry_on(game: Game, search: SearchSettings, selfplay: SelfPlaySettings) -> Continuation:
     """A saved game keeps its threshold and its opening, and notes what else is now different."""
+    if game.extra_columns:  # we could not fill them in for the moves to come
+        log.warning("game %s goes on without its columns %s", game.id, list(game.extra_columns))
+        game = replace(game, extra_columns={})
     record = msgspec.json.decode(game.settings)
     entries = [record, *record.get("changes", ())]
     change: dict[str, Any] = {}
     for name, section in (("search", search), ("selfplay", selfplay)):
-        in_force = msgspec.to_builtins(type(section)())  # a record may predate a setting
+        # A record may predate a setting.
+        in_force = {**msgspec.to_builtins(type(section)()), **implied_settings(type(section))}
         for entry in entries:
             in_force |= entry.get(name, {})
         wanted = msgspec.to_builtins(section).items()

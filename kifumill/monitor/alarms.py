@@ -22,6 +22,7 @@ Kind = Literal[
     "silent_worker",
     "stale_models",
     "precision",
+    "older_worker",
     "learner_behind",
     "repeated_games",
     "lopsided",
@@ -126,6 +127,16 @@ def higher_precision(status: RunStatus) -> Alarm | None:
     return Alarm(
         "precision",
         f"play is slower on {_names(slowed)}, where model {report.generation} {report.fallback}",
+    )
+
+
+def older_workers(status: RunStatus) -> Alarm | None:
+    if not (older := [worker for worker in status.workers if worker.report.ignored_settings]):
+        return None
+    return Alarm(
+        "older_worker",
+        f"games are played without {older[0].report.ignored_settings} on {_names(older)}: "
+        "upgrade kifumill there",
     )
 
 

@@ -60,6 +60,7 @@ class OverviewReader:
             alarms.silent_workers(status, now),
             *_model_alarms(run, status, now),
             alarms.higher_precision(status),
+            alarms.older_workers(status),
             alarms.learner_behind(status),
             alarms.repeated_games(self._recent),
             alarms.lopsided(self._recent),

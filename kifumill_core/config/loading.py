@@ -25,7 +25,10 @@ LONGEST_LINE = 1000
 DEEPEST_NESTING = 16
 _LONGEST_PATH = 4096
 
+# tomllib does all the parsing. This only finds what lies outside quotes beforehand: tomllib and
+# tomlkit both refuse a full-width space there, and tomllib has no limit on nesting or on a key.
 _TEXT_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)""")
+_WIDE_SPACE = re.compile(rf"{_TEXT_OR_COMMENT.pattern}|[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 
 
 def load_config(path: Path | None = None, overrides: Sequence[str] | None = None) -> Config:
@@ -101,15 +104,7 @@ def _parse(text: str, origin: str) -> dict[str, Any]:
 
 def _plain_spaces(text: str) -> str:
     """Full-width and no-break spaces outside quotes, which TOML refuses, become ordinary ones."""
-    characters, quote = list(text), ""
-    for index, character in enumerate(text):
-        if character == "\n" or (character == quote and text[index - 1] != "\\"):
-            quote = ""
-        elif not quote and character in "\"'":
-            quote = character
-        elif not quote and unicodedata.category(character) == "Zs":
-            characters[index] = " "
-    return "".join(characters)
+    return _WIDE_SPACE.sub(lambda found: found[1] or " ", text)
 
 
 def _read_override(override: str) -> tuple[str, Any]:

@@ -1,7 +1,8 @@
 """One game with its training targets and provenance: what every part of kifumill passes around."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -50,6 +51,8 @@ class Game:
     """The search and self-play settings that it began with, and any `changes` since, as JSON."""
     played_out: bool = False
     """Whether resignation was switched off for this game."""
+    extra_columns: Mapping[str, NDArray[Any]] = field(default_factory=dict, repr=False)
+    """Further flat arrays of numbers, by name. A release that has no use for one still keeps it."""
 
     def __len__(self) -> int:
         return len(self.move_codes)

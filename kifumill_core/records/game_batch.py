@@ -1,7 +1,7 @@
-"""The batch: the one format in which games are spooled, sent and stored.
+"""The game batch: the one format in which games are spooled, sent and stored.
 
-A batch is a header and one zstd frame. The frame holds columns: a table of games, a flat array for
-each per-move field, the policy entries, and the distinct texts. docs/storage.md has the layout.
+It is a header and one zstd frame. The frame holds columns: a table of games, a flat array for each
+per-move field, the policy entries, and the distinct texts. docs/storage.md has the layout.
 Decoding trusts nothing: every size is checked against the limits before anything is allocated.
 """
 
@@ -15,12 +15,15 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from kifumill_core.records.extra_columns import StoredColumns, pack_columns, unpack_columns
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
 
-BATCH_FORMAT = 1
+PLAIN_FORMAT = 1
+"""Written whenever no game has extra columns, so that every release can read the batch."""
+BATCH_FORMAT = 2
 MAX_GAMES = 4096
 MAX_RAW_BYTES = 8 << 20
 """After decompression. A game of 2,048 plies with 593 policy moves at each fits."""
@@ -66,6 +69,8 @@ _POLICY_BYTES = sum(dtype.itemsize for dtype in _POLICY_COLUMNS.values())
 
 Columns = dict[str, NDArray[Any]]
 _Texts = Annotated[list[str], msgspec.Meta(max_length=3 * MAX_GAMES)]
+_TAILS = {PLAIN_FORMAT: _Texts, BATCH_FORMAT: tuple[_Texts, StoredColumns]}
+"""What follows the fixed columns, in MessagePack."""
 
 
 class GameBatchError(KifumillError):
@@ -73,6 +78,8 @@ class GameBatchError(KifumillError):
 
 
 class GameBatchHeader(NamedTuple):
+    """A batch's version and sizes. `text_bytes` includes the extra columns."""
+
     format: int
     games: int
     positions: int
@@ -86,11 +93,14 @@ class GameBatchHeader(NamedTuple):
 
 
 def encode_game_batch(games: Sequence[Game]) -> bytes:
+    """Raises `GameBatchError` if the games do not fit in one batch: `group_games` sees to that."""
     if not 0 < len(games) <= MAX_GAMES:
         raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {len(games)}")
     texts: dict[str, int] = {}
     table = np.array([_game_row(game, texts) for game in games], _GAME_ROW)
-    text = msgspec.msgpack.encode([_printable(each) for each in texts])
+    printable, extras = [_printable(each) for each in texts], pack_columns(games)
+    version, tail = (BATCH_FORMAT, (printable, extras)) if extras else (PLAIN_FORMAT, printable)
+    text = msgspec.msgpack.encode(tail)
     parts = [_to_planes(table)]
     for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
         column = np.concatenate([_column_of(game, name) for game in games])
@@ -99,7 +109,7 @@ def encode_game_batch(games: Sequence[Game]) -> bytes:
     _check_raw_size(len(raw))
     body = zstandard.ZstdCompressor(level=3).compress(raw)
     entries = sum(len(game.policy_codes) for game in games)
-    sizes = BATCH_FORMAT, len(games), sum(map(len, games)), entries, len(text), len(body)
+    sizes = version, len(games), sum(map(len, games)), entries, len(text), len(body)
     checked = _SIZES.pack(*sizes) + body
     return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
 
@@ -115,11 +125,15 @@ def decode_game_batch(data: bytes) -> list[Game]:
         columns[name] = _from_planes(raw, offset, count, dtype)
         offset += columns[name].nbytes
     try:
-        texts = msgspec.msgpack.decode(raw[offset:], type=_Texts)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise GameBatchError(f"the batch's texts are malformed ({error})") from None
+        tail = msgspec.msgpack.decode(raw[offset:], type=_TAILS[header.format])
+        texts, stored = (tail, {}) if header.format == PLAIN_FORMAT else tail
+        extras = unpack_columns(stored, header.games)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise GameBatchError(
+            f"the batch's texts or extra columns are malformed ({error})"
+        ) from None
     _check_columns(header, table, columns)
-    return list(_build_games(table, columns, texts))
+    return list(_build_games(table, columns, texts, extras))
 
 
 def read_header(data: bytes) -> GameBatchHeader:
@@ -133,7 +147,7 @@ def read_header(data: bytes) -> GameBatchHeader:
     header = GameBatchHeader(*_SIZES.unpack_from(data, _PREFIX.size))
     if header.format > BATCH_FORMAT:
         raise NewerFormatError(f"the batch has format {header.format}: upgrade kifumill")
-    if header.format != BATCH_FORMAT or _HEADER_BYTES + header.compressed_bytes != len(data):
+    if header.format not in _TAILS or _HEADER_BYTES + header.compressed_bytes != len(data):
         raise GameBatchError("the batch's header does not describe it")
     if not 0 < header.games <= MAX_GAMES:
         raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {header.games}")
@@ -147,6 +161,7 @@ def group_games(games: Iterable[Game]) -> Iterator[list[Game]]:
     size = 0
     for game in games:
         text = len(game.start_sfen) + len(game.worker)
+        text += sum(column.nbytes for column in game.extra_columns.values())
         game_size = _raw_bytes(1, len(game), len(game.policy_codes), text)
         if group and (size + game_size > TARGET_RAW_BYTES or len(group) == MAX_GAMES):
             yield group
@@ -157,7 +172,7 @@ def group_games(games: Iterable[Game]) -> Iterator[list[Game]]:
         yield group
 
 
-def split_batches(data: bytes) -> Iterator[bytes]:
+def split_game_batches(data: bytes) -> Iterator[bytes]:
     """Part batches that lie back to back. What is left over comes last, and fails to decode."""
     start = 0
     while start < len(data):
@@ -247,12 +262,14 @@ def _check_columns(header: GameBatchHeader, table: NDArray[Any], columns: Column
         raise GameBatchError("the batch has a search value outside 0 to 1")
 
 
-def _build_games(table: NDArray[Any], columns: Columns, texts: list[str]) -> Iterator[Game]:
+def _build_games(
+    table: NDArray[Any], columns: Columns, texts: list[str], extras: list[Columns]
+) -> Iterator[Game]:
     offsets = np.zeros(len(columns["move_codes"]) + 1, np.int32)
     np.cumsum(columns["policy_lengths"], out=offsets[1:])
     full_search = columns["full_search"].view(np.bool_)
     start = 0
-    for row in table.tolist():
+    for row, extra_columns in zip(table.tolist(), extras, strict=True):
         game_id, seed, length, sfen, worker, settings, ending, winner, has_result, played_out = row
         if (
             max(sfen, worker, settings) >= len(texts)
@@ -280,5 +297,6 @@ def _build_games(table: NDArray[Any], columns: Columns, texts: list[str]) -> Ite
             seed=seed,
             settings=texts[settings],
             played_out=bool(played_out),
+            extra_columns=extra_columns,
         )
         start += length

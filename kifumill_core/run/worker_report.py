@@ -32,6 +32,8 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     resign_below: Figure = 0.0
     mean_positions_per_second: Figure = 0.0
     mean_batch_fill: Figure = 0.0
+    ignored_settings: str = ""
+    """The trainer's settings that this worker is too old to follow, parted by commas."""
 
     def __str__(self) -> str:
         if self.state != PLAYING:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 LOG_MB = 16.0
@@ -46,6 +47,12 @@ class LineFormat(logging.Formatter):
 def is_routine(record: logging.LogRecord) -> bool:
     """Whether a line was logged with `extra=ROUTINE`."""
     return ROUTINE.items() <= vars(record).items()
+
+
+@lru_cache(maxsize=1024)
+def warn_once(logger: logging.Logger, text: str) -> None:
+    """For what would otherwise be said again with every message or game batch."""
+    logger.warning("%s", text)
 
 
 def start_logging(console: logging.Handler | None = None, *, quiet: bool = False) -> None:

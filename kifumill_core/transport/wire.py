@@ -7,20 +7,25 @@ A checked frame is one of those behind another magic number and a CRC-32, so tha
 can never pass for another batch's id or ack. A worker offers checks in its Hello's report, a
 collector that knows them answers with a checked frame, and both then keep to them. `Audit` and its
 like pass only between such peers.
+
+Messages can grow. A reader names a field that it does not know in its log, and reads past it. A
+field that older peers must not miss needs a new `PROTOCOL`. The first release refuses unknown
+fields, so a new one is sent only to a peer that has shown that it knows it.
 """
 
 import hashlib
+import logging
 import struct
 import zlib
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 
-from kifumill_core.config.play import SearchSettings, SelfPlaySettings
-from kifumill_core.records.game import Opening
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.logs import warn_once
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 16 << 20
@@ -45,6 +50,8 @@ Serial = Annotated[int, Meta(ge=1, le=1 << 62)]
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Report = dict[str, float | int | str | bool | None]
 
+log = logging.getLogger(__name__)
+
 
 class WireError(KifumillError):
     """Bytes that are not a message."""
@@ -65,7 +72,7 @@ class GameBatchId(msgspec.Struct, frozen=True, order=True, forbid_unknown_fields
 
 
 class FileOffer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Something that a worker may pull in chunks."""
+    """A file that a worker may download in chunks: a model, or the assignment."""
 
     sha256: Digest
     size: Annotated[int, Meta(ge=1, le=MAX_DOWNLOAD_BYTES)]
@@ -75,16 +82,8 @@ class FileOffer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return cls(hashlib.sha256(data).digest(), len(data))
 
 
-class Assignment(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How a run wants its games played. It travels as an offer, since openings may be many."""
-
-    search: SearchSettings
-    selfplay: SelfPlaySettings
-    openings: tuple[Opening, ...] = ()
-
-
-class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
-    pass
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """Its class's name travels in the field `type`."""
 
 
 class Hello(Message, frozen=True):
@@ -107,6 +106,9 @@ class Hello(Message, frozen=True):
         return cls(run, worker, receipt, {**fields, OFFERS_CHECKS: True})
 
     def worker_report(self) -> WorkerReport:
+        _note_unknown(
+            "report", self.report.keys() - {*WorkerReport.__struct_fields__, OFFERS_CHECKS}
+        )
         try:
             return msgspec.convert(self.report, WorkerReport)
         except msgspec.ValidationError:
@@ -170,7 +172,7 @@ class Chunk(Message, frozen=True):
     sha256: Digest
     offset: Count
     data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)]
-    """Empty when the offer is no longer to be had."""
+    """Empty when the file is no longer to be had."""
 
 
 class WrongRun(Message, frozen=True):
@@ -187,10 +189,11 @@ Reply = Welcome | Ack | Deferred | Missing | Chunk | WrongRun | Malformed
 
 _REQUESTS = msgspec.msgpack.Decoder(Request)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
-_ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
+_FIELDS = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
 
 
-def encode(message: Message | Assignment, checked: bool = False) -> bytes:
+def encode(message: msgspec.Struct, checked: bool = False) -> bytes:
+    """One frame. `checked` is for a peer that knows checked frames."""
     frame = _PREFIX.pack(_MAGIC, PROTOCOL) + msgspec.msgpack.encode(message)
     return _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)) + frame if checked else frame
 
@@ -207,8 +210,22 @@ def decode_reply(frame: bytes) -> Reply:
     return _decode_message(frame, _REPLIES)
 
 
-def decode_assignment(data: bytes) -> Assignment:
-    return _decode(data, _ASSIGNMENTS)
+def decode_frame(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> tuple[Any, list[str]]:
+    """The struct in an unchecked frame, and the names of the fields that it has no place for."""
+    if len(frame) < _PREFIX.size or not frame.startswith(_MAGIC):
+        raise WireError("this is not a kifumill message")
+    _, version = _PREFIX.unpack_from(frame)
+    if version != PROTOCOL:
+        raise VersionError(
+            f"the other side speaks protocol {version} and this side protocol {PROTOCOL}: "
+            "install the same kifumill on both"
+        )
+    body = memoryview(frame)[_PREFIX.size :]
+    try:
+        value = decoder.decode(body)
+        return value, sorted(_FIELDS.decode(body).keys() - {"type", *value.__struct_fields__})
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise WireError(one_line(f"malformed message: {error}")) from None
 
 
 def one_line(text: str) -> str:
@@ -219,26 +236,21 @@ def one_line(text: str) -> str:
 def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
     if len(frame) > MAX_MESSAGE_BYTES:
         raise WireError(f"the message is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
-    if is_checked(frame):
+    if was_checked := is_checked(frame):
         check, frame = frame[: _CHECK.size], frame[_CHECK.size :]
         if check != _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)):
             raise WireError("the message was damaged on its way")
-    message = _decode(frame, decoder)
+    message, unknown = decode_frame(frame, decoder)
     if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, Deliver | Chunk):
         raise WireError(f"the message is over the limit of {MAX_CONTROL_BYTES:,} bytes")
+    if unknown and not was_checked and isinstance(message, Deliver | Ack):
+        # With no checksum, this may be a damaged name, as of an ack's `rejection`.
+        raise WireError(one_line(f"malformed message: unknown field {unknown[0]}"))
+    _note_unknown(type(message).__name__, unknown)
     return message
 
 
-def _decode(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
-    if len(frame) < _PREFIX.size or not frame.startswith(_MAGIC):
-        raise WireError("this is not a kifumill message")
-    _, version = _PREFIX.unpack_from(frame)
-    if version != PROTOCOL:
-        raise VersionError(
-            f"the other side speaks protocol {version} and this side protocol {PROTOCOL}: "
-            "install the same kifumill on both"
-        )
-    try:
-        return decoder.decode(memoryview(frame)[_PREFIX.size :])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise WireError(one_line(f"malformed message: {error}")) from None
+def _note_unknown(owner: str, names: Iterable[str]) -> None:
+    for name in names:
+        field = one_line(f"{owner}.{name}")
+        warn_once(log, f"ignoring {field}, which a newer kifumill sends: upgrade this side")

@@ -9,13 +9,16 @@ import argparse
 import faulthandler
 import io
 import json
+import logging
 import random
 import struct
 import tracemalloc
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import zstandard
 
 from kifumill.bench.ingest import dense_games
@@ -27,6 +30,7 @@ from kifumill_core.store.frames import Damage, FrameHeader, Kind, encode_frame, 
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment, decode_assignment, encode_assignment
 
 HANG_SECONDS = 60
 MOST_BYTES = 4 * MAX_RAW_BYTES
@@ -78,6 +82,7 @@ def cases() -> dict[str, Case]:
     games = dense_games(2, plies=6)
     check_game(games[0])
     batch, batch_id = encode_game_batch(games), wire.GameBatchId(bytes(16), 3)
+    grown = encode_game_batch([replace(each, extra_columns={"a": np.arange(40)}) for each in games])
     offer = wire.FileOffer.of(batch)
     shard = encode_frame(FrameHeader(Kind.GAMES, bytes(16), 0, 2, 12, 2, 12), batch) * 3
     ledger = Ledger(2, 12, {bytes(16): 9}, {bytes(16): [(2, 4)]}, {bytes(16): 1}).encode()
@@ -87,11 +92,12 @@ def cases() -> dict[str, Case]:
     requests.append(wire.Audit("r", [batch_id] * 2))
     replies += [wire.Missing([(batch_id, 9)]), wire.Deferred(batch_id, "newer")]
     opening = parse_position("position startpos moves 7g7f")
-    assignment = wire.encode(wire.Assignment(Config().search, Config().selfplay, (opening,)))
+    assignment = encode_assignment(Assignment(Config().search, Config().selfplay, (opening,)))
     return {
         "batch": (lambda rng: reseal(mutate(batch, rng)), read_batch),
         "batch header": (lambda rng: reseal(mutate(batch[:48], rng) + batch[48:]), read_batch),
         "batch columns": (lambda rng: mutate_columns(batch, rng), read_batch),
+        "extra columns": (lambda rng: mutate_columns(grown, rng), read_batch),
         "shard": (lambda rng: mutate(shard, rng), read_shard),
         "ledger": (lambda rng: reseal(mutate(ledger, rng)), Ledger.decode),
         "request": (
@@ -99,7 +105,7 @@ def cases() -> dict[str, Case]:
             wire.decode_request,
         ),
         "reply": (lambda rng: mutate(wire.encode(rng.choice(replies)), rng), wire.decode_reply),
-        "assignment": (lambda rng: mutate(assignment, rng), wire.decode_assignment),
+        "assignment": (lambda rng: mutate(assignment, rng), decode_assignment),
     }
 
 
@@ -120,6 +126,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=50_000, help="for each decoder")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # of unknown fields and columns
     decoders, outcomes = cases(), {}
     tracemalloc.start()
     for name, (make, decode) in decoders.items():

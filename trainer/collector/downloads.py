@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment, encode_assignment
 
 _IDLE_SECONDS = 60.0
 """An old model is closed once no one has asked for it for this long."""
@@ -29,9 +30,9 @@ class _OpenModel:
 
 
 class OfferedFiles:
-    def __init__(self, run: RunFolder, assignment: wire.Assignment) -> None:
+    def __init__(self, run: RunFolder, assignment: Assignment) -> None:
         self._run = run
-        self._assignment = wire.encode(assignment)
+        self._assignment = encode_assignment(assignment)
         self.assignment = wire.FileOffer.of(self._assignment)
         self.newest: Newest | None = None
         self._seen: tuple[int, int, int] | None = None

@@ -8,7 +8,6 @@ import errno
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 
 import msgspec
 
@@ -21,6 +20,7 @@ from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.shards import aside_folder, lock_path
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.logs import warn_once
 from kifumill_core.system.pauses import Pause
 from kifumill_core.system.versioned_json import NewerFormatError
 from kifumill_core.transport import wire
@@ -90,7 +90,7 @@ class CollectorProtocol:
                 self.refuse(f"a worker: {error}")
             else:
                 self._report.malformed_messages += 1
-                _warn_once(f"ignored a message: {error}")
+                warn_once(log, f"ignored a message: {error}")
             return wire.Malformed(str(error))
         if isinstance(request, wire.Fetch):
             return (
@@ -120,7 +120,7 @@ class CollectorProtocol:
 
     def refuse(self, whom: str) -> None:
         self._report.refusals += 1
-        _warn_once(f"refused {whom}")
+        warn_once(log, f"refused {whom}")
 
     def count_refused_connection(self) -> None:
         self._report.refused_connections += 1
@@ -237,7 +237,7 @@ class CollectorProtocol:
 
     def _defer(self, peer: Peer, delivery: wire.Deliver, error: NewerFormatError) -> None:
         reason = f"{error} on the trainer"
-        _warn_once(wire.one_line(f"left a batch in the spool of {delivery.worker}: {reason}"))
+        warn_once(log, wire.one_line(f"left a batch in the spool of {delivery.worker}: {reason}"))
         if len(self._newer) < _MAX_PEERS:
             self._newer.add(delivery.id)
         self._report.newer_batches = len(self._newer)
@@ -304,8 +304,3 @@ def _game_count(batch: bytes) -> int:
         return read_header(batch).games
     except ValueError:
         return 0
-
-
-@lru_cache(maxsize=256)  # a peer that is wrong is wrong several times a second
-def _warn_once(text: str) -> None:
-    log.warning("%s", text)

@@ -23,8 +23,9 @@ from kifumill_core.run.collector_report import write_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.transport import keys, wire
+from kifumill_core.transport import keys
 from kifumill_core.transport.address import Address, post_notice, read_notice, remove_notice
+from kifumill_core.transport.assignment import Assignment
 from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
 from trainer.collector.chunk_reader import ChunkReader
 from trainer.collector.descriptors import (
@@ -75,7 +76,7 @@ def run_collector(
         with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
             remove_notice(run)
         descriptors = raise_descriptor_limit()
-        offers = OfferedFiles(run, wire.Assignment(config.search, config.selfplay, tuple(openings)))
+        offers = OfferedFiles(run, Assignment(config.search, config.selfplay, tuple(openings)))
         protocol = CollectorProtocol(run, config.storage, offers)
         # A crowd of workers can take every descriptor for a moment, which no import survives.
         rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None

@@ -13,6 +13,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment
 from trainer.collector.downloads import OfferedFiles
 
 MODEL = random.Random(0).randbytes(5 * wire.CHUNK_BYTES)
@@ -32,7 +33,7 @@ def sources(tmp_path):
 
 def chunks_served(run, places):
     """Until every worker has the model."""
-    offers = OfferedFiles(run, wire.Assignment(Config().search, Config().selfplay))
+    offers = OfferedFiles(run, Assignment(Config().search, Config().selfplay))
     offers.refresh(0)
     waiting, served = [Downloads(RetryTimer(1, random.Random(0)), each) for each in places], 0
     for now in range(100_000):

@@ -84,7 +84,7 @@ def test_a_search_value_that_is_no_probability_is_refused(value):
 
 def test_a_newer_format_asks_for_an_upgrade():
     with pytest.raises(game_batch.NewerFormatError, match="upgrade"):
-        decode_game_batch(sealed(2, 1, 0, 0, 0, body=b""))
+        decode_game_batch(sealed(3, 1, 0, 0, 0, body=b""))
 
 
 def test_a_source_name_that_is_not_utf8_is_kept_readable():

@@ -18,12 +18,13 @@ from kifumill_core.store.reader import read_batches
 from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
 from kifumill_core.store.verify import Verifier
 from kifumill_core.transport import wire
+from kifumill_core.transport.assignment import Assignment
 from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, illegal_game, stored_ids
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.protocol import CollectorProtocol
 
 STREAM = b"s" * 16
-ASSIGNMENT = wire.Assignment(Config().search, Config().selfplay)
+ASSIGNMENT = Assignment(Config().search, Config().selfplay)
 
 
 @pytest.fixture
@@ -130,13 +131,15 @@ def test_a_batch_that_a_repair_set_aside_is_stored_when_it_comes_again(run):
 
 def test_a_batch_of_a_newer_format_waits_for_the_trainers_upgrade(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(game_batch, "BATCH_FORMAT", 2)
+        patch.setattr(game_batch, "PLAIN_FORMAT", 3)
         frame = delivery(run, 1)
     protocol = start(run)
     assert deliver(protocol, frame, frame) == []
     assert "upgrade kifumill on the trainer" in protocol.take_notices()[0][1].reason
     assert (protocol.report(0).rejected_batches, protocol.report(0).newer_batches) == (0, 1)
-    monkeypatch.setattr(game_batch, "BATCH_FORMAT", 2)
+    monkeypatch.setattr(game_batch, "BATCH_FORMAT", 3)
+    monkeypatch.setattr(game_batch, "PLAIN_FORMAT", 3)
+    monkeypatch.setitem(game_batch._TAILS, 3, list[str])
     assert deliver(start(run), frame) == [wire.Ack(wire.GameBatchId(STREAM, 1), 1)]
     assert stored_ids(run) == [game(1).id]
 

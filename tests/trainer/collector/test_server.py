@@ -22,8 +22,8 @@ from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.transport import wire
 from kifumill_core.transport.address import Address, post_notice, read_notice
+from kifumill_core.transport.assignment import Assignment
 from kifumill_core.transport.keys import create_keys, create_worker_keys
 from tests.delivery import (
     SAMPLES,
@@ -85,7 +85,7 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run):
     ):
         assert identify_run(address, PLAIN, threading.Event()) == run.id
         assignment = wait_for(uplink.take_assignment)
-        assert assignment == wire.Assignment(config.search, config.selfplay, openings)
+        assert assignment == Assignment(config.search, config.selfplay, openings)
         assert wait_for(uplink.take_model) == (0, b"first model")
         uplink.set_report(WorkerReport(positions_per_second=2.5))
         deliver(spool, uplink, illegal_game())
