@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kifumill.data.progress import OnProgress, no_progress
-from kifumill_core.formats.drafts import Draft, Findings, Mended
 from kifumill_core.formats.folders import files_under
 from kifumill_core.formats.hcpe3 import read_hcpe3
+from kifumill_core.formats.imported import Findings, ImportedGame, MinorFault
 from kifumill_core.formats.kifu import Fault, plain_lines
-from kifumill_core.formats.kifu_drafts import from_kifus
+from kifumill_core.formats.kifu_import import from_kifus
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import read_hcpe, read_psv
 from kifumill_core.formats.text_records import TEXT_READERS
@@ -106,7 +106,7 @@ class Importer:
     def _games(self, path: Path, key: str) -> Iterator[Game]:
         faults = number = 0
         for number, found in enumerate(self._findings(path), 1):
-            if isinstance(found, Draft):
+            if isinstance(found, ImportedGame):
                 game_id = hashlib.blake2b(f"{key} {number}".encode(), digest_size=16).hexdigest()
                 yield found.game(game_id, path.name)
             else:
@@ -127,7 +127,7 @@ class Importer:
                 yield found
 
     def _tell(self, path: Path, fault: Fault, count: int) -> None:
-        lost = not isinstance(fault, Mended)
+        lost = not isinstance(fault, MinorFault)
         self.report.bad_records += lost
         message = f"{path}, {fault.place}: {fault.cause}{'; skipped' if lost else ''}"
         self._fault_log.handle(logging.makeLogRecord({"msg": message, "levelno": logging.INFO}))

@@ -35,6 +35,7 @@ MOST_EXPANSION = 200
 """A file may unpack to `FREE_BYTES` plus this many times what has been read of it."""
 MOST_LAYERS = 4
 """Of packing. A `.csa.xz` in a `.tar.gz` has three."""
+_MEMBER_BYTES = 2048  # charged for each, so that a flood of empty ones is a bomb too
 _BLOCK = 1 << 18
 _ZSTD_FEED = 1 << 10  # zstandard cannot bound its output, and this much gives at most 32 MB
 
@@ -132,19 +133,26 @@ class _Unpacked(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._failure:
+        """Fills the buffer as a plain file does. What lies before a fault comes out first."""
+        filled = 0
+        while filled < len(buffer) and (self._block or self._next_block()):
+            size = min(len(buffer) - filled, len(self._block))
+            buffer[filled : filled + size], self._block = self._block[:size], self._block[size:]
+            filled += size
+        if self._failure and not filled:
             raise self._failure
-        if not self._block:
+        return filled
+
+    def _next_block(self) -> bool:
+        if not self._failure:
             try:
                 with _named_failures(self._label):
-                    self._block = memoryview(next(filter(None, self._blocks), b""))
-                self._count(len(self._block))
+                    block = next(filter(None, self._blocks), b"")
+                self._count(len(block))
+                self._block = memoryview(block)
             except UnreadableError as failure:
                 self._failure = failure
-                raise
-        size = min(len(buffer), len(self._block))
-        buffer[:size], self._block = self._block[:size], self._block[size:]
-        return size
+        return bool(self._block)
 
 
 @contextmanager
@@ -193,7 +201,7 @@ def _unpack(
         return
     with _named_failures(label):
         for inner_path, blocks in _ARCHIVES[extension](stream):
-            meter.count(layer, tarfile.BLOCKSIZE)  # so that empty members are not free
+            meter.count(layer, _MEMBER_BYTES)
             printable = "".join(each if each.isprintable() else "?" for each in inner_path)
             place = printable.replace("\\", "/")
             inner_name, inner_label = PurePosixPath(place).name, f"{label}/{place}"

@@ -8,10 +8,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.drafts import Findings, Mended, Targets
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
+from kifumill_core.formats.imported import Findings, MinorFault, Targets
 from kifumill_core.formats.kifu import Fault, Kifu
-from kifumill_core.formats.kifu_drafts import from_kifu
+from kifumill_core.formats.kifu_import import from_kifu
 from kifumill_core.formats.scores import SCALE, to_scores, to_values
 from kifumill_core.formats.teacher import CLAIMS, NO_POSITION, result_code
 from kifumill_core.records.game import POLICY_TOTAL, Game
@@ -73,7 +73,7 @@ def read_hcpe3(file: BinaryIO, scale: float = SCALE) -> Findings:
             record = _read_record(header, file)
         except EOFError:
             whole = f"the {number - 1:,} whole games before it are kept"
-            yield Mended(place, f"the file is truncated inside this game; {whole}")
+            yield MinorFault(place, f"the file is truncated inside this game; {whole}")
             return
         if record is None:  # nothing marks where the next game starts
             yield Fault(
@@ -136,4 +136,4 @@ def _targets(record: _Record, scale: float) -> Targets:
 
 def _unvisited(record: _Record, targets: Targets, place: str) -> Iterator[Fault]:
     for ply in np.flatnonzero((record.moves[:, 2] > 0) & ~targets.full_search).tolist():
-        yield Mended(place, f"the visits of move {ply + 1} are all zero; it is not trained on")
+        yield MinorFault(place, f"the visits of move {ply + 1} are all zero; it is not trained on")

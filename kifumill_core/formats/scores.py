@@ -42,3 +42,23 @@ def to_scores(values: NDArray[np.float32], scale: float = SCALE) -> NDArray[np.i
     with np.errstate(divide="ignore"):
         scores = scale * np.log(chances / (1 - chances))
     return np.rint(scores.clip(-CERTAIN, CERTAIN)).astype(np.int16)
+
+
+def game_values(scores: ArrayLike, scale: float = SCALE) -> NDArray[np.float32]:
+    """`to_values` for one game's (plies,) scores. If none differs from 0, all are NaN.
+
+    Programs write 0 where they have no score, and no real game is dead level at every move.
+    """
+    values = to_values(scores, scale)
+    return values if np.nan_to_num(scores).any() else np.full_like(values, np.nan)
+
+
+def game_scores(values: NDArray[np.float32], scale: float = SCALE) -> NDArray[np.int16]:
+    """`to_scores` for one game's (plies,) values, such that `game_values` reads them back.
+
+    If all the values round to 0, the first is written as 1, which shows that there are some.
+    """
+    scores = to_scores(values, scale)
+    if not scores.any():
+        scores[np.flatnonzero(~np.isnan(values))[:1]] = 1
+    return scores

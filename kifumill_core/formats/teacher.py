@@ -7,14 +7,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.drafts import (
-    Draft,
-    Findings,
-    Mended,
-    Result,
-    Targets,
-    played_move_targets,
-)
 from kifumill_core.formats.huffman import (
     HCP,
     PACKED_SFEN,
@@ -23,8 +15,16 @@ from kifumill_core.formats.huffman import (
     decode_positions,
     encode_positions,
 )
+from kifumill_core.formats.imported import (
+    Findings,
+    ImportedGame,
+    MinorFault,
+    Result,
+    Targets,
+    played_move_targets,
+)
 from kifumill_core.formats.kifu import Claim, Fault, Kifu
-from kifumill_core.formats.kifu_drafts import from_kifu
+from kifumill_core.formats.kifu_import import from_kifu
 from kifumill_core.formats.scores import SCALE, to_scores, to_values
 from kifumill_core.formats.screening import screen
 from kifumill_core.records.game import Game
@@ -96,11 +96,13 @@ def _read(
         yield from _unless_mostly_faults(found) if first == 1 else found
         first += count
         if rest:
-            yield Mended(f"record {first}", f"the file is truncated, {rest} bytes into this record")
+            yield MinorFault(
+                f"record {first}", f"the file is truncated, {rest} bytes into this record"
+            )
             return
 
 
-def _unless_mostly_faults(found: list[Draft | Fault]) -> Findings:
+def _unless_mostly_faults(found: list[ImportedGame | Fault]) -> Findings:
     """In a file of another format, the few records that pass do so by chance."""
     faults = [each for each in found if isinstance(each, Fault)]
     if len(faults) > max(len(found) // 2, _FAULTS_ALWAYS_BORNE):
@@ -145,7 +147,7 @@ def _findings(
         elif result == _NO_CODE:
             yield Fault(f"record {first + index}", f"{chunk['result'][index]} is no result")
         elif ordinary:
-            yield Draft(sfen, move, _RESULTS[result], targets)
+            yield ImportedGame(sfen, move, _RESULTS[result], targets)
         elif move[0] & _NO_MOVE:
             yield Fault(f"record {first + index}", f"move {chunk['move'][index]:#06x} is illegal")
         else:

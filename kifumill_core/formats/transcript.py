@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kifumill_core.formats.pieces import Step, steps
-from kifumill_core.formats.scores import to_scores
+from kifumill_core.formats.scores import game_scores
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.sfen import Setup
 
@@ -18,7 +18,7 @@ _ARENA = re.compile(r"(?P<black>(?P<label>[AB]) .*?) vs (?P<white>(?!(?P=label))
 def scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step, int | None]]:
     """Each move with its score from Black's side, or None where it has no search value."""
     scores, absent = (
-        to_scores(game.search_values, scale).tolist(),
+        game_scores(game.search_values, scale).tolist(),
         np.isnan(game.search_values).tolist(),
     )
     for ply, step in enumerate(steps(start, game.move_codes.tolist())):

@@ -16,7 +16,7 @@ import numpy as np
 
 from kifumill.data.exporting import export_games
 from kifumill.data.importing import Importer, find_sources
-from kifumill_core.formats.drafts import Draft, Result, Targets
+from kifumill_core.formats.imported import ImportedGame, Result, Targets
 from kifumill_core.formats.screening import compile_kernels
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import group_games
@@ -43,7 +43,9 @@ def random_game(rng: np.random.Generator) -> Game:
         rng.integers(1, 4000, len(codes), np.uint16),
     )
     moves = np.array(position.move_codes, np.uint16)
-    return Draft(position.start_sfen, moves, Result(outcome.ending, outcome.winner), targets).game()
+    return ImportedGame(
+        position.start_sfen, moves, Result(outcome.ending, outcome.winner), targets
+    ).game()
 
 
 def fill_run(folder: Path, pool: list[Game], games: int) -> None:

@@ -9,9 +9,9 @@ import pytest
 
 from kifumill_core.formats import teacher
 from kifumill_core.formats.csa.writer import write_csa
-from kifumill_core.formats.drafts import Draft
 from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
+from kifumill_core.formats.imported import ImportedGame
 from kifumill_core.formats.kif.writer import write_kifu
 from kifumill_core.formats.screening import screen
 from kifumill_core.formats.usi_lines import write_sfen
@@ -257,9 +257,9 @@ def test_damaged_bytes_give_only_legal_games(write, read):
         data[rng.randrange(len(data))] = rng.randrange(256)
         for found in read(io.BytesIO(data)):
             kinds.add(type(found).__name__)
-            if isinstance(found, Draft):
+            if isinstance(found, ImportedGame):
                 check_game(found.game())
-    assert kinds >= {"Draft", "Fault"}
+    assert kinds >= {"ImportedGame", "Fault"}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _NO_MODELS = np.full(MAX_PLIES, NO_MODEL, np.int32)
 _OPPONENT: dict[Colour, Colour] = {"black": "white", "white": "black"}
 
 
-class Mended(Fault):
+class MinorFault(Fault):
     """A fault that cost a part of a record or of a file, and spared the rest."""
 
 
@@ -39,7 +39,7 @@ class Result(NamedTuple):
 NO_RESULT = Result(has_result=False)
 
 
-class Draft(NamedTuple):
+class ImportedGame(NamedTuple):
     """A legal game that only lacks an id and a source."""
 
     start_sfen: str
@@ -66,7 +66,7 @@ class Draft(NamedTuple):
         )
 
 
-Findings = Iterator[Draft | Fault]
+Findings = Iterator[ImportedGame | Fault]
 """What a reader yields, in the order of the file. A plain `Fault` stands for a lost record."""
 
 

@@ -1,22 +1,22 @@
-"""From a `Kifu` to a `Draft`: the rules check its moves, and its notes become targets."""
+"""From a `Kifu` to an `ImportedGame`: the rules check its moves, and its notes become targets."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.drafts import (
+from kifumill_core.formats.imported import (
     MAX_PLIES,
-    Draft,
     Findings,
-    Mended,
+    ImportedGame,
+    MinorFault,
     Result,
     Targets,
     played_move_targets,
     settle,
 )
 from kifumill_core.formats.kifu import Fault, Kifu, replay
-from kifumill_core.formats.scores import SCALE, to_values
+from kifumill_core.formats.scores import SCALE, game_values
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
@@ -45,17 +45,21 @@ def from_kifu(
         if position is None or not plies or not _ends_there(position, kifu):
             yield fault
             return
-        yield Mended(fault.place, f"{fault.cause}; the moves before it are kept")
+        yield MinorFault(fault.place, f"{fault.cause}; the moves before it are kept")
     assert position is not None
     result = settle(position, kifu.claim, plies)
     if not result.has_result and kifu.claim in ("mate", "declaration"):
-        yield Mended(where, f"the rules deny the {kifu.claim} at its end; the game has no result")
+        yield MinorFault(
+            where, f"the rules deny the {kifu.claim} at its end; the game has no result"
+        )
     codes = np.array(kifu.moves[:plies], np.uint16)
     if targets is None:
         values = _values(kifu, plies, result, scale)
-        yield Draft(position.start_sfen, codes, result, played_move_targets(codes, values))
+        yield ImportedGame(position.start_sfen, codes, result, played_move_targets(codes, values))
     else:
-        yield _checked(Draft(position.start_sfen, codes, result, _first(targets, plies)), where)
+        yield _checked(
+            ImportedGame(position.start_sfen, codes, result, _first(targets, plies)), where
+        )
 
 
 def _ends_there(position: Position, kifu: Kifu) -> bool:
@@ -70,7 +74,7 @@ def _values(kifu: Kifu, plies: int, result: Result, scale: float) -> NDArray[np.
         scores[list(kifu.scores)] = list(kifu.scores.values())
     white_starts = kifu.start_sfen.split()[1] == "w"
     scores[0 if white_starts else 1 :: 2] *= -1
-    return to_values(scores[:plies], scale)
+    return game_values(scores[:plies], scale)
 
 
 def _first(targets: Targets, plies: int) -> Targets:
@@ -81,10 +85,10 @@ def _first(targets: Targets, plies: int) -> Targets:
     )
 
 
-def _checked(draft: Draft, place: str) -> Draft | Fault:
+def _checked(imported: ImportedGame, place: str) -> ImportedGame | Fault:
     """The moves are known to be legal. This is about the moves in the policy targets."""
     try:
-        check_game(draft.game())
+        check_game(imported.game())
     except KifumillError as error:
         return Fault(place, str(error))
-    return draft
+    return imported
