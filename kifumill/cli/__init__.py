@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 import kifumill
-from kifumill.cli import data, engine, launch, learn, machine, play, store, watch
+from kifumill.cli import data, engine, launch, learn, machine, play, shuffle, store, watch
 from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import learn as bench_learn
 from kifumill.cli.bench import play as bench_play
+from kifumill.cli.bench import shuffle as bench_shuffle
 from kifumill.cli.bench import store as bench_store
 from kifumill_core.system.errors import KifumillError
 
@@ -22,11 +23,11 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help shows every flag with a type, as `--json <bool>`
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (launch, watch, play, learn, store, data, engine, machine):
+for module in (launch, watch, play, learn, store, data, shuffle, engine, machine):
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
-for module in (bench_play, bench_learn, bench_store, bench_devices):
+for module in (bench_play, bench_learn, bench_store, bench_shuffle, bench_devices):
     bench.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

@@ -1,6 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
-python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [memory] [start]
+python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [shuffle]
+    [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -90,6 +91,15 @@ def ingest() -> None:
     compare("yardstick", {"yardstick": yardstick} | stored)
 
 
+def shuffle() -> None:
+    def records(*options: str) -> Callable[[], float]:
+        return lambda: figure("records_per_second", "bench", "shuffle", "--json", *options)
+
+    compare(
+        "yardstick", {"yardstick": yardstick, "plain": records(), "unique": records("--unique")}
+    )
+
+
 def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
@@ -120,7 +130,7 @@ def start() -> None:
 if __name__ == "__main__":
     measures = {
         measure.__name__: measure
-        for measure in (search, scaling, feed, swap, ingest, memory, start)
+        for measure in (search, scaling, feed, swap, ingest, shuffle, memory, start)
     }
     for name in sys.argv[1:] or measures:
         measures[name]()

@@ -13,7 +13,7 @@ from kifumill.ratings.history import read_ratings
 from kifumill.report.charts import elo_chart
 from kifumill.report.exhibits import choose_exhibits
 from kifumill.report.page import render_report, write_report
-from kifumill.report.statistics import Line, Results, survey_games
+from kifumill.report.statistics import Line, Results, count_games
 from kifumill.report.workers import worker_rows
 from kifumill_core.config.loading import load_config
 from kifumill_core.model.trial import Source
@@ -86,12 +86,12 @@ def test_a_full_page_is_self_contained_and_its_names_stay_text(run):
 def test_openings_are_counted_by_start_and_moves():
     line, other = "7g7f 3c3d 2g2f 8c8d", "3c3d 7g7f 8c8d 2g2f"
     games = [scripted(line, "black"), scripted(f"{line} 2f2e", "white"), scripted(line)]
-    survey = survey_games([*games, scripted(other, "black", HANDICAP)])
-    assert survey.openings == {
+    counts = count_games([*games, scripted(other, "black", HANDICAP)])
+    assert counts.openings == {
         Line("", line): Results(games=3, black=1, white=1),
         Line(HANDICAP, other): Results(games=1, black=1),
     }
-    assert survey.first_moves == {"7g7f": 3} and survey.lengths == [4, 5, 4, 4]
+    assert counts.first_moves == {"7g7f": 3} and counts.lengths == [4, 5, 4, 4]
 
 
 def test_chances_are_blacks_whoever_moves_first():

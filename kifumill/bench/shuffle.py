@@ -1,0 +1,53 @@
+"""The shuffle's speed, from file to file, on made-up records."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kifumill.bench.ingest import dense_games
+from kifumill.data.shuffle.job import Shuffle, compile_kernels, shuffle
+from kifumill_core.formats.teacher import PSV, write_psv
+from kifumill_core.shogi.sfen import parse_sfen
+
+_TIMES_MEMORY = 10
+_BLOCK = 1 << 16
+
+
+class ShuffleSpeed(NamedTuple):
+    records_per_second: float
+    """Records read, by wall time, until the output is safely on disk."""
+    records_per_cpu_second: float
+    records: int
+    written: int
+
+
+def write_made_up_records(path: Path, count: int) -> None:
+    """Positions of random games, with the kings moved at random so that few of them repeat."""
+    packed = b"".join(write_psv(game, parse_sfen(game.start_sfen)) for game in dense_games())
+    played, rng = np.frombuffer(packed, f"V{PSV.itemsize}"), np.random.default_rng(0)
+    with path.open("wb") as file:
+        for start in range(0, count, _BLOCK):
+            rows = min(_BLOCK, count - start)
+            block = played[rng.integers(len(played), size=rows)].view("<u2").reshape(rows, -1)
+            black = rng.integers(81, size=rows)
+            white = (black + rng.integers(1, 81, size=rows)) % 81
+            block[:, 0] = block[:, 0] & 0x8001 | black << 1 | white << 8
+            file.write(block.data)
+        file.flush()
+        os.fsync(file.fileno())  # or writing it out would be timed with the shuffle
+
+
+def bench_shuffle(memory_mb: int, unique: bool, folder: Path | None = None) -> ShuffleSpeed:
+    """Shuffle a file ten times the size of `memory_mb`, in a temporary folder under `folder`."""
+    compile_kernels()
+    with tempfile.TemporaryDirectory(prefix="kifumill-shuffle-", dir=folder) as scratch:
+        file, out = Path(scratch, "in.psv"), Path(scratch, "out.psv")
+        write_made_up_records(file, (_TIMES_MEMORY * memory_mb << 20) // PSV.itemsize)
+        wall, cpu = time.perf_counter(), time.process_time()
+        result = shuffle(Shuffle([file], out, unique=unique, memory_mb=memory_mb, seed=0))
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    return ShuffleSpeed(result.read / wall, result.read / cpu, result.read, result.written)

@@ -1,0 +1,1 @@
+"""`kifumill shuffle`: a uniform shuffle of files far larger than memory."""

@@ -1,0 +1,261 @@
+"""One shuffle from start to end: what is checked beforehand, and what is left afterwards."""
+
+import hashlib
+import logging
+import math
+import secrets
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kifumill.data.progress import OnProgress, no_progress
+from kifumill.data.shuffle import kernels
+from kifumill.data.shuffle.identity import WORDS, Words, steps_of
+from kifumill.data.shuffle.inputs import FORMATS, Format, Input, count_records, read_blocks
+from kifumill.data.shuffle.kernels import DUPLICATE, ENTRY_BYTES, Filters
+from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes, check_format
+from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
+from kifumill_core.formats.huffman import HCP, encode_positions
+from kifumill_core.run.memory import Need, require_memory
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.system.errors import KifumillError, is_disk_full
+from kifumill_core.system.files import sync_folder, try_lock
+
+_BUCKET_FILL = 0.9  # of the memory, on average: the rest is for chance
+_LEAST_WRITE = 4096  # bytes at a time to one bucket
+_SET_ROWS = 1.5  # of the hash set, for each position to leave out
+
+ProgressBar = Callable[[str], AbstractContextManager[OnProgress]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """What `kifumill shuffle` was asked. The fields are its options."""
+
+    files: Sequence[Path]
+    out: Path
+    unique: bool = False
+    without: Sequence[Path] = ()
+    skip_checks: bool = False
+    skip_captures: bool = False
+    max_score: int | None = None
+    split: int | None = None
+    memory_mb: int = 1024
+    seed: int | None = None
+
+    def pieces(self) -> list[Path]:
+        """The output's files: `a.psv`, or with `split` `a-000.psv`, `a-001.psv` and so on."""
+        return [self.piece(number) for number in range(self.split)] if self.split else [self.out]
+
+    def piece(self, number: int) -> Path:
+        digits = max(3, len(str((self.split or 1) - 1)))
+        return self.out.with_stem(f"{self.out.stem}-{number:0{digits}}")
+
+
+class Shuffled(NamedTuple):
+    """Numbers of records. Each that was read is written, or counted under one reason."""
+
+    read: int
+    written: int
+    damaged: int
+    beyond_score: int
+    in_check: int
+    captures: int
+    excluded: int
+    duplicates: int
+    seed: int
+
+
+def shuffle(job: Shuffle, bar: ProgressBar = lambda _: nullcontext(no_progress)) -> Shuffled:
+    """Write the job's pieces, going on from where a killed run of the same job had come."""
+    known = _output_format(job)
+    with bar("Counting") as on_progress:
+        inputs, without = (count_records(paths, on_progress) for paths in (job.files, job.without))
+    _check_inputs(job, known, inputs)
+    job.out.parent.mkdir(parents=True, exist_ok=True)
+    lock_path, folder = job.out.with_name(f".{job.out.name}.lock"), WorkFolder(job.out)
+    if (lock := try_lock(lock_path)) is None:
+        raise KifumillError(f"another command is writing {job.out}: wait, or choose another name")
+    with lock:
+        try:
+            return _shuffle(job, known, inputs, without, folder, bar)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise KifumillError(
+                f"the disk of {job.out} is full: make room, and the same command goes on"
+            ) from None
+        except KifumillError:
+            if not (folder.path / "state.json").exists():
+                folder.remove()
+            raise
+        finally:
+            lock_path.unlink(missing_ok=True)
+
+
+def _shuffle(
+    job: Shuffle,
+    known: Format,
+    inputs: list[Input],
+    without: list[Input],
+    folder: WorkFolder,
+    bar: ProgressBar,
+) -> Shuffled:
+    records, memory = sum(file.records for file in inputs), job.memory_mb << 20
+    buckets, name = _bucket_count(job, records, without), _job_name(job)
+    state = _resume(folder, name, known) or State(
+        STATE_FORMAT,
+        name,
+        secrets.randbits(32) if job.seed is None else job.seed,
+        bucket_entries=[0] * buckets,
+        piece_records=[0] * len(job.pieces()),
+        fates=[0] * (DUPLICATE + 1),
+    )
+    _check_disk(job, known, records, state, folder)
+    folder.path.mkdir(exist_ok=True)
+    bound = -1 if job.max_score is None else job.max_score
+    filters = Filters(state.seed, job.unique, job.skip_checks, job.skip_captures, bound)
+    passes = Passes(folder, state, known, filters, memory)
+    if not state.buckets_done:
+        with bar("Reading (1 of 2)") as on_progress:
+            passes.deal(inputs, _excluded(without, known), on_progress)
+    with bar("Writing (2 of 2)") as on_progress:
+        passes.order(on_progress)
+    _publish(job, state, folder)
+    return Shuffled(records, *state.fates, seed=state.seed)  # type: ignore[misc]
+
+
+def _output_format(job: Shuffle) -> Format:
+    if (known := FORMATS.get(job.out.suffix.lower())) is None:
+        raise KifumillError(f"--out {job.out}: end the name in .psv, .bin, .hcpe or .hcp")
+    if known.name == "HCP" and (job.skip_captures or job.max_score is not None):
+        raise KifumillError("HCP has no move or score: leave out --skip-captures and --max-score")
+    read = {path.resolve() for path in (*job.files, *job.without)}
+    for piece in job.pieces():
+        if piece.is_dir() or piece.resolve() in read:
+            what = "a folder" if piece.is_dir() else "an input"
+            raise KifumillError(f"{piece} is {what}: choose another name for --out")
+    return known
+
+
+def _check_inputs(job: Shuffle, known: Format, inputs: list[Input]) -> None:
+    for file in inputs:
+        if others := file.formats - {known.name}:
+            raise KifumillError(
+                f"{file.path} is {min(others)}, but {job.out} would be {known.name}: a shuffle "
+                "does not convert, so give files of one format and an --out to match"
+            )
+
+
+def _bucket_count(job: Shuffle, records: int, without: list[Input]) -> int:
+    """Refuses too little memory for the job, and more than the machine has."""
+
+    def buckets(memory: int) -> int:
+        return max(1, math.ceil(records * ORDERING_BYTES / (_BUCKET_FILL * memory)))
+
+    table, enough = 8 * WORDS * _set_rows(without), job.memory_mb
+    while table + buckets(enough << 20) * _LEAST_WRITE > enough << 20:
+        enough += 1 + enough // 16
+    if enough > job.memory_mb:
+        what = "the positions of --without" if table > enough << 19 else f"{records:,} records"
+        raise KifumillError(f"--memory-mb {job.memory_mb} is too little for {what}: give {enough}")
+    used = min(job.memory_mb << 20, table + records * ORDERING_BYTES)
+    require_memory([Need(used, "the shuffle", "--memory-mb")])
+    return buckets(job.memory_mb << 20)
+
+
+def _set_rows(without: list[Input]) -> int:
+    return int(_SET_ROWS * sum(file.records for file in without)) + bool(without)
+
+
+def _job_name(job: Shuffle) -> str:
+    """Equal for two jobs if the one can go on from the other."""
+    files = [
+        [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        for paths in (job.files, job.without)
+    ]
+    options = job.unique, job.skip_checks, job.skip_captures, job.max_score, job.split, job.seed
+    return hashlib.sha256(ascii((files, options, job.memory_mb)).encode()).hexdigest()
+
+
+def _resume(folder: WorkFolder, name: str, known: Format) -> State | None:
+    if (state := folder.saved(name)) is None:
+        return None
+    sizes = {
+        folder.bucket(number): entries * ENTRY_BYTES
+        for number, entries in enumerate(state.bucket_entries)
+        if number >= state.buckets_done
+    }
+    if sizes:  # otherwise the pieces are whole, and some may have their final names
+        for number, records in enumerate(state.piece_records):
+            sizes[folder.piece(number)] = records * known.record_bytes
+    if all(cut_back(path, size) for path, size in sizes.items()):
+        log.info("going on with an unfinished shuffle")
+        return state
+    log.warning("files of an unfinished shuffle are missing, so this starts afresh")
+    folder.remove()
+    return None
+
+
+def _check_disk(
+    job: Shuffle, known: Format, records: int, state: State, folder: WorkFolder
+) -> None:
+    """At its fullest the folder holds every bucket, and the output of one."""
+    if state.buckets_done:
+        needed = max(state.bucket_entries[state.buckets_done :], default=0) * known.record_bytes
+    else:
+        one_bucket = records / len(state.bucket_entries) * known.record_bytes
+        needed = math.ceil(records * ENTRY_BYTES + one_bucket) - folder.size()
+    if needed > (free := shutil.disk_usage(job.out.parent).free):
+        raise KifumillError(
+            f"this shuffle needs {math.ceil(needed / 1e6):,} MB beside {job.out}, where "
+            f"{free // 10**6:,} MB are free: make room, or choose another disk for --out"
+        )
+
+
+def _excluded(without: list[Input], known: Format) -> Words:
+    """The positions of the `--without` files, as a hash set."""
+    table = np.zeros((_set_rows(without), WORDS), np.int64)
+    steps, hands, damaged = steps_of(known.codec), kernels.new_hands(), Counter[str]()
+    for block in read_blocks(without):
+        codecs = block.format.codec, known.codec
+        count = kernels.exclude(*codecs, steps, block.entries, block.records, table, hands)
+        check_format(block, count)
+        damaged[block.label] += count
+    for label, count in (+damaged).items():
+        log.warning("%s: %d records are no positions, so they exclude nothing", label, count)
+    return table
+
+
+def _publish(job: Shuffle, state: State, folder: WorkFolder) -> None:
+    for number, (piece, records) in enumerate(zip(job.pieces(), state.piece_records, strict=True)):
+        if not records:
+            folder.piece(number).touch()
+        if folder.piece(number).exists():
+            folder.piece(number).replace(piece)
+        elif not piece.exists():
+            folder.remove()
+            raise KifumillError(f"{piece} was removed before the shuffle ended: run it again")
+    sync_folder(job.out.parent)
+    folder.remove()
+    if job.split and (stale := job.piece(job.split)).exists():
+        log.warning("%s and any later pieces are not from this shuffle", stale)
+
+
+def compile_kernels() -> None:
+    """Fill the kernel cache, with a shuffle of one position."""
+    with tempfile.TemporaryDirectory() as folder:
+        file, move = Path(folder, "start.hcp"), np.array([move_from_usi("7g7f")], np.uint16)
+        file.write_bytes(encode_positions(HCP, parse_sfen(START_SFEN), move).tobytes())
+        shuffle(Shuffle([file], Path(folder, "kept.hcp")))
+        shuffle(Shuffle([file], Path(folder, "none.hcp"), without=[file]))

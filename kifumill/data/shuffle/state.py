@@ -1,0 +1,76 @@
+"""A shuffle's work folder, `.OUT.shuffle`, and the record by which a killed shuffle goes on.
+
+The folder holds the buckets and the unfinished pieces. They are only ever appended to, and
+`state.json` gives their lengths at the last save, so a restart cuts them back to those.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from kifumill_core.system.files import sync_folder
+from kifumill_core.system.versioned_json import read_stored, write_stored
+
+STATE_FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class State(msgspec.Struct):
+    format: int
+    job: str
+    """A hash of the options, and of the inputs' names, sizes and times."""
+    seed: int
+    bucket_entries: list[int]
+    piece_records: list[int]
+    fates: list[int]
+    """Records so far by what became of them. See `kernels.KEPT`."""
+    records_read: int = 0
+    buckets_done: int = 0
+
+
+class WorkFolder:
+    def __init__(self, out: Path) -> None:
+        self.path = out.with_name(f".{out.name}.shuffle")
+
+    def bucket(self, number: int) -> Path:
+        return self.path / f"bucket-{number}"
+
+    def piece(self, number: int) -> Path:
+        return self.path / f"piece-{number}"
+
+    def saved(self, job: str) -> State | None:
+        """The state of this very job. What another one left is removed."""
+        state = read_stored(self.path / "state.json", State, STATE_FORMAT)
+        if state and state.job == job:
+            return state
+        if state:
+            log.warning("an unfinished shuffle had other inputs or options, so this starts afresh")
+        self.remove()
+        return None
+
+    def save(self, state: State, written: Iterable[Path]) -> None:
+        """`written` are the files that have grown since the last save."""
+        for path in written:
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        sync_folder(self.path)
+        write_stored(self.path / "state.json", state)
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.path.glob("*"))
+
+    def remove(self) -> None:
+        if self.path.exists():
+            (self.path / "state.json").unlink(missing_ok=True)
+            shutil.rmtree(self.path)
+
+
+def cut_back(path: Path, size: int) -> bool:
+    """Make a file as long as it was at the last save. False if part of that is gone."""
+    with path.open("ab") as file:
+        return file.tell() >= size and file.truncate(size) == size
