@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Tally:
+class GenerateTotals:
     games: int = 0
     positions: int = 0
     repeats: int = 0
@@ -47,7 +47,7 @@ class Tally:
     report: WorkerReport = dataclasses.field(default_factory=WorkerReport)
 
 
-class Generation:
+class GenerateJob:
     """One `generate`. Making it does all the slow work, and stores no game."""
 
     def __init__(self, config: Config, folder: Path, gpu: int, model: Path | None) -> None:
@@ -64,10 +64,14 @@ class Generation:
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()
         self._pause = Pause("play")
-        self.tally = Tally()
+        self.totals = GenerateTotals()
 
     def play(
-        self, games: int, seed: int | None, stop: threading.Event, show: Callable[[Tally], None]
+        self,
+        games: int,
+        seed: int | None,
+        stop: threading.Event,
+        show: Callable[[GenerateTotals], None],
     ) -> None:
         """Play `games` games, or until `stop`. Either way every finished game is stored."""
         with _tuner(self.run, seed) as resignation, _claim_seed(self.run, seed) as (seed, known):
@@ -97,7 +101,11 @@ class Generation:
             )
 
     def _watch(
-        self, play: SelfPlay, known: set[str], stop: threading.Event, show: Callable[[Tally], None]
+        self,
+        play: SelfPlay,
+        known: set[str],
+        stop: threading.Event,
+        show: Callable[[GenerateTotals], None],
     ) -> None:
         meter = RateMeter(play.stats())
         while not stop.is_set():
@@ -106,8 +114,8 @@ class Generation:
             self._store(known)
             if stats.fault:
                 raise KifumillError(f"{stats.fault}: give another --model")
-            self.tally.report = meter.report(stats)
-            show(self.tally)
+            self.totals.report = meter.report(stats)
+            show(self.totals)
             if done and not self._finished:
                 return
             if done:
@@ -125,9 +133,9 @@ class Generation:
         self._pause.update("")
         for _ in waiting:
             self._finished.popleft()
-        self.tally.games += len(new)
-        self.tally.positions += sum(map(len, new))
-        self.tally.repeats += len(waiting) - len(new)
+        self.totals.games += len(new)
+        self.totals.positions += sum(map(len, new))
+        self.totals.repeats += len(waiting) - len(new)
 
 
 def _open_model(

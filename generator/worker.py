@@ -16,8 +16,10 @@ from pathlib import Path
 
 import msgspec
 
-from generator.delivery.spool import Spool, default_root
-from generator.delivery.uplink import Uplink, identify_run
+from generator.delivery.discovery import identify_run
+from generator.delivery.spool import Spool
+from generator.delivery.spool_folders import default_root
+from generator.delivery.uplink import Uplink
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import check_device, open_evaluator

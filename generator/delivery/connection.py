@@ -122,6 +122,7 @@ class Connection:
             raise KifumillError(f"cannot connect to {address} ({error}): check it") from None
 
     def send(self, message: wire.Message) -> bool:
+        """False if the message was dropped."""
         try:
             self.socket.send(wire.encode(message, self.is_checked), zmq.NOBLOCK)
         except zmq.Again:

@@ -20,11 +20,15 @@ _LOOK_SECONDS = 1.0
 
 
 class Model(NamedTuple):
+    """An ONNX file's bytes, with its number in the run."""
+
     generation: int
     data: bytes
 
 
 class Downloads:
+    """Takes each `Welcome` and `Chunk`, and gives the `Fetch`es that are `due`."""
+
     def __init__(self, timer: RetryTimer, sources: LocalSources | None = None) -> None:
         self._timer = timer
         self._sources = sources
@@ -45,9 +49,11 @@ class Downloads:
         return self._download is not None and self._is_ours
 
     def take_assignment(self) -> Assignment | None:
+        """The assignment that has come since the last call, if one has."""
         return self._assignments.pop() if self._assignments else None
 
     def take_model(self) -> Model | None:
+        """The newest model that has come since the last call, if one has."""
         return self._models.pop() if self._models else None
 
     def welcome(self, welcome: wire.Welcome) -> None:
@@ -55,6 +61,7 @@ class Downloads:
         self._welcome = welcome
 
     def due(self, now: float) -> list[wire.Fetch]:
+        """The requests to send now. `now` is in monotonic seconds, here and below."""
         if self._download is None and self._welcome:
             self._choose(self._welcome)
         if self._download and self._sources:
@@ -62,6 +69,7 @@ class Downloads:
         return self._download.due(now) if self._download and self._is_ours else []
 
     def receive(self, chunk: wire.Chunk, now: float) -> None:
+        """Take in a chunk. One that is not the next is ignored."""
         if self._download is None or not self._is_ours:
             return
         try:
@@ -75,6 +83,7 @@ class Downloads:
             self._complete(self._download.offer, data)
 
     def restart(self, now: float) -> None:
+        """Ask again for whatever was on its way, after a new connection."""
         if self._download:
             self._download.restart(now)
         if self._sources:

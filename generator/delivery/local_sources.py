@@ -1,8 +1,8 @@
 """Downloads without the network: from the run folder, or from a cache that a node's workers share.
 
-One worker of a node takes an offer's lock and downloads it, and the others wait for its file. All
+One worker of a node takes a file's lock and downloads it, and the others wait for the copy. All
 that touches a disk runs on the executor, which must have one thread. Every file is checked against
-the offer's hash, so a damaged or missing one costs only a download.
+the trainer's hash, so a damaged or missing one costs only a download.
 """
 
 import enum
@@ -24,15 +24,19 @@ from kifumill_core.transport import wire
 
 log = logging.getLogger(__name__)
 
-_KEPT_OFFERS = 4
+_KEPT_FILES = 4
 
 
 class Turn(enum.Enum):
+    """What to do about a file that is not on this node."""
+
     WAIT = "another worker of this node is downloading it"
     DOWNLOAD = "it is ours to download"
 
 
 class LocalSources:
+    """`folder` is the run's, if the worker has it. `on_answer` is called when a `look` is done."""
+
     def __init__(
         self,
         folder: Path | None,
@@ -56,6 +60,7 @@ class LocalSources:
         return answer
 
     def show_life(self) -> None:
+        """Tell the workers that wait that the download goes on."""
         self._executor.submit(self._touch)
 
     def be_patient(self) -> None:
@@ -63,6 +68,7 @@ class LocalSources:
         self._seen_at = time.monotonic()
 
     def finish(self, data: bytes | None) -> None:
+        """Share the downloaded file, or with None give the download up."""
         self._executor.submit(self._finish, data)
 
     def _look(self, offer: wire.FileOffer, generation: int | None) -> bytes | Turn:
@@ -139,5 +145,5 @@ def _prune(newcomer: Path) -> None:
     others = [each for each in newcomer.parent.glob(f"{'[0-9a-f]' * 64}/") if each != newcomer]
     with suppress(FileNotFoundError):  # another worker is pruning too
         others.sort(key=lambda each: each.stat().st_mtime_ns)
-        for old in others[: 1 - _KEPT_OFFERS]:
+        for old in others[: 1 - _KEPT_FILES]:
             shutil.rmtree(old)

@@ -1,4 +1,4 @@
-"""A spool's batches that await their acks: one file each, in one folder for each stream.
+"""A spool's game batches that await their acks: one file each, in one folder for each stream.
 
 Every opening begins a new stream with a random id. So no batch's identity is ever used twice, even
 by a spool that was copied or restored from a backup. The spool's thread writes and publishes
@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 
 from generator.delivery.receipts import Receipts
-from kifumill_core.records.game_batch import MAX_BATCH_BYTES
+from kifumill_core.records.game_batch import MAX_GAME_BATCH_BYTES
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
 from kifumill_core.transport.wire import GameBatchId
 
@@ -28,6 +28,8 @@ _COPY_BYTES = 64 << 20
 
 
 class Outbox:
+    """The folder `outbox` under `spool`. Its length is the game batches that await their ack."""
+
     def __init__(self, spool: Path, keep_delivered: bool = False) -> None:
         self.spool = spool
         self._keep_delivered = keep_delivered
@@ -58,6 +60,7 @@ class Outbox:
         return self.receipts.last
 
     def all_receipts(self) -> list[GameBatchId]:
+        """The last acknowledged game batch of each recent stream."""
         with self._lock:
             return self.receipts.all()
 
@@ -77,6 +80,7 @@ class Outbox:
         return batch_id
 
     def put(self, batch_id: GameBatchId, batch: bytes) -> None:
+        """Write a game batch's file under a given identity."""
         path = self._path(batch_id)
         if not path.parent.is_dir():
             path.parent.mkdir()
@@ -84,6 +88,7 @@ class Outbox:
         write_atomic(path, batch)
 
     def publish(self, batch_id: GameBatchId) -> None:
+        """Let the uplink send a game batch that was written or held."""
         with self._lock:
             if self._written and self._written[0] == batch_id:
                 (_, batch), self._written = self._written, None
@@ -104,6 +109,7 @@ class Outbox:
             return list(islice(due, count))
 
     def last_of_each_stream(self) -> list[GameBatchId]:
+        """The newest game batch that each stream has here."""
         with self._lock:
             return list({batch_id.stream: batch_id for batch_id in self._sizes}.values())
 
@@ -112,7 +118,7 @@ class Outbox:
         if copy := self._copies.get(batch_id):
             return copy
         with self._path(batch_id).open("rb") as file:
-            return file.read(MAX_BATCH_BYTES + 1)
+            return file.read(MAX_GAME_BATCH_BYTES + 1)
 
     def copies(self) -> dict[GameBatchId, bytes]:
         """The batches in memory whose files are not to be seen."""

@@ -30,15 +30,18 @@ class Receipts:
         self._saved_at: bytes | None = self.last.stream if self.last else None
 
     def all(self) -> list[GameBatchId]:
+        """The last acknowledged game batch of each stream, the latest stream last."""
         return list(self._streams.values())
 
     def note(self, batch_id: GameBatchId) -> None:
+        """Record an ack in memory."""
         self.last = max(batch_id, self._streams.pop(batch_id.stream, batch_id))
         self._streams[batch_id.stream] = self.last
         if len(self._streams) > MAX_STREAMS:
             del self._streams[next(iter(self._streams))]
 
     def save(self, spool: Path, everything: bool = False) -> None:
+        """Write the latest receipt, and the others too if `everything` or the stream is new."""
         if self.last is None:
             return
         with suppress(OSError):  # on a full disk, acks are what makes room

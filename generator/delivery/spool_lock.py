@@ -20,10 +20,13 @@ class SpoolBusyError(KifumillError):
 
 
 def unused_folders(root: Path) -> Iterator[Path]:
+    """The numbered spool folders under `root` that do not exist yet, without end."""
     return (each for number in count() if not (each := root / f"spool-{number:03d}").exists())
 
 
 class SpoolLock:
+    """Creates `folder` if need be, and locks it. Raises `SpoolBusyError` if it is held."""
+
     def __init__(self, folder: Path) -> None:
         if folder.exists() and not folder.is_dir():
             raise KifumillError(f"{folder} is a file: give a folder for the spool")
@@ -44,9 +47,11 @@ class SpoolLock:
                 file.close()
 
     def is_in_place(self) -> bool:
+        """Whether the path still leads to the folder that we locked."""
         return (file := self._file) is not None and is_at(file, self.folder / "lock")
 
     def is_deleted(self) -> bool:
+        """Whether the folder that we locked is gone for good, and not only hidden."""
         try:
             return self._file is not None and os.fstat(self._file.fileno()).st_nlink == 0
         except OSError:  # NFS says the same of a lost mount and of another node's deletion

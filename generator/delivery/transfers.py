@@ -1,4 +1,4 @@
-"""What to send and when to send it again, for batches and for downloads. No socket, no clock."""
+"""When to send a game batch or a download's request, and when again. No socket, no clock."""
 
 import hashlib
 import io
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kifumill_core.transport import wire
 
-WINDOW_BATCHES = 8
+WINDOW_GAME_BATCHES = 8
 WINDOW_BYTES = 1 << 20
 WINDOW_CHUNKS = 4
 _MOST_BACKOFF = 8
@@ -23,13 +23,16 @@ class RetryTimer:
         self._deadline = 0.0
 
     def start(self, now: float) -> None:
+        """Begin to wait. `now` is in monotonic seconds, here and below."""
         self._deadline = now + self._seconds * self._backoff * self._rng.uniform(0.75, 1.25)
 
     def progress(self, now: float) -> None:
+        """Begin again at the shortest wait."""
         self._backoff = 1
         self.start(now)
 
     def runs_out(self, now: float) -> bool:
+        """Whether the wait is over. If so, the next is longer."""
         if now < self._deadline:
             return False
         self._backoff = min(2 * self._backoff, _MOST_BACKOFF)
@@ -54,7 +57,7 @@ class SendWindow:
         due = []
         oldest: dict[bytes, int] = {}
         room = WINDOW_BYTES
-        for batch_id, size in head[:WINDOW_BATCHES]:
+        for batch_id, size in head[:WINDOW_GAME_BATCHES]:
             if room <= 0:
                 break
             room -= size
@@ -65,6 +68,7 @@ class SendWindow:
         return due
 
     def acknowledged(self, batch_id: wire.GameBatchId, now: float) -> None:
+        """Make room for the next game batch."""
         if batch_id in self._in_flight:
             self._in_flight.remove(batch_id)
             self._timer.progress(now)
@@ -76,11 +80,11 @@ class SendWindow:
 
 
 class DownloadError(Exception):
-    """The offer is gone, or did not match its hash."""
+    """The file is gone, or did not match its hash."""
 
 
 class Download:
-    """Pulls one offer in order, a few chunks ahead. It picks up where a cut left it."""
+    """Pulls one file in order, a few chunks ahead. It picks up where a cut left it."""
 
     def __init__(self, offer: wire.FileOffer, timer: RetryTimer) -> None:
         self.offer = offer
@@ -91,6 +95,7 @@ class Download:
         self._asked = 0
 
     def due(self, now: float) -> list[wire.Fetch]:
+        """The chunks to ask for now."""
         if self._asked > self._received and self._timer.runs_out(now):
             self._asked = self._received
         if self._asked == self._received:
@@ -101,7 +106,7 @@ class Download:
         return [wire.Fetch(self.offer.sha256, offset) for offset in offsets]
 
     def receive(self, chunk: wire.Chunk, now: float) -> bytes | None:
-        """The whole offer, once this chunk completes it."""
+        """The whole file, once this chunk completes it."""
         if (chunk.sha256, chunk.offset) != (self.offer.sha256, self._received):
             return None
         if len(chunk.data) != min(wire.CHUNK_BYTES, self.offer.size - self._received):
@@ -118,5 +123,6 @@ class Download:
         return self._data.getvalue()
 
     def restart(self, now: float) -> None:
+        """Ask again for whatever was on its way, after a new connection."""
         self._asked = self._received
         self._timer.progress(now)

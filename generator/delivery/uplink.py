@@ -1,31 +1,30 @@
-"""A worker's link to its trainer: batches go up, and acks, settings and models come down.
+"""A worker's link to its trainer: games go up, and acks, settings and models come down.
 
-One thread owns both sockets and never blocks on either. A download has a second socket for as long
-as it lasts, so a chunk is not in the way of an ack. The public methods are for other threads.
+One thread owns the sockets and never blocks on them. The public methods are for other threads.
 """
 
 import logging
 import random
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 from typing import NamedTuple, Self
 
 import zmq
 
 from generator.delivery.connection import Connection, Target
+from generator.delivery.download_link import DownloadLink
 from generator.delivery.downloads import Downloads, Model
 from generator.delivery.local_sources import LocalSources
 from generator.delivery.spool import Spool
-from generator.delivery.transfers import WINDOW_BATCHES, RetryTimer, SendWindow
+from generator.delivery.transfers import WINDOW_GAME_BATCHES, RetryTimer, SendWindow
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.assignment import Assignment
+from kifumill_core.transport.waker import Waker
 
 log = logging.getLogger(__name__)
 
@@ -36,44 +35,17 @@ _AUDIT_SECONDS = 10.0
 
 
 class UplinkStatus(NamedTuple):
+    """Whether the trainer answers, and what it has said of our games."""
+
     connected: bool
     acknowledged_games: int
     """Since this uplink started, as are the rejected ones. Games of earlier starts count too."""
     rejected_games: int
 
 
-def identify_run(target: str, settings: DeliverySettings, stop: threading.Event) -> str | None:
-    """The id of the run at an address or in a folder, however long it takes. None if stopped."""
-    trainer = Target(target, settings)
-    told = False
-    with zmq.Context() as context:
-        while not stop.is_set():
-            if trainer.folder and (trainer.folder / "run.json").exists():
-                return RunFolder.open(trainer.folder).id
-            if not trainer.folder and (address := trainer.address()):
-                with closing(Connection(context, address, settings)) as connection:
-                    if run_id := _ask_run(connection, stop):
-                        return run_id
-            if not told and not stop.is_set():
-                log.warning("waiting for a trainer at %s", trainer)
-                told = True
-            stop.wait(4 * _POLL_SECONDS)
-    return None
-
-
-def _ask_run(connection: Connection, stop: threading.Event) -> str | None:
-    deadline = time.monotonic() + _AWAY_SECONDS
-    while time.monotonic() < deadline and not stop.wait(_POLL_SECONDS):
-        if connection.has_reconnected():
-            connection.send(wire.Hello())
-        connection.check_trainer_key()
-        for reply in connection.replies():
-            if isinstance(reply, wire.Welcome):
-                return reply.run
-    return None
-
-
 class Uplink:
+    """Delivers `spool` to `target`, an address or a run folder, while it is entered."""
+
     def __init__(self, target: str, spool: Spool, settings: DeliverySettings, name: str) -> None:
         self._target = Target(target, settings)
         self._spool = spool
@@ -81,17 +53,17 @@ class Uplink:
         self._name = wire.one_line(name)
         self._report = WorkerReport()
         self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
+        self._waker = Waker()
         self._reader = ThreadPoolExecutor(1, "local-sources")
-        self._sources = LocalSources(self._target.folder, settings, self._reader, self._ring)
+        self._sources = LocalSources(self._target.folder, settings, self._reader, self._waker.wake)
         timer = RetryTimer(settings.resend_seconds, random.Random())
         self._downloads = Downloads(timer, self._sources)
         self._games: Connection | None = None
-        self._offers: Connection | None = None
+        self._download_link = DownloadLink(self._downloads, settings, _AWAY_SECONDS)
         self._welcome: wire.Welcome | None = None  # the last, on whichever connection
         self._greeted = False  # on this connection
-        self._heard = self._renewed = self._heard_chunk = time.monotonic()
+        self._heard = self._renewed = time.monotonic()
         self._next_hello = self._next_audit = self._next_send = 0.0
-        self._shares_socket = False  # the second did not get through
         self._doubted_since: float | None = None
         self._away = False
         self._complaint = ""
@@ -102,19 +74,17 @@ class Uplink:
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
 
     def __enter__(self) -> Self:
-        self._bell, self._bell_pull = socket.socketpair()  # wakes the thread from its poll
-        self._spool.outbox.on_publish = self._ring
+        self._spool.outbox.on_publish = self._waker.wake
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._ring()
+        self._waker.wake()
         self._thread.join()
         self._sources.finish(None)
         self._reader.shutdown(wait=False)
-        self._bell.close()
-        self._bell_pull.close()
+        self._waker.close()
 
     def take_assignment(self) -> Assignment | None:
         """The trainer's settings and openings, once, and again whenever they change."""
@@ -167,23 +137,17 @@ class Uplink:
                 self._say_hello()
             if self._games:
                 self._exchange_games(self._games, now)
-                self._exchange_offers(context, self._games, now)
+                self._download_link.exchange(context, self._games if self._greeted else None, now)
         except OSError as error:  # a shared file system may well come back
             self._complain(f"cannot use the spool {self._spool.folder}: {error}")
             self._stop.wait(_HELLO_SECONDS)
         self._wait()
 
     def _wait(self) -> None:
-        connections = [each for each in (self._games, self._offers) if each]
+        connections = [each for each in (self._games, self._download_link.connection) if each]
         sockets = [part for each in connections for part in (each.socket, each.monitor)]
         seconds = min(self._next_hello - time.monotonic(), self._settings.resend_seconds)
-        zmq.select([*sockets, self._bell], [], [], max(seconds, 0.001))
-        with suppress(BlockingIOError):
-            self._bell.recv(4096, socket.MSG_DONTWAIT)
-
-    def _ring(self) -> None:
-        with suppress(OSError):  # it has been rung enough already, or the uplink has ended
-            self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
+        self._waker.wait(sockets, seconds)
 
     def _keep_connected(self, context: zmq.Context, now: float) -> None:
         if self._greeted and now - self._heard < min(2 * _HELLO_SECONDS, self._silence):
@@ -203,10 +167,10 @@ class Uplink:
         return self._settings.silence_seconds + _HELLO_SECONDS
 
     def _disconnect(self) -> None:
-        for connection in (self._games, self._offers):
-            if connection:
-                connection.close()
-        self._games = self._offers = None
+        if self._games:
+            self._games.close()
+        self._download_link.close()
+        self._games = None
         self._greeted = False
 
     def _say_hello(self) -> None:
@@ -232,7 +196,7 @@ class Uplink:
 
     def _send_batches(self, games: Connection, now: float) -> None:
         outbox = self._spool.outbox
-        for batch_id, oldest in self._window.due(outbox.first(WINDOW_BATCHES), now):
+        for batch_id, oldest in self._window.due(outbox.first(WINDOW_GAME_BATCHES), now):
             try:
                 batch = outbox.read(batch_id)
             except OSError as error:
@@ -242,32 +206,6 @@ class Uplink:
                 self._next_send = now + _HELLO_SECONDS
                 return
             games.send(wire.Deliver(self._spool.run_id, self._name, batch_id, oldest, batch))
-
-    def _exchange_offers(self, context: zmq.Context, games: Connection, now: float) -> None:
-        if self._offers:
-            if self._offers.has_reconnected():
-                self._downloads.restart(now)
-            for reply in self._offers.replies():
-                self._take_chunk(reply, now)
-        if not (self._greeted and self._downloads.busy):
-            self._heard_chunk, self._shares_socket = now, False
-        elif now - self._heard_chunk > _AWAY_SECONDS and not self._shares_socket:
-            self._shares_socket = True  # as when the trainer has no descriptor to spare
-            self._downloads.restart(now)
-        fetches = self._downloads.due(now) if self._greeted else []
-        wants_socket = self._downloads.busy and not self._shares_socket
-        if self._offers and not wants_socket:
-            self._offers.close()
-            self._offers = None
-        elif wants_socket and fetches and not self._offers:
-            self._offers = Connection(context, games.address, self._settings)
-        for fetch in fetches:
-            (self._offers or games).send(fetch)
-
-    def _take_chunk(self, reply: wire.Reply, now: float) -> None:
-        if isinstance(reply, wire.Chunk):
-            self._heard_chunk = now
-            self._downloads.receive(reply, now)
 
     def _handle(self, games: Connection, reply: wire.Reply, now: float) -> None:
         match reply:
@@ -280,7 +218,7 @@ class Uplink:
                 with self._counting:
                     self._settle(reply, now)
             case wire.Chunk():
-                self._take_chunk(reply, now)
+                self._download_link.receive(reply, now)
             case wire.Deferred():
                 self._spool.outbox.deferred.add(reply.id.stream)
                 self._window.restart(now)

@@ -96,6 +96,7 @@ class Resignation:
             self._tune()
 
     def save(self, path: Path) -> None:
+        """Write what has been learned. A failure is only logged."""
         with self._lock:
             saved = _Saved(RESIGNATION_FORMAT, list(self._counted), list(self._waiting.items()))
         try:

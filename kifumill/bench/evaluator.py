@@ -21,7 +21,7 @@ from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import BOARD_PLANES, Leaves
-from kifumill_core.store.reader import cursor_before, read_batches
+from kifumill_core.store.reader import cursor_before, read_game_batches
 from kifumill_core.system.errors import KifumillError
 
 ROUNDS = 5
@@ -56,7 +56,7 @@ def calls_per_second(
 
 def recent_games(path: Path) -> list[Game]:
     run = RunFolder.open(path)
-    batches = read_batches(run, cursor_before(run, _RECENT_POSITIONS))
+    batches = read_game_batches(run, cursor_before(run, _RECENT_POSITIONS))
     games = [game for batch in batches for game in batch.games]
     if sum(map(len, games)) < 2 * _ACCURACY_ROWS:
         raise KifumillError(f"{path} has under {2 * _ACCURACY_ROWS} positions: generate more games")

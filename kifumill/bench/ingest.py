@@ -20,7 +20,7 @@ from kifumill_core.records.game import POLICY_TOTAL, Game, unsearched_game
 from kifumill_core.records.game_batch import encode_game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.position import Position
-from kifumill_core.store.reader import cursor_before, read_batches, read_totals
+from kifumill_core.store.reader import cursor_before, read_game_batches, read_totals
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.address import Address
@@ -48,7 +48,9 @@ def dense_games(count: int = 64, plies: int = 160) -> list[Game]:
 
 def latest_games(path: Path) -> list[Game]:
     run = RunFolder.open(path)
-    games = [game for each in read_batches(run, cursor_before(run, 20_000)) for game in each.games]
+    games = [
+        game for each in read_game_batches(run, cursor_before(run, 20_000)) for game in each.games
+    ]
     if not any(map(len, games)):
         raise KifumillError(f"{path} holds no games: name a run that does")
     return games

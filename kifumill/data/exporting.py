@@ -21,7 +21,7 @@ from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.sfen import Setup, parse_sfen
 from kifumill_core.store.bookmarks import resume
-from kifumill_core.store.reader import Cursor, Seal, read_batches, read_totals
+from kifumill_core.store.reader import Cursor, Seal, read_game_batches, read_totals
 from kifumill_core.system.errors import KifumillError
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _resume(run: RunFolder, bookmark: Path, report: ExportReport) -> None:
 
 def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
     end, done = read_totals(run).positions, 0
-    for batch in read_batches(run, report.cursor):
+    for batch in read_game_batches(run, report.cursor):
         yield from batch.games
         report.cursor, report.seal = batch.cursor, batch.seal
         done += batch.positions

@@ -26,6 +26,7 @@ log = logging.getLogger(__spec__.name)  # __name__ is "__main__" here
 
 
 def collect(job: Job, run: RunFolder) -> None:
+    """Serve workers, watch the inbox and record the run, until a signal."""
     from kifumill.monitor.recorder import record_run
     from kifumill_core.run.models import ensure_first_model
     from trainer.collector.server import run_collector
@@ -48,6 +49,7 @@ def collect(job: Job, run: RunFolder) -> None:
 
 
 def learn(job: Job, run: RunFolder) -> None:
+    """Train on the run's games until a signal."""
     from kifumill.arena.gating import gating_match
     from trainer.learner.loop import run_learner
 
@@ -56,12 +58,14 @@ def learn(job: Job, run: RunFolder) -> None:
 
 
 def play(job: Job, run: RunFolder) -> None:
+    """Be one of the run's workers."""
     from generator.worker import run_worker
 
     run_worker(job.config, job.folder, job.gpu, stop_on_signals())
 
 
 def rate(job: Job, run: RunFolder) -> None:
+    """Rate the run's models until a signal."""
     from kifumill.ratings.rater import run_rater
 
     run_rater(run, job.config, job.gpu, stop_on_signals())
@@ -83,6 +87,7 @@ def _log_to_launcher() -> None:
 
 
 def main() -> int:
+    """Read the job from standard input and do it. Gives the exit status."""
     exit_on_signals()
     faulthandler.enable()  # so that the log shows where a library crashed
     _log_to_launcher()

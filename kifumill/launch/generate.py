@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from generator.generate import Generation, Tally
+from generator.generate import GenerateJob, GenerateTotals
 from kifumill.launch.progress import terminal_console
 from kifumill_core.config import Config
 from kifumill_core.system.signals import stop_on_signals
@@ -22,23 +22,23 @@ def generate_with_progress(
 ) -> bool:
     """Returns whether all the games were played."""
     console = terminal_console(quiet)
-    generation = Generation(config, folder, gpu, model)
+    job = GenerateJob(config, folder, gpu, model)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     bar = Progress(*columns, console=console, transient=True)
     task = bar.add_task("", total=games)
 
-    def show(tally: Tally) -> None:
-        rate = f"{tally.report.positions_per_second:,.0f} positions/s"
-        bar.update(task, completed=tally.games + tally.repeats, description=rate)
+    def show(totals: GenerateTotals) -> None:
+        rate = f"{totals.report.positions_per_second:,.0f} positions/s"
+        bar.update(task, completed=totals.games + totals.repeats, description=rate)
 
     with bar if console else nullcontext():
-        generation.play(games, seed, stop_on_signals(), show)
-    tally = generation.tally
+        job.play(games, seed, stop_on_signals(), show)
+    totals = job.totals
     print(
-        f"{tally.games:,} games with {tally.positions:,} positions stored in "
-        f"{generation.run.shards} ({tally.report.mean_positions_per_second:,.0f} positions/s, "
-        f"batch fill {tally.report.mean_batch_fill:.0%}, {tally.report.device})"
+        f"{totals.games:,} games with {totals.positions:,} positions stored in "
+        f"{job.run.shards} ({totals.report.mean_positions_per_second:,.0f} positions/s, "
+        f"batch fill {totals.report.mean_batch_fill:.0%}, {totals.report.device})"
     )
-    if tally.repeats:
-        print(f"{tally.repeats:,} more were there already: for new games, change --seed")
-    return tally.games + tally.repeats == games
+    if totals.repeats:
+        print(f"{totals.repeats:,} more were there already: for new games, change --seed")
+    return totals.games + totals.repeats == games

@@ -21,6 +21,7 @@ class Job(msgspec.Struct, frozen=True):
 
     # msgspec's own JSON refuses a path with bytes that are no UTF-8.
     def as_line(self) -> bytes:
+        """One line of JSON, for the child's standard input."""
         return f"{json.dumps(msgspec.to_builtins(self))}\n".encode()
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import psutil
 
-from kifumill.launch.family import Family
+from kifumill.launch.children import Children
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
 from kifumill.launch.supervisor import STOP_SECONDS, Child
@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
+    """What to start. A GPU of -1 is the CPU."""
+
     config: Config
     folder: Path
     bind: str
@@ -53,12 +55,13 @@ class Plan:
 
 
 def launch(plan: Plan, quiet: bool = False) -> None:
+    """Run the plan until a signal or its time. Raises KifumillError if it failed."""
     progress = Progress(quiet, waits_for_play=bool(plan.worker_gpus))
     _check(plan)
     run = RunFolder.create(plan.folder)
     check_locks(run)
     witness = Witness(run)
-    with _sole_launcher(run) as family_lock, witness.testifying():
+    with _sole_launcher(run) as children_lock, witness.testifying():
         if plan.config.monitor.prometheus_port:  # only now has an earlier trainer let go of it
             from kifumill.monitor.prometheus import check_port
 
@@ -69,15 +72,15 @@ def launch(plan: Plan, quiet: bool = False) -> None:
             run, plan.config, "run" if plan.worker_gpus else "trainer", read_totals(run).games
         )
         stop = stop_on_signals()
-        family = Family(run, _children(plan, family_lock), plan.config.learner.essential)
+        children = Children(run, _plan_children(plan, children_lock), plan.config.learner.essential)
         with progress.watching(run):
             try:
-                _keep_going(family, plan.seconds, progress, stop, witness)
+                _keep_going(children, plan.seconds, progress, stop, witness)
                 log.info("stopping")
             finally:
-                family.stop()
+                children.stop()
         progress.summarise(run)
-        if failures := "; ".join(family.failures()):
+        if failures := "; ".join(children.failures()):
             raise KifumillError(f"{failures}: see {run.logs / 'trainer.log'}")
 
 
@@ -133,30 +136,30 @@ def _sole_launcher(run: RunFolder) -> Iterator[BinaryIO]:
         raise KifumillError(f"a trainer is already running on {run.path}: stop it, or change --dir")
     with lock:
         deadline = time.monotonic() + STOP_SECONDS
-        while (family_lock := try_lock(run.path / "children.lock")) is None:
+        while (children_lock := try_lock(run.path / "children.lock")) is None:
             if time.monotonic() > deadline:
                 raise KifumillError(
                     f"processes of an earlier trainer still hold {run.path}: end them first"
                 )
             time.sleep(ROUND_SECONDS)  # a killed launcher's children are saving their work
-        with family_lock:
-            yield family_lock
+        with children_lock:
+            yield children_lock
 
 
-def _children(plan: Plan, family_lock: BinaryIO) -> list[Child]:
+def _plan_children(plan: Plan, children_lock: BinaryIO) -> list[Child]:
     config, folder = plan.config, os.fspath(plan.folder)
     children = [
-        Child("collector", Job("collector", config, folder, bind=plan.bind), 1, family_lock)
+        Child("collector", Job("collector", config, folder, bind=plan.bind), 1, children_lock)
     ]
     for number, gpu in enumerate(plan.worker_gpus):
         job = Job("worker", config, folder, gpu)
-        children.append(Child(f"worker {number}", job, config.evaluator.cpu_threads, family_lock))
+        children.append(Child(f"worker {number}", job, config.evaluator.cpu_threads, children_lock))
     if config.learner.enabled:
         job = Job("learner", config, folder, plan.learner_gpu)
-        children.append(Child("learner", job, learner_threads(plan, _cores()), family_lock))
+        children.append(Child("learner", job, learner_threads(plan, _cores()), children_lock))
     if config.rating.share > 0:
         job = Job("rater", config, folder, plan.learner_gpu)
-        children.append(Child("rater", job, 1, family_lock))
+        children.append(Child("rater", job, 1, children_lock))
     return children
 
 
@@ -175,7 +178,7 @@ def _cores() -> int:
 
 
 def _keep_going(
-    family: Family,
+    children: Children,
     seconds: float | None,
     progress: Progress,
     stop: threading.Event,
@@ -183,12 +186,12 @@ def _keep_going(
 ) -> None:
     trial_end = time.monotonic() + TRIAL_SECONDS
     while seconds is None or progress.seconds < seconds:
-        family.start_those_due()
+        children.start_those_due()
         if stop.wait(ROUND_SECONDS):
             return
         if witness.fault:
             raise witness.fault
-        family.tend(on_trial=time.monotonic() < trial_end)
-        if family.is_hopeless:
+        children.tend(on_trial=time.monotonic() < trial_end)
+        if children.is_hopeless:
             return
         progress.refresh()

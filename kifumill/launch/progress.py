@@ -43,6 +43,8 @@ def terminal_console(quiet: bool) -> Console | None:
 
 
 class Progress:
+    """With `waits_for_play`, its clock starts when a worker plays."""
+
     def __init__(self, quiet: bool, waits_for_play: bool) -> None:
         console = terminal_console(quiet)
         self._live = Live(console=console, auto_refresh=False, transient=True) if console else None
@@ -58,6 +60,7 @@ class Progress:
 
     @contextmanager
     def watching(self, run: RunFolder) -> Iterator[None]:
+        """Show `run` meanwhile, at each `refresh`."""
         self._run, self._launched = run, time.time()
         self._first = read_status(run)
         if self._first.games:
@@ -84,6 +87,7 @@ class Progress:
             log.info("%s", _one_line(status))
 
     def summarise(self, run: RunFolder) -> None:
+        """Print the closing lines."""
         status = read_status(run)
         models = "none"
         if status.generation is not None:

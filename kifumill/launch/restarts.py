@@ -25,6 +25,8 @@ def is_failure(status: int) -> bool:
 
 @dataclass
 class Restarts:
+    """One child's record of ends that came too soon."""
+
     early_ends: int = 0
     failures: int = 0
     kills: int = 0
@@ -40,6 +42,7 @@ class Restarts:
         return min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(self.early_ends - 1, 16))
 
     def note_work(self, seconds: float) -> None:
+        """The child has now been running for `seconds`."""
         if seconds >= SETTLED_SECONDS:
             self.early_ends = self.failures = self.kills = 0
 
@@ -71,6 +74,7 @@ class LearnerRestarts(Restarts):
             self.early_ends = 0
 
     def note_checkpoint(self, step: int) -> None:
+        """`step` is that of the run's newest checkpoint."""
         if step > self.saved_step:
             self.early_ends = self.failures = self.kills = 0
         self.saved_step = step

@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    def __init__(self, name: str, job: Job, blas_threads: int, family_lock: BinaryIO) -> None:
+    """A process that does `job`. It inherits `children_lock`, which it holds while it lives."""
+
+    def __init__(self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO) -> None:
         self.name, self.job = name, job
         self.last_words = ""
         self.given_up = False
@@ -38,7 +40,7 @@ class Child:
         self._environment = {**threads, **os.environ}
         if threads.keys() & os.environ.keys():  # the user has chosen
             self._environment = dict(os.environ)
-        self._family_lock = family_lock
+        self._children_lock = children_lock
         self._restarts = LearnerRestarts() if job.role == "learner" else Restarts()
         self._last_death = ""
         self._process: subprocess.Popen[bytes] | None = None
@@ -57,7 +59,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=self._environment,
-            pass_fds=[self._family_lock.fileno()],
+            pass_fds=[self._children_lock.fileno()],
             process_group=0,  # Ctrl-C reaches the launcher alone, which stops the rest in order
         )
         assert process.stdin is not None
@@ -83,6 +85,7 @@ class Child:
         return status
 
     def plan_restart(self, status: int) -> None:
+        """After an end with `status`, set the time of the next start, or give up."""
         if status < 0 or is_failure(status):
             self._last_death = _death(status, self.last_words)
         delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
@@ -133,6 +136,7 @@ class Child:
 
 
 def stop_together(children: Sequence[Child]) -> None:
+    """Send TERM to all, and kill those that outlast `STOP_SECONDS`."""
     for child in children:
         child.signal(signal.SIGTERM)
     deadline = time.monotonic() + STOP_SECONDS

@@ -41,11 +41,14 @@ _IDLE = ("stopped", "silent", "failing")
 
 
 class Alarm(msgspec.Struct, frozen=True):
+    """One warning: a fixed kind for programs, and a line for people."""
+
     kind: Kind
     message: str
 
 
 def failures(status: RunStatus, now: float) -> Iterator[Alarm]:
+    """Processes that keep dying or have hung."""
     for trouble in status.troubles:
         kind: Kind = "learning_stopped" if trouble.child == "learner" else "failing_process"
         yield Alarm(kind, f"{trouble.message}: see logs/trainer.log")
@@ -59,6 +62,7 @@ def failures(status: RunStatus, now: float) -> Iterator[Alarm]:
 
 
 def lost_games(count: int) -> Alarm | None:
+    """`count` games are gone from the shards."""
     if not count:
         return None
     return Alarm(
@@ -68,6 +72,7 @@ def lost_games(count: int) -> Alarm | None:
 
 
 def undelivered(status: RunStatus) -> Iterator[Alarm]:
+    """Game batches and workers that did not get into the run."""
     if count := status.missing_batches:
         yield Alarm(
             "missing_batches",
@@ -93,6 +98,7 @@ def undelivered(status: RunStatus) -> Iterator[Alarm]:
 
 
 def silent_workers(status: RunStatus, now: float) -> Alarm | None:
+    """Workers that went quiet without saying that they stop."""
     if not (silent := status.silent_workers):
         return None
     seconds = now - max(worker.last_contact for worker in silent)
@@ -121,6 +127,7 @@ def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> A
 
 
 def higher_precision(status: RunStatus) -> Alarm | None:
+    """Workers whose model failed its check at the precision that was asked for."""
     if not (slowed := [worker for worker in status.workers if worker.report.fallback]):
         return None
     report = slowed[0].report
@@ -131,6 +138,7 @@ def higher_precision(status: RunStatus) -> Alarm | None:
 
 
 def older_workers(status: RunStatus) -> Alarm | None:
+    """Workers that are too old to follow one of the trainer's settings."""
     if not (older := [worker for worker in status.workers if worker.report.ignored_settings]):
         return None
     return Alarm(
@@ -158,6 +166,7 @@ def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) ->
 
 
 def learner_behind(status: RunStatus) -> Alarm | None:
+    """Games arrive faster than the learner trains on them."""
     learner = status.learner
     if learner is None or learner.state in _IDLE or learner.samples_per_second <= 0:
         return None
@@ -172,6 +181,7 @@ def learner_behind(status: RunStatus) -> Alarm | None:
 
 
 def repeated_games(recent: RecentPlay) -> Alarm | None:
+    """Self-play has too little variety."""
     if recent.repeats < _LEAST_REPEATS or recent.repeats <= MOST_REPEATS * recent.games:
         return None
     return Alarm(
@@ -182,6 +192,7 @@ def repeated_games(recent: RecentPlay) -> Alarm | None:
 
 
 def lopsided(recent: RecentPlay) -> Alarm | None:
+    """One colour wins more even games than chance explains."""
     low, high = wilson_interval(recent.black_wins, recent.decided, _Z)
     if low <= FAIR_SHARES[1] and high >= FAIR_SHARES[0]:
         return None
@@ -194,6 +205,7 @@ def lopsided(recent: RecentPlay) -> Alarm | None:
 
 
 def brief_time(seconds: float) -> str:
+    """Such as "90 s" or "3 h"."""
     for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"

@@ -9,6 +9,8 @@ from kifumill_core.run.learner_history import PublishedModel, read_learner_histo
 
 
 class Boards:
+    """Writes a run's event files."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._play, self._learner, self._elo = (
@@ -17,6 +19,7 @@ class Boards:
         self._shown: object = None
 
     def record(self, overview: Overview, running_seconds: float) -> None:
+        """Add a reading at `running_seconds` into the run, and any new model or rating."""
         self._play.append([Scalars(overview.time, round(running_seconds), _play(overview))])
         if (state := (latest_models(self._run), overview.elo)) != self._shown:
             self._show_curves()

@@ -14,6 +14,8 @@ _MEASURED_SHARDS = 32
 
 
 class DiskUse(msgspec.Struct, frozen=True):
+    """In bytes."""
+
     game_bytes: int
     """Exact for the newest shards. Older ones are taken to be as large as those."""
     free_bytes: int
@@ -23,6 +25,7 @@ class DiskUse(msgspec.Struct, frozen=True):
 
 
 def read_disk_use(run: RunFolder) -> DiskUse:
+    """It looks at a few shards only, however many there are."""
     numbers = range(newest_shard(run) + 1)
     # Retention deletes the oldest first, so the first that is kept can be found without a listing.
     kept = numbers[bisect_left(numbers, True, key=lambda each: shard_path(run, each).exists()) :]

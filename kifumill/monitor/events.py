@@ -39,6 +39,8 @@ _PREFIX = "events.out.tfevents."
 
 
 class Scalars(NamedTuple):
+    """One point of several curves, by their tags. `time` is Unix time."""
+
     time: float
     step: int
     values: Mapping[str, float]
@@ -53,6 +55,7 @@ class EventFolder:
         self._curve: Sequence[Scalars] | None = None
 
     def append(self, points: Sequence[Scalars]) -> None:
+        """Add points after those that are there."""
         # A failed write may leave a torn record, where readers stop: the next takes a new file.
         path, self._file = self._file, None
         records = [_record(_event(point)) for point in points]

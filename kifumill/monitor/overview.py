@@ -27,6 +27,8 @@ PATIENCE_SECONDS = 3.0
 
 
 class Overview(RunStatus, frozen=True, kw_only=True):
+    """What `status --json` prints."""
+
     time: float
     """Unix time of reading."""
     elo: Rating | None
@@ -46,6 +48,7 @@ class OverviewReader:
         self._recent, self._sampled_games, self._next_sample = RecentPlay(), 0, 0.0
 
     def read(self) -> Overview:
+        """The run as it is now."""
         run, status = self._run, read_status(self._run, patience=self._patience)
         history, now = _settings_history(run), time.time()
         if status.games != self._sampled_games and time.monotonic() >= self._next_sample:
@@ -78,10 +81,12 @@ class OverviewReader:
 
 
 def read_overview(run: RunFolder) -> Overview:
+    """One reading."""
     return OverviewReader(run, PATIENCE_SECONDS).read()
 
 
 def follow_overview(run: RunFolder) -> Iterator[Overview]:
+    """A reading every second, without end."""
     reader = OverviewReader(run, PATIENCE_SECONDS)
     while True:
         yield reader.read()

@@ -11,6 +11,8 @@ RECENT_GAMES = 1000
 
 
 class RecentPlay(msgspec.Struct, frozen=True, kw_only=True):
+    """Counts over the latest self-play games."""
+
     games: int = 0
     mean_plies: float = 0.0
     draws: int = 0
@@ -32,6 +34,7 @@ class RecentPlay(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def has_usual_start(game: Game) -> bool:
+    """Whether the game began at the even starting position."""
     return game.start_sfen.split()[:3] == START_SFEN.split()[:3]
 
 

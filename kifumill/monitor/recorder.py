@@ -39,6 +39,8 @@ def record_run(run: RunFolder, settings: MonitorSettings, stop: threading.Event)
 
 
 class Recorder:
+    """Takes readings of a run, for its history, TensorBoard and Prometheus."""
+
     def __init__(self, run: RunFolder, settings: MonitorSettings) -> None:
         self._run, self._settings, self._reader = run, settings, OverviewReader(run)
         self._throughput: Throughput | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame
-from kifumill_core.store.reader import Cursor, read_batches
+from kifumill_core.store.reader import Cursor, read_game_batches
 from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path
 
 _RECENT_SHARDS = 64
@@ -83,7 +83,7 @@ def _places(run: RunFolder, shard: int) -> list[_Place]:
 
 def _games(run: RunFolder, place: _Place) -> list[Game]:
     """No games, if the batch is damaged or has just been deleted."""
-    batch = next(read_batches(run, place.cursor), None)
+    batch = next(read_game_batches(run, place.cursor), None)
     if batch is None or Cursor(batch.cursor.shard, batch.frame.start) != place.cursor:
         return []
     return batch.games

@@ -36,6 +36,7 @@ def watch(run: RunFolder, console: Console) -> None:
 
 
 def show(overview: Overview, console: Console) -> None:
+    """Print one overview."""
     workers = _worker_table(overview, LISTED_WORKERS, console.width)
     with console.capture() as capture:
         console.print(Group(_summary(overview), *workers))

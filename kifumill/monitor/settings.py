@@ -18,6 +18,8 @@ _HEADLINE = (
 
 
 class SettingChange(msgspec.Struct, frozen=True):
+    """One setting's change, with the start that made it."""
+
     time: float
     """Unix time."""
     command: str
@@ -46,6 +48,7 @@ def setting_changes(history: SettingsHistory) -> list[SettingChange]:
 
 
 def settings_rows(values: Values, changes: list[SettingChange]) -> list[tuple[str, str]]:
+    """Labels and texts for the settings in force and their last change."""
     if not all(key in values for key in _HEADLINE):
         return []
     text = "{}, {:,} simulations; network {}x{}, learning rate {}".format(

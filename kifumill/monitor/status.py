@@ -20,6 +20,8 @@ MOST_WORKER_LINES = 16
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
+    """A worker as `status` shows it."""
+
     name: str
     last_contact: float
     """Unix time."""
@@ -27,6 +29,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
 
 
 class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run's processes report. A batch here is a game batch."""
+
     games: int
     positions: int
     generation: int | None
@@ -55,6 +59,7 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         return [worker.report for worker in self.workers if worker.report.state == PLAYING]
 
     def headline(self) -> str:
+        """The games, the positions and the newest model, in a few words."""
         model = "no model yet" if self.generation is None else f"model {self.generation}"
         return f"{self.games:,} games, {self.positions:,} positions, {model}"
 
@@ -63,6 +68,7 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         return sum(report.positions_per_second for report in self.playing)
 
     def trainer_rows(self) -> list[tuple[str, str]]:
+        """Labels and texts for the run, the collector and the learner."""
         rows = [("run", self.headline()), ("collector", self._collector_text())]
         if self.learner is not None:
             rows += _learner_rows(self.learner)
@@ -81,6 +87,7 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
         return text + "".join(f", {n:,} batches {how}" for how, n in counts.items() if n)
 
     def workforce(self) -> str:
+        """How many workers play, and how fast."""
         count = f"{len(self.playing)} of {len(self.workers) + len(self.silent_workers)}"
         return f"{count} playing, {self.positions_per_second:,.0f} positions/s"
 
@@ -153,6 +160,7 @@ def printable(text: str) -> str:
 
 
 def as_lines(rows: list[tuple[str, str]]) -> str:
+    """Labels and texts, in two columns."""
     width = max(len(label) for label, _ in rows) + 2
     return "\n".join(printable(label.ljust(width) + text) for label, text in rows)
 

@@ -18,6 +18,8 @@ _KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", 
 
 @dataclass(frozen=True)
 class Setting:
+    """One key of the config."""
+
     annotation: Any
     default: Any
     description: str

@@ -23,11 +23,11 @@ from kifumill_core.system.versioned_json import NewerFormatError
 
 PLAIN_FORMAT = 1
 """Written whenever no game has extra columns, so that every release can read the batch."""
-BATCH_FORMAT = 2
+GAME_BATCH_FORMAT = 2
 MAX_GAMES = 4096
 MAX_RAW_BYTES = 8 << 20
 """After decompression. A game of 2,048 plies with 593 policy moves at each fits."""
-MAX_BATCH_BYTES = MAX_RAW_BYTES + (64 << 10)
+MAX_GAME_BATCH_BYTES = MAX_RAW_BYTES + (64 << 10)
 """As sent. Data that does not compress grows a little."""
 TARGET_RAW_BYTES = 1 << 20
 
@@ -69,7 +69,7 @@ _POLICY_BYTES = sum(dtype.itemsize for dtype in _POLICY_COLUMNS.values())
 
 Columns = dict[str, NDArray[Any]]
 _Texts = Annotated[list[str], msgspec.Meta(max_length=3 * MAX_GAMES)]
-_TAILS = {PLAIN_FORMAT: _Texts, BATCH_FORMAT: tuple[_Texts, StoredColumns]}
+_TAILS = {PLAIN_FORMAT: _Texts, GAME_BATCH_FORMAT: tuple[_Texts, StoredColumns]}
 """What follows the fixed columns, in MessagePack."""
 
 
@@ -99,7 +99,9 @@ def encode_game_batch(games: Sequence[Game]) -> bytes:
     texts: dict[str, int] = {}
     table = np.array([_game_row(game, texts) for game in games], _GAME_ROW)
     printable, extras = [_printable(each) for each in texts], pack_columns(games)
-    version, tail = (BATCH_FORMAT, (printable, extras)) if extras else (PLAIN_FORMAT, printable)
+    version, tail = (
+        (GAME_BATCH_FORMAT, (printable, extras)) if extras else (PLAIN_FORMAT, printable)
+    )
     text = msgspec.msgpack.encode(tail)
     parts = [_to_planes(table)]
     for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
@@ -138,14 +140,14 @@ def decode_game_batch(data: bytes) -> list[Game]:
 
 def read_header(data: bytes) -> GameBatchHeader:
     """Check a batch's checksum, version and limits, without decompressing it."""
-    if len(data) > MAX_BATCH_BYTES:
-        raise GameBatchError(f"the batch is over the limit of {MAX_BATCH_BYTES:,} bytes")
+    if len(data) > MAX_GAME_BATCH_BYTES:
+        raise GameBatchError(f"the batch is over the limit of {MAX_GAME_BATCH_BYTES:,} bytes")
     if len(data) < _HEADER_BYTES or not data.startswith(_MAGIC):
         raise GameBatchError("this is not a batch of games")
     if zlib.crc32(memoryview(data)[_PREFIX.size :]) != _PREFIX.unpack_from(data)[1]:
         raise GameBatchError("the batch's checksum does not match")
     header = GameBatchHeader(*_SIZES.unpack_from(data, _PREFIX.size))
-    if header.format > BATCH_FORMAT:
+    if header.format > GAME_BATCH_FORMAT:
         raise NewerFormatError(f"the batch has format {header.format}: upgrade kifumill")
     if header.format not in _TAILS or _HEADER_BYTES + header.compressed_bytes != len(data):
         raise GameBatchError("the batch's header does not describe it")

@@ -24,7 +24,7 @@ from kifumill_core.shogi.leaves import (
     HAND_PLANES,
     HISTORY_OFFSET,
 )
-from kifumill_core.store.reader import read_batches
+from kifumill_core.store.reader import read_game_batches
 from kifumill_core.system.errors import KifumillError
 
 Remainder = Literal["keep", "drop", "pad", "error"]
@@ -105,7 +105,7 @@ def _check_arguments(
 
 
 def _stored_samples(run: RunFolder, index: int, count: int) -> Iterator[Samples]:
-    for stored in read_batches(run):
+    for stored in read_game_batches(run):
         games = [
             game for game in stored.games if int(game_fraction(game, "loader") * count) == index
         ]

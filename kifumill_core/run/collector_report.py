@@ -18,6 +18,8 @@ _SPARE_BYTES = 1024
 
 
 class WorkerContact(msgspec.Struct):
+    """What the collector knows of one worker."""
+
     name: str
     last_contact: float = 0.0
     """Unix time."""
@@ -29,6 +31,8 @@ class WorkerContact(msgspec.Struct):
 
 
 class CollectorReport(msgspec.Struct):
+    """The collector's state and counts. A batch here is a game batch."""
+
     format: int = REPORT_FORMAT
     time: float = 0.0
     """Unix time of writing. A collector that was killed leaves `serving` true."""
@@ -60,6 +64,8 @@ class CollectorReport(msgspec.Struct):
 
 
 class Sighting(NamedTuple):
+    """What another process can tell of the collector."""
+
     state: Literal["serving", "silent", "stopped"]
     """A silent collector is alive but writes no report: it is starting, suspended or hung."""
     report: CollectorReport | None
@@ -83,6 +89,7 @@ def write_collector_report(run: RunFolder, report: CollectorReport) -> None:
 
 
 def read_collector_report(run: RunFolder) -> CollectorReport | None:
+    """None if there is none, or it is damaged."""
     for _ in range(2):  # the first look may catch it being overwritten
         if report := read_stored(run.collector_report, CollectorReport, REPORT_FORMAT):
             return report

@@ -25,11 +25,14 @@ class _Identity(msgspec.Struct):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's path, and the random id that its spools know it by."""
+
     path: Path
     id: str
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
+        """The run at `path`. Raises KifumillError if there is none."""
         identity = read_stored(Path(path) / "run.json", _Identity, RUN_FORMAT, "restore it")
         if identity is None:
             raise KifumillError(

@@ -12,6 +12,8 @@ TROUBLES_FORMAT = 1
 
 
 class Trouble(msgspec.Struct, frozen=True):
+    """A child that keeps dying, in words for the user."""
+
     child: str
     message: str
     saved_step: int | None = None
@@ -24,6 +26,7 @@ class _Report(msgspec.Struct):
 
 
 def write_troubles(run: RunFolder, troubles: Sequence[Trouble]) -> None:
+    """Replace the report. With no troubles, it is deleted."""
     if troubles:
         report = _Report(TROUBLES_FORMAT, list(troubles))
         write_stored(_path(run), report, durable=False)

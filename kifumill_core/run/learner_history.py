@@ -13,6 +13,8 @@ _PATH = "history/learner.jsonl"
 
 
 class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
+    """The learner's state when it published a model."""
+
     format: int = HISTORY_FORMAT
     time: float
     """Unix time."""
@@ -29,6 +31,7 @@ class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def append_learner_history(run: RunFolder, entry: PublishedModel) -> None:
+    """Add one line."""
     path = run.path / _PATH
     path.parent.mkdir(exist_ok=True)
     with path.open("ab+") as file:

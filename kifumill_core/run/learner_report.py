@@ -29,6 +29,8 @@ class Losses(msgspec.Struct, frozen=True):
 
 
 class LearnerReport(msgspec.Struct, kw_only=True):
+    """The learner's state now, which it changes in place."""
+
     format: int = REPORT_FORMAT
     updated: float = 0.0
     """Unix time. A live learner rewrites its report every second."""
@@ -54,6 +56,7 @@ class LearnerReport(msgspec.Struct, kw_only=True):
 
 
 def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
+    """Stamp the report with the time and write it. A failure is passed over."""
     report.updated = time.time()
     path, text = run.status / "learner.json", msgspec.json.encode(report)
     try:
@@ -64,6 +67,7 @@ def write_learner_report(run: RunFolder, report: LearnerReport) -> None:
 
 
 def read_learner_report(run: RunFolder) -> LearnerReport | None:
+    """None if there is none, or it cannot be read."""
     try:
         return read_stored(run.status / "learner.json", LearnerReport, REPORT_FORMAT)
     except OSError:

@@ -11,7 +11,6 @@ import fcntl
 import logging
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +24,7 @@ import psutil
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_at, try_lock
+from kifumill_core.system.threads import repeating
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 WITNESS_FORMAT = 1
@@ -78,15 +78,7 @@ class Witness:
 
     @contextmanager
     def testifying(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(BEAT_SECONDS) and self.fault is None:
-                self._look_for_rival()
-                with suppress(OSError):
-                    if self._hold_lock():
-                        self._count()
-
+        """Hold the lock and count up meanwhile. Raises if another trainer has it."""
         if not self._hold_lock():
             raise KifumillError(
                 f"a trainer is already running on {self._run.path}: stop it, or change --dir"
@@ -94,17 +86,21 @@ class Witness:
         for draft in self._run.status.glob(".witness.json.*.tmp"):
             draft.unlink(missing_ok=True)
         self._count()
-        thread = threading.Thread(target=beat, name="witness", daemon=True)
-        thread.start()
         try:
-            yield
+            with repeating("witness", BEAT_SECONDS, self._take_turn):
+                yield
         finally:
-            done.set()
-            thread.join()
             with suppress(OSError):
                 _beat_path(self._run).unlink()
             if self._lock:
                 self._lock.close()
+
+    def _take_turn(self) -> None:
+        if self.fault is None:
+            self._look_for_rival()
+            with suppress(OSError):
+                if self._hold_lock():
+                    self._count()
 
     def _hold_lock(self) -> bool:
         """A folder that is restored has a new lock file, which no one held for a moment.

@@ -28,6 +28,8 @@ _CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 class Need(NamedTuple):
+    """Memory for one purpose."""
+
     size: int
     """In bytes."""
     purpose: str
@@ -36,6 +38,8 @@ class Need(NamedTuple):
 
 
 class Limit(NamedTuple):
+    """The bytes that may be used, and whose limit that is."""
+
     size: int
     holder: str
 
@@ -70,6 +74,7 @@ def match_needs(players: Sequence[Config], games: int) -> list[Need]:
 
 
 def require_memory(needs: Sequence[Need], processes: int = 1) -> None:
+    """Raise KifumillError if `needs`, beside that many Python processes, cannot fit."""
     total, limit = sum(need.size for need in needs) + processes * _PROCESS_BYTES, memory_limit()
     if needs and total > limit.size:
         most = max(needs)

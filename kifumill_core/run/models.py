@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
+    """RUN/models/NNNNNN.json: where a model came from."""
+
     format: int
     origin: Origin
     lineage: str = ""
@@ -39,6 +41,7 @@ class ModelRecord(msgspec.Struct, frozen=True):
 
 
 def latest_generation(run: RunFolder) -> int | None:
+    """The newest model's number. None if the run has no model."""
     return max(run.generations(), default=None)
 
 

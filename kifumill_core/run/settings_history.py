@@ -58,6 +58,8 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Change(NamedTuple):
+    """One setting that a start has changed."""
+
     key: str
     old: Value
     new: Value
@@ -67,6 +69,8 @@ class Change(NamedTuple):
 
 
 class SettingsHistory(msgspec.Struct, frozen=True):
+    """Every start that changed a setting, oldest first."""
+
     format: int = SETTINGS_FORMAT
     starts: tuple[Start, ...] = ()
 
@@ -87,12 +91,14 @@ class SettingsHistory(msgspec.Struct, frozen=True):
 
 
 def read_settings_history(run: RunFolder) -> SettingsHistory:
+    """Empty if the run has none. Raises KifumillError if it is damaged."""
     remedy = "restore it, or delete it to begin a new history"
     history = read_stored(_history_path(run), SettingsHistory, SETTINGS_FORMAT, remedy)
     return history or SettingsHistory()
 
 
 def config_values(config: Config) -> Values:
+    """Every setting by `section.key`, as the history stores it."""
     tables = msgspec.to_builtins(config)
     values = {f"{part}.{key}": tables[part][key] for part in tables for key in tables[part]}
     return {key: _storable(value) for key, value in values.items()}

@@ -18,6 +18,8 @@ MOST_WORKERS = 512
 
 
 class Throughput(msgspec.Struct, kw_only=True):
+    """Series that each have one entry a span."""
+
     format: int = THROUGHPUT_FORMAT
     span_seconds: float = 0.0
     """The last span takes readings until it is this long."""
@@ -64,6 +66,7 @@ def read_throughput(run: RunFolder) -> Throughput:
 
 
 def write_throughput(run: RunFolder, throughput: Throughput) -> None:
+    """Replace the file."""
     path = _path(run)
     path.parent.mkdir(exist_ok=True)
     for draft in path.parent.glob(f".{path.name}.*.tmp"):  # of a killed recorder

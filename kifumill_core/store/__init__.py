@@ -1,1 +1,1 @@
-"""A run's games: one append-only log of batches, cut into shards."""
+"""A run's games: one append-only log of game batches, cut into shards."""

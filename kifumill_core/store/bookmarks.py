@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame
-from kifumill_core.store.reader import Cursor, Seal, known_losses, read_batches, seal_of
+from kifumill_core.store.reader import Cursor, Seal, known_losses, read_game_batches, seal_of
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path, shard_size
 
 _START = Cursor()
 
 
 class Resumption(NamedTuple):
+    """Where a reader goes on."""
+
     cursor: Cursor
     """Every game that is kept and has not been read lies after this."""
     warning: str = ""
@@ -50,7 +52,7 @@ def _still_ends_at(run: RunFolder, cursor: Cursor, seal: Seal | None) -> bool:
 def _after_retention(run: RunFolder, cursor: Cursor, seal: Seal | None, warning: str) -> Resumption:
     if seal is None:
         return Resumption(cursor, "old shards were deleted, perhaps with games that were not read")
-    oldest = next(read_batches(run), None)
+    oldest = next(read_game_batches(run), None)
     passed = oldest.totals.games - oldest.game_count - seal.games if oldest else 0
     if passed < 0:
         return _start_over()

@@ -20,6 +20,8 @@ Place = tuple[int, int]
 
 
 class End(msgspec.Struct, frozen=True):
+    """RUN/extent/end.json: where the log ended after the last write, and its games by then."""
+
     format: int
     shard: int
     offset: int
@@ -33,6 +35,8 @@ class End(msgspec.Struct, frozen=True):
 
 
 class Loss(msgspec.Struct, frozen=True):
+    """A stretch of the log that is gone."""
+
     start: Place
     end: Place
     games: int
@@ -52,6 +56,7 @@ def extent_folder(run: RunFolder) -> Path:
 
 
 def inode(run: RunFolder) -> int:
+    """Tells a run folder from a copy of it."""
     return (run.path / "run.json").stat().st_ino
 
 
@@ -61,6 +66,7 @@ def read_end(run: RunFolder) -> End | None:
 
 
 def write_end(run: RunFolder, end: End) -> None:
+    """Record where the log ends now."""
     extent_folder(run).mkdir(exist_ok=True)
     write_stored(extent_folder(run) / "end.json", end, durable=False)
 
@@ -82,12 +88,14 @@ def cut_loss(run: RunFolder, end: End, games_left: int) -> Loss:
 
 
 def read_losses(run: RunFolder) -> list[Loss]:
+    """Those that writers and `verify` have recorded."""
     path = extent_folder(run) / "losses.json"
     record = read_stored(path, _Losses, EXTENT_FORMAT, "restore or delete it")
     return record.losses if record else []
 
 
 def record_loss(run: RunFolder, loss: Loss) -> None:
+    """Add a loss, in place of any that ends at the same place."""
     losses = [each for each in read_losses(run) if each.end != loss.end]
     extent_folder(run).mkdir(exist_ok=True)
     record = _Losses(EXTENT_FORMAT, [*losses, loss])

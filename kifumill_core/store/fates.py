@@ -1,4 +1,4 @@
-"""Whether a batch was stored or rejected. The ledger only counts a stream's rejections."""
+"""Whether a game batch was stored or rejected. The ledger only counts a stream's rejections."""
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import shards
@@ -14,10 +14,12 @@ class Fates:
         self._kinds: dict[int, Kind] = {}
 
     def note(self, header: FrameHeader) -> None:
+        """Take in a frame that has just been read or written."""
         if header.source == self._stream and header.kind != Kind.MISSING:
             self._kinds[header.sequence] = header.kind
 
     def of(self, sequence: int) -> Kind | None:
+        """None if no shard that is kept has the game batch."""
         while sequence not in self._kinds and self._unread:
             later, self._kinds = self._kinds, {}
             path = shards.shard_path(self._run, self._unread.pop())

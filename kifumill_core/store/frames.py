@@ -1,6 +1,6 @@
 """The frames that a shard is made of, and how to find them again among damage.
 
-A frame carries a batch together with who sent it and the run's totals, so data and bookkeeping are
+A frame carries a game batch with its sender and the run's totals, so data and bookkeeping are
 committed by one write. Its header has a checksum of its own, so a scan can pick up after damage.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
-from kifumill_core.records.game_batch import MAX_BATCH_BYTES
+from kifumill_core.records.game_batch import MAX_GAME_BATCH_BYTES
 from kifumill_core.system.versioned_json import NewerFormatError
 
 SHARD_FORMAT = 1
@@ -26,6 +26,8 @@ _SEARCH_BYTES = 1 << 16
 
 
 class Kind(IntEnum):
+    """What a frame says."""
+
     GAMES = 0
     """Games that were written straight into the run."""
     DELIVERED = 1
@@ -42,6 +44,8 @@ class Kind(IntEnum):
 
 
 class FrameHeader(NamedTuple):
+    """`source` is a stream or an imported file, and `sequence` a place in it."""
+
     kind: Kind
     source: bytes
     sequence: int
@@ -53,6 +57,8 @@ class FrameHeader(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """A sound frame, between two offsets of its shard."""
+
     start: int
     end: int
     header: FrameHeader
@@ -60,6 +66,8 @@ class Frame(NamedTuple):
 
 
 class Damage(NamedTuple):
+    """Bytes that are no frame, between two offsets of a shard."""
+
     start: int
     end: int
     reason: str
@@ -68,6 +76,7 @@ class Damage(NamedTuple):
 
 
 def encode_frame(header: FrameHeader, batch: bytes) -> bytes:
+    """A header and a game batch, which may be empty, as a shard holds them."""
     fields = _FIELDS.pack(SHARD_FORMAT, *header, len(batch), zlib.crc32(batch))
     return _PREFIX.pack(_MAGIC, zlib.crc32(fields)) + fields + batch
 
@@ -112,7 +121,7 @@ def _parse_header(head: bytes) -> tuple[FrameHeader, int, int] | None:
     version, kind, *fields, length, checksum = _FIELDS.unpack_from(head, _PREFIX.size)
     if version > SHARD_FORMAT:
         raise NewerFormatError(f"the run has shards of format {version}: upgrade kifumill")
-    if version != SHARD_FORMAT or kind >= len(Kind) or length > MAX_BATCH_BYTES:
+    if version != SHARD_FORMAT or kind >= len(Kind) or length > MAX_GAME_BATCH_BYTES:
         return None
     return FrameHeader(Kind(kind), *fields), length, checksum
 

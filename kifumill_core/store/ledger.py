@@ -20,6 +20,8 @@ _VERSION = struct.Struct("<I")
 
 
 class Ledger(msgspec.Struct):
+    """A run's totals, and how far each source of games has been stored."""
+
     games: int = 0
     positions: int = 0
     marks: dict[bytes, int] = {}
@@ -30,9 +32,11 @@ class Ledger(msgspec.Struct):
     """How many batches of each stream were rejected, and have not come whole since."""
 
     def mark(self, source: bytes) -> int:
+        """0 for a source that has never been seen."""
         return self.marks.get(source, 0)
 
     def is_missing(self, source: bytes, sequence: int) -> bool:
+        """Whether the game batch was acknowledged once, and is not in the run."""
         return any(first <= sequence <= last for first, last in self.gaps.get(source, ()))
 
     def is_settled(self, source: bytes, sequence: int) -> bool:
@@ -48,6 +52,7 @@ class Ledger(msgspec.Struct):
         return sum(last - first + 1 for gaps in self.gaps.values() for first, last in gaps)
 
     def apply(self, header: FrameHeader) -> None:
+        """Take in the next frame of the log."""
         self.games, self.positions = header.total_games, header.total_positions
         match header.kind:
             case Kind.IMPORTED:
@@ -90,11 +95,13 @@ class Ledger(msgspec.Struct):
             self.gaps[source] = left
 
     def encode(self) -> bytes:
+        """The bytes of a ledger file."""
         checked = _VERSION.pack(LEDGER_FORMAT) + msgspec.msgpack.encode(self)
         return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
+        """Raises KifumillError over damage, and `NewerFormatError`."""
         checked = data[_PREFIX.size :]
         if len(checked) < _VERSION.size or not data.startswith(
             _PREFIX.pack(_MAGIC, zlib.crc32(checked))

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class ShardLog:
+    """A writer's view of a run's log. Call `add` inside `transaction`."""
+
     def __init__(self, run: RunFolder, storage: StorageSettings) -> None:
         self.ledger = Ledger()
         """Current inside a transaction, and as of its end afterwards."""

@@ -31,6 +31,8 @@ class Cursor(msgspec.Struct, frozen=True, order=True):
 
 
 class Totals(msgspec.Struct, frozen=True):
+    """Positions are all plies, whether or not they can be trained on."""
+
     games: int = 0
     positions: int = 0
 
@@ -48,6 +50,8 @@ _START = Cursor()
 
 @dataclass(frozen=True)
 class StoredGameBatch:
+    """A game batch as it lies in a shard."""
+
     cursor: Cursor
     """Just after this batch."""
     path: Path
@@ -55,6 +59,7 @@ class StoredGameBatch:
 
     @cached_property
     def games(self) -> list[Game]:
+        """Decoded when first asked for. Damage is logged, and gives no games."""
         try:
             return decode_game_batch(self.frame.batch)
         except GameBatchError as error:
@@ -79,16 +84,17 @@ class StoredGameBatch:
         return seal_of(self.frame)
 
     def is_still_stored(self) -> bool:
+        """Whether the shard still holds these bytes in this place."""
         return next(scan_shard(self.path, self.frame.start), None) == self.frame
 
 
 def read_games(run: str | os.PathLike[str] | RunFolder) -> Iterator[Game]:
     """A run's games in the order that they were stored. Damage is logged and skipped."""
     folder = run if isinstance(run, RunFolder) else RunFolder.open(run)
-    return (game for batch in read_batches(folder) for game in batch.games)
+    return (game for batch in read_game_batches(folder) for game in batch.games)
 
 
-def read_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredGameBatch]:
+def read_game_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredGameBatch]:
     """The batches after `cursor`, up to the present end of the run."""
     newest = newest_shard(run)
     numbers: Sequence[int] = range(cursor.shard, newest + 1)
@@ -133,6 +139,7 @@ def known_losses(run: RunFolder) -> list[extent.Loss]:
 
 
 def seal_of(frame: Frame) -> Seal:
+    """What a bookmark keeps of the last frame that was read."""
     return Seal(frame.header.total_games, zlib.crc32(frame.batch))
 
 

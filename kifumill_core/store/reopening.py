@@ -8,7 +8,7 @@ from kifumill_core.store.log import ShardLog
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path
 
 
-def reopen_lost_batches(run: RunFolder) -> int:
+def reopen_lost_game_batches(run: RunFolder) -> int:
     """Count as missing the delivered batches that are gone, so that a copy is stored if it comes.
 
     Returns how many there were. It reads every frame's header, without the write lock.

@@ -18,6 +18,7 @@ def shard_path(run: RunFolder, number: int) -> Path:
 
 
 def shard_size(run: RunFolder, number: int) -> int | None:
+    """In bytes. None if the shard is not there."""
     try:
         return shard_path(run, number).stat().st_size
     except FileNotFoundError:
@@ -30,14 +31,17 @@ def ledger_path(run: RunFolder, number: int) -> Path:
 
 
 def aside_folder(run: RunFolder) -> Path:
+    """Where damaged bytes and rejected game batches are kept."""
     return run.path / "set-aside"
 
 
 def list_shards(run: RunFolder) -> list[int]:
+    """The numbers of those that are kept, in order."""
     return _numbers(run.shards, ".kms")
 
 
 def list_ledgers(run: RunFolder) -> list[int]:
+    """The numbers of the shards that have a ledger, in order."""
     return _numbers(ledger_path(run, 0).parent, ".kml")
 
 

@@ -18,12 +18,14 @@ from kifumill_core.store.frames import Damage, Frame
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog, read_ledger
 from kifumill_core.store.reader import known_losses
-from kifumill_core.store.reopening import reopen_lost_batches
+from kifumill_core.store.reopening import reopen_lost_game_batches
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
 
 
 class Problem(NamedTuple):
+    """Something wrong at an offset of a file, and what was done about it."""
+
     path: Path
     offset: int
     reason: str
@@ -54,12 +56,13 @@ class Verifier:
         self._losses: list[Loss] = []
 
     def problems(self) -> Iterator[Problem]:
+        """Check the whole run, and give each problem as it is found."""
         found = []
         for problem in self._check_run():
             found.append(problem)
             yield problem
         if found and not any(problem.is_left for problem in found):
-            reopen_lost_batches(self._run)
+            reopen_lost_game_batches(self._run)
         self._remark_on_batches()
 
     def _check_run(self) -> Iterator[Problem]:

@@ -20,12 +20,15 @@ _EVERY_INTERFACE = ("0.0.0.0", "[::]")
 
 
 class Address(NamedTuple):
+    """A TCP host and port."""
+
     host: str
     port: int
     """0 asks for any free port."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """From `tcp://HOST:PORT`, where either may be `*`."""
         match = _ADDRESS.fullmatch(text.strip())
         if match is None or (port := int(match[2].replace("*", "0"))) > 65535:
             raise KifumillError(f"{text!r} is not an address: write it like tcp://127.0.0.1:5555")
@@ -47,6 +50,7 @@ class Address(NamedTuple):
             return False
 
     def check_access(self, settings: DeliverySettings) -> None:
+        """Refuse an address beyond loopback that has neither keys nor `insecure`."""
         if not (self.is_loopback or settings.keys or settings.insecure):
             raise KifumillError(
                 f"{self} is not loopback, so it needs keys: make them with `kifumill keys DIR` "
@@ -62,6 +66,7 @@ class Notice(msgspec.Struct, frozen=True):
     host: str
 
     def address_from(self, own_host: str) -> Address:
+        """Where a worker on `own_host` should connect."""
         address = Address.parse(self.bound)
         if address.host not in _EVERY_INTERFACE:
             return address
@@ -69,11 +74,13 @@ class Notice(msgspec.Struct, frozen=True):
 
 
 def post_notice(run: RunFolder, bound: Address) -> None:
+    """Tell the workers that watch the run folder where the collector listens."""
     notice = Notice(NOTICE_FORMAT, str(bound), socket.gethostname())
     write_stored(run.status / "address.json", notice, durable=False)
 
 
 def remove_notice(run: RunFolder) -> None:
+    """Tell them that none does."""
     (run.status / "address.json").unlink(missing_ok=True)
 
 

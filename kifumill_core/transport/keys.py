@@ -24,6 +24,8 @@ _KEY_LETTERS = 40
 
 
 class KeyPair(NamedTuple):
+    """Each key is 40 letters of Z85."""
+
     public: bytes
     secret: bytes
 
@@ -49,6 +51,7 @@ def create_worker_keys(folder: Path, trainer_folder: Path) -> Path:
 
 
 def own_keys(folder: Path, role: str) -> KeyPair:
+    """The pair of a `role`, which is "trainer" or "worker"."""
     path = folder / f"{role}.key_secret"
     public, secret = _load(path)
     if secret is None or zmq.curve_public(secret) != public:
@@ -57,6 +60,7 @@ def own_keys(folder: Path, role: str) -> KeyPair:
 
 
 def trainer_public_key(folder: Path) -> bytes:
+    """By which a worker knows its trainer."""
     return _load(folder / "trainer.key")[0]
 
 

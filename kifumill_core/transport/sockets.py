@@ -11,6 +11,7 @@ freed room only in steps of that half, and a ROUTER that thinks a queue is full 
 
 
 def new_socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
+    """A socket of a ZeroMQ `kind`, ready to bind or connect to `address`."""
     socket = context.socket(kind)
     socket.linger = 0  # the default hangs at exit
     socket.hwm = HIGH_WATER_MARK
@@ -24,6 +25,7 @@ def new_socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
 
 
 def try_receive(socket: zmq.Socket) -> bytes | None:
+    """The next frame, or None if none has come."""
     try:
         return socket.recv(zmq.NOBLOCK)
     except zmq.Again:

@@ -79,6 +79,7 @@ class FileOffer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, data: bytes) -> Self:
+        """The offer of a file that holds `data`."""
         return cls(hashlib.sha256(data).digest(), len(data))
 
 
@@ -106,6 +107,7 @@ class Hello(Message, frozen=True):
         return cls(run, worker, receipt, {**fields, OFFERS_CHECKS: True})
 
     def worker_report(self) -> WorkerReport:
+        """The report, without the fields that this release does not know."""
         _note_unknown(
             "report", self.report.keys() - {*WorkerReport.__struct_fields__, OFFERS_CHECKS}
         )
@@ -116,6 +118,8 @@ class Hello(Message, frozen=True):
 
 
 class Deliver(Message, frozen=True):
+    """One game batch, which is sent until it is answered with an `Ack`."""
+
     run: Text
     worker: Text
     id: GameBatchId
@@ -125,6 +129,8 @@ class Deliver(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
+    """Asks for the `Chunk` at `offset` of an offered file."""
+
     sha256: Digest
     offset: Count
 
@@ -138,6 +144,8 @@ class Audit(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
+    """The answer to a `Hello`: the run, and the files that it offers now."""
+
     run: Text
     assignment: FileOffer
     model: FileOffer | None
@@ -169,6 +177,8 @@ class Missing(Message, frozen=True):
 
 
 class Chunk(Message, frozen=True):
+    """A piece of an offered file."""
+
     sha256: Digest
     offset: Count
     data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)]
@@ -176,11 +186,15 @@ class Chunk(Message, frozen=True):
 
 
 class WrongRun(Message, frozen=True):
+    """The worker's spool belongs to another run."""
+
     run: Text
     """The one that this collector serves."""
 
 
 class Malformed(Message, frozen=True):
+    """The request could not be read."""
+
     reason: Text
 
 
@@ -199,14 +213,17 @@ def encode(message: msgspec.Struct, checked: bool = False) -> bytes:
 
 
 def is_checked(frame: bytes) -> bool:
+    """Whether the frame carries a checksum."""
     return frame.startswith(_CHECK_MAGIC)
 
 
 def decode_request(frame: bytes) -> Request:
+    """A worker's message. Raises `WireError` if it is none."""
     return _decode_message(frame, _REQUESTS)
 
 
 def decode_reply(frame: bytes) -> Reply:
+    """A collector's message. Raises `WireError` if it is none."""
     return _decode_message(frame, _REPLIES)
 
 

@@ -4,19 +4,19 @@ import threading
 import pytest
 
 from generator import worker
-from generator.delivery import spool
+from generator.delivery import saved_games
 from kifumill_core.config import Config
 
 
 def open_failing(monkeypatch, folder, numbers, stop=None):
-    write = spool.write_stored
+    write = saved_games.write_stored
 
     def failing(*arguments):
         if numbers:
             raise OSError(numbers.pop(), "cannot write")
         write(*arguments)
 
-    monkeypatch.setattr(spool, "write_stored", failing)
+    monkeypatch.setattr(saved_games, "write_stored", failing)
     monkeypatch.setattr("kifumill_core.system.pauses.RETRY_SECONDS", 0)
     return worker.open_spool(Config().delivery, "", "0" * 32, folder, stop or threading.Event())
 

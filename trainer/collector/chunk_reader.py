@@ -20,8 +20,10 @@ _MOST_REQUESTS = 1 << 14
 
 
 class ChunkReader:
-    def __init__(self, context: zmq.Context, offers: OfferedFiles) -> None:
-        self._offers = offers
+    """Serves `files` while it is entered."""
+
+    def __init__(self, context: zmq.Context, files: OfferedFiles) -> None:
+        self._files = files
         self._requests: dict[tuple[bytes, wire.Fetch], None] = {}  # in order, and each once
         self._changed = threading.Condition()
         self._closing = False
@@ -46,12 +48,14 @@ class ChunkReader:
         self.socket.close()
 
     def ask(self, peer: bytes, fetch: wire.Fetch) -> None:
+        """Queue a worker's request."""
         with self._changed:
             if len(self._requests) < _MOST_REQUESTS:
                 self._requests[peer, fetch] = None
                 self._changed.notify()
 
     def forward(self, router: zmq.Socket) -> None:
+        """Send the answers that are ready."""
         with suppress(zmq.Again):
             for _ in range(_READY_CHUNKS):
                 frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
@@ -65,7 +69,7 @@ class ChunkReader:
                     return
                 peer, fetch = next(iter(self._requests))
                 del self._requests[peer, fetch]
-            chunk = self._offers.chunk(fetch, time.time())
+            chunk = self._files.chunk(fetch, time.time())
             while chunk and not self._closing:
                 if self._outlet.poll(50, zmq.POLLOUT):
                     self._outlet.send_multipart([peer, wire.encode(chunk)])

@@ -48,7 +48,7 @@ def turn_away_surplus(router: zmq.Socket, limit: int, count: Callable[[], None])
                 log.error("turning workers away at %d open files: raise `ulimit -Hn`", limit)
                 told = True
 
-    thread = threading.Thread(target=watch, name="door", daemon=True)
+    thread = threading.Thread(target=watch, name="connections", daemon=True)
     thread.start()
     try:
         yield

@@ -1,6 +1,6 @@
 """What workers pull from the collector: the assignment, and models.
 
-A background thread calls `refresh`, which hashes a new model, while the chunk_reader's thread calls
+A background thread calls `refresh`, which hashes a new model, while the chunk reader's thread calls
 `chunk`. A model is served from an open file, so a slow download outlives the file's deletion.
 """
 
@@ -18,7 +18,9 @@ _IDLE_SECONDS = 60.0
 """An old model is closed once no one has asked for it for this long."""
 
 
-class Newest(NamedTuple):
+class NewestModel(NamedTuple):
+    """The model that workers should play."""
+
     generation: int
     offer: wire.FileOffer
 
@@ -30,11 +32,13 @@ class _OpenModel:
 
 
 class OfferedFiles:
+    """The files that a `Welcome` offers: `assignment`, and the `newest` model once there is one."""
+
     def __init__(self, run: RunFolder, assignment: Assignment) -> None:
         self._run = run
         self._assignment = encode_assignment(assignment)
         self.assignment = wire.FileOffer.of(self._assignment)
-        self.newest: Newest | None = None
+        self.newest: NewestModel | None = None
         self._seen: tuple[int, int, int] | None = None
         self._models: dict[bytes, _OpenModel] = {}
         self._lock = threading.Lock()
@@ -55,6 +59,7 @@ class OfferedFiles:
                     self._models.pop(digest).file.close()
 
     def chunk(self, fetch: wire.Fetch, now: float) -> wire.Chunk:
+        """The bytes that were asked for, or none if the file is no longer offered."""
         if fetch.sha256 == self.assignment.sha256:
             data = self._assignment[fetch.offset : fetch.offset + wire.CHUNK_BYTES]
         else:
@@ -73,7 +78,7 @@ class OfferedFiles:
             if same := self._models.get(offer.sha256):
                 same.file.close()
             self._models[offer.sha256] = _OpenModel(file, now)
-            self.newest = Newest(generation, offer)
+            self.newest = NewestModel(generation, offer)
 
     def _read_model(self, fetch: wire.Fetch, now: float) -> bytes:
         with self._lock:

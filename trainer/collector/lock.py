@@ -18,6 +18,8 @@ SETTLING_SECONDS = 5.0
 
 
 class RunLock:
+    """Takes the collector's lock. Raises KifumillError if another trainer holds it."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._file = self._take()

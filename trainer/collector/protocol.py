@@ -1,7 +1,7 @@
 """The collector's side of the protocol, with no socket and no clock. For one thread.
 
-`receive` answers at once whatever needs no disk. Batches wait for `settle`, which stores all that
-have come with one fsync, and only then returns their acks.
+`receive` answers at once whatever needs no disk. Game batches wait for `settle`, which stores all
+that have come with one fsync, and only then returns their acks.
 """
 
 import errno
@@ -43,10 +43,12 @@ _CONTACT_SECONDS = 3600.0
 
 
 class CollectorProtocol:
-    def __init__(self, run: RunFolder, storage: StorageSettings, offers: OfferedFiles) -> None:
+    """A `Peer` is ZeroMQ's name for a connection, and `now` is Unix time."""
+
+    def __init__(self, run: RunFolder, storage: StorageSettings, files: OfferedFiles) -> None:
         self._run = run
         self._storage = storage
-        self._offers = offers
+        self._files = files
         self._log = ShardLog(run, storage)
         self._report = CollectorReport()
         self._pause = Pause("storing games")
@@ -80,9 +82,11 @@ class CollectorProtocol:
         return self._log
 
     def encode(self, peer: Peer, reply: wire.Reply) -> bytes:
+        """The frame for a reply, checked if the peer knows checked frames."""
         return wire.encode(reply, checked=peer in self._checking)
 
     def receive(self, peer: Peer, frame: bytes, now: float) -> wire.Reply | None:
+        """Take a request. Gives its answer, unless that comes later or there is none."""
         try:
             request = wire.decode_request(frame)
         except wire.WireError as error:
@@ -94,7 +98,7 @@ class CollectorProtocol:
             return wire.Malformed(str(error))
         if isinstance(request, wire.Fetch):
             return (
-                self.on_fetch(peer, request) if self.on_fetch else self._offers.chunk(request, now)
+                self.on_fetch(peer, request) if self.on_fetch else self._files.chunk(request, now)
             )
         if isinstance(request, wire.Hello) and request.report.get(wire.OFFERS_CHECKS):
             self._checking[peer] = self._checking.pop(peer, None)
@@ -119,6 +123,7 @@ class CollectorProtocol:
         return None
 
     def refuse(self, whom: str) -> None:
+        """Count and log a worker that may not deliver here."""
         self._report.refusals += 1
         warn_once(log, f"refused {whom}")
 
@@ -130,6 +135,7 @@ class CollectorProtocol:
         self._pause.update(wire.one_line(reason))
 
     def resume(self) -> None:
+        """End a `pause`."""
         self._pause.update("")
 
     def take_notices(self) -> list[tuple[Peer, wire.Reply]]:
@@ -169,7 +175,7 @@ class CollectorProtocol:
         if catch_up:
             with suppress(OSError), self._log.transaction(0):
                 self._take_totals()
-        newest = self._offers.newest
+        newest = self._files.newest
         return msgspec.structs.replace(
             self._report,
             time=now,
@@ -193,9 +199,9 @@ class CollectorProtocol:
         return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
 
     def _welcome(self) -> wire.Welcome:
-        generation, model = self._offers.newest or (0, None)
+        generation, model = self._files.newest or (0, None)
         trouble = self._pause.reason, self._report.missing_batches
-        return wire.Welcome(self._run.id, self._offers.assignment, model, generation, *trouble)
+        return wire.Welcome(self._run.id, self._files.assignment, model, generation, *trouble)
 
     def _contact(self, worker: str, now: float) -> WorkerContact:
         name = wire.one_line(worker)

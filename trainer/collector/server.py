@@ -23,6 +23,7 @@ from kifumill_core.run.collector_report import write_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.threads import repeating
 from kifumill_core.transport import keys
 from kifumill_core.transport.address import Address, post_notice, read_notice, remove_notice
 from kifumill_core.transport.assignment import Assignment
@@ -76,15 +77,15 @@ def run_collector(
         with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
             remove_notice(run)
         descriptors = raise_descriptor_limit()
-        offers = OfferedFiles(run, Assignment(config.search, config.selfplay, tuple(openings)))
-        protocol = CollectorProtocol(run, config.storage, offers)
+        files = OfferedFiles(run, Assignment(config.search, config.selfplay, tuple(openings)))
+        protocol = CollectorProtocol(run, config.storage, files)
         # A crowd of workers can take every descriptor for a moment, which no import survives.
         rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None
         while rules and not rules.done() and not stop.wait(_POLL_MS / 1000):
             pass
         router = stack.enter_context(_listen(address, config.delivery, protocol, descriptors))
-        stack.enter_context(_watch_models(offers))
-        chunk_reader = stack.enter_context(ChunkReader(router.context, offers))
+        stack.enter_context(_watch_models(files))
+        chunk_reader = stack.enter_context(ChunkReader(router.context, files))
         protocol.on_fetch = chunk_reader.ask
         bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
         hindrance = ""
@@ -152,7 +153,7 @@ def _publish(
             post_notice(run, bound)
 
 
-class _Authenticator:
+class _KeyCheck:
     """pyzmq's authenticator calls this, on its own thread, for each worker that connects."""
 
     def __init__(self, folder: Path, protocol: CollectorProtocol) -> None:
@@ -177,8 +178,8 @@ def _listen(
             from zmq.auth.thread import ThreadAuthenticator  # slow: it brings asyncio
 
             authenticator = ThreadAuthenticator(context)
-            doorkeeper = _Authenticator(Path(settings.keys), protocol)
-            authenticator.configure_curve_callback(_ZAP_DOMAIN, doorkeeper)
+            admission = _KeyCheck(Path(settings.keys), protocol)
+            authenticator.configure_curve_callback(_ZAP_DOMAIN, admission)
             authenticator.start()
             stack.callback(authenticator.stop)
             router.curve_secretkey = keys.own_keys(Path(settings.keys), "trainer").secret
@@ -206,24 +207,13 @@ def _bind(router: zmq.Socket, address: Address) -> None:
 
 
 @contextmanager
-def _watch_models(offers: OfferedFiles) -> Iterator[None]:
-    done = threading.Event()
+def _watch_models(files: OfferedFiles) -> Iterator[None]:
+    def look() -> None:
+        with suppress(OSError):  # retention may delete a model while we look
+            files.refresh(time.time())
 
-    def watch() -> None:
-        while True:
-            with suppress(OSError):  # retention may delete a model while we look
-                offers.refresh(time.time())
-            if done.wait(_MODEL_SECONDS):
-                return
-
-    thread = threading.Thread(target=watch, name="models", daemon=True)
-    thread.start()
-    try:
+    with closing(files), repeating("models", _MODEL_SECONDS, look):
         yield
-    finally:
-        done.set()
-        thread.join()
-        offers.close()
 
 
 def _load_rules() -> Future[Check]:

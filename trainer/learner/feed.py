@@ -20,7 +20,7 @@ from kifumill_core.store.reader import (
     Cursor,
     StoredGameBatch,
     cursor_before,
-    read_batches,
+    read_game_batches,
     read_totals,
 )
 from kifumill_core.system.errors import KifumillError
@@ -136,7 +136,7 @@ class LiveFeed(Feed):
     def _read(self) -> bool:
         """False if time ran out before the end of the run."""
         deadline = time.monotonic() + _READING_SECONDS
-        for batch in read_batches(self._run, self._cursor):
+        for batch in read_game_batches(self._run, self._cursor):
             self._cursor, total = batch.cursor, batch.totals.positions
             if self._last and total < self._last.totals.positions + batch.positions:
                 self._state.credited = total - batch.positions  # a cut has set the totals back
@@ -206,5 +206,5 @@ class ArchiveFeed(Feed):
 
     def _one_lap(self) -> Iterator[StoredGameBatch]:
         start = self._state.archive
-        yield from read_batches(self._run, start)
-        yield from takewhile(lambda batch: batch.cursor <= start, read_batches(self._run))
+        yield from read_game_batches(self._run, start)
+        yield from takewhile(lambda batch: batch.cursor <= start, read_game_batches(self._run))

@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from generator.delivery.spool import Spool, spooled_ids
+from generator.delivery.spool import Spool
+from generator.delivery.spool_folders import spooled_ids
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.wire import GameBatchId

@@ -10,7 +10,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent, frames, shards
 from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.log import ShardLog
-from kifumill_core.store.reader import Totals, read_batches, read_totals
+from kifumill_core.store.reader import Totals, read_game_batches, read_totals
 from kifumill_core.store.verify import Verifier
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
@@ -29,12 +29,12 @@ def append(run, start, stop, storage=None):
 
 
 def last_batch(run):
-    return list(read_batches(run))[-1]
+    return list(read_game_batches(run))[-1]
 
 
 def read_on(run, last):
     cursor, warning = resume(run, last.cursor, last.seal)
-    return [each.id for batch in read_batches(run, cursor) for each in batch.games], warning
+    return [each.id for batch in read_game_batches(run, cursor) for each in batch.games], warning
 
 
 def reasons(run, *options):

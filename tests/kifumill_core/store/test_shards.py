@@ -15,7 +15,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import frames, reader, shards
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog
-from kifumill_core.store.reader import Totals, read_batches, read_totals
+from kifumill_core.store.reader import Totals, read_game_batches, read_totals
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from tests.delivery import (
@@ -42,7 +42,7 @@ def fill(run, count, storage=None):
     writer = GameWriter(run, storage)
     for each in games(0, count):
         writer.append([each])
-    return [batch.frame for batch in read_batches(run)]
+    return [batch.frame for batch in read_game_batches(run)]
 
 
 def verify(run, *options):
@@ -52,10 +52,10 @@ def verify(run, *options):
 
 def test_a_cursor_gives_only_what_is_new(run):
     fill(run, 3, ONE_BATCH_A_SHARD)
-    *_, last = read_batches(run)
-    assert list(read_batches(run, last.cursor)) == []
+    *_, last = read_game_batches(run)
+    assert list(read_game_batches(run, last.cursor)) == []
     GameWriter(run, ONE_BATCH_A_SHARD).append(games(3, 5))
-    (new,) = read_batches(run, last.cursor)
+    (new,) = read_game_batches(run, last.cursor)
     assert ids(new.games) == ids(games(3, 5))
     assert new.totals == read_totals(run) == Totals(5, 50)
 
@@ -63,7 +63,7 @@ def test_a_cursor_gives_only_what_is_new(run):
 @pytest.mark.parametrize(("positions", "count"), [(0, 0), (10, 1), (11, 2), (999, 5)])
 def test_reading_can_start_from_the_last_positions(run, positions, count):
     fill(run, 5, StorageSettings(shard_mb=0.001))
-    assert len(list(read_batches(run, reader.cursor_before(run, positions)))) == count
+    assert len(list(read_game_batches(run, reader.cursor_before(run, positions)))) == count
 
 
 def test_a_restart_reads_only_the_newest_shard(run, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_torn_tail_is_set_aside_and_the_run_goes_on(run, kept):
 @pytest.mark.parametrize("within", [0, 20, 150])
 def test_damage_is_named_skipped_and_repaired_with_nothing_deleted(run, within, caplog):
     middle, path = fill(run, 3)[1], shards.shard_path(run, 0)
-    cursor = next(read_batches(run)).cursor
+    cursor = next(read_game_batches(run)).cursor
     flip_byte(path, middle.start + within)
     damaged = path.read_bytes()[middle.start : middle.end]
     assert stored_ids(run) == ids([game(0), game(2)])
@@ -103,7 +103,7 @@ def test_damage_is_named_skipped_and_repaired_with_nothing_deleted(run, within, 
     assert verify(run, "--repair")[0] == 0
     assert [each.read_bytes() for each in shards.aside_folder(run).iterdir()] == [damaged]
     assert verify(run) == (0, {"games": 2, "positions": 20, "shards": 1, "problems": []})
-    assert [ids(batch.games) for batch in read_batches(run, cursor)] == [[game(2).id]]
+    assert [ids(batch.games) for batch in read_game_batches(run, cursor)] == [[game(2).id]]
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -14,7 +14,8 @@ from generator.delivery import spool as spool_module
 from generator.delivery import spool_lock
 from generator.delivery import uplink as uplink_module
 from generator.delivery.connection import Target
-from generator.delivery.spool import Spool, spooled_ids
+from generator.delivery.spool import Spool
+from generator.delivery.spool_folders import spooled_ids
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records import game_batch
 from kifumill_core.run.collector_report import (

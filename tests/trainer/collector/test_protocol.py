@@ -9,12 +9,12 @@ from generator.delivery.transfers import RetryTimer, SendWindow
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.records import game_batch
-from kifumill_core.records.game_batch import MAX_BATCH_BYTES, encode_game_batch
+from kifumill_core.records.game_batch import MAX_GAME_BATCH_BYTES, encode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
-from kifumill_core.store.reader import read_batches
+from kifumill_core.store.reader import read_game_batches
 from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
 from kifumill_core.store.verify import Verifier
 from kifumill_core.transport import wire
@@ -79,7 +79,7 @@ def test_each_batch_is_stored_once_through_loss_disorder_and_kills(run, seed):
     ("make", "reason"),
     [
         (lambda: b"garbage", "not a batch"),
-        (lambda: bytes(MAX_BATCH_BYTES + 1), "over the limit"),
+        (lambda: bytes(MAX_GAME_BATCH_BYTES + 1), "over the limit"),
         (lambda: encode_game_batch([game(0), illegal_game()]), "illegal"),
     ],
 )
@@ -120,7 +120,7 @@ def test_a_batch_rejected_in_a_shard_of_format_1_is_stored_when_it_comes_whole(r
 def test_a_batch_that_a_repair_set_aside_is_stored_when_it_comes_again(run):
     for sequence in range(1, 13):
         deliver(start(run), delivery(run, sequence))
-    second = list(read_batches(run))[1]
+    second = list(read_game_batches(run))[1]
     flip_byte(second.path, second.frame.start + 5)
     verifier = Verifier(run, repair=True)
     assert len(list(verifier.problems())) == 1
@@ -137,7 +137,7 @@ def test_a_batch_of_a_newer_format_waits_for_the_trainers_upgrade(run, monkeypat
     assert deliver(protocol, frame, frame) == []
     assert "upgrade kifumill on the trainer" in protocol.take_notices()[0][1].reason
     assert (protocol.report(0).rejected_batches, protocol.report(0).newer_batches) == (0, 1)
-    monkeypatch.setattr(game_batch, "BATCH_FORMAT", 3)
+    monkeypatch.setattr(game_batch, "GAME_BATCH_FORMAT", 3)
     monkeypatch.setattr(game_batch, "PLAIN_FORMAT", 3)
     monkeypatch.setitem(game_batch._TAILS, 3, list[str])
     assert deliver(start(run), frame) == [wire.Ack(wire.GameBatchId(STREAM, 1), 1)]

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from kifumill_core.store.reader import read_batches
+from kifumill_core.store.reader import read_game_batches
 from tests.learning import run_with_games, tiny_config
 from trainer.learner.feed import FeedState, LiveFeed
 
@@ -22,10 +22,10 @@ def test_games_after_a_cut_or_a_restore_are_read_and_paid_for(tmp_path, restored
         shutil.rmtree(run.path)
         shutil.copytree(tmp_path / "backup", run.path)
     else:
-        second = list(read_batches(run))[1]
+        second = list(read_game_batches(run))[1]
         os.truncate(second.path, second.frame.end)
     feed.refresh()
     state.tokens = 0
     run_with_games(run.path, [9], 20)
     feed.refresh()
-    assert state.tokens == list(read_batches(run))[-1].games[0].full_search.sum() > 0
+    assert state.tokens == list(read_game_batches(run))[-1].games[0].full_search.sum() > 0

@@ -16,7 +16,9 @@ _REVIEW_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 
-class Family:
+class Children:
+    """With `needs_learner`, a learner that is given up ends the run."""
+
     def __init__(self, run: RunFolder, children: Sequence[Child], needs_learner: bool) -> None:
         self._run, self._children, self._needs_learner = run, children, needs_learner
         self._troubles: list[Trouble] = []
@@ -25,6 +27,7 @@ class Family:
         self._review()
 
     def start_those_due(self) -> None:
+        """Start each child that is not running and has waited long enough."""
         for child in self._children:
             child.start_when_due()
 

@@ -1,0 +1,36 @@
+"""Where spools lie, and what can be seen of one without its lock."""
+
+import os
+from pathlib import Path
+
+from kifumill_core.records.game_batch import (
+    decode_game_batch,
+)
+
+
+def default_root(target: str) -> Path:
+    """Where spools lie when the user names none: in the run folder, if the worker has it."""
+    if "://" not in target:
+        return Path(target) / "spools"
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state) / "kifumill" / "spools"
+
+
+def spooled_ids(folder: Path) -> list[str]:
+    """The games in every batch file under a spool, or under a folder of spools.
+
+    With `delivery.keep_delivered` that is every game ever spooled there, since a batch file then
+    only ever moves, by one rename. No worker may be running.
+    """
+    paths = [path for path in sorted(folder.rglob("*.kmb")) if path.stem.isdigit()]
+    return [game.id for path in paths for game in decode_game_batch(path.read_bytes())]
+
+
+def holds_games(folder: Path) -> bool:
+    """Whether a spool has unfinished games or undelivered ones."""
+    return (folder / "unfinished.kmb").exists() or holds_game_batches(folder)
+
+
+def holds_game_batches(folder: Path) -> bool:
+    """Whether a spool has finished games that await their ack."""
+    return any(folder.glob("outbox/*/*.kmb"))
