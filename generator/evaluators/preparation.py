@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from generator.evaluators.accuracy import Answers, sound_answers
-from generator.evaluators.child import ask_child, serve
 from generator.evaluators.onnx.cpu import convert_to_int8, open_fp32
 from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.torch.plan import Plan, convert_for_torch
@@ -18,6 +17,7 @@ from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import CheckedModel, ModelSpec, admit_model
 from kifumill_core.model.onnx_graph import from_onnx
 from kifumill_core.shogi.leaves import Leaves
+from kifumill_core.system.child import ask_child, serve
 from kifumill_core.system.errors import KifumillError
 
 LOSSY = ("int8", "fp16")

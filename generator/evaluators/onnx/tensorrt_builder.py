@@ -3,7 +3,6 @@
 The child leaves the engine on disk, where the worker's own session finds it.
 """
 
-from generator.evaluators.child import ChildError, ask_child, serve
 from generator.evaluators.onnx.providers import (
     CUDA,
     TENSORRT,
@@ -11,6 +10,7 @@ from generator.evaluators.onnx.providers import (
     device_session,
     require_libraries,
 )
+from kifumill_core.system.child import ChildError, ask_child, serve
 from kifumill_core.system.errors import KifumillError
 
 
@@ -21,7 +21,7 @@ def build_in_child(model: bytes, providers: Providers) -> None:
     exact = dict(providers).get(CUDA, {}).get("use_tf32") == "0"
     variables = {"NVIDIA_TF32_OVERRIDE": "0"} if exact else {}
     try:
-        ask_child(__name__, providers, model, type(None), **variables)
+        ask_child(__name__, providers, model, type(None), variables=variables)
     except ChildError as error:
         raise KifumillError(
             f'the TensorRT build failed ({error}): set evaluator.backend = "onnxruntime"'
