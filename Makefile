@@ -9,7 +9,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint requirements.txt
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
-NODE_PACKAGES ?= chardet msgspec pyzmq zstandard tensorboardX
+NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX
 KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search
 
 export PATH := $(BIN):$(PATH)

@@ -9,10 +9,8 @@ import functools
 import importlib
 import importlib.metadata
 import os
-import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,12 +119,15 @@ def pinned_zeros(gpu: int, shape: tuple[int, ...], dtype: type) -> np.ndarray:
 
 
 def load_library(name: str) -> ctypes.CDLL | None:
-    """Load a library from NVIDIA's wheels, where the linker does not look, or from the system."""
-    in_wheels = [path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}")]
-    for candidate in (*in_wheels, name):
-        with suppress(OSError):
-            return ctypes.CDLL(str(candidate))
-    return None
+    """Load a library such as `libcublas.so.12`, wherever it is installed. None if it is not."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    with suppress(RuntimeError):  # it is missing, or pathfinder does not know it, as with TensorRT
+        load_nvidia_dynamic_lib(name.removeprefix("lib").partition(".")[0])
+    try:  # pathfinder takes any version, and this takes only the one that is named
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
 
 
 def tensorrt_version() -> int | None:

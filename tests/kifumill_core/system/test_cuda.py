@@ -1,6 +1,9 @@
 """Against a stand-in for the driver, which answers through pointers as the real one does."""
 
 import ctypes
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -75,10 +78,17 @@ def test_an_unusable_gpu_is_explained(with_driver, monkeypatch, options, message
         cuda.prepare_gpu(2)
 
 
-def test_libraries_are_found_in_nvidias_wheels(tmp_path, monkeypatch):
-    folder = tmp_path / "nvidia" / "example" / "lib"
+@pytest.mark.skipif(not shutil.which("gcc"), reason="it needs gcc to make a library")
+def test_a_library_is_found_in_nvidias_wheels_and_only_at_its_own_version(tmp_path):
+    folder = tmp_path / "nvidia" / "cuda_runtime" / "lib"
     folder.mkdir(parents=True)
-    (folder / "libexample.so.12").symlink_to(pytest.importorskip("msgspec._core").__file__)
-    assert cuda.load_library("libexample.so.12") is None
-    monkeypatch.syspath_prepend(tmp_path)
-    assert cuda.load_library("libexample.so.12") is not None
+    link = "gcc -shared -xc /dev/null -Wl,-soname,libcudart.so.12 -o libcudart.so.12"
+    subprocess.run(link.split(), cwd=folder, check=True)
+    script = f"""if True:
+        import site
+        from kifumill_core.system.cuda import load_library
+        site.getsitepackages = lambda: [{str(tmp_path)!r}]
+        names = "libcudart.so.12", "libcudart.so.99", "libexample.so.12"
+        print([load_library(name) is not None for name in names])"""
+    found = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert found.strip() == "[True, False, False]"
