@@ -2,8 +2,11 @@
 
 Convolutions and the sums and poolings between them become integer operators, each with its ReLU
 folded into its output range. The heads stay in float: they cost little, and their rounding would go
-straight into the answers. ONNX Runtime's own quantiser works through temporary files, which a
-worker that takes a new model every few seconds can do without.
+straight into the answers.
+
+ONNX Runtime's `quantize_static` is not used. Left to choose the nodes, it doubles or trebles the
+policy's error. Given those of `_plan`, its model is as fast and as accurate as ours, but each new
+model takes three to four times as long to convert, and needs room on disk for temporary files.
 """
 
 from collections import Counter

@@ -7,12 +7,14 @@ import onnx
 import onnxruntime
 import pytest
 
+from generator.evaluators import registry
 from generator.evaluators.accuracy import answer, drift, trial_leaves
-from generator.evaluators.onnx import providers
+from generator.evaluators.onnx import gpu, providers
 from generator.evaluators.onnx.bound import BoundEvaluator, move_capacity
 from generator.evaluators.onnx.providers import CPU, CUDA, TENSORRT, device_session
 from generator.evaluators.onnx.tensorrt_builder import build_in_child
 from generator.evaluators.wrapper import wrap
+from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import parse_model
 from kifumill_core.shogi.leaves import MAX_MOVES, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
@@ -71,11 +73,52 @@ def test_a_provider_that_falls_back_to_the_cpu_is_an_error(monkeypatch):
         device_session(model, providers.cuda_providers(0, "fp32"))
 
 
-def test_fp32_turns_the_lower_precisions_off_on_the_gpu_asked_for(tmp_path):
-    options = dict(providers.tensorrt_providers(3, "fp32", tmp_path))
-    assert list(options) == [TENSORRT, CUDA]
-    assert options[TENSORRT]["device_id"] == options[CUDA]["device_id"] == "3"
-    assert (options[TENSORRT]["trt_fp16_enable"], options[CUDA]["use_tf32"]) == ("False", "0")
+@pytest.fixture
+def sessions(monkeypatch, tmp_path):
+    """Each session that a GPU is asked for, as its graph and its options. The CPU runs them."""
+    asked = []
+
+    def on_the_cpu(graph, options):
+        asked.append((onnx.load_model_from_string(graph), dict(options)))
+        return device_session(graph, [(CPU, {})])
+
+    monkeypatch.setattr(registry, "check_device", lambda *_: None)
+    monkeypatch.setattr(gpu, "device_session", on_the_cpu)
+    monkeypatch.setattr(gpu, "build_in_child", on_the_cpu)
+    monkeypatch.setattr(gpu, "prepare_gpu", lambda _: "a card")
+    monkeypatch.setattr(gpu, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(gpu, "BoundEvaluator", lambda made, _, name: BoundEvaluator(made, -1, name))
+    return asked
+
+
+def arithmetic(graph, options):
+    """The lowest precision that the runtime may use for a graph, by its documented options."""
+    halved = any(each.data_type == onnx.TensorProto.FLOAT16 for each in graph.graph.initializer)
+    if halved or options.get(TENSORRT, {}).get("trt_fp16_enable") == "True":
+        # Without `use_tf32`, cuDNN would run fp16 too with no tensor cores.
+        return "fp16" if options[CUDA].get("use_tf32", "1") == "1" else "slow fp16"
+    return "tf32" if options[CUDA].get("use_tf32", "1") == "1" else "fp32"
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_the_gpu_and_precision_that_are_set_reach_every_session(sessions, backend, precision):
+    model, leaves = foreign_model(), sample_leaves(8)
+    settings = EvaluatorSettings(backend=backend, precision=precision)
+    evaluator = registry.open_evaluator(model.SerializeToString(), settings, 3, 8)
+    assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).policy_kl < 1e-3
+    assert len(sessions) == (2 if backend == "tensorrt" else 1)  # the engine's build comes first
+    for graph, options in sessions:
+        assert (next(iter(options)) == TENSORRT) == (backend == "tensorrt")
+        assert {each["device_id"] for each in options.values()} == {"3"}
+        assert arithmetic(graph, options) == precision
+
+
+def test_a_model_that_fp16_spoils_gets_a_session_in_tf32(sessions):
+    settings = EvaluatorSettings(precision="fp16", max_policy_kl=1e-12)
+    evaluator = registry.open_evaluator(foreign_model().SerializeToString(), settings, 0, 8)
+    assert [arithmetic(*session) for session in sessions] == ["fp16", "tf32"]
+    assert evaluator.fallback.startswith("runs in tf32, not fp16")
 
 
 def test_play_goes_on_during_a_build():
