@@ -18,6 +18,8 @@ from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.cuda import torch_installed
 from tests.games import random_game
+from trainer.backends.protocol import State
+from trainer.backends.registry import open_backend
 
 TINY = NetworkSettings(blocks=1, channels=8)
 RECURRENT = NetworkSettings(blocks=2, channels=8, history_units=6)
@@ -83,6 +85,13 @@ def rough_weights(network=TINY, seed=0):
         name: array + rng.uniform(-0.1, 0.1, array.shape).astype(np.float32)
         for name, array in random_weights(network, seed).items()
     }
+
+
+def start(weights, settings, gpu=-1):
+    """A back end that holds these weights."""
+    backend = open_backend(settings, gpu)
+    backend.restore(State.first(weights))
+    return backend
 
 
 def wait_until(condition, seconds=120):

@@ -21,7 +21,7 @@ class ChainerModel:
         self._device = device
         with device.active():
             self._network = ResNet(from_onnx(model) if isinstance(model, bytes) else model, device)
-        self.reads_history = self._network.reads_history
+        self.reads_history = self._network.description.history_units > 0
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         if rows:
@@ -32,7 +32,8 @@ class ChainerModel:
         legal = np.repeat(np.arange(rows) * POLICY_LABELS, np.diff(leaves.offsets[: rows + 1]))
         legal += leaves.labels[: len(legal)]
         with device.active(), chainer.no_backprop_mode():
-            policy, value = self._network(leaves.features[:rows])
+            heads = self._network(leaves.features[:rows])
+            policy, value = heads["policy"], heads["value"].reshape(-1)
             logits = policy.array.take(device.xp.asarray(legal))
             chances = chainer.functions.sigmoid(value.array.astype(np.float32)).array
             fetched = device.to_host_later(logits, chances)

@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from kifumill.bench.play_trial import play_trial
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, OutOfTime, agrees, cases_for, in_own_process, lively_model
 from kifumill.machine.diagnosis import cpu_name, examine_machine
-from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
@@ -214,9 +213,8 @@ def _measure(
 def _learns_alike(case: Case, config: Config) -> bool:
     from kifumill.bench.learner import first_losses  # it needs Chainer, which is an extra
 
-    settings = LearnerSettings(batch_size=config.learner.batch_size)
-    on_device = ChainerDevice.open(case.gpu, case.cudnn, cast(Precision, case.precision))
-    found, wanted = (
-        first_losses(_SMALL_NETWORK, settings, each) for each in (on_device, ChainerDevice())
-    )
+    precision = cast(Literal["fp32", "tf32"], case.precision)
+    rows = config.learner.batch_size
+    settings = LearnerSettings(batch_size=rows, cudnn=case.cudnn, precision=precision)
+    found, wanted = (first_losses(_SMALL_NETWORK, settings, gpu) for gpu in (case.gpu, -1))
     return np.allclose(found, wanted, rtol=_LOSS_TOLERANCE)

@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.initial import random_weights
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.replay.samples import Samples, game_samples
 from kifumill_core.replay.window import Window
 from kifumill_core.shogi.position import Position
-from trainer.backends.chainer import LossSums, Training
+from trainer.backends.protocol import Backend, LossSums, State
+from trainer.backends.registry import open_backend
 from trainer.learner.prefetch import Prefetcher
 
 _REPLAY_ROUNDS = 25
@@ -62,33 +62,36 @@ def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
+def fresh_backend(network: NetworkSettings, settings: LearnerSettings, gpu: int) -> Backend:
+    """The back end that `settings` ask for, holding the network's first weights."""
+    backend = open_backend(settings, gpu)
+    backend.restore(State.first(random_weights(network, network.seed)))
+    return backend
+
+
 def training_step(
-    network: NetworkSettings, settings: LearnerSettings, backend: ChainerDevice
+    network: NetworkSettings, settings: LearnerSettings, gpu: int
 ) -> Callable[[], None]:
     """One whole step as the learner takes it: draw, forward, backward, clip and update."""
     samples, rng = random_samples(), np.random.default_rng(0)
-    window = filled_window(samples, samples.rows)
-    training = Training(random_weights(network, network.seed), settings, backend)
+    window, backend = filled_window(samples, samples.rows), fresh_backend(network, settings, gpu)
     minibatches = Prefetcher(
-        lambda: window.draw(settings.batch_size, rng, settings.mirror), ahead=backend.gpu >= 0
+        lambda: window.draw(settings.batch_size, rng, settings.mirror), ahead=backend.on_gpu
     )
 
     def step() -> None:
-        with minibatches.next() as batch:
-            training.step(batch, settings.learning_rate / 10)
+        with minibatches.next() as minibatch:
+            backend.step(minibatch, settings.learning_rate / 10)
 
     return step
 
 
-def first_losses(
-    network: NetworkSettings, settings: LearnerSettings, backend: ChainerDevice
-) -> list[LossSums]:
+def first_losses(network: NetworkSettings, settings: LearnerSettings, gpu: int) -> list[LossSums]:
     """Of a few steps on one minibatch, which are the same on every device but for rounding."""
-    samples = random_samples()
+    samples, backend = random_samples(), fresh_backend(network, settings, gpu)
     window = filled_window(samples, samples.rows)
-    batch = window.draw(settings.batch_size, np.random.default_rng(0), settings.mirror)
-    training = Training(random_weights(network, network.seed), settings, backend)
-    return training.read_losses([training.step(batch, settings.learning_rate) for _ in range(5)])
+    minibatch = window.draw(settings.batch_size, np.random.default_rng(0), settings.mirror)
+    return backend.read_losses([backend.step(minibatch, settings.learning_rate) for _ in range(5)])
 
 
 def training_speed(
@@ -102,8 +105,8 @@ def training_speed(
     threads: int = 1,
 ) -> float:
     """Samples a second: the median of five rounds."""
-    backend = ChainerDevice.open(gpu, cudnn, precision)
-    step = training_step(network, LearnerSettings(batch_size=batch_size), backend)
+    settings = LearnerSettings(batch_size=batch_size, cudnn=cudnn, precision=precision)
+    step = training_step(network, settings, gpu)
     with threadpool_limits(threads):
         return batch_size * statistics.median(interleaved_rates([step], seconds)[0])
 
@@ -116,14 +119,12 @@ def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dic
         window = filled_window(samples, size)
 
         def draw() -> object:
-            batch = window.draw(batch_size, rng, mirror=True)
-            return batch.policy(), batch.legal()
+            minibatch = window.draw(batch_size, rng, mirror=True)
+            return minibatch.policy(), minibatch.legal()
 
         return draw
 
-    step = training_step(
-        _REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), ChainerDevice.open(-1)
-    )
+    step = training_step(_REPLAY_NETWORK, LearnerSettings(batch_size=batch_size), -1)
     with threadpool_limits(1):
         actions = [drawing(small), drawing(large), step]
         few, many, steps = interleaved_rates(actions, seconds / 3, _REPLAY_ROUNDS)

@@ -1,6 +1,7 @@
 """Arithmetic: what a network costs, and what a device gives on one large matrix product."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import cast
 
@@ -10,8 +11,8 @@ from threadpoolctl import threadpool_limits
 from kifumill.bench.evaluator import calls_per_second
 from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.weights import SQUARES
+from kifumill_core.model.layers import SQUARES, Dense
+from kifumill_core.model.network import describe
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.cuda import torch_installed
 
@@ -22,16 +23,12 @@ _SECONDS = 0.5
 
 def flops_a_position(network: NetworkSettings) -> int:
     """A multiply and an add for each use of a weight, as direct convolutions take."""
-
-    def uses(name: str, array: np.ndarray) -> int:
-        if array.ndim == 4 or name in ("hand/W", "policy/W", "value/W"):
-            return SQUARES
-        if name in ("history/W", "history/R"):
-            return HISTORY_PLIES
-        return int(array.ndim == 2 and name not in ("history/moves", "history/b"))
-
-    weights = random_weights(network, seed=0)
-    return 2 * sum(array.size * uses(name, array) for name, array in weights.items())
+    uses = 2 * 4 * network.history_units**2 * HISTORY_PLIES  # two matrices for each gate
+    for layer in describe(network).layers:
+        uses += math.prod(layer.shape) * (1 if isinstance(layer, Dense) else SQUARES)
+        if side := layer.side:
+            uses += side.inputs * layer.outputs * (SQUARES if side.rows == "hands" else 1)
+    return 2 * uses
 
 
 def peak_tflops(gpu: int) -> dict[str, float]:

@@ -11,7 +11,8 @@ import numpy as np
 from kifumill_core.chainer.elementwise import fused
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.chainer.winograd import Array, FunctionNode
-from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON, SQUARES
+from kifumill_core.model.layers import SQUARES
+from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON
 
 chainer = import_chainer()
 

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from kifumill_core.chainer.fused_norm import NormRelu, shift_relu
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.chainer.winograd import Array, WinogradConvolution, convolve, transform_kernel
-from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON, SQUARES
+from kifumill_core.model.layers import SQUARES
+from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON
 
 chainer = import_chainer()
 F = chainer.functions

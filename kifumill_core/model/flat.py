@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.model.weights import STATISTICS, Weights
+from kifumill_core.model.weights import STATISTICS, VECTORS, Weights
 
 
 def _group(name: str) -> int:
-    return 2 if name.endswith(STATISTICS) else int(name.endswith(("/b", "/gamma", "/beta")))
+    return 2 if name.endswith(STATISTICS) else int(name.endswith(VECTORS))
 
 
 class FlatLayout:

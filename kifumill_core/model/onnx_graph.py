@@ -4,7 +4,8 @@ The trunk is only Conv, Add, Relu and GlobalAveragePool, which int8 tools can qu
 network has a third input, `history`, that dlshogi does not know.
 """
 
-from collections.abc import Collection
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,33 +14,34 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from kifumill_core.model.weights import Weights, count_blocks, reads_history
-from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES, HISTORY_PLIES, POLICY_LABELS
+from kifumill_core.model.layers import BOARD, Convolution, Dense, Layer, Planes, SigmoidLoss
+from kifumill_core.model.network import Network, network_of
+from kifumill_core.model.weights import Weights
+from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_PLIES
 from kifumill_core.system.errors import KifumillError
 
 PRODUCER = "kifumill"
 ARCHITECTURE = 1
 """Stored as the ONNX model version. It changes when the layers do."""
 _OPSET, _IR_VERSION = 17, 8
-_POINTWISE = ("hand/W", "policy/W", "value/W", "/pool")
 _LSTM = ("history/W", "history/R", "history/b")
 _ONNX_GATES = [0, 3, 1, 2]
 """Where Chainer has ONNX's gates i, o, f, c."""
 
 
+class ForeignModelError(KifumillError):
+    """A model whose graph is not that of our network."""
+
+
 def to_onnx(folded: Weights) -> bytes:
-    inputs = [_port("input1", BOARD_PLANES, 9, 9), _port("input2", HAND_PLANES, 9, 9)]
-    if reads_history(folded):
-        inputs.append(_port("history", HISTORY_PLIES, kind=TensorProto.INT32))
-    graph = helper.make_graph(
-        _Graph(folded, _history_units(folded)).nodes,
-        PRODUCER,
-        inputs,
-        [_port("output_policy", POLICY_LABELS), _port("output_value", 1)],
-        [numpy_helper.from_array(_onnx_order(name, folded[name]), name) for name in sorted(folded)],
-    )
+    """A model file, from the result of `fold_norms`. Equal weights give equal bytes."""
+    graph = _Graph(network_of(folded))
+    tensors = [
+        numpy_helper.from_array(graph.onnx_order(name, folded[name]), name)
+        for name in sorted(folded)
+    ]
     model = helper.make_model(
-        graph,
+        helper.make_graph(graph.nodes, PRODUCER, graph.inputs, graph.outputs, tensors),
         producer_name=PRODUCER,
         model_version=ARCHITECTURE,
         ir_version=_IR_VERSION,
@@ -49,7 +51,7 @@ def to_onnx(folded: Weights) -> bytes:
 
 
 def from_onnx(model: bytes) -> Weights:
-    """The folded weights of a model that `to_onnx` wrote."""
+    """The folded weights of a model that `to_onnx` wrote. Any other is a ForeignModelError."""
     try:
         proto = onnx.load_model_from_string(model)
     except DecodeError:
@@ -60,93 +62,130 @@ def from_onnx(model: bytes) -> Weights:
         for tensor in tensors
     )
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors if plain}
-    expected = _Graph(arrays, _history_units(arrays)).nodes
-    used = {name for node in expected for name in node.input if "/" in name}
-    if list(proto.graph.node) != expected or used != set(arrays):
-        raise KifumillError(
+    graph = _Graph(network_of(arrays)) if {"stem/W", "hand/W", "block0a/W"} <= set(arrays) else None
+    if graph is None or not graph.matches(proto.graph):
+        raise ForeignModelError(
             "Chainer runs only networks that this kifumill made: use ONNX Runtime for this model"
         )
-    return {name: np.array(_our_order(name, array), order="C") for name, array in arrays.items()}
-
-
-def _history_units(weights: Weights) -> int:
-    return weights["history/moves"].shape[-1] if reads_history(weights) else 0
-
-
-def _onnx_order(name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
-    if name == "history/b":
-        return array.reshape(2, 4, -1)[:, _ONNX_GATES].reshape(1, -1)
-    if name in _LSTM:
-        return array[_ONNX_GATES].reshape(1, -1, array.shape[-1])
-    if name.endswith(_POINTWISE):
-        array = array[None, None]
-    return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array
-
-
-def _our_order(name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
-    if name == "history/b":
-        return array.reshape(2, 4, -1)[:, np.argsort(_ONNX_GATES)].reshape(8, -1)
-    if name in _LSTM:
-        return array.reshape(4, -1, array.shape[-1])[np.argsort(_ONNX_GATES)]
-    if array.ndim == 4:
-        array = array.transpose(2, 3, 1, 0)
-    return array[0, 0] if name.endswith(_POINTWISE) else array
+    return {name: np.array(graph.our_order(name, each), order="C") for name, each in arrays.items()}
 
 
 def _port(name: str, *shape: int, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, ["batch", *shape])
 
 
-class _Graph:
-    """The nodes for a set of weight names. Each method returns the name of its output."""
+def _number_tensors(nodes: Sequence[onnx.NodeProto], numbers: dict[object, int]) -> dict[str, int]:
+    """Tensors that are computed alike get the same number, whatever their names and order."""
+    tensors: dict[str, int] = {}
+    for node in nodes:
+        operands = tuple(tensors.get(name, name) for name in node.input)
+        options = tuple(each.SerializeToString() for each in node.attribute)
+        for index, name in enumerate(node.output):
+            recipe = node.domain, node.op_type, operands, options, index
+            tensors[name] = numbers.setdefault(recipe, len(numbers))
+    return tensors
 
-    def __init__(self, names: Collection[str], history_units: int) -> None:
+
+class _Graph:
+    """The nodes of a network. Each private method returns the name of the tensor that it makes."""
+
+    def __init__(self, network: Network) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._names = names
-        board = self._convolve("stem", "input1", 3)
-        hand = self._pointwise("hand", "hand/W", "input2")
-        trunk = self._relu(self._node("Add", "stem_sum", board, hand))
-        for block in range(count_blocks(names)):
-            trunk = self._block(f"block{block}", trunk)
-        policy = self._node("Flatten", "policy_flat", self._pointwise("policy", "policy/W", trunk))
-        value = self._node("Flatten", "value_flat", self._relu(self._convolve("value", trunk, 1)))
-        hidden = self._dense("hidden", value)
-        if history_units:
-            state = self._history(history_units)
-            policy = self._node("Gemm", "policy_history", state, "history/policy", policy)
-            hidden = self._node("Gemm", "hidden_history", state, "history/value", hidden)
-        self._node("Add", "output_policy", policy, "policy/b")
-        self._node("Sigmoid", "output_value", self._dense("outcome", self._relu(hidden)))
+        self.inputs = [_port(BOARD, BOARD_PLANES, 9, 9), _port("input2", network.hand_planes, 9, 9)]
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self._network, self._made = network, {BOARD: BOARD}
+        self._pointwise: set[str] = set()
+        """The matrices that ONNX holds as 1x1 kernels."""
+        if network.history_units:
+            self.inputs.append(_port("history", HISTORY_PLIES, kind=TensorProto.INT32))
+        heads = {last: head for head, last in network.outputs}
+        for layer in network.layers:
+            self._made[layer.name] = made = self._layer(layer)
+            if head := heads.get(layer.name):
+                output = f"output_{head.name}"
+                if isinstance(head.loss, SigmoidLoss):
+                    self._node("Sigmoid", output, made)
+                else:
+                    self._made[layer.name] = self.nodes[-1].output[0] = output
+                self.outputs.append(_port(output, layer.outputs))
+
+    def matches(self, other: onnx.GraphProto) -> bool:
+        """Whether another graph has just our weights, and computes our outputs as we do."""
+        numbers: dict[object, int] = {}
+        ours, theirs = (_number_tensors(nodes, numbers) for nodes in (self.nodes, other.node))
+        weights = {name for node in self.nodes for name in node.input if "/" in name}
+        return weights == {tensor.name for tensor in other.initializer} and all(
+            name in ours and ours[name] == theirs.get(name)
+            for name in (port.name for port in other.output)
+        )
+
+    def onnx_order(self, name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
+        if name == "history/b":
+            return array.reshape(2, 4, -1)[:, _ONNX_GATES].reshape(1, -1)
+        if name in _LSTM:
+            return array[_ONNX_GATES].reshape(1, -1, array.shape[-1])
+        if name in self._pointwise:
+            array = array[None, None]
+        return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array
+
+    def our_order(self, name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
+        if name == "history/b":
+            return array.reshape(2, 4, -1)[:, np.argsort(_ONNX_GATES)].reshape(8, -1)
+        if name in _LSTM:
+            return array.reshape(4, -1, array.shape[-1])[np.argsort(_ONNX_GATES)]
+        if array.ndim == 4:
+            array = array.transpose(2, 3, 1, 0)
+        return array[0, 0] if name in self._pointwise else array
+
+    def _layer(self, layer: Layer) -> str:
+        name, source = layer.name, self._made[layer.source]
+        kernel, bias = f"{name}/W", f"{name}/b"
+        match layer:
+            case Convolution():
+                board = self._with_side(
+                    layer, self._convolve(name, layer.size, source, kernel, bias)
+                )
+                if layer.skip:
+                    board = self._node("Add", f"{name}_sum", board, self._made[layer.skip])
+                return self._node("Relu", f"{name}_relu", board)
+            case Planes():
+                rows = self._node(
+                    "Flatten", f"{name}_flat", self._convolve(name, 1, source, kernel)
+                )
+                return self._node("Add", f"{name}_sum", self._with_side(layer, rows), bias)
+            case Dense():
+                if self._network.is_board(layer.source):
+                    source = self._node("Flatten", f"{name}_flat", source)
+                rows = self._with_side(layer, self._node("Gemm", name, source, kernel, bias))
+                return self._node("Relu", f"{name}_relu", rows) if layer.relu else rows
+
+    def _with_side(self, layer: Layer, made: str) -> str:
+        """A board takes the hands or the mean, and rows take the history."""
+        name, side = layer.name, layer.side
+        if side is None:
+            return made
+        if side.rows == "history":
+            return self._node("Gemm", f"{name}_biased", self._history, side.matrix, made)
+        rows = "input2"
+        if side.rows == "mean":
+            rows = self._node("GlobalAveragePool", f"{name}_mean", self._made[layer.source])
+        bias = self._convolve(f"{name}_side", 1, rows, side.matrix)
+        return self._node("Add", f"{name}_biased", made, bias)
 
     def _node(self, kind: str, name: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def _convolve(self, layer: str, source: str, size: int) -> str:
-        inputs = source, f"{layer}/W", f"{layer}/b"
-        return self._node("Conv", layer, *inputs, kernel_shape=[size] * 2, pads=[size // 2] * 4)
+    def _convolve(self, name: str, size: int, source: str, kernel: str, *bias: str) -> str:
+        if size == 1:
+            self._pointwise.add(kernel)
+        options: dict[str, Any] = {"kernel_shape": [size] * 2, "pads": [size // 2] * 4}
+        return self._node("Conv", name, source, kernel, *bias, **options)
 
-    def _pointwise(self, name: str, matrix: str, source: str) -> str:
-        return self._node("Conv", name, source, matrix, kernel_shape=[1, 1], pads=[0] * 4)
-
-    def _relu(self, source: str) -> str:
-        return self._node("Relu", f"{source}_relu", source)
-
-    def _dense(self, layer: str, source: str) -> str:
-        return self._node("Gemm", layer, source, f"{layer}/W", f"{layer}/b")
-
-    def _block(self, block: str, trunk: str) -> str:
-        branch = self._convolve(f"{block}a", trunk, 3)
-        if f"{block}a/pool" in self._names:
-            mean = self._node("GlobalAveragePool", f"{block}_mean", trunk)
-            bias = self._pointwise(f"{block}_pooled", f"{block}a/pool", mean)
-            branch = self._node("Add", f"{block}_biased", branch, bias)
-        branch = self._convolve(f"{block}b", self._relu(branch), 3)
-        return self._relu(self._node("Add", f"{block}_sum", branch, trunk))
-
-    def _history(self, units: int) -> str:
+    @functools.cached_property
+    def _history(self) -> str:
         """Moves come newest first, so the LSTM runs in reverse, from each row's length."""
-        node = self._node
+        node, units = self._node, self._network.history_units
         first, second = (node("Constant", f"axis{axis}", value_ints=[axis]) for axis in (0, 1))
         one = node("Constant", "one", value=numpy_helper.from_array(np.array(1, np.int32)))
         played = node("Min", "history_played", "history", one)

@@ -1,4 +1,4 @@
-"""An ONNX graph as a plain list of steps, for `torch_graph` to run. It needs no PyTorch."""
+"""An ONNX graph as a plain list of steps, for `torch.graph` to run. It needs no PyTorch."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ OPERATORS = frozenset(
     Softplus Split Sqrt Squeeze Sub Swish Tanh Transpose Unsqueeze
     """.split()  # noqa: SIM905
 )
-"""The standard operators that `torch_operators` has."""
+"""The standard operators that `torch.operators` has."""
 
 _ONLY_AT_DEFAULT: dict[str, dict[str, Any]] = {
     "Conv": {"auto_pad": "NOTSET"},

@@ -3,11 +3,12 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kifumill_core.model.encoded import Encoded
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions
@@ -31,29 +32,6 @@ class Samples(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.results)
-
-
-class Encoded(NamedTuple):
-    """Samples as a network reads them, still sparse. An index is row * 2187 + label."""
-
-    features: NDArray[np.uint8]  # (rows, FEATURE_BYTES)
-    legal_indices: NDArray[np.int64]
-    policy_indices: NDArray[np.int64]
-    policy_weights: NDArray[np.float32]
-    results: NDArray[np.float32]
-    search_values: NDArray[np.float32]
-
-    def legal(self, xp: Any = np) -> Any:
-        """Booleans of (rows, 2187), built by NumPy or CuPy."""
-        legal = xp.zeros(len(self.features) * POLICY_LABELS, np.bool_)
-        legal[xp.asarray(self.legal_indices)] = True
-        return legal.reshape(-1, POLICY_LABELS)
-
-    def policy(self, xp: Any = np) -> Any:
-        """Probabilities of (rows, 2187), built by NumPy or CuPy."""
-        policy = xp.zeros(len(self.features) * POLICY_LABELS, np.float32)
-        policy[xp.asarray(self.policy_indices)] = xp.asarray(self.policy_weights)
-        return policy.reshape(-1, POLICY_LABELS)
 
 
 def _label_indices(labels: NDArray[np.uint16], counts: NDArray[np.integer]) -> NDArray[np.int64]:

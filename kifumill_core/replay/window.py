@@ -8,7 +8,8 @@ from bisect import bisect_left
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.replay.samples import POSITION_BYTES, Encoded, Samples, encode, take
+from kifumill_core.model.encoded import Encoded
+from kifumill_core.replay.samples import POSITION_BYTES, Samples, encode, take
 from kifumill_core.run.memory import WINDOW_POSITION_BYTES, Need, require_memory
 from kifumill_core.shogi.leaves import MAX_MOVES
 from kifumill_core.system.errors import KifumillError
@@ -77,12 +78,10 @@ class Window:
         mirrored = rng.random(rows) < (0.5 if mirror else 0.0)
         return self._encode(rng.integers(len(self), size=rows), mirrored)
 
-    def without_mirroring(
-        self, rows: int, batch_size: int, rng: np.random.Generator
-    ) -> list[Encoded]:
-        """Up to `rows` different samples as they were played, in minibatches."""
+    def without_mirroring(self, rows: int, size: int, rng: np.random.Generator) -> list[Encoded]:
+        """Up to `rows` different samples as they were played, in minibatches of `size`."""
         ages = rng.choice(len(self), min(rows, len(self)), replace=False)
-        parts = [ages[start : start + batch_size] for start in range(0, len(ages), batch_size)]
+        parts = [ages[start : start + size] for start in range(0, len(ages), size)]
         return [self._encode(part, np.zeros(len(part), np.bool_)) for part in parts]
 
     def _encode(self, ages: np.ndarray, mirrored: np.ndarray) -> Encoded:

@@ -18,14 +18,17 @@ State = Literal[
 """The last two are `status`'s verdicts: alive without reporting, and dying again and again."""
 
 
-class Losses(msgspec.Struct, frozen=True):
+class Losses(msgspec.Struct, frozen=True, omit_defaults=True):
     """Mean cross-entropies, in nats."""
 
     policy: float
     value: float
+    others: dict[str, float] = {}
+    """Of any further heads, by name."""
 
     def __str__(self) -> str:
-        return f"policy {self.policy:.3f}, value {self.value:.3f}"
+        losses = {"policy": self.policy, "value": self.value, **self.others}
+        return ", ".join(f"{head} {loss:.3f}" for head, loss in losses.items())
 
 
 class LearnerReport(msgspec.Struct, kw_only=True):

@@ -17,26 +17,26 @@ from torch.nn import functional
 
 from kifumill.bench.learner import (
     filled_window,
+    fresh_backend,
     interleaved_rates,
     median_ratio,
     random_samples,
     training_step,
 )
-from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.initial import random_weights
-from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights, count_blocks
-from kifumill_core.replay.samples import Encoded
+from kifumill_core.model.network import settings_of
+from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES
-from trainer.backends.chainer import Training, value_targets
 
 TARGETS = {"4x64": 1.0, "10x192": 1.5}
 
 
 class TorchNetwork:
     def __init__(self, weights: Weights, memory_format: torch.memory_format) -> None:
-        self.blocks = count_blocks(weights)
+        self.blocks = settings_of(weights).blocks
         self.tensors = {}
         for name, array in weights.items():
             tensor = torch.tensor(array[None, None] if name in ("policy/W", "value/W") else array)
@@ -81,7 +81,7 @@ def torch_step(
     hands, illegal = torch.tensor(input2[:, :, 0, 0]), torch.tensor(~batch.legal())
     policy = torch.tensor(batch.policy())
     share = settings.search_value_share
-    chances = torch.tensor(value_targets(batch.results, batch.search_values, share))
+    chances = torch.tensor(batch.value_targets(share))
     network = TorchNetwork(weights, memory_format)
     parameters = [tensor for tensor in network.tensors.values() if tensor.requires_grad]
     groups = [
@@ -104,15 +104,15 @@ def torch_step(
 
 
 def compare(network: NetworkSettings, settings: LearnerSettings, seconds: float) -> float:
-    device, weights, samples = ChainerDevice.open(-1), random_weights(network, 0), random_samples()
+    weights, samples = random_weights(network, 0), random_samples()
     rows = settings.batch_size
     batch = filled_window(samples, samples.rows).draw(rows, np.random.default_rng(0), mirror=True)
-    our_loss = Training(weights, settings, device).step(batch, 0.0)[:, 0].sum() / rows
+    our_loss = fresh_backend(network, settings, -1).step(batch, 0.0)[:, 0].sum() / rows
     formats = (torch.channels_last, torch.contiguous_format)
     steps = [torch_step(weights, batch, settings, memory_format) for memory_format in formats]
     for step in steps:
         np.testing.assert_allclose(step(), our_loss, rtol=1e-4)
-    ours, *peers = interleaved_rates([training_step(network, settings, device), *steps], seconds)
+    ours, *peers = interleaved_rates([training_step(network, settings, -1), *steps], seconds)
     theirs = max(peers, key=statistics.median)
     print(
         f"{network.blocks}x{network.channels}, batch {rows}: "

@@ -14,11 +14,10 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.initial import random_weights
-from kifumill_core.replay.samples import Encoded
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
 from kifumill_core.run.learner_report import LearnerReport
@@ -29,7 +28,9 @@ from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.pauses import StoppedWhileFullError
-from trainer.backends.chainer import LossSums, Training, learning_rate, measure
+from trainer.backends.protocol import Backend, LossSums, State, no_losses
+from trainer.backends.registry import open_backend
+from trainer.backends.schedule import learning_rate
 from trainer.learner.checkpoints import (
     Checkpoint,
     Progress,
@@ -65,7 +66,7 @@ def run_learner(
     challenge: Challenge | None = None,
 ) -> None:
     """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds."""
-    backend = ChainerDevice.open(gpu, config.learner.cudnn, config.learner.precision)
+    backend = open_backend(config.learner, gpu)
     report = LearnerReport(device=backend.description)
     if steps is not None:
         check_locks(run)
@@ -85,7 +86,7 @@ class Learner:
         self,
         run: RunFolder,
         config: Config,
-        backend: ChainerDevice,
+        backend: Backend,
         report: LearnerReport,
         stop: threading.Event,
         steps: int | None,
@@ -103,7 +104,7 @@ class Learner:
         self._feed = feed_kind(run, config.learner, progress.feed)
         self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
-        self._recent_losses: LossSums = np.zeros((2, 2))
+        self._recent_losses: LossSums = no_losses()
         self._unread_losses: list[object] = []
         self._go_back()
 
@@ -117,7 +118,7 @@ class Learner:
     def learn(self) -> None:
         log.info("learning with %s, from step %d", self._report.device, self._progress.step)
         self._feed.load(self._stop)
-        with Prefetcher(self._draw, ahead=self._backend.gpu >= 0) as minibatches:
+        with Prefetcher(self._draw, ahead=self._backend.on_gpu) as minibatches:
             while not self._stop.is_set() and self._steps_left != 0:
                 try:
                     self._take_turn(minibatches)
@@ -159,14 +160,14 @@ class Learner:
         while not (self._stop.is_set() or self._model_is_due()) and self._feed.claim(rows):
             self._report.state = "training"
             rate = progress.rate_scale * learning_rate(self._settings, progress.step)
-            with minibatches.next() as batch:
-                self._unread_losses.append(self._training.step(batch, rate))
+            with minibatches.next() as minibatch:
+                self._unread_losses.append(self._backend.step(minibatch, rate))
             progress.step += 1
             progress.samples += rows
             if self._steps_left is not None:
                 self._steps_left -= 1
             self._report.learning_rate = rate
-            if self._backend.gpu < 0:  # a GPU would stand idle, so there it is once a spell
+            if not self._backend.on_gpu:  # a GPU would stand idle, so there it is once a spell
                 self._read_losses()
             if time.monotonic() - started > _SPELL_SECONDS:
                 break
@@ -180,7 +181,7 @@ class Learner:
         if not steps:
             return
         first_step = progress.step - len(steps) + 1
-        for step, losses in enumerate(self._training.read_losses(steps), first_step):
+        for step, losses in enumerate(self._backend.read_losses(steps), first_step):
             if not np.isfinite(losses).all():
                 raise DivergenceError("its loss is not finite")
             self._recent_losses = _LOSS_MEMORY * self._recent_losses + losses
@@ -190,17 +191,16 @@ class Learner:
 
     def _checkpoint(self) -> bytes:
         """Save the weights if they are healthy, and return them as a model."""
-        settings, training = self._settings, self._training
-        weights, averages = training.weights(), training.averaged_weights()
-        batches = self._feed.training.without_mirroring(
+        settings, state = self._settings, self._backend.state()
+        minibatches = self._feed.training.without_mirroring(
             HEALTH_SAMPLES, settings.batch_size, self._rng
         )
         earlier = [self._good.averages, self._untrained]
-        model = healthy_model(weights, averages, earlier, batches, settings, self._backend)
+        model = healthy_model(state, earlier, minibatches, settings, self._backend)
         self._progress.rate_scale = min(1.0, self._progress.rate_scale * _RATE_RECOVERY)
         self._report.message = ""
         progress = msgspec.structs.replace(self._progress)
-        self._good = good = Checkpoint(progress, weights, training.moments(), averages)
+        self._good = good = Checkpoint(progress, state.weights, state.moments, state.averages)
         self._with_space(lambda: save_checkpoint(self._run, good, settings.keep_checkpoints))
         self._next_checkpoint = time.monotonic() + settings.checkpoint_seconds
         return model
@@ -241,12 +241,12 @@ class Learner:
 
     def _validate(self) -> None:
         settings, window = self._settings, self._feed.held_out
-        if batches := window.without_mirroring(
+        if minibatches := window.without_mirroring(
             settings.validation_samples, settings.batch_size, self._rng
         ):
             self._progress.first_held_out, self._progress.held_out = (
-                mean_losses(measure(weights, batches, settings, self._backend))
-                for weights in (self._untrained, self._training.averaged_weights())
+                mean_losses(self._backend.measure(weights, minibatches))
+                for weights in (self._untrained, self._backend.state().averages)
             )
 
     def _recover(self, error: DivergenceError) -> None:
@@ -268,9 +268,7 @@ class Learner:
 
     def _go_back(self) -> None:
         progress, weights, moments, averages = self._good
-        self._training = Training(weights, self._settings, self._backend)
-        if moments:
-            self._training.restore(moments, averages, progress.step)
+        self._backend.restore(State(progress.step, weights, moments, averages))
         self._recent_losses.fill(0)
         self._show_progress()
 

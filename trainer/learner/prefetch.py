@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Self
 
-from kifumill_core.replay.samples import Encoded
+from kifumill_core.model.encoded import Encoded
 
 
 class Prefetcher:
@@ -25,12 +25,12 @@ class Prefetcher:
 
     @contextmanager
     def next(self) -> Iterator[Encoded]:
-        batch = self._ready or self._draw()
+        minibatch = self._ready or self._draw()
         if self._thread is None:
-            yield batch
+            yield minibatch
             return
         following = self._thread.submit(self._draw)
         try:
-            yield batch
+            yield minibatch
         finally:
             self._ready = following.result()

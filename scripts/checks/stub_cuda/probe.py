@@ -16,7 +16,6 @@ from generator.evaluators.accuracy import trial_leaves
 from generator.evaluators.interface import IN_FLIGHT, fallback_of
 from generator.evaluators.registry import open_evaluator
 from kifumill.bench.learner import training_step
-from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
 from kifumill_core.model.initial import random_model
@@ -35,8 +34,7 @@ def marked(work: Callable[[], object], warm_up: int) -> None:
 
 
 def learner(config: Config) -> None:
-    backend = ChainerDevice.open(GPU, config.learner.cudnn, config.learner.precision)
-    marked(training_step(config.network, config.learner, backend), STEPS_BEFORE_AVERAGING)
+    marked(training_step(config.network, config.learner, GPU), STEPS_BEFORE_AVERAGING)
 
 
 def evaluator(config: Config) -> None:

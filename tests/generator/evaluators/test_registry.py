@@ -223,7 +223,7 @@ def test_an_evaluator_reopens_at_each_higher_precision_in_turn(cpu_as_gpu, leave
 @pytest.mark.parametrize("backend", ["tensorrt", "chainer"])
 def test_an_evaluator_in_fp32_leaves_tf32_to_the_learner(cpu_as_gpu, monkeypatch, backend):
     backends, before = [], dict(os.environ)
-    monkeypatch.setattr(registry.Backend, "open", lambda *asked: backends.append(asked))
+    monkeypatch.setattr(registry.ChainerDevice, "open", lambda *asked: backends.append(asked))
     check_device(EvaluatorSettings(backend=backend, precision="fp32"), 0)
     assert os.environ == before
     assert backends == [(0, False, "fp32")] * (backend == "chainer")  # cuDNN would use TF32

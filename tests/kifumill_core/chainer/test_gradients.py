@@ -70,7 +70,7 @@ def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers():
     found = []
     for device in (ChainerDevice(), ChainerDevice(cudnn=True)):
         network = ResNet(weights, device)
-        policy, value = network(features)
+        policy, value = network(features).values()
         functions = import_chainer().functions
         (functions.sum(policy * direction) + functions.sum(value)).backward()
         grads = {f"grad {name}": tensor.grad for name, tensor in network.parameters().items()}

@@ -12,8 +12,7 @@ from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import fold_norms
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
-from tests.learning import RECURRENT, encoded, leaves_with_history, rough_weights
-from trainer.backends.chainer import Training
+from tests.learning import RECURRENT, encoded, leaves_with_history, rough_weights, start
 
 GPU = os.environ.get("KIFUMILL_TEST_GPU")
 needs_gpu = pytest.mark.skipif(GPU is None, reason="KIFUMILL_TEST_GPU is not set")
@@ -23,16 +22,14 @@ needs_gpu = pytest.mark.skipif(GPU is None, reason="KIFUMILL_TEST_GPU is not set
 @pytest.mark.parametrize("cudnn", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_training_follows_the_cpu(cudnn, precision):
-    batch, settings = encoded(random_game(0, 32)), LearnerSettings()
-    losses = []
-    for device in (ChainerDevice.open(int(GPU), cudnn, precision), ChainerDevice.open(-1)):
-        training = Training(rough_weights(RECURRENT), settings, device)
-        before = training.step(batch, 0.003)
-        resumed = Training(training.weights(), settings, device)
-        resumed.restore(training.moments(), training.averaged_weights(), step=1)
-        losses.append(
-            resumed.read_losses([before, *(resumed.step(batch, 0.003) for _ in range(5))])
-        )
+    minibatch, losses = encoded(random_game(0, 32)), []
+    for gpu in (int(GPU), -1):
+        settings = LearnerSettings(cudnn=cudnn, precision=precision)
+        backend = start(rough_weights(RECURRENT), settings, gpu)
+        steps = [backend.step(minibatch, 0.003)]
+        backend.restore(backend.state())
+        steps += [backend.step(minibatch, 0.003) for _ in range(5)]
+        losses.append(backend.read_losses(steps))
     np.testing.assert_allclose(*losses, rtol=0.01)
 
 

@@ -58,10 +58,10 @@ def test_the_published_model_computes_what_the_training_network_does(monkeypatch
     monkeypatch.setattr("kifumill_core.chainer.fused_norm.NORM_DECAY", 0.0)
     features = leaves_with_history(ROWS).features
     network = ResNet(rough_weights(RECURRENT), ChainerDevice.open(-1))
-    policy, value = network(features)  # leaves this batch's statistics as the running ones
+    policy, value = network(features).values()  # its statistics become the running ones
     logits, values = run_onnx(to_onnx(fold_norms(network.weights())), features)
     np.testing.assert_allclose(logits, policy.array, atol=2e-3)
-    np.testing.assert_allclose(values[:, 0], 1 / (1 + np.exp(-value.array)), atol=1e-3)
+    np.testing.assert_allclose(values, 1 / (1 + np.exp(-value.array)), atol=1e-3)
 
 
 @needs_chainer
@@ -98,6 +98,16 @@ def test_weights_come_back_from_onnx_unchanged(network):
 def test_the_stored_sample_still_loads():
     sample = (Path(__file__).parents[2] / "data/formats/model-1.onnx").read_bytes()
     assert from_onnx(sample)["stem/W"].shape == (3, 3, 62, 4)
+
+
+def test_a_model_is_known_by_what_it_computes_and_not_by_the_names_of_its_nodes():
+    folded = fold_norms(rough_weights(RECURRENT))
+    model = onnx.load_model_from_string(to_onnx(folded))
+    renamed = onnx.compose.add_prefix(
+        model, "x", rename_inputs=False, rename_outputs=False, rename_initializers=False
+    )
+    assert renamed.graph.node[0].output != model.graph.node[0].output
+    np.testing.assert_equal(from_onnx(renamed.SerializeToString()), folded)
 
 
 def test_another_network_with_our_weight_names_is_refused():

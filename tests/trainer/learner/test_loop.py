@@ -27,7 +27,7 @@ from kifumill_core.run.models import model_record, publish_model
 from kifumill_core.system import files
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
-from trainer.backends.chainer import Training
+from trainer.backends.chainer import ChainerBackend
 from trainer.learner import process as learner_process
 from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.loop import run_learner
@@ -129,17 +129,17 @@ def test_another_network_size_is_refused_with_the_fix(run):
 )
 def test_diverged_weights_are_neither_published_nor_saved(run, monkeypatch, part, poison):
     train(run, 5)
-    step, steps = Training.step, []
+    step, steps = ChainerBackend.step, []
 
-    def poisoned_step(training, batch, rate):
-        losses = step(training, batch, rate)
+    def poisoned_step(training, minibatch, rate):
+        losses = step(training, minibatch, rate)
         steps.append(rate)
         if len(steps) == 5:
             tensor = training._network._tensors[part]
             getattr(tensor, "array", tensor)[:] *= poison
         return losses
 
-    monkeypatch.setattr(Training, "step", poisoned_step)
+    monkeypatch.setattr(ChainerBackend, "step", poisoned_step)
     report = train(run, 10)
     assert (report.step, report.divergences, run.generations()) == (10, 1, [0, 1, 2])
     assert steps[5] == pytest.approx(steps[0] / 4)

@@ -1,0 +1,65 @@
+"""A minibatch as a network reads it: packed features, and targets that are still sparse."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.shogi.leaves import POLICY_LABELS
+
+
+class Choices(NamedTuple):
+    """For each sample, a distribution over some outputs. An index is row * outputs + output."""
+
+    shape: tuple[int, int]
+    """(rows, outputs)."""
+    allowed_indices: NDArray[np.int64]
+    indices: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    """In step with `indices`. A row's weights sum to 1."""
+
+    def allowed(self, xp: Any = np) -> Any:
+        """Booleans of `shape`, built by NumPy or CuPy."""
+        allowed = xp.zeros(self.shape[0] * self.shape[1], np.bool_)
+        allowed[xp.asarray(self.allowed_indices)] = True
+        return allowed.reshape(self.shape)
+
+    def probabilities(self, xp: Any = np) -> Any:
+        """Floats of `shape`, built by NumPy or CuPy."""
+        probabilities = xp.zeros(self.shape[0] * self.shape[1], np.float32)
+        probabilities[xp.asarray(self.indices)] = xp.asarray(self.weights)
+        return probabilities.reshape(self.shape)
+
+
+class Encoded(NamedTuple):
+    """One row a sample. Chances are for the side to move, and NaN where absent."""
+
+    features: NDArray[np.uint8]  # (rows, FEATURE_BYTES)
+    legal_indices: NDArray[np.int64]  # row * 2187 + label
+    policy_indices: NDArray[np.int64]
+    policy_weights: NDArray[np.float32]
+    results: NDArray[np.float32]  # (rows,): 1, 0.5 or 0
+    search_values: NDArray[np.float32]  # (rows,)
+
+    @property
+    def rows(self) -> int:
+        return len(self.features)
+
+    @property
+    def moves(self) -> Choices:
+        """The policy target, among the legal moves."""
+        shape = self.rows, POLICY_LABELS
+        return Choices(shape, self.legal_indices, self.policy_indices, self.policy_weights)
+
+    def legal(self) -> NDArray[np.bool_]:
+        """(rows, 2187)."""
+        return self.moves.allowed()
+
+    def policy(self) -> NDArray[np.float32]:
+        """(rows, 2187)."""
+        return self.moves.probabilities()
+
+    def value_targets(self, search_share: float) -> NDArray[np.float32]:
+        """(rows,): the result and the search value mixed, or the one that exists, or NaN."""
+        mixed = (1 - search_share) * self.results + search_share * self.search_values
+        return np.where(np.isnan(mixed), np.fmax(self.results, self.search_values), mixed)

@@ -1,0 +1,83 @@
+"""The network has one description, which everything else follows."""
+
+import hashlib
+import threading
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from generator.evaluators.accuracy import answer, drift, trial_leaves
+from generator.evaluators.registry import open_evaluator
+from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.model.initial import random_model, random_weights
+from kifumill_core.model.layers import SQUARES, Convolution, Dense, Head, SigmoidLoss
+from kifumill_core.model.network import HEADS, settings_of
+from kifumill_core.model.onnx_graph import from_onnx
+from kifumill_core.run.learner_report import read_learner_report
+from tests.learning import TINY, needs_chainer, run_with_games, tiny_config
+from trainer.learner.loop import run_learner
+
+MOBILITY = Head(
+    "mobility",
+    lambda trunk: [
+        Convolution("mobile_squares", trunk.name, trunk.channels, 2, size=1),
+        Dense("mobile", "mobile_squares", 2 * SQUARES, 1, gain=0.1),
+    ],
+    SigmoidLoss(lambda minibatch, _: np.float32(minibatch.legal().sum(axis=1) > 10)),
+    weight=lambda _: 0.5,
+)
+
+
+@pytest.fixture
+def add_head():
+    heads = list(HEADS)
+    yield lambda: HEADS.append(MOBILITY)
+    HEADS[:] = heads
+
+
+@pytest.mark.parametrize(
+    ("settings", "digest"),
+    [
+        (NetworkSettings(), "ecaaa70bc5425b7b"),
+        (NetworkSettings(blocks=5, channels=24, history_units=6), "c85a52ba6a89b67a"),
+        (NetworkSettings(global_pooling=False), "decef5a7dc0fad7b"),
+    ],
+)
+def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, digest):
+    weights = random_weights(settings, seed=3)
+    data = b"".join(name.encode() + weights[name].tobytes() for name in sorted(weights))
+    assert hashlib.sha256(data).hexdigest().startswith(digest)
+    assert settings_of(weights) == settings
+
+
+@needs_chainer
+def test_one_more_entry_in_heads_is_trained_reported_exported_and_played(tmp_path, add_head):
+    add_head()
+    run = run_with_games(tmp_path)
+    run_learner(run, tiny_config(publish_steps=100), -1, threading.Event(), steps=30)
+
+    report, model = read_learner_report(run), run.model(1).read_bytes()
+    assert report.held_out.others["mobility"] < 0.7 * report.first_held_out.others["mobility"]
+    assert "mobility" in str(report.training)
+    outputs = onnxruntime.InferenceSession(model).get_outputs()
+    assert [each.name for each in outputs] == ["output_policy", "output_value", "output_mobility"]
+    leaves = trial_leaves((), 8, seed=0)
+    by_onnx, by_chainer = (
+        answer(
+            open_evaluator(model, EvaluatorSettings(backend=name, precision="fp32"), -1, 8), leaves
+        )
+        for name in ("onnxruntime", "chainer")
+    )
+    assert drift(by_onnx, by_chainer).largest < 1e-4
+
+
+@needs_chainer
+def test_models_and_checkpoints_from_before_a_new_head_still_open(tmp_path, add_head):
+    model, run = random_model(TINY, 0), run_with_games(tmp_path)
+    run_learner(run, tiny_config(), -1, threading.Event(), steps=2)
+    add_head()
+    assert "mobile/W" not in from_onnx(model)
+    run_learner(run, tiny_config(), -1, threading.Event(), steps=2)
+    assert read_learner_report(run).step == 4

@@ -1,0 +1,105 @@
+"""The loss, its targets and the optimiser."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.initial import random_weights
+from tests.games import random_game
+from tests.learning import TINY, encoded, moves_only, needs_chainer, rough_weights, start
+from trainer.backends.schedule import learning_rate
+
+pytestmark = needs_chainer
+SETTINGS = LearnerSettings()
+
+
+def test_the_value_target_mixes_what_there_is():
+    minibatch = encoded(random_game(0, 4))._replace(
+        results=np.float32([1, 1, np.nan, np.nan]), search_values=np.float32([0.2, np.nan] * 2)
+    )
+    np.testing.assert_allclose(minibatch.value_targets(0.25), [0.8, 1, 0.2, np.nan])
+
+
+def test_the_rate_warms_up_then_halves_down_to_its_floor():
+    settings = LearnerSettings(learning_rate=1, warmup_steps=4, halving_steps=10, rate_floor=0.1)
+    rates = [learning_rate(settings, step) for step in (0, 1, 3, 4, 14, 24, 10**12)]
+    assert rates == pytest.approx([0.25, 0.5, 1, 1, 0.5, 0.25, 0.1])
+    assert learning_rate(LearnerSettings(learning_rate=1, warmup_steps=0), 0) == 1
+
+
+def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves():
+    weights, minibatch = random_weights(TINY, 0), encoded(random_game(0, 20))
+    weights["policy/W"][:] = weights["outcome/W"][:] = 0
+    expected = [[np.log(minibatch.legal().sum(axis=1)).sum(), 20], [20 * np.log(2), 20]]
+    np.testing.assert_allclose(
+        start(weights, SETTINGS).measure(weights, [minibatch]), expected, rtol=1e-5
+    )
+
+
+def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone():
+    settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
+    training, minibatch = (
+        start(weights, settings),
+        encoded(moves_only(random_game(0, 8))),
+    )
+    losses = [training.step(minibatch, 0.03) for _ in range(40)]
+    assert losses[-1][0, 0] < 0.2 * losses[0][0, 0]
+    assert losses[-1][1].tolist() == [0, 0]
+    np.testing.assert_array_equal(training.state().weights["hidden/W"], weights["hidden/W"])
+
+
+def test_the_value_head_learns_who_wins():
+    game = dataclasses.replace(random_game(0, 8), ending="resign", winner="white")
+    settings = LearnerSettings(search_value_share=0)
+    training = start(random_weights(TINY, 0), settings)
+    losses = [training.step(encoded(game), 0.01)[1] for _ in range(30)]
+    assert losses[-1][0] < 0.1 * losses[0][0]
+
+
+def test_gradients_are_clipped():
+    def first_gradient_norm(clip_norm):
+        training = start(rough_weights(), LearnerSettings(clip_norm=clip_norm))
+        training.step(encoded(random_game(0, 8)), 0.01)
+        means = [array for name, array in training.state().moments.items() if name.endswith("/m")]
+        return 10 * np.sqrt(sum((array**2).sum() for array in means))  # Adam keeps a tenth
+
+    assert first_gradient_norm(1e6) > 0.1
+    assert first_gradient_norm(0.01) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_only_matrices_decay():
+    weights, minibatch = rough_weights(), encoded(moves_only(random_game(0, 8)))
+    training = start(weights, LearnerSettings(weight_decay=0.5))
+    training.step(minibatch, 0.1)  # with no value target, decay is all that moves the value head
+    np.testing.assert_allclose(
+        training.state().weights["hidden/W"], 0.95 * weights["hidden/W"], 1e-6
+    )
+    np.testing.assert_array_equal(training.state().weights["hidden/b"], weights["hidden/b"])
+
+
+@pytest.mark.parametrize(("average_steps", "share"), [(0, 1), (2, 1 / 2), (1000, 1 / 4)])
+def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average_steps, share):
+    training = start(rough_weights(), LearnerSettings(average_steps=average_steps))
+    minibatch = encoded(random_game(0, 2))
+    for _ in range(40):
+        before = training.state().averages
+        training.step(minibatch, 0.01)
+    after = training.state().averages
+    for name, array in training.state().weights.items():
+        expected = before[name] + share * (array - before[name])
+        np.testing.assert_allclose(after[name], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_restored_training_goes_on_as_if_never_stopped():
+    minibatch = encoded(random_game(0, 8))
+    original = start(rough_weights(), SETTINGS)
+    for _ in range(15):
+        original.step(minibatch, 0.01)
+    restored = start(rough_weights(seed=1), SETTINGS)
+    restored.restore(original.state())
+    for training in (original, restored):
+        training.step(minibatch, 0.01)
+    np.testing.assert_equal(restored.state().weights, original.state().weights)
+    np.testing.assert_equal(restored.state().averages, original.state().averages)

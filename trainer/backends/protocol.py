@@ -1,0 +1,65 @@
+"""What the learner needs of a framework. Only NumPy arrays cross this seam."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.model.encoded import Encoded
+from kifumill_core.model.network import HEADS
+from kifumill_core.model.weights import Weights
+
+LossSums = NDArray[np.float64]
+"""(heads, 2): for each of `HEADS`, a sum of losses and the number of targets that it covers."""
+
+MOMENTS = ("m", "v")
+"""Adam's running means of a gradient and of its square."""
+ILLEGAL_LOGIT = -1e9
+
+
+def no_losses() -> LossSums:
+    return np.zeros((len(HEADS), 2))
+
+
+class State(NamedTuple):
+    """All that a back end holds, on the host and in the layout of `model.weights`."""
+
+    step: int
+    """Steps taken so far."""
+    weights: Weights
+    moments: Weights
+    """`NAME/m` and `NAME/v` for each learned weight. Empty before the first step."""
+    averages: Weights
+    """A moving average of the weights, batch norm's statistics too. Models are made of it."""
+
+    @classmethod
+    def first(cls, weights: Weights) -> Self:
+        return cls(0, weights, {}, weights)
+
+
+class Backend(Protocol):
+    """A network and its optimiser on one device. One thread uses it, and calls `restore` first."""
+
+    description: str
+    """The framework, device and precision, for people to read."""
+    on_gpu: bool
+    """Whether `step` returns before its work is done."""
+
+    def restore(self, state: State) -> None:
+        """Go on from a state that any back end gave. Its arrays are left as they are."""
+
+    def step(self, minibatch: Encoded, rate: float) -> Any:
+        """Take one step of AdamW. Gives the losses from before it, for `read_losses`."""
+
+    def read_losses(self, steps: Sequence[Any]) -> list[LossSums]:
+        """What some steps gave, in one transfer. It waits for the last of them to end."""
+
+    def measure(self, weights: Weights, minibatches: Sequence[Encoded]) -> LossSums:
+        """The losses of these weights as they would be published, on running statistics."""
+
+    def state(self) -> State:
+        """A copy, which later steps leave alone."""
+
+    def export(self, weights: Weights) -> bytes:
+        """These weights as an ONNX model in dlshogi's layout."""
