@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from generator.generate import Generation
+from generator.generate import GenerateJob
 from kifumill import KifumillError, read_games
 from kifumill_core.config.loading import load_config
 from kifumill_core.model.initial import random_model
@@ -19,9 +19,9 @@ CONFIG = load_config(TINY)
 
 
 def generate(run, games, seed, model=None):
-    generation = Generation(CONFIG, run, -1, model)
-    generation.play(games, seed, threading.Event(), lambda tally: None)
-    return generation.tally
+    job = GenerateJob(CONFIG, run, -1, model)
+    job.play(games, seed, threading.Event(), lambda totals: None)
+    return job.totals
 
 
 def content(run):
@@ -40,8 +40,8 @@ def test_the_same_seed_gives_the_same_games_in_another_process(kifumill, run, tm
 
 def test_a_repeated_seed_stores_only_what_is_new(run):
     generate(run, 3, seed=7)
-    tally = generate(run, 5, seed=7)
-    assert (tally.games, tally.repeats, status_of(run).games) == (2, 3, 5)
+    totals = generate(run, 5, seed=7)
+    assert (totals.games, totals.repeats, status_of(run).games) == (2, 3, 5)
 
 
 def test_without_a_seed_games_differ(run):
