@@ -19,7 +19,7 @@ from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import admit_model
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.system.cuda import prepare_gpu, torch_installed
+from kifumill_core.system.cuda import prepare_gpu, require_torch
 from kifumill_core.system.errors import KifumillError
 
 CALIBRATION_ROWS = 64
@@ -46,9 +46,7 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     if settings.backend == "chainer":
         _chainer_device(gpu, precision, settings.cudnn)
     elif settings.backend == "torch":
-        if not torch_installed(gpu):
-            command = "kifumill setup" + " --gpu" * (gpu >= 0) + " --torch"
-            raise KifumillError(f"there is no PyTorch for this device: run `{command}`")
+        require_torch(gpu)
     elif gpu >= 0:
         require_libraries(tensorrt=settings.backend == "tensorrt")
 

@@ -7,17 +7,19 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
+import msgspec
 import psutil
 
 from generator.evaluators.accuracy import trial_leaves
 from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.evaluator import ROUNDS, calls_per_second
+from kifumill.bench.learner import training_speed
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, cases_for, in_own_process
 from kifumill.machine.diagnosis import cpu_name
 from kifumill_core.config import Config
-from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.initial import random_model
 from kifumill_core.model.intake import one_line
 from kifumill_core.system.cuda import load_library, prepare_gpu, visible_gpus
@@ -103,17 +105,21 @@ def evaluation_speed(evaluator: Evaluator, size: int, seconds: float) -> float:
     return size * rate
 
 
+def case_learner(case: Case, size: int) -> LearnerSettings | None:
+    """The learner's nearest mode to an evaluator's, or None. PyTorch's 16 bits are bf16 there."""
+    precision = "bf16" if (case.backend, case.precision) == ("torch", "fp16") else case.precision
+    if case.backend not in ("chainer", "torch") or precision in ("fp16", "int8") or size < 2:
+        return None
+    mode = {"backend": case.backend, "precision": precision, "cudnn": case.cudnn}
+    return msgspec.convert({**mode, "batch_size": size}, LearnerSettings)
+
+
 def case_training_speed(
     case: Case, network: NetworkSettings, size: int, seconds: float
 ) -> float | None:
-    """None where the learner has no such mode."""
-    if case.backend != "chainer" or case.precision not in ("fp32", "tf32") or size < 2:
-        return None
-    from kifumill.bench.learner import training_speed  # it needs Chainer, which is an extra
-
-    return training_speed(
-        network, size, case.gpu, cudnn=case.cudnn, precision=case.precision, seconds=seconds
-    )
+    """Samples a second, or None where the learner has no such mode."""
+    settings = case_learner(case, size)
+    return None if settings is None else training_speed(network, settings, case.gpu, seconds)
 
 
 def usable_cores() -> int:

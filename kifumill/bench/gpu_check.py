@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,12 +14,14 @@ from generator.evaluators.accuracy import Answers, Drift, answer, drift, trial_l
 from generator.evaluators.registry import open_evaluator
 from kifumill.bench.check_report import CheckReport, PlayTrial, Proof
 from kifumill.bench.device_report import Speed, recommend
-from kifumill.bench.devices import case_training_speed, evaluation_speed, usable_cores
+from kifumill.bench.devices import case_learner, case_training_speed, evaluation_speed, usable_cores
+from kifumill.bench.learner import first_losses
 from kifumill.bench.peak import flops_a_position, peak_tflops
 from kifumill.bench.play_trial import play_trial
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, OutOfTime, agrees, cases_for, in_own_process, lively_model
 from kifumill.machine.diagnosis import cpu_name, examine_machine
+from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
@@ -36,7 +38,7 @@ _WORKER_SHARE = 0.4
 _LEAST_CASE_SECONDS = 10.0
 _FP32_TOLERANCE = 1e-3
 """Rounding grows with depth. A wrong kernel is out by far more."""
-_LOSS_TOLERANCE = 0.01
+_LOSS_TOLERANCE, _BF16_LOSS_TOLERANCE = 0.01, 0.04
 _SMALL_NETWORK = NetworkSettings(history_units=16)
 """For comparing training with the CPU's. It has every kind of layer."""
 
@@ -207,14 +209,16 @@ def _measure(
             loss = drift(wanted, answer(evaluator, trial_leaves((), size, seed=2)))
         rates[size] = evaluation_speed(evaluator, size, seconds)
     samples = case_training_speed(case, config.network, config.learner.batch_size, seconds)
-    return _Measured(loss, samples is None or _learns_alike(case, config), rates, samples)
+    return _Measured(loss, _learns_alike(case, config), rates, samples)
 
 
 def _learns_alike(case: Case, config: Config) -> bool:
-    from kifumill.bench.learner import first_losses  # it needs Chainer, which is an extra
-
-    precision = cast(Literal["fp32", "tf32"], case.precision)
+    """Against fp32 on the CPU: in Chainer, unless only PyTorch is installed."""
     rows = config.learner.batch_size
-    settings = LearnerSettings(batch_size=rows, cudnn=case.cudnn, precision=precision)
-    found, wanted = (first_losses(_SMALL_NETWORK, settings, gpu) for gpu in (case.gpu, -1))
-    return np.allclose(found, wanted, rtol=_LOSS_TOLERANCE)
+    settings = case_learner(case, rows)
+    if settings is None:
+        return True
+    exact = LearnerSettings(batch_size=rows, backend="chainer" if chainer_installed() else "torch")
+    found = first_losses(_SMALL_NETWORK, settings, case.gpu)
+    tolerance = _BF16_LOSS_TOLERANCE if settings.precision == "bf16" else _LOSS_TOLERANCE
+    return np.allclose(found, first_losses(_SMALL_NETWORK, exact, -1), rtol=tolerance)

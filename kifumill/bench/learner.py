@@ -4,7 +4,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -95,20 +94,12 @@ def first_losses(network: NetworkSettings, settings: LearnerSettings, gpu: int) 
 
 
 def training_speed(
-    network: NetworkSettings,
-    batch_size: int,
-    gpu: int,
-    *,
-    cudnn: bool = True,
-    precision: Literal["fp32", "tf32"] = "tf32",
-    seconds: float = 2.0,
-    threads: int = 1,
+    network: NetworkSettings, settings: LearnerSettings, gpu: int, seconds: float, threads: int = 1
 ) -> float:
     """Samples a second: the median of five rounds."""
-    settings = LearnerSettings(batch_size=batch_size, cudnn=cudnn, precision=precision)
     step = training_step(network, settings, gpu)
     with threadpool_limits(threads):
-        return batch_size * statistics.median(interleaved_rates([step], seconds)[0])
+        return settings.batch_size * statistics.median(interleaved_rates([step], seconds)[0])
 
 
 def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dict[str, float]:

@@ -19,7 +19,7 @@ def train(
 ) -> None:
     """Learn from the games that a run holds, with no workers, and publish the model."""
     from kifumill.arena.gating import gating_match
-    from kifumill.machine.install import require_chainer
+    from kifumill.machine.install import require_learner
     from kifumill_core.config.loading import load_config
     from kifumill_core.run.folder import RunFolder
     from kifumill_core.run.learner_report import read_learner_report
@@ -29,11 +29,12 @@ def train(
 
     start_logging()
     config, run = load_config(config_file, overrides), RunFolder.open(folder)
-    require_chainer()
+    device = config.learner.device(-1) if gpu is None else gpu
+    require_learner(config.learner, device)
     exit_on_signals()
     from trainer.learner.loop import run_learner
 
-    stop, device = stop_on_signals(), config.learner.device(-1) if gpu is None else gpu
+    stop = stop_on_signals()
     run_learner(run, config, device, stop, steps, gating_match(config, device, stop))
     report, generation = read_learner_report(run), latest_generation(run)
     if report is None or generation is None:

@@ -16,7 +16,7 @@ from kifumill.launch.children import Children
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
 from kifumill.launch.supervisor import STOP_SECONDS, Child
-from kifumill.machine.install import require_chainer
+from kifumill.machine.install import require_chainer, require_learner
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import Witness, check_locks
@@ -90,7 +90,9 @@ def _check(plan: Plan) -> None:
     Address.parse(plan.bind).check_access(config.delivery)
     if config.delivery.keys:
         own_keys(Path(config.delivery.keys), "trainer")
-    if config.learner.enabled or (plan.worker_gpus and config.evaluator.backend == "chainer"):
+    if config.learner.enabled:
+        require_learner(config.learner, plan.learner_gpu)
+    if plan.worker_gpus and config.evaluator.backend == "chainer":
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
     if config.selfplay.openings:

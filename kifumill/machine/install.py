@@ -20,7 +20,13 @@ from typing import NamedTuple
 import typer
 
 from kifumill_core.chainer.setup import chainer_installed
-from kifumill_core.system.cuda import driver_cuda_version, installed_cuda, visible_gpus
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.system.cuda import (
+    driver_cuda_version,
+    installed_cuda,
+    require_torch,
+    visible_gpus,
+)
 from kifumill_core.system.errors import KifumillError
 
 CHAINER = "chainer==7.8.1"
@@ -65,6 +71,14 @@ TORCH = "torch>=2.10"
 _OLDEST_GPU_FOR_13 = (7, 5)  # Turing
 
 log = logging.getLogger(__name__)
+
+
+def require_learner(settings: LearnerSettings, gpu: int) -> None:
+    """Stop unless the learner's framework is installed for this device."""
+    if settings.backend == "torch":
+        require_torch(gpu)
+    else:
+        require_chainer()
 
 
 def require_chainer() -> None:

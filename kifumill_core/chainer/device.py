@@ -3,15 +3,15 @@
 Importing this module does not import Chainer, because CUDA's libraries must be loaded first.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from kifumill_core.chainer.setup import import_chainer
+from kifumill_core.system.allocator import reuse_freed_memory
 from kifumill_core.system.errors import KifumillError
 
 if TYPE_CHECKING:
@@ -21,15 +21,6 @@ Precision = Literal["fp32", "tf32", "fp16"]
 
 _CUBLAS_DEFAULT_MATH, _CUBLAS_TF32_MATH = 0, 3  # cublasMath_t; CuPy has no name for the second
 _FIRST_TF32_CAPABILITY = 80
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-
-
-def _reuse_freed_memory() -> None:
-    """glibc hands large freed arrays back to the kernel. Refaulting them is a quarter of a step."""
-    with suppress(AttributeError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ class ChainerDevice:
         """The nearest to what is asked that the device offers. An unusable GPU is an error."""
         if gpu < 0:
             import_chainer()
-            _reuse_freed_memory()
+            reuse_freed_memory()
             return cls()
         from kifumill_core.system.cuda import prepare_gpu
 

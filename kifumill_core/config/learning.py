@@ -30,13 +30,17 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     essential: Annotated[
         bool, doc("A learner that keeps dying ends the run. Off: games are still collected.")
     ] = True
+    backend: Annotated[
+        Literal["chainer", "torch"], doc("What trains the network. Either resumes the other's run.")
+    ] = "chainer"
     gpu: Annotated[
         int, doc("The learner's GPU. -1: the CPU. -2: the run's first GPU.", ge=SHARED_GPU)
     ] = SHARED_GPU
-    cudnn: Annotated[bool, doc("On a GPU, use cuDNN if CuPy has it. Otherwise Winograd.")] = True
+    cudnn: Annotated[bool, doc("Chainer on a GPU uses cuDNN if CuPy has it. Off: Winograd.")] = True
     precision: Annotated[
-        Literal["fp32", "tf32"], doc("Matrix products on a GPU. The CPU always uses fp32.")
-    ] = "tf32"
+        Literal["auto", "fp32", "tf32", "bf16"],
+        doc("Of products. auto: fp32 on the CPU, and on a GPU tf32 in Chainer or bf16 in PyTorch."),
+    ] = "auto"
 
     batch_size: Annotated[int, doc("Samples in a minibatch.", ge=2, le=65_536)] = 64
     learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.004
@@ -99,6 +103,10 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     challenge_score: Annotated[
         float, doc("The learner's model must score above this to replace it.", ge=0.5, lt=1)
     ] = 0.55
+
+    def __post_init__(self) -> None:
+        if self.precision == "bf16" and self.backend != "torch":
+            raise ValueError('precision = "bf16" needs backend = "torch"')
 
     def device(self, first_gpu: int) -> int:
         return first_gpu if self.gpu == SHARED_GPU else self.gpu

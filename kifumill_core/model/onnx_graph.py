@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kifumill_core.model.layers import BOARD, Convolution, Dense, Layer, Planes, SigmoidLoss
 from kifumill_core.model.network import Network, network_of
-from kifumill_core.model.weights import Weights
+from kifumill_core.model.weights import ONNX_GATES, Weights
 from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_PLIES
 from kifumill_core.system.errors import KifumillError
 
@@ -25,8 +25,6 @@ ARCHITECTURE = 1
 """Stored as the ONNX model version. It changes when the layers do."""
 _OPSET, _IR_VERSION = 17, 8
 _LSTM = ("history/W", "history/R", "history/b")
-_ONNX_GATES = [0, 3, 1, 2]
-"""Where Chainer has ONNX's gates i, o, f, c."""
 
 
 class ForeignModelError(KifumillError):
@@ -121,18 +119,18 @@ class _Graph:
 
     def onnx_order(self, name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
         if name == "history/b":
-            return array.reshape(2, 4, -1)[:, _ONNX_GATES].reshape(1, -1)
+            return array.reshape(2, 4, -1)[:, ONNX_GATES].reshape(1, -1)
         if name in _LSTM:
-            return array[_ONNX_GATES].reshape(1, -1, array.shape[-1])
+            return array[ONNX_GATES].reshape(1, -1, array.shape[-1])
         if name in self._pointwise:
             array = array[None, None]
         return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array
 
     def our_order(self, name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
         if name == "history/b":
-            return array.reshape(2, 4, -1)[:, np.argsort(_ONNX_GATES)].reshape(8, -1)
+            return array.reshape(2, 4, -1)[:, np.argsort(ONNX_GATES)].reshape(8, -1)
         if name in _LSTM:
-            return array.reshape(4, -1, array.shape[-1])[np.argsort(_ONNX_GATES)]
+            return array.reshape(4, -1, array.shape[-1])[np.argsort(ONNX_GATES)]
         if array.ndim == 4:
             array = array.transpose(2, 3, 1, 0)
         return array[0, 0] if name in self._pointwise else array

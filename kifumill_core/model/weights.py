@@ -24,6 +24,8 @@ STATISTICS = ("mean", "variance")
 """The parts that are averaged from the data, not learned by gradient."""
 VECTORS = ("/b", "/gamma", "/beta")
 """The learned parts that weight decay leaves alone."""
+ONNX_GATES = [0, 3, 1, 2]
+"""Where our LSTM has ONNX's gates i, o, f, c."""
 
 
 def fold_norms(weights: Weights) -> Weights:

@@ -47,6 +47,13 @@ def torch_installed(gpu: int) -> bool:
     return found is not None and (gpu < 0 or not found.version.endswith("+cpu"))
 
 
+def require_torch(gpu: int) -> None:
+    """Raise, with the command that installs it, unless there is a PyTorch for this device."""
+    if not torch_installed(gpu):
+        command = "kifumill setup" + " --gpu" * (gpu >= 0) + " --torch"
+        raise KifumillError(f"there is no PyTorch for this device: run `{command}`")
+
+
 def cuda_libraries(major: int) -> list[str]:
     """The runtime first, and each of the others after those that it needs."""
     names = ("cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas")

@@ -1,7 +1,7 @@
 """`kifumill bench learner` and `kifumill bench replay`."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -19,23 +19,25 @@ def learner(
     channels: Annotated[int, typer.Option(min=4, max=1024, help="Channels in each.")] = 64,
     batch_size: BatchSize = 64,
     gpu: Gpu = -1,
+    backend: Annotated[str, typer.Option(metavar="NAME", help="chainer or torch.")] = "chainer",
+    precision: Annotated[str, typer.Option(metavar="NAME", help="As learner.precision.")] = "auto",
     cudnn: Annotated[bool, typer.Option(help="On a GPU, use cuDNN if it is there.")] = True,
-    tf32: Annotated[bool, typer.Option(help="On a GPU, use TF32 if it has it.")] = True,
+    tf32: Annotated[bool, typer.Option(help="--no-tf32 is --precision fp32.")] = True,
     threads: Annotated[int, typer.Option(min=1, help="Threads for matrix products.")] = 1,
     seconds: Seconds = 5.0,
     as_json: AsJson = False,
 ) -> None:
     """Training speed: whole steps, from drawing a minibatch to the update."""
     from kifumill.bench.learner import training_speed
-    from kifumill_core.chainer.device import ChainerDevice
-    from kifumill_core.config.learning import NetworkSettings
+    from kifumill_core.config.loading import load_config
+    from trainer.backends.registry import open_backend
 
-    precision: Literal["fp32", "tf32"] = "tf32" if tf32 else "fp32"
-    device = ChainerDevice.open(gpu, cudnn, precision).description
-    network = NetworkSettings(blocks=blocks, channels=channels)
-    speed = training_speed(
-        network, batch_size, gpu, cudnn=cudnn, precision=precision, seconds=seconds, threads=threads
-    )
+    choices = [f"backend={backend}", f"batch_size={batch_size}", f"cudnn={str(cudnn).lower()}"]
+    choices.append(f"precision={precision if tf32 else 'fp32'}")
+    sizes = [f"network.blocks={blocks}", f"network.channels={channels}"]
+    config = load_config(None, [*sizes, *(f"learner.{choice}" for choice in choices)])
+    device = open_backend(config.learner, gpu).description
+    speed = training_speed(config.network, config.learner, gpu, seconds, threads)
     if as_json:
         setup = {"device": device, "blocks": blocks, "channels": channels, "threads": threads}
         print(json.dumps({**setup, "batch_size": batch_size, "samples_per_second": speed}))

@@ -46,9 +46,12 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "learner gpu.toml": Budget(677, 0),
-    "learner cluster.toml": Budget(1181, 0),
-    f"learner gpu.toml {LSTM}": Budget(1535, 0),
+    "learner gpu.toml": Budget(675, 0),
+    "learner cluster.toml": Budget(1179, 0),
+    f"learner gpu.toml {LSTM}": Budget(1533, 0),
+    "learner gpu.toml learner.backend=torch": Budget(473, 0),
+    "learner cluster.toml learner.backend=torch": Budget(800, 0),
+    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1249, 0),
     "evaluator gpu.toml": Budget(87, 2),
     "evaluator cluster.toml": Budget(142, 2),
     "evaluator gpu.toml evaluator.precision=tf32": Budget(104, 2),
@@ -141,6 +144,7 @@ def probe(name: str, budget: Budget, environment: Environment, scratch: Path) ->
 def whole_loop(backend: str, environment: Environment, scratch: Path) -> str:
     """Until both workers play the learner's model, and that has a rating."""
     settings = [*SHORT_RUN.split(), *ANY_ANSWERS, f"evaluator.backend={backend}"]
+    settings += ["learner.backend=torch"] * (backend == "torch")
     run, log = RunFolder.create(scratch / "run"), scratch / "run.log"
     command = [sys.executable, "-P", "-m", "kifumill", "run", CONFIGS / "gpu.toml", "--gpus", "0,1"]
     command += ["--dir", run.path, *(word for each in settings for word in ("--set", each))]

@@ -110,7 +110,7 @@ def test_an_operator_that_it_lacks_is_named(caplog):
 
 
 def test_without_pytorch_the_command_that_adds_it_is_named(monkeypatch):
-    monkeypatch.setattr(registry, "torch_installed", lambda gpu: False)
+    monkeypatch.setattr("kifumill_core.system.cuda.torch_installed", lambda gpu: False)
     with pytest.raises(KifumillError, match="run `kifumill setup --torch`"):
         opened(foreign_model())
 
@@ -136,7 +136,7 @@ class LazyStream:
 @pytest.fixture
 def lazy_gpu(monkeypatch):
     monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
-    monkeypatch.setattr(registry, "torch_installed", lambda gpu: True)
+    monkeypatch.setattr("kifumill_core.system.cuda.torch_installed", lambda gpu: True)
     monkeypatch.setattr(torch_evaluator, "Stream", LazyStream)
     gc.collect()
     LazyStream.captures = 0

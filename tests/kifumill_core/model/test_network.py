@@ -16,7 +16,7 @@ from kifumill_core.model.layers import SQUARES, Convolution, Dense, Head, Sigmoi
 from kifumill_core.model.network import HEADS, settings_of
 from kifumill_core.model.onnx_graph import from_onnx
 from kifumill_core.run.learner_report import read_learner_report
-from tests.learning import TINY, needs_chainer, run_with_games, tiny_config
+from tests.learning import TINY, needs_chainer, needs_torch, run_with_games, tiny_config
 from trainer.learner.loop import run_learner
 
 MOBILITY = Head(
@@ -53,10 +53,13 @@ def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, di
 
 
 @needs_chainer
-def test_one_more_entry_in_heads_is_trained_reported_exported_and_played(tmp_path, add_head):
+@pytest.mark.parametrize("backend", ["chainer", pytest.param("torch", marks=needs_torch)])
+def test_one_more_head_is_trained_reported_exported_and_played(tmp_path, add_head, backend):
     add_head()
     run = run_with_games(tmp_path)
-    run_learner(run, tiny_config(publish_steps=100), -1, threading.Event(), steps=30)
+    run_learner(
+        run, tiny_config(publish_steps=100, backend=backend), -1, threading.Event(), steps=30
+    )
 
     report, model = read_learner_report(run), run.model(1).read_bytes()
     assert report.held_out.others["mobility"] < 0.7 * report.first_held_out.others["mobility"]

@@ -86,7 +86,7 @@ def test_the_shipped_configs_fit_their_machines(monkeypatch, name, workers, over
 )
 def test_what_cannot_fit_is_refused_before_a_run_is_made(tmp_path, monkeypatch, overrides, remedy):
     machine_of(monkeypatch, 8)
-    monkeypatch.setattr("kifumill.launch.launcher.require_chainer", lambda: None)
+    monkeypatch.setattr("kifumill.launch.launcher.require_learner", lambda *_: None)
     monkeypatch.setattr("kifumill.launch.progress.start_logging", lambda *_, **__: None)
     plan = Plan(
         load_config(None, overrides), tmp_path / "run", "tcp://127.0.0.1:*", -1, [-1, -1], 1

@@ -2,17 +2,27 @@
 
 import dataclasses
 
+import msgspec
 import numpy as np
 import pytest
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.initial import random_weights
+from tests import learning
 from tests.games import random_game
-from tests.learning import TINY, encoded, moves_only, needs_chainer, rough_weights, start
+from tests.learning import TINY, encoded, moves_only, needs_chainer, needs_torch, rough_weights
 from trainer.backends.schedule import learning_rate
 
-pytestmark = needs_chainer
 SETTINGS = LearnerSettings()
+
+
+@pytest.fixture(
+    params=[pytest.param("chainer", marks=needs_chainer), pytest.param("torch", marks=needs_torch)]
+)
+def start(request):
+    return lambda weights, settings: learning.start(
+        weights, msgspec.structs.replace(settings, backend=request.param)
+    )
 
 
 def test_the_value_target_mixes_what_there_is():
@@ -29,7 +39,7 @@ def test_the_rate_warms_up_then_halves_down_to_its_floor():
     assert learning_rate(LearnerSettings(learning_rate=1, warmup_steps=0), 0) == 1
 
 
-def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves():
+def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves(start):
     weights, minibatch = random_weights(TINY, 0), encoded(random_game(0, 20))
     weights["policy/W"][:] = weights["outcome/W"][:] = 0
     expected = [[np.log(minibatch.legal().sum(axis=1)).sum(), 20], [20 * np.log(2), 20]]
@@ -38,7 +48,7 @@ def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves():
     )
 
 
-def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone():
+def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone(start):
     settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
     training, minibatch = (
         start(weights, settings),
@@ -50,7 +60,7 @@ def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone
     np.testing.assert_array_equal(training.state().weights["hidden/W"], weights["hidden/W"])
 
 
-def test_the_value_head_learns_who_wins():
+def test_the_value_head_learns_who_wins(start):
     game = dataclasses.replace(random_game(0, 8), ending="resign", winner="white")
     settings = LearnerSettings(search_value_share=0)
     training = start(random_weights(TINY, 0), settings)
@@ -58,7 +68,7 @@ def test_the_value_head_learns_who_wins():
     assert losses[-1][0] < 0.1 * losses[0][0]
 
 
-def test_gradients_are_clipped():
+def test_gradients_are_clipped(start):
     def first_gradient_norm(clip_norm):
         training = start(rough_weights(), LearnerSettings(clip_norm=clip_norm))
         training.step(encoded(random_game(0, 8)), 0.01)
@@ -69,7 +79,7 @@ def test_gradients_are_clipped():
     assert first_gradient_norm(0.01) == pytest.approx(0.01, rel=1e-3)
 
 
-def test_only_matrices_decay():
+def test_only_matrices_decay(start):
     weights, minibatch = rough_weights(), encoded(moves_only(random_game(0, 8)))
     training = start(weights, LearnerSettings(weight_decay=0.5))
     training.step(minibatch, 0.1)  # with no value target, decay is all that moves the value head
@@ -80,7 +90,9 @@ def test_only_matrices_decay():
 
 
 @pytest.mark.parametrize(("average_steps", "share"), [(0, 1), (2, 1 / 2), (1000, 1 / 4)])
-def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average_steps, share):
+def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(
+    start, average_steps, share
+):
     training = start(rough_weights(), LearnerSettings(average_steps=average_steps))
     minibatch = encoded(random_game(0, 2))
     for _ in range(40):
@@ -92,7 +104,7 @@ def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(average
         np.testing.assert_allclose(after[name], expected, rtol=1e-5, atol=1e-6)
 
 
-def test_restored_training_goes_on_as_if_never_stopped():
+def test_restored_training_goes_on_as_if_never_stopped(start):
     minibatch = encoded(random_game(0, 8))
     original = start(rough_weights(), SETTINGS)
     for _ in range(15):

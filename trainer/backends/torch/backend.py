@@ -1,0 +1,155 @@
+"""The learner's back end in PyTorch. It takes the same steps as Chainer's, but for rounding."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.encoded import Choices, Encoded
+from kifumill_core.model.layers import Head, SoftmaxLoss
+from kifumill_core.model.network import HEADS, network_of
+from kifumill_core.model.onnx_graph import to_onnx
+from kifumill_core.model.weights import STATISTICS, VECTORS, Weights, fold_norms
+from kifumill_core.torch.resnet import run_network
+from trainer.backends.protocol import ILLEGAL_LOGIT, LossSums, State, no_losses
+from trainer.backends.schedule import average_share
+from trainer.backends.torch.device import TorchDevice, to_host
+
+Pass = Callable[[Mapping[str, Tensor], Tensor, bool], dict[str, Tensor]]
+"""From weights, packed features and whether it is for training, to each head's logits."""
+
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class _Module(nn.Module):
+    """A pass with its weights."""
+
+    def __init__(self, run: Pass, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._run = run
+        self.learned = {
+            name: nn.Parameter(tensor)
+            for name, tensor in tensors.items()
+            if not name.endswith(STATISTICS)
+        }
+        self.tensors = tensors | self.learned
+        self.registered = nn.ParameterList(self.learned.values())
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        return self._run(self.tensors, features, self.training)
+
+
+class TorchBackend:
+    """A `Backend` whose step only queues work: it reads nothing back from a GPU."""
+
+    def __init__(self, settings: LearnerSettings, device: TorchDevice) -> None:
+        self._settings, self._device = settings, device
+        self.description, self.on_gpu = device.description, device.on_gpu
+
+    def restore(self, state: State) -> None:
+        self._pass: Pass = functools.partial(run_network, network_of(state.weights))
+        self._steps, self._module = state.step, _Module(self._pass, self._place(state.weights))
+        self._averages = self._place({name: state.averages[name] for name in self._module.tensors})
+        self._optimizer = self._new_optimizer(state)
+
+    def step(self, minibatch: Encoded, rate: float) -> Tensor:
+        settings = self._settings
+        losses, counts = self._losses(self._module, minibatch)
+        total = torch.stack([head.weight(settings) * loss for head, loss in losses.items()]).sum()
+        self._optimizer.zero_grad()
+        (total / minibatch.rows).backward()
+        nn.utils.clip_grad_norm_(self._module.learned.values(), settings.clip_norm)
+        self._steps += 1
+        for group in self._optimizer.param_groups:
+            # Chainer adds epsilon before it corrects the second moment's bias, and PyTorch after.
+            group.update(lr=rate, eps=_EPSILON / math.sqrt(1 - _BETAS[1] ** self._steps))
+        self._optimizer.step()
+        with torch.no_grad():
+            averages, weights = list(self._averages.values()), list(self._module.tensors.values())
+            torch._foreach_lerp_(averages, weights, average_share(settings, self._steps))
+            return self._sums(losses, counts)
+
+    def read_losses(self, steps: Sequence[Tensor]) -> list[LossSums]:
+        return list(to_host(torch.stack(list(steps))).astype(np.float64))
+
+    def measure(self, weights: Weights, minibatches: Sequence[Encoded]) -> LossSums:
+        module = _Module(self._pass, self._place(weights)).eval()
+        with torch.no_grad():
+            sums = [self._sums(*self._losses(module, minibatch)) for minibatch in minibatches]
+        return sum(self.read_losses(sums) if sums else [], no_losses())
+
+    def state(self) -> State:
+        adam = self._optimizer.state
+        moments = {
+            f"{name}/{ours}": adam[parameter][theirs]
+            for name, parameter in self._module.learned.items()
+            for ours, theirs in (_MOMENTS.items() if self._steps else ())
+        }
+        weights, moments, averages = (
+            {name: to_host(tensor) for name, tensor in tensors.items()}
+            for tensors in (self._module.tensors, moments, self._averages)
+        )
+        return State(self._steps, weights, moments, averages)
+
+    def export(self, weights: Weights) -> bytes:
+        return to_onnx(fold_norms(weights))
+
+    def _place(self, weights: Weights) -> dict[str, Tensor]:
+        return {name: self._device.weight(weights[name]) for name in sorted(weights)}
+
+    def _new_optimizer(self, state: State) -> torch.optim.AdamW:
+        learned, decay = self._module.learned, self._settings.weight_decay
+        vectors = [each for name, each in learned.items() if name.endswith(VECTORS)]
+        matrices = [each for name, each in learned.items() if not name.endswith(VECTORS)]
+        groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors}]
+        optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
+        for name, parameter in learned.items() if state.moments else ():
+            optimizer.state[parameter] = {
+                "step": torch.tensor(float(state.step), device=self._device.place),
+                **{
+                    theirs: self._device.weight(state.moments[f"{name}/{ours}"])
+                    for ours, theirs in _MOMENTS.items()
+                },
+            }
+        return optimizer
+
+    def _losses(self, module: nn.Module, minibatch: Encoded) -> tuple[dict[Head, Tensor], LossSums]:
+        """Each head's summed loss on the device, and on the host the counts of their targets."""
+        with self._device.mixed_precision():
+            logits = module(self._device.upload(minibatch.features))
+        losses, counts = {}, no_losses()
+        for index, head in enumerate(HEADS):
+            if head.name in logits:
+                losses[head], counts[index, 1] = self._loss(
+                    head, logits[head.name].float(), minibatch
+                )
+        return losses, counts
+
+    def _loss(self, head: Head, logits: Tensor, minibatch: Encoded) -> tuple[Tensor, int]:
+        upload = self._device.upload
+        if isinstance(head.loss, SoftmaxLoss):
+            choices = head.loss.target(minibatch, self._settings)
+            log_chances = self._allowed_only(logits, choices).log_softmax(1).flatten()
+            wanted = log_chances.gather(0, upload(choices.indices))
+            return -(wanted * upload(choices.weights)).sum(), minibatch.rows
+        targets = head.loss.target(minibatch, self._settings).reshape(logits.shape)
+        known = ~np.isnan(targets)
+        chances, mask = upload(np.nan_to_num(targets)), upload(known.astype(np.float32))
+        return ((functional.softplus(logits) - logits * chances) * mask).sum(), int(known.sum())
+
+    def _allowed_only(self, logits: Tensor, choices: Choices) -> Tensor:
+        penalty = logits.new_full([logits.numel()], ILLEGAL_LOGIT)
+        penalty.scatter_(0, self._device.upload(choices.allowed_indices), 0.0)
+        return logits + penalty.view(logits.shape)
+
+    def _sums(self, losses: dict[Head, Tensor], counts: LossSums) -> Tensor:
+        sums = self._device.upload(counts.astype(np.float32))
+        for head, loss in losses.items():
+            sums[HEADS.index(head), 0] = loss
+        return sums
