@@ -1,5 +1,6 @@
 """A game as a text record tells it, before the rules have had their say."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,8 +21,10 @@ Claim = Literal[
     "black",  # won, and the record does not say how
     "white",
     "foul",
-    "aborted",  # by the clock, the connection or the players
+    "aborted",  # by the clock or the connection
+    "interrupted",  # 中断, which GUIs also add to a game that has ended
 ]
+NO_MOVE = 0
 
 
 class Fault(NamedTuple):
@@ -32,32 +35,52 @@ class Fault(NamedTuple):
     cause: str
 
 
+class Visits(NamedTuple):
+    """How a search spread its visits over the moves of one position."""
+
+    codes: list[int]
+    counts: list[int]
+    """In step with `codes`, and above zero."""
+
+
 @dataclass
 class Kifu:
+    """One game's main line. Plies count from 0, and moves are Apery codes that may be illegal."""
+
     line: int = 0
     """Where the start position is given."""
     start_sfen: str = START_SFEN
     moves: list[int] = field(default_factory=list)
     move_lines: list[int] = field(default_factory=list)
-    scores: dict[int, int] = field(default_factory=dict)
-    """By ply: an engine's evaluation, from Black's side."""
+    scores: dict[int, float] = field(default_factory=dict)
+    """By ply: the evaluation of the engine that played the move, from Black's side."""
     claim: Claim = "none"
+    analysis: dict[int, float] = field(default_factory=dict)
+    """By ply: an evaluation that was added afterwards, from Black's side. -1 is the start's."""
+    values: dict[int, float] = field(default_factory=dict)
+    """By ply: the mover's chance to win, where the record gives it in place of a score."""
+    visits: dict[int, Visits] = field(default_factory=dict)
+    move_limit: int = 0
+    """The plies after which the record's own header calls a draw, or 0."""
+    bad_move: str = ""
+    """What is wrong with the first move that has no code. From it on, `moves` holds `NO_MOVE`."""
 
     def add_move(self, code: int, line: int) -> None:
+        """Raises KifumillError after an ending."""
         if self.claim != "none":
             raise KifumillError("a move follows the end of the game: remove one of the two")
         self.moves.append(code)
         self.move_lines.append(line)
 
-    def add_score(self, score: int) -> None:
-        """Evaluate the latest move. The first evaluation stands."""
-        if self.moves:
-            self.scores.setdefault(len(self.moves) - 1, score)
-
     def end(self, claim: Claim) -> None:
         """The first ending stands, except that servers log some broken games as resignations."""
         if self.claim == "none" or claim in ("aborted", "foul"):
             self.claim = claim
+
+    def set_move_limit(self, text: str) -> None:
+        """Take a header's value. One that is no number, such as なし, sets no limit."""
+        if number := re.match(r"\s*([0-9]{1,9})", text):
+            self.move_limit = int(number[1])
 
 
 def plain_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -85,6 +108,8 @@ def replay(kifu: Kifu) -> tuple[Position | None, Fault | None]:
             outcome = position.outcome()
             why = f"follows the game's end by {outcome.ending}" if outcome else "is illegal"
             cause = f"move {ply + 1}, {move_to_usi(code)}, {why}"
+            if code == NO_MOVE and kifu.bad_move:
+                cause = f"move {ply + 1} {why}" if outcome else f"move {ply + 1}, {kifu.bad_move}"
             return position, Fault(f"line {kifu.move_lines[ply]}", cause)
     return position, None
 

@@ -65,6 +65,15 @@ def read_records(
                 yield kifu
 
 
+def check_size(line: int, lines: int, characters: int) -> None:
+    """Refuse the file if the record that has come as far as `line` is too large."""
+    if lines > MOST_LINES or characters > MOST_CHARACTERS:
+        raise KifumillError(
+            f"the record that reaches line {line} is over the limit of {MOST_LINES:,} lines or "
+            f"{MOST_CHARACTERS:,} characters: check the file's extension"
+        )
+
+
 def _split(lines: Iterable[Line], opens_game: OpensGame) -> Iterator[list[Line]]:
     record: list[Line] = []
     held: list[Line] = []
@@ -84,11 +93,7 @@ def _split(lines: Iterable[Line], opens_game: OpensGame) -> Iterator[list[Line]]
         else:
             record.append(line)
         characters += len(line.text)
-        if characters > MOST_CHARACTERS or len(record) + len(held) > MOST_LINES:
-            raise KifumillError(
-                f"the record that reaches line {line.number} is over the limit of {MOST_LINES:,} "
-                f"lines or {MOST_CHARACTERS:,} characters: check the file's extension"
-            )
+        check_size(line.number, len(record) + len(held), characters)
     yield from _close(record, held)
 
 

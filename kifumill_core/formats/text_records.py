@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from kifumill_core.formats.csa.reader import read_csa
+from kifumill_core.formats.jkf import read_jkf
 from kifumill_core.formats.kif.reader import read_kif
 from kifumill_core.formats.kifu import Fault, Kifu
 from kifumill_core.formats.usi_lines import read_usi_lines
@@ -11,6 +12,9 @@ TEXT_READERS: dict[str, Callable[[Iterable[str]], Iterator[Kifu | Fault]]] = {
     ".csa": read_csa,
     ".kif": read_kif,
     ".kifu": read_kif,
+    ".ki2": read_kif,
+    ".ki2u": read_kif,
+    ".jkf": read_jkf,
     ".sfen": read_usi_lines,
     ".usi": read_usi_lines,
 }

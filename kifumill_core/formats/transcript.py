@@ -17,12 +17,12 @@ _ARENA = re.compile(r"(?P<black>(?P<label>[AB]) .*?) vs (?P<white>(?!(?P=label))
 
 def scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step, int | None]]:
     """Each move with its score from Black's side, or None where it has no search value."""
-    scores, absent = (
-        game_scores(game.search_values, scale).tolist(),
-        np.isnan(game.search_values).tolist(),
-    )
+    absent = np.isnan(game.search_values).tolist()
+    # By side, as a player whose scores are all 0 is read as having none.
+    sides = [game_scores(game.search_values[first::2], scale).tolist() for first in (0, 1)]
     for ply, step in enumerate(steps(start, game.move_codes.tolist())):
-        yield step, None if absent[ply] else -scores[ply] if step.side else scores[ply]
+        score = sides[ply % 2][ply // 2]
+        yield step, None if absent[ply] else -score if step.side else score
 
 
 def player_names(game: Game) -> tuple[str, str]:

@@ -48,13 +48,16 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
         *lines, rest = (rest + decoder.decode(block, final=not block)).split("\n")
         if rest and not block:
             lines, rest = [*lines, rest], ""
+        if max(map(len, [*lines, rest])) > LONGEST_LINE:
+            raise KifumillError(
+                f"{name} has a line of over {LONGEST_LINE:,} characters: check its name and "
+                "extension, or break the line"
+            )
         for line in lines:
-            if "\0" in line or len(line) > LONGEST_LINE:
+            if "\0" in line:
                 raise no_text
             # Joined files keep a byte order mark each, and DOS tools end a file with Ctrl-Z.
             yield line.rstrip("\x1a").lstrip("\ufeff")
-        if len(rest) > LONGEST_LINE:
-            raise no_text
 
 
 def open_input(path: str | os.PathLike[str]) -> io.BufferedReader:

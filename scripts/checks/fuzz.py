@@ -20,6 +20,7 @@ from dataclasses import replace
 
 import numpy as np
 import zstandard
+from fuzz_text import text_cases
 
 from kifumill.bench.ingest import dense_games
 from kifumill_core.config import Config
@@ -127,7 +128,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # of unknown fields and columns
-    decoders, outcomes = cases(), {}
+    decoders, outcomes = cases() | text_cases(mutate), {}
     tracemalloc.start()
     for name, (make, decode) in decoders.items():
         rng, outcomes[name] = random.Random(options.seed), Counter[str]()

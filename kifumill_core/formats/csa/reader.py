@@ -5,47 +5,39 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from kifumill_core.formats.csa.notation import PIECE_NAMES, SIGNS
+from kifumill_core.formats.comments import read_comment
+from kifumill_core.formats.csa.aobazero import is_search_comment, read_search_comment
+from kifumill_core.formats.csa.notation import ENDINGS, PIECE_NAMES, SIGNS, SQUARES
 from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain_lines, quote
 from kifumill_core.formats.pieces import (
     FULL_SET,
     WHITE_PIECE,
-    Step,
-    Tracker,
     count_absent,
     square_at,
 )
+from kifumill_core.formats.scribe import DROPPED, Scribe, Spelling
 from kifumill_core.formats.splitting import Line, Role, read_records
 from kifumill_core.shogi.notation import START_SFEN
-from kifumill_core.shogi.pieces import GOLD, PROMOTED
-from kifumill_core.shogi.sfen import Setup, format_sfen, parse_sfen
+from kifumill_core.shogi.pieces import GOLD
+from kifumill_core.shogi.sfen import Setup, parse_sfen
 from kifumill_core.system.errors import KifumillError
 
-_ENDINGS: dict[str, Claim] = {
-    "TORYO": "resign",
-    "TSUMI": "mate",
-    "KACHI": "declaration",
-    "SENNICHITE": "repetition",
-    "OUTE_SENNICHITE": "foul",
-    "MAX_MOVES": "move_limit",
-    "JISHOGI": "move_limit",  # what servers and match runners wrote before MAX_MOVES existed
-    "HIKIWAKE": "draw",
-    "ILLEGAL_MOVE": "foul",
-    "+ILLEGAL_ACTION": "foul",
-    "-ILLEGAL_ACTION": "foul",
-    "TIME_UP": "aborted",
-    "CHUDAN": "aborted",
-    "ERROR": "aborted",
-    "FUZUMI": "none",
-}
 _PIECE = "|".join(PIECE_NAMES[1:])
 _MOVE = re.compile(rf"([+-])(00|[1-9][1-9])([1-9][1-9])({_PIECE})")
 _ROW = re.compile(rf"P([1-9])((?:\s*(?:\*|[+-](?:{_PIECE}))){{9}})")
-_PLACEMENTS = re.compile(rf"P([I+-])((?:(?:00|[1-9][1-9])(?:{_PIECE}|AL))*)")
+_PLACEMENTS = re.compile(rf"P([I+-])((?:(?:00|[1-9][1-9])(?:{_PIECE}|AL))*+)")
 _TIME_OR_VERSION = re.compile(r"[TV]-?[\d.]*")
-_SCORE = re.compile(r"'\*\*\s*([+-]?\d{1,12})(?![\d.A-Z])")
-# shogi-server logs a lost connection as %TORYO, and only this comment tells the two apart.
-_BROKEN_OFF = re.compile(r"'summary:(abnormal|time[ _]up)|#(TIME_UP|CHUDAN|ABNORMAL)")
+# `Key:Value`, BEGIN and END come from the servers' protocol, and I+ and I- from 81Dojo.
+_HEADER = re.compile(r"\$|[NI][+-]|[A-Z][A-Za-z_]+[+-]?:|(?:BEGIN|END) ")
+_MOVE_LIMIT = re.compile(r"['$]?max_moves:(.*)", re.IGNORECASE)
+# An engine's own log has the score as it was sent, with one star where the server's has two.
+_SENT_SCORE = re.compile(r"'\* [+-]?\d+(?: [+-]\d{4}[A-Z]{2}|$)")
+# shogi-server logs a lost connection as %TORYO, and only its summary tells the two apart.
+_VERDICTS: dict[Claim, re.Pattern[str]] = {
+    "aborted": re.compile(r"'summary:(?:abnormal|time[ _]up)|#(?:TIME_UP|ABNORMAL)"),
+    "foul": re.compile(r"'summary:(?:illegal[ _]move|uchifuzume|oute_kaihimore)|#ILLEGAL_"),
+    "interrupted": re.compile("#CHUDAN"),
+}
 
 
 def read_csa(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
@@ -67,9 +59,10 @@ def _role(statement: str) -> Role:
 
 
 def _statements(text: str) -> list[str]:
-    if text.startswith(("'", "#", "$", "N+", "N-")):  # free text, in which a comma is a comma
+    if text[0] in "'#" or _HEADER.match(text):  # free text, in which a comma is a comma
         return [text]
-    body, mark, comment = text.partition("'")
+    # AobaZero's values are also met without the quote that makes them a comment.
+    body, mark, comment = (text if "'" in text else text.replace(",v=", ",'v=", 1)).partition("'")
     parts = body.split(",") if body.startswith("P") else body.replace(",", " ").split()
     return [part.strip() for part in [*parts, mark + comment] if part.strip()]
 
@@ -80,36 +73,44 @@ class _Parser:
         self._board = np.zeros(81, np.uint8)
         self._hands = np.zeros((2, 7), np.uint8)
         self._ranks: list[int] = []
-        self._tracker: Tracker | None = None
+        self._scribe: Scribe | None = None
 
     def feed(self, line: int, text: str) -> None:
         if move := _MOVE.fullmatch(text):
-            self._move(line, *move.groups())
+            self._move(line, move)
+        elif limit := _MOVE_LIMIT.match(text):
+            self._kifu.set_move_limit(limit[1])
         elif text[0] in "'#":
             self._comment(text)
-        elif text in ("+", "-") and self._tracker is None:
+        elif text in ("+", "-") and self._scribe is None:
             self._begin(line, SIGNS.index(text))
-        elif text[0] == "%" and text[1:] in _ENDINGS:
-            self._kifu.end(_ENDINGS[text[1:]])
+        elif text[0] == "%" and text[1:] in ENDINGS:
+            self._kifu.end(ENDINGS[text[1:]])
         elif row := _ROW.fullmatch(text):
             self._kifu.line = self._kifu.line or line
             self._row(int(row[1]), row[2])
         elif placements := _PLACEMENTS.fullmatch(text):
             self._kifu.line = self._kifu.line or line
             self._place(placements[1], re.findall(r"(\d\d)(..)", placements[2]))
-        elif not (text.startswith(("$", "N+", "N-")) or _TIME_OR_VERSION.fullmatch(text)):
+        elif not (_HEADER.match(text) or _TIME_OR_VERSION.fullmatch(text)):
             raise KifumillError(f"{quote(text)} is not CSA: correct it, or start a comment with '")
 
     def finish(self) -> Kifu | None:
-        if self._tracker is None and self._kifu.line:
+        if self._scribe is None and self._kifu.line:
             raise KifumillError("the position does not say who moves: add a line with + or -")
-        return self._kifu if self._tracker else None
+        return self._kifu if self._scribe else None
 
     def _comment(self, text: str) -> None:
-        if score := _SCORE.match(text):
-            self._kifu.add_score(int(score[1]))
-        elif _BROKEN_OFF.match(text):
-            self._kifu.end("aborted")
+        kifu = self._kifu
+        if text.startswith("'*"):
+            read_comment(kifu, text[1:] if _SENT_SCORE.match(text) else text[2:])
+        elif is_search_comment(text):
+            if self._scribe and kifu.moves and kifu.claim == "none" and not kifu.bad_move:
+                read_search_comment(kifu, text, self._scribe.board_before)
+        else:
+            for claim, verdict in _VERDICTS.items():
+                if verdict.match(text):
+                    kifu.end(claim)
 
     def _row(self, rank: int, cells: str) -> None:
         self._ranks.append(rank)
@@ -127,7 +128,7 @@ class _Parser:
                 continue
             if digits == "00" or name == "AL":
                 raise KifumillError(f"{digits}{name} names no piece on the board: correct it")
-            square, kind = _square(digits), PIECE_NAMES.index(name)
+            square, kind = SQUARES[digits], PIECE_NAMES.index(name)
             if self._board[square] % WHITE_PIECE != (kind if mode == "I" else 0):
                 raise KifumillError(f"{digits}{name} does not fit what stands there: correct it")
             self._board[square] = 0 if mode == "I" else kind + WHITE_PIECE * SIGNS.index(mode)
@@ -142,33 +143,17 @@ class _Parser:
             raise KifumillError(f"no hand can hold this {name}: correct the position")
         self._hands[side, kind - 1] += 1
 
-    def _begin(self, line: int, side: int) -> Tracker:
+    def _begin(self, line: int, side: int) -> Scribe:
         if self._ranks and sorted(self._ranks) != list(range(1, 10)):
             raise KifumillError("the board above needs each of the rows P1 to P9 once: correct it")
         if not self._kifu.line:
             self._kifu.line = line
             self._place("I", [])
-        start = Setup(self._board, self._hands, side, 1)
-        self._kifu.start_sfen = format_sfen(start)
-        self._tracker = Tracker(start)
-        return self._tracker
+        self._scribe = Scribe(self._kifu, Setup(self._board, self._hands, side, 1))
+        return self._scribe
 
-    def _move(self, line: int, sign: str, source: str, target: str, name: str) -> None:
-        side, after = SIGNS.index(sign), PIECE_NAMES.index(name)
-        tracker = self._tracker or self._begin(line, side)
-        origin = None if source == "00" else _square(source)
-        kind = after if origin is None else tracker.own_kind(origin)
-        promotes = 0 < kind < GOLD and after == kind + PROMOTED
-        if side != tracker.side:
-            raise KifumillError(f"{sign}{source}{target}{name} is out of turn: correct the record")
-        if (after != kind and not promotes) or (origin is None and kind > GOLD):
-            raise KifumillError(
-                f"{sign}{source}{target}{name} is illegal, as the mover has no such piece there"
-            )
-        step = Step(side, kind, origin, _square(target), promotes)
-        tracker.play(step)
-        self._kifu.add_move(step.code, line)
-
-
-def _square(digits: str) -> int:
-    return square_at(int(digits[0]), int(digits[1]))
+    def _move(self, line: int, move: re.Match[str]) -> None:
+        sign, origin, target, name = move.groups()
+        side, kind, hints = SIGNS.index(sign), PIECE_NAMES.index(name), DROPPED * (origin == "00")
+        spelling = Spelling(move[0], side, kind, SQUARES.get(origin), SQUARES[target], None, hints)
+        (self._scribe or self._begin(line, side)).add(spelling, line)

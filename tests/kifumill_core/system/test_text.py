@@ -76,6 +76,6 @@ def test_a_character_and_a_line_ending_may_straddle_two_blocks():
 
 def test_a_line_without_end_is_refused_early():
     stream = io.BytesIO(b"a" * 8 * LONGEST_LINE)
-    with pytest.raises(KifumillError, match="not a text file"):
+    with pytest.raises(KifumillError, match="a line of over 1,048,576"):
         next(decode_lines(stream, "x"))
     assert stream.tell() <= 2 * LONGEST_LINE
