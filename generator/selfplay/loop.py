@@ -141,6 +141,7 @@ def compile_kernels() -> None:
         position.push(move)
     position.perft(1)
     position.find_mate()
+    Position("8k/9/6G2/9/6R2/9/9/9/K8 b - 1").find_mate(7)  # a mate that only df-pn finds
     position.features()
     Position("4k4/9/9/9/9/9/9/9/4K4 w - 1")
     sample_leaves(1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import BOARD, board_key, oriented, play
 from kifumill_core.shogi.board_state import may_declare, new_board_state, set_state
+from kifumill_core.shogi.dfpn import MATE
 from kifumill_core.shogi.encoding import PACKED_BYTES, encode_positions, unpack_planes
 from kifumill_core.shogi.endings import (
     COLOURS,
@@ -27,6 +28,7 @@ from kifumill_core.shogi.leaves import (
     new_leaves,
 )
 from kifumill_core.shogi.mate import find_mate
+from kifumill_core.shogi.mate_search import MateSearch, check_limits
 from kifumill_core.shogi.moves import list_moves, new_move_list
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
 from kifumill_core.shogi.packing import Boards, read_board, unpack_setup
@@ -34,7 +36,7 @@ from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.shogi.sfen import Setup, format_sfen
 from kifumill_core.system.errors import KifumillError
 
-_MAX_MATE_PLIES = 5
+_EXACT_MATE_PLIES = 5
 
 
 class Outcome(NamedTuple):
@@ -120,7 +122,7 @@ class Position:
         self._trail.append((key, in_check))
         self._occurrences[key] += 1
         fourth = self._occurrences[key] == 4
-        self._repeated = _repetition(np.array(self._trail, TRAIL)) if fourth else PLAYING
+        self._repeated = _repetition(self.trail()) if fourth else PLAYING
 
     def __repr__(self) -> str:
         return f"Position({self.sfen()!r})"
@@ -198,12 +200,28 @@ class Position:
         boards[0] = self._boards[0]
         return _perft(boards, np.zeros((depth, MAX_MOVES), np.uint16), np.zeros(depth, np.int64))
 
-    def find_mate(self, plies: int = 3) -> str | None:
-        """The first move of a shortest mate by checks within `plies`, which is at most 5."""
-        if not 1 <= plies <= _MAX_MATE_PLIES:
-            raise KifumillError(f"mate search covers 1 to {_MAX_MATE_PLIES} plies, not {plies}")
-        code = _mate(self._boards, int(plies))
+    def find_mate(self, plies: int = 3, nodes: int = 100_000) -> str | None:
+        """The first move of a mate by continuous checks within `plies`, or None if none is found.
+
+        Up to 5 plies the search is exact, and the mate is a shortest one. A longer mate is looked
+        for by df-pn, which gives up after `nodes`, and may find one that is not the shortest.
+        """
+        check_limits(plies, nodes)
+        code = _mate(self._boards, min(int(plies), _EXACT_MATE_PLIES))
+        if not code and plies > _EXACT_MATE_PLIES:
+            search = MateSearch(plies, nodes)
+            if search.solve(self._boards, self.trail()) == MATE:
+                code = search.line(self._boards)[0]
         return move_to_usi(code) if code else None
+
+    @property
+    def boards(self) -> Boards:
+        """The position as kernels take it: an array of one board, which they must not change."""
+        return self._boards
+
+    def trail(self) -> NDArray[Any]:
+        """The positions so far as kernels take them, by ply."""
+        return np.array(self._trail, TRAIL)
 
     def features(
         self, entering_king: bool = False

@@ -1,12 +1,13 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [shuffle]
-    [memory] [start]
+    [mate] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -100,6 +101,26 @@ def shuffle() -> None:
     )
 
 
+def mate() -> None:
+    """$MATES names files of SFENs, with spaces between. cshogi's DfPn gets the same limits."""
+    import cshogi
+
+    files = os.environ.get("MATES", str(ROOTS)).split()
+    boards = [cshogi.Board(line) for file in files for line in Path(file).read_text().splitlines()]
+
+    def peer() -> float:
+        search = cshogi.DfPn()
+        search.set_max_depth(31)
+        search.set_max_search_node(100_000)
+        began = time.process_time()
+        for board in boards:
+            search.search(board)
+        return len(boards) / (time.process_time() - began)
+
+    ours = ["bench", "mate", "--json", "--no-confirm", *files]
+    compare("cshogi", {"cshogi": peer, "df-pn": lambda: figure("positions_per_second", *ours)})
+
+
 def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
@@ -130,7 +151,7 @@ def start() -> None:
 if __name__ == "__main__":
     measures = {
         measure.__name__: measure
-        for measure in (search, scaling, feed, swap, ingest, shuffle, memory, start)
+        for measure in (search, scaling, feed, swap, ingest, shuffle, mate, memory, start)
     }
     for name in sys.argv[1:] or measures:
         measures[name]()

@@ -67,9 +67,9 @@ def test_a_pawn_drop_is_never_the_mate():
     assert Position("7nk/9/7G1/9/9/9/9/9/K8 b P 1").find_mate(1) is None
 
 
-@pytest.mark.parametrize("plies", [0, 7])
+@pytest.mark.parametrize("plies", [0, 256])
 def test_a_depth_out_of_range_is_refused(plies):
-    with pytest.raises(ValueError, match="1 to 5 plies"):
+    with pytest.raises(ValueError, match="1 to 255 plies"):
         Position().find_mate(plies)
 
 
