@@ -1,8 +1,10 @@
 """`export` and `import`."""
 
 import signal
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +13,9 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import start_logging
 from kifumill_core.system.text import as_text
+
+if TYPE_CHECKING:
+    from kifumill.data.imports.report import ImportReport
 
 commands = typer.Typer()
 
@@ -22,8 +27,8 @@ def export(
         Path,
         typer.Argument(
             metavar="OUT",
-            help="Ends in .hcpe3, .hcpe, .psv, .csa, .kif, .kifu or .sfen. KIF holds one game"
-            " to a file, so with several games OUT becomes a folder.",
+            help="Ends in .hcpe3, .hcpe, .hcp, .psv, .bin, .csa, .kif, .kifu or .sfen. KIF holds"
+            " one game to a file, so with several games OUT becomes a folder.",
         ),
     ],
     generation: Annotated[
@@ -76,34 +81,64 @@ def import_(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...", help="hcpe3, hcpe, PSV, CSA, KIF or SFEN files, or folders of them."
+            metavar="FILE...",
+            help="hcpe3, hcpe, PSV, .pack, CSA, KIF, KI2, JKF or SFEN files, which may be"
+            " compressed; archives or folders of them; or run folders.",
         ),
     ],
     run: RunDir,
     score_scale: ScoreScale = None,
 ) -> None:
-    """Add existing games and teacher positions to a run. A file that it has adds nothing."""
+    """Add games, teacher positions or other runs to a run. What it has is not added again."""
     from kifumill.data.importing import Importer, find_sources
     from kifumill.data.progress import progress_bar
     from kifumill_core.formats.scores import check_scale
     from kifumill_core.run.lock_check import check_locks
 
     scale = check_scale(score_scale)
-    sources = find_sources(files)
+    passed_over = Counter[str]()
+    sources = find_sources(files, run, passed_over)
     with progress_bar("Importing") as on_progress:
         start_logging()
         folder = RunFolder.create(run)
         check_locks(folder)
         report = Importer(folder, on_progress, scale).add_files(sources)
+    report.passed_over += passed_over
     print(f"Imported {_amount(report.games, report.positions)} into {run}.")
-    if report.known_files:
-        print(f"Passed over {_count(report.known_files, 'file')} that the run already has.")
-    if report.bad_records:
-        print(f"Skipped {_count(report.bad_records, 'bad record')}.")
+    for remark in _import_remarks(report):
+        print(remark)
+    if report.damaged and not report.refused:
+        raise KifumillError(
+            f"{_name_files(report.damaged)} could not be read whole: import a sound copy"
+        )
     if report.refused or not (report.sound_files or report.known_files):
-        failed = report.refused or sources
-        others = f" and {_count(len(failed) - 1, 'other file')}" if len(failed) > 1 else ""
-        raise KifumillError(f"could not import {failed[0]}{others}: correct the faults named above")
+        failed = _name_files(report.refused or sources)
+        raise KifumillError(f"could not import {failed}: correct the faults named above")
+
+
+def _import_remarks(report: "ImportReport") -> Iterator[str]:
+    from kifumill_core.formats.folders import describe_kinds
+
+    kinds = describe_kinds(report.passed_over)
+    remarks = [
+        (
+            report.value_only,
+            "position",
+            "Found {} with no move, from which only the value is learned.",
+        ),
+        (report.known_files, "file", "Passed over {} that the run already has."),
+        (report.continued_files, "file", "Went on with {} whose beginning the run already has."),
+        (report.known_games, "game", "Passed over {} that the run already has."),
+        (report.passed_over.total(), "file", "Passed over {} that import does not read: {kinds}."),
+        (report.absent_games, "game", "Could not merge {} that the other run no longer holds."),
+        (report.bad_records, "bad record", "Skipped {}."),
+        (report.unread_bytes, "byte", "Because of damage, {} were not read."),
+    ]
+    return (text.format(_count(n, noun), kinds=kinds) for n, noun, text in remarks if n)
+
+
+def _name_files(paths: list[Path]) -> str:
+    return f"{paths[0]}" + (f" and {_count(len(paths) - 1, 'other file')}" if paths[1:] else "")
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from kifumill.data.output import write_apart, write_joined
 from kifumill.data.progress import OnProgress, no_progress
 from kifumill.data.selection import Selection, bookmark_path, read_bookmark, write_bookmark
@@ -15,7 +17,7 @@ from kifumill_core.formats.hcpe3 import write_hcpe3
 from kifumill_core.formats.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.pieces import count_absent
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import write_hcpe, write_psv
+from kifumill_core.formats.teacher import write_hcp, write_hcpe, write_psv
 from kifumill_core.formats.usi_lines import write_sfen
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
@@ -29,18 +31,23 @@ log = logging.getLogger(__name__)
 _WRITERS: dict[str, Callable[[Game, Setup, float], bytes]] = {
     ".hcpe3": write_hcpe3,
     ".hcpe": write_hcpe,
+    ".hcp": write_hcp,
     ".psv": write_psv,
+    ".bin": write_psv,
     ".csa": write_csa,
     ".kif": write_kif,
     ".kifu": write_kifu,
     ".sfen": write_sfen,
 }
-_TRAINING_FORMATS = (".hcpe3", ".hcpe", ".psv")
+_POSITION_FORMATS = (".hcpe", ".hcp", ".psv", ".bin")
+_TRAINING_FORMATS = (".hcpe3", *_POSITION_FORMATS)
 _ALL_GAMES = Selection()
 
 
 @dataclass
 class ExportReport:
+    """What an export wrote, and where in the run it ended."""
+
     games: int = 0
     positions: int = 0
     remarks: Counter[str] = field(default_factory=Counter)
@@ -60,9 +67,10 @@ def export_games(
     score_scale: float = SCALE,
     on_progress: OnProgress = no_progress,
 ) -> ExportReport:
-    """`only_new` starts where the last such export of this format and selection ended.
+    """Write the selected games to `path`, in the format that its extension names.
 
-    Until there has been one, it starts where the last plain export ended.
+    `only_new` starts where the last such export of this format and selection ended. Until there
+    has been one, it starts where the last plain export ended. Progress is in positions.
     """
     extension = path.suffix.lower()
     if extension not in _WRITERS:
@@ -121,8 +129,7 @@ def _records(
         if reason := _unfit(game, start, extension):
             report.remarks[f"left out: {reason}"] += 1
             continue
-        if caveat := _caveat(game, start, extension):
-            report.remarks[caveat] += 1
+        report.remarks.update(_caveats(game, start, extension))
         report.games += 1
         trained_only = extension in _TRAINING_FORMATS
         report.positions += int(game.full_search.sum()) if trained_only else len(game)
@@ -130,18 +137,24 @@ def _records(
 
 
 def _unfit(game: Game, start: Setup, extension: str) -> str:
+    if game.is_value_only and extension not in _POSITION_FORMATS:
+        return "they have no move, which only hcpe, HCP and PSV can do without"
     if extension not in _TRAINING_FORMATS:
         return ""
-    if not game.has_result:
+    if not game.has_result and extension != ".hcp":
         return "they have no result, which this format would turn into a draw"
     if extension == ".hcpe3" and any(count_absent(start)):
         return "handicap games abort dlshogi's loader"
     return "" if game.full_search.any() else "they have no position to train on"
 
 
-def _caveat(game: Game, start: Setup, extension: str) -> str:
-    if extension == ".hcpe" and any(count_absent(start)):
-        return "written with a handicap, which cshogi reads and dlshogi's loader does not"
+def _caveats(game: Game, start: Setup, extension: str) -> Iterator[str]:
+    if extension in (".hcpe", ".hcp") and any(count_absent(start)):
+        yield "written with a handicap, which cshogi reads and dlshogi's loader does not"
     if extension == ".csa" and game.has_result and not csa_ending(game, start):
-        return "written without their result, as CSA cannot say that the side to move won"
-    return ""
+        yield "written without their result, as CSA cannot say that the side to move won"
+    if extension == ".hcpe" and game.is_value_only:
+        yield "written with a move of 0, which a policy must not be trained on"
+    scored = extension in _TRAINING_FORMATS and extension != ".hcp"
+    if scored and np.isnan(game.search_values[game.full_search]).any():
+        yield "written with a score of 0 where they have no search value"

@@ -1,149 +1,159 @@
-"""Adds files of games to a run, each file's content once, and reports what is wrong in them."""
+"""Adds files, archives and other runs to a run, each game once, and reports what is wrong."""
 
-import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
+from kifumill.data.imports.member import MemberImport
+from kifumill.data.imports.merging import merge_run, shard_bytes
+from kifumill.data.imports.reading import MemberBytes
+from kifumill.data.imports.report import ImportReport
 from kifumill.data.progress import OnProgress, no_progress
+from kifumill_core.formats.archives import (
+    CutShortError,
+    Member,
+    check_packing,
+    content_extension,
+    is_packed,
+    members,
+)
+from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.folders import files_under
-from kifumill_core.formats.hcpe3 import read_hcpe3
-from kifumill_core.formats.imported import Findings, ImportedGame, MinorFault
-from kifumill_core.formats.kifu import Fault, plain_lines
-from kifumill_core.formats.kifu_import import from_kifus
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import read_hcpe, read_psv
 from kifumill_core.formats.text_records import TEXT_READERS
-from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.store.writer import GameWriter
+from kifumill_core.store.sources import SourceLog
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.logs import BoundedLog
-from kifumill_core.system.text import open_input, read_lines
+from kifumill_core.system.text import open_input
+
+EXTENSIONS = [*BINARY_FORMATS, *TEXT_READERS]
+_SHARES = {"check": 0.04, "recognise": 0.04, "read": 0.92}  # of a file's time, by pass
 
 log = logging.getLogger(__name__)
 
-_BINARY: dict[str, Callable[[BinaryIO, float], Findings]] = {
-    ".hcpe3": read_hcpe3,
-    ".hcpe": read_hcpe,
-    ".psv": read_psv,
-    ".bin": read_psv,  # what YaneuraOu's gensfen names them
-}
-_EXTENSIONS = [*_BINARY, *TEXT_READERS]
-FAULTS_SHOWN = 20
-"""For each file. The rest go only to the run's import log."""
 
+def find_sources(
+    paths: Sequence[Path], into: Path | None = None, passed_over: Counter[str] | None = None
+) -> list[Path]:
+    """The files and the run folders that `paths` name. All are checked before any is imported.
 
-@dataclass
-class ImportReport:
-    games: int = 0
-    positions: int = 0
-    sound_files: int = 0
-    """Those that were read and were not all faults."""
-    known_files: int = 0
-    bad_records: int = 0
-    refused: list[Path] = field(default_factory=list)
-
-
-def find_sources(paths: Sequence[Path]) -> list[Path]:
-    """Check every name before anything is imported, and look into folders."""
+    `into` is the folder of the run that will take them. Files of other kinds that lie in folders
+    are counted in `passed_over`.
+    """
     sources = []
     for path in paths:
-        if path.is_dir():
-            sources += files_under(path, _EXTENSIONS)
-            continue
-        open_input(path).close()
-        if path.suffix.lower() not in _EXTENSIONS:
-            raise KifumillError(
-                f"{path} names no format: end it in one of {', '.join(_EXTENSIONS)}"
-            )
-        sources.append(path)
+        if not path.is_dir():
+            open_input(path).close()
+            if content_extension(path) not in (None, *EXTENSIONS):
+                raise KifumillError(
+                    f"{path} names no format: end it in one of {', '.join(EXTENSIONS)}"
+                )
+            sources.append(path)
+        elif not (path / "run.json").exists():
+            sources += files_under(path, EXTENSIONS, passed_over)
+        elif into and into.exists() and into.samefile(path):
+            sources += _own_files(path, passed_over)
+        else:
+            sources.append(RunFolder.open(path).path)
     return sources
 
 
+def _own_files(run: Path, passed_over: Counter[str] | None) -> list[Path]:
+    """A run may have been made in the very folder that holds the user's games."""
+    try:
+        return files_under(run, EXTENSIONS, passed_over)
+    except KifumillError:
+        raise KifumillError(f"{run} cannot be merged into itself: give another --dir") from None
+
+
 class Importer:
+    """Progress is in bytes on disk. `score_scale` is the one at which the files were written."""
+
     def __init__(
         self, run: RunFolder, on_progress: OnProgress = no_progress, score_scale: float = SCALE
     ) -> None:
-        self._scale = score_scale
         self.report = ImportReport()
-        self._writer, self._on_progress = GameWriter(run), on_progress
-        self._fault_path = run.logs / "import.log"
-        self._fault_log = BoundedLog(self._fault_path)
-        self._done = self._total = 0  # bytes
+        self._run, self._sources = run, SourceLog(run)
+        self._on_progress, self._scale = on_progress, score_scale
+        self._done = self._total = 0
+        self._passes: dict[str, int] = {}  # how far each has come in the present file
 
     def add_files(self, sources: Sequence[Path]) -> ImportReport:
-        """A file that cannot be read is reported, and costs no other file."""
-        sizes = [path.stat().st_size if path.exists() else 0 for path in sources]
+        """Takes what `find_sources` gives. One that cannot be read costs no other."""
+        sizes = [_size(path) for path in sources]
         self._done, self._total = 0, sum(sizes)
         for path, size in zip(sources, sizes, strict=True):
+            self._passes = {}
             try:
-                self._add_file(path)
+                self._add_run(path) if path.is_dir() else self._add_file(path)
+            except CutShortError as error:
+                log.warning("%s", error)
             except KifumillError as error:
-                log.error("%s", error if str(path) in str(error) else f"{path}: {error}")
-                self.report.refused.append(path)
+                self._refuse(str(path), error)
             self._done += size
             self._on_progress(self._done, self._total)
         return self.report
 
+    def _add_run(self, path: Path) -> None:
+        def on_progress(done: int, _: int) -> None:
+            self._on_progress(self._done + done, self._total)
+
+        merged = merge_run(RunFolder.open(path), self._run, self._sources, on_progress)
+        self.report.games += merged.games
+        self.report.positions += merged.positions
+        self.report.known_games += merged.known_games
+        self.report.absent_games += merged.absent_games
+        self.report.unread_bytes += merged.unread_bytes
+        self.report.damaged += [path] if merged.unread_bytes else []
+        self.report.sound_files += 1
+
     def _add_file(self, path: Path) -> None:
-        key = _content_key(path)
-        if self._writer.has_source(key):
-            self.report.known_files += 1
-            return
-        bad_before = self.report.bad_records
-        games = self._games(path, key)
-        # A file that gives nothing is not noted as imported, so it is reported every time.
-        if (first := next(games, None)) is not None:
-            added = self._writer.add_source(key, chain([first], games), checked=True)
-            self.report.games += added.games
-            self.report.positions += added.positions
-        self.report.sound_files += first is not None or self.report.bad_records == bad_before
+        # One binary file is unpacked whole, and quickly, as it is recognised.
+        if is_packed(path) and content_extension(path) not in BINARY_FORMATS:
+            check_packing(path, partial(self._advance, "check"))
+        again = _Again(path, partial(self._advance, "read"))
+        for index, member in enumerate(members(path)):
+            if member.extension not in EXTENSIONS:
+                self.report.passed_over[member.extension] += 1
+                continue
+            first_pass = MemberBytes(member, partial(self._advance, "recognise"), None)
+            try:
+                job = MemberImport(self._run, self._sources, self.report, member)
+                job.run(first_pass, partial(again.open, index), self._scale)
+            except KifumillError as error:
+                self._refuse(member.label, error)
 
-    def _games(self, path: Path, key: str) -> Iterator[Game]:
-        faults = number = 0
-        for number, found in enumerate(self._findings(path), 1):
-            if isinstance(found, ImportedGame):
-                game_id = hashlib.blake2b(f"{key} {number}".encode(), digest_size=16).hexdigest()
-                yield found.game(game_id, path.name)
-            else:
-                faults += 1
-                self._tell(path, found, faults)
-        if not number:
-            raise KifumillError(f"{path} holds no game: check that it is the right file")
+    def _advance(self, name: str, done: int) -> None:
+        self._passes[name] = max(done, self._passes.get(name, 0))
+        weighed = sum(_SHARES[name] * done for name, done in self._passes.items())
+        self._on_progress(self._done + int(weighed), self._total)
 
-    def _findings(self, path: Path) -> Findings:
-        extension = path.suffix.lower()
-        if extension in TEXT_READERS:
-            yield from from_kifus(TEXT_READERS[extension](read_lines(path)), self._scale)
-            return
-        with open_input(path) as file:
-            for index, found in enumerate(_BINARY[extension](file, self._scale)):
-                if index % 256 == 0:
-                    self._on_progress(self._done + file.tell(), self._total)
-                yield found
-
-    def _tell(self, path: Path, fault: Fault, count: int) -> None:
-        lost = not isinstance(fault, MinorFault)
-        self.report.bad_records += lost
-        message = f"{path}, {fault.place}: {fault.cause}{'; skipped' if lost else ''}"
-        self._fault_log.handle(logging.makeLogRecord({"msg": message, "levelno": logging.INFO}))
-        if count <= FAULTS_SHOWN or "truncated" in fault.cause:
-            log.warning("%s", message)
-        elif count == FAULTS_SHOWN + 1:
-            log.warning("%s has more faults, which are listed in %s", path, self._fault_path)
+    def _refuse(self, label: str, error: KifumillError) -> None:
+        log.error("%s", error if label in str(error) else f"{label}: {error}")
+        self.report.refused.append(Path(label))
 
 
-def _content_key(path: Path) -> str:
-    """The same for copies of a file, and for a text that is saved again in another encoding."""
-    extension = path.suffix.lower()
-    if extension in _BINARY:
-        with open_input(path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    digest = hashlib.sha256()
-    for _, text in plain_lines(read_lines(path)):
-        digest.update(f"{text}\n".encode())
-    return digest.hexdigest()
+class _Again:
+    """A second way through a file's members, which follows the first, as a stream cannot seek."""
+
+    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
+        self._path, self._on_read = path, on_read
+        self._members: Iterator[tuple[int, Member]] = iter(())
+        self._next = -1
+
+    def open(self, index: int, limit: int) -> MemberBytes:
+        if not 0 <= self._next <= index:
+            self._members = enumerate(members(self._path))
+        self._next = index + 1
+        for number, member in self._members:
+            if number == index:
+                return MemberBytes(member, self._on_read, limit)
+        raise KifumillError(f"{self._path} changed while it was read: import it again")
+
+
+def _size(path: Path) -> int:
+    if path.is_dir():
+        return shard_bytes(RunFolder.open(path))
+    return path.stat().st_size if path.exists() else 0

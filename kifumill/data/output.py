@@ -13,6 +13,7 @@ from kifumill_core.system.files import sync_folder, try_lock
 
 
 def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -> None:
+    """Write one file, with `separator` between the records. It replaces `path` once it is whole."""
     if path.is_dir():
         raise KifumillError(f"{path} is a folder: name a file to write")
     with _draft_of(path) as draft, draft.open("wb") as file:

@@ -18,12 +18,15 @@ _NO_LAST = 2**31
 
 
 class Selection(msgspec.Struct, frozen=True):
+    """The filters of an export. The default takes every game."""
+
     generations: tuple[int, int] | None = None
     """The first and the last. A game belongs to the newest model that played in it."""
     workers: tuple[str, ...] = ()
     """Names or shell patterns. Empty takes all."""
 
     def takes(self, game: Game) -> bool:
+        """Whether the game passes both filters."""
         if self.generations is not None:
             first, last = self.generations
             if not first <= game.models.max(initial=NO_MODEL) <= last:
@@ -45,6 +48,8 @@ def parse_generations(text: str) -> tuple[int, int]:
 
 
 class Bookmark(msgspec.Struct):
+    """Where an export ended, as it is stored in RUN/exports."""
+
     format: int
     extension: str
     selection: Selection
@@ -62,6 +67,7 @@ def bookmark_path(run: RunFolder, extension: str, selection: Selection) -> Path:
 
 
 def read_bookmark(path: Path) -> Bookmark | None:
+    """None if there has been no such export."""
     return read_stored(path, Bookmark, BOOKMARK_FORMAT, "delete it, and --new takes all games")
 
 
@@ -73,6 +79,7 @@ def write_bookmark(
     seal: Seal | None = None,
     by_new: bool = True,
 ) -> None:
+    """`path` is that of `bookmark_path`, and the rest are a `Bookmark`'s fields."""
     bookmark = Bookmark(BOOKMARK_FORMAT, extension, selection, cursor, seal, by_new)
     path.parent.mkdir(exist_ok=True)
     write_stored(path, bookmark)

@@ -41,7 +41,7 @@ def _exhibit(title: str, game: Game) -> dict[str, Any]:
     setup = parse_sfen(game.start_sfen)
     chances = [
         None if math.isnan(value) else round(1 - value if (setup.turn + ply) % 2 else value, 3)
-        for ply, value in enumerate(game.search_values.tolist())
+        for ply, value in enumerate(game.search_values[: len(game.moves)].tolist())
     ]
     return {
         "title": title,

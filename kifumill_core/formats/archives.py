@@ -20,7 +20,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -81,6 +81,23 @@ def members(path: Path) -> Iterator[Member]:
     with open_input(path) as file:
         meter = _Meter(file, as_text(str(path)))
         yield from _unpack(as_text(path.name), meter.label, file, meter, 0)
+
+
+def check_packing(path: Path, on_read: Callable[[int], None]) -> None:
+    """Unpack all of a file and keep nothing, so that it is refused before any of it is used.
+
+    A file that is only cut short passes. So does a zip with a damaged member, which fails alone
+    when it is read. `on_read` is told the members' `bytes_done`.
+    """
+    with suppress(CutShortError):
+        for member in members(path):
+            try:
+                while member.stream.read1(_BLOCK):
+                    on_read(member.bytes_done())
+            except BombError:
+                raise
+            except UnreadableError:
+                continue  # if the damage is in the archive itself, its next member fails too
 
 
 def is_packed(path: Path) -> bool:

@@ -2,18 +2,34 @@
 
 import struct
 from collections.abc import Iterator
-from itertools import count
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
-from kifumill_core.formats.imported import Findings, MinorFault, Targets
+from kifumill_core.formats.game_files import (
+    IS_MOVE,
+    DamageError,
+    GameFormat,
+    Take,
+    read_game_file,
+    start_sfen,
+)
+from kifumill_core.formats.huffman import HCP, encode_positions
+from kifumill_core.formats.imported import (
+    CLAIMS,
+    NO_POSITION,
+    NO_SKIP,
+    BinaryFindings,
+    Findings,
+    MinorFault,
+    Skip,
+    Targets,
+    result_code,
+)
 from kifumill_core.formats.kifu import Fault, Kifu
 from kifumill_core.formats.kifu_import import from_kifu
-from kifumill_core.formats.scores import SCALE, to_scores, to_values
-from kifumill_core.formats.teacher import CLAIMS, NO_POSITION, result_code
+from kifumill_core.formats.scores import SCALE, game_scores, game_values
 from kifumill_core.records.game import POLICY_TOTAL, Game
 from kifumill_core.shogi.sfen import Setup
 
@@ -35,20 +51,24 @@ class _Record(NamedTuple):
 
 
 def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
-    """A game that is too long for dlshogi becomes several, each with the result."""
+    """One record, or for a game that is too long for dlshogi several, each with the result.
+
+    `start` is the game's own start. Scores are for the side to move.
+    """
     positions = encode_positions(HCP, start, game.move_codes[: _last_part(game) + 1])
     offsets, codes = game.policy_offsets.tolist(), game.move_codes.tolist()
-    scores, full_search = to_scores(game.search_values, scale).tolist(), game.full_search.tolist()
+    full_search = game.full_search.tolist()
     # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
     visits = np.column_stack([game.policy_codes, game.policy_weights]).astype("<u2").tobytes()
     parts = []
     for ply, code in enumerate(codes):
         if ply % _MOST_PLIES == 0:
             plies = min(len(game) - ply, _MOST_PLIES)
+            scores = game_scores(game.search_values[ply : ply + plies], scale).tolist()
             parts.append(_HEADER.pack(positions[ply].tobytes(), plies, _result_byte(game), 0))
         low = offsets[ply]
         high = offsets[ply + 1] if full_search[ply] else low
-        parts.append(_MOVE.pack(code, scores[ply], high - low))
+        parts.append(_MOVE.pack(code, scores[ply % _MOST_PLIES], high - low))
         parts.append(visits[low * _VISIT_BYTES : high * _VISIT_BYTES])
     return b"".join(parts)
 
@@ -64,49 +84,44 @@ def _result_byte(game: Game) -> int:
     return result_code(game) | (_DECLARATION if game.ending == "declaration" else 0)
 
 
-def read_hcpe3(file: BinaryIO, scale: float = SCALE) -> Findings:
-    for number in count(1):
-        place, offset = f"record {number}", file.tell()
-        if not (header := file.read(_HEADER.size)):
-            return
-        try:
-            record = _read_record(header, file)
-        except EOFError:
-            whole = f"the {number - 1:,} whole games before it are kept"
-            yield MinorFault(place, f"the file is truncated inside this game; {whole}")
-            return
-        if record is None:  # nothing marks where the next game starts
-            yield Fault(
-                place, f"this is not hcpe3, and nothing from byte {offset:,} on can be read"
-            )
-            return
-        yield from _findings(record, place, scale)
+def read_hcpe3(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
+    """The games of an hcpe3 file, with visit counts as policy targets, and its faults."""
+    return read_game_file(HCPE3, file, scale, skip)
 
 
-def _read_record(header: bytes, file: BinaryIO) -> _Record | None:
-    if len(header) < _HEADER.size:
-        raise EOFError
-    start, plies, result, _ = _HEADER.unpack(header)
-    moves, visits = [], []
-    for _ in range(plies):
-        move = _MOVE.unpack(_read_exactly(file, _MOVE.size))
-        if move[2] > _MOST_CANDIDATES:
-            return None
-        moves.append(move)
-        visits.append(_read_exactly(file, move[2] * _VISIT_BYTES))
-    pairs = np.frombuffer(b"".join(visits), "<u2").reshape(-1, 2)
+def _consume(take: Take) -> None:
+    if not any(header := take(_HEADER.size)):
+        raise DamageError
+    for _ in range(_HEADER.unpack(header)[1]):
+        if (candidates := _MOVE.unpack(take(_MOVE.size))[2]) > _MOST_CANDIDATES:
+            raise DamageError
+        take(candidates * _VISIT_BYTES)
+
+
+def _parse(data: bytes) -> _Record:
+    """From a whole header and as many moves as follow it."""
+    start, _, result, _ = _HEADER.unpack_from(data)
+    moves, visits, at = [], [], _HEADER.size
+    while at + _MOVE.size <= len(data):
+        moves.append(move := _MOVE.unpack_from(data, at))
+        at += _MOVE.size + move[2] * _VISIT_BYTES
+        visits.append(data[at - move[2] * _VISIT_BYTES : at])
+    joined = b"".join(visits)
+    pairs = np.frombuffer(joined, "<u2", len(joined) // _VISIT_BYTES * 2).reshape(-1, 2)
     return _Record(start, result, np.array(moves, np.int64).reshape(-1, 3), pairs)
 
 
-def _read_exactly(file: BinaryIO, size: int) -> bytes:
-    if len(data := file.read(size)) < size:
-        raise EOFError
-    return data
+def _could_begin(data: bytes) -> bool:
+    if len(data) < _HEADER.size:
+        return True
+    record = _parse(data)
+    codes = np.append(record.moves[:, 0], record.visits[:, 0])
+    return bool(start_sfen(record.start) and IS_MOVE[codes].all())
 
 
-def _findings(record: _Record, place: str, scale: float) -> Findings:
-    (sfen,) = decode_positions(HCP, np.frombuffer(record.start, np.uint8)[None]).sfens
-    if not sfen:
+def _examine(data: bytes, place: str, scale: float) -> Findings:
+    record = _parse(data)
+    if not (sfen := start_sfen(record.start)):
         yield Fault(place, NO_POSITION)
     elif record.result & 3 == 3 or record.result >= 2 * _MOVE_LIMIT:
         yield Fault(place, f"{record.result} is no result")
@@ -128,7 +143,7 @@ def _targets(record: _Record, scale: float) -> Targets:
     offsets = np.zeros(plies + 1, np.int32)
     offsets[1:] = np.bincount(owners[kept], minlength=plies).cumsum()
     # A move that had no search is written with no candidates and a score of 0.
-    values = to_values(np.where((candidates == 0) & (scores == 0), np.nan, scores), scale)
+    values = game_values(np.where((candidates == 0) & (scores == 0), np.nan, scores), scale)
     return Targets(
         values, totals > 0, offsets, record.visits[kept, 0], weights[kept].astype(np.uint16)
     )
@@ -137,3 +152,6 @@ def _targets(record: _Record, scale: float) -> Targets:
 def _unvisited(record: _Record, targets: Targets, place: str) -> Iterator[Fault]:
     for ply in np.flatnonzero((record.moves[:, 2] > 0) & ~targets.full_search).tolist():
         yield MinorFault(place, f"the visits of move {ply + 1} are all zero; it is not trained on")
+
+
+HCPE3 = GameFormat(_consume, _could_begin, _examine)

@@ -28,6 +28,8 @@ _NO_SYMBOL = 255
 
 
 class Codec(NamedTuple):
+    """One format's codes. A symbol is a piece on the board, or a kind in a hand or the box."""
+
     bits: Bytes
     """By symbol: its code."""
     lengths: Bytes
@@ -71,15 +73,19 @@ PACKED_SFEN = _codec(
 
 
 class Decoded(NamedTuple):
-    """Where the bytes do not spell out one set of pieces, the SFEN is empty and the rest junk."""
+    """n positions in real coordinates.
+
+    Where the bytes do not spell out one set of pieces, the SFEN is empty and the rest is junk.
+    """
 
     sfens: list[str]
     """At move 1."""
     boards: Bytes
     """(n, 81), as in a `Setup`."""
     hands: Bytes
-    """(n, 2, 7)."""
+    """(n, 2, 7): Black's, then White's."""
     turns: Bytes
+    """(n,): 0 where Black is to move."""
 
 
 def decode_positions(codec: Codec, packed: Bytes) -> Decoded:

@@ -1,4 +1,4 @@
-"""An imported record on its way to becoming a game: the rules check it and settle its result."""
+"""What the readers of games give: legal games with settled results, and the faults between them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,16 +8,48 @@ from numpy.typing import NDArray
 
 from kifumill_core.formats.kifu import Claim, Fault
 from kifumill_core.records.game import NO_MODEL, Game
+from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.results import Colour, Ending
 
 MAX_PLIES = 2048
+CLAIMS: tuple[Claim, ...] = ("draw", "black", "white")
+"""By the result code of hcpe, hcpe3 and .pack."""
+NO_POSITION = "these bytes are no position"
 _NO_MODELS = np.full(MAX_PLIES, NO_MODEL, np.int32)
 _OPPONENT: dict[Colour, Colour] = {"black": "white", "white": "black"}
 
 
 class MinorFault(Fault):
     """A fault that cost a part of a record or of a file, and spared the rest."""
+
+
+class Truncation(MinorFault):
+    """The file ends inside this record. Those before it are whole."""
+
+
+class Unread(NamedTuple):
+    """A damaged stretch of a binary file, in which no record can be made out."""
+
+    record: int
+    """The first that is lost, from 1."""
+    start: int
+    """In bytes, like the rest."""
+    size: int | None = None
+    """None if it reaches to the end of the file."""
+    sound_bytes: int = 0
+    """With no `size`: where the last legal game before it ends."""
+
+
+class Skip(NamedTuple):
+    """The beginning of a file that a run already has. A record within either bound is not read."""
+
+    records: int = 0
+    size: int = 0
+    """In bytes for a binary file, and in lines for a text."""
+
+
+NO_SKIP = Skip()
 
 
 class Targets(NamedTuple):
@@ -31,6 +63,8 @@ class Targets(NamedTuple):
 
 
 class Result(NamedTuple):
+    """The `Game` fields of the same names. The default is a draw for no known reason."""
+
     ending: Ending = "unknown"
     winner: Colour | None = None
     has_result: bool = True
@@ -46,8 +80,11 @@ class ImportedGame(NamedTuple):
     move_codes: NDArray[np.uint16]
     result: Result
     targets: Targets
+    record: int = 0
+    """Its place in its file, from 1, where that is known."""
 
     def game(self, game_id: str = "0" * 32, source: str = "") -> Game:
+        """`source` becomes the game's worker."""
         values, full_search, offsets, codes, weights = self.targets
         return Game(
             id=game_id,
@@ -68,6 +105,12 @@ class ImportedGame(NamedTuple):
 
 Findings = Iterator[ImportedGame | Fault]
 """What a reader yields, in the order of the file. A plain `Fault` stands for a lost record."""
+BinaryFindings = Iterator[ImportedGame | SinglePositions | Fault | Unread]
+
+
+def result_code(game: Game) -> int:
+    """The index of the game's result in `CLAIMS`."""
+    return CLAIMS.index(game.winner or "draw")
 
 
 def played_move_targets(codes: NDArray[np.uint16], values: NDArray[np.float32]) -> Targets:

@@ -1,8 +1,11 @@
-"""hcpe and PSV: files of fixed-size records, each a position with a move, a score and a result."""
+"""Teacher positions, as the field calls them: hcpe and PSV.
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, BinaryIO
+A file is a row of fixed-size records, each a position with a move, a score and a result. Scores
+are for the side to move. hcpe's result names the winner, and PSV's is for the side to move.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,18 +19,21 @@ from kifumill_core.formats.huffman import (
     encode_positions,
 )
 from kifumill_core.formats.imported import (
-    Findings,
-    ImportedGame,
-    MinorFault,
-    Result,
-    Targets,
-    played_move_targets,
+    NO_POSITION,
+    NO_SKIP,
+    BinaryFindings,
+    Skip,
+    Truncation,
+    Unread,
+    result_code,
 )
-from kifumill_core.formats.kifu import Claim, Fault, Kifu
-from kifumill_core.formats.kifu_import import from_kifu
-from kifumill_core.formats.scores import SCALE, to_scores, to_values
-from kifumill_core.formats.screening import screen
+from kifumill_core.formats.kifu import Fault, Kifu, replay
+from kifumill_core.formats.scores import SCALE, game_scores, to_scores, to_values
+from kifumill_core.formats.screening import ILLEGAL, MATES, UNREADABLE, judge
 from kifumill_core.records.game import Game
+from kifumill_core.records.game_batch import MAX_GAMES
+from kifumill_core.records.single_positions import SinglePositions
+from kifumill_core.shogi.board import NO_MOVE
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import GOLD, PAWN
 from kifumill_core.shogi.sfen import Setup
@@ -37,137 +43,197 @@ _COMMON = [("position", "u1", 32), ("score", "<i2"), ("move", "<u2")]
 HCPE = np.dtype([*_COMMON, ("result", "u1"), ("padding", "u1")])
 PSV = np.dtype([*_COMMON, ("ply", "<u2"), ("result", "i1"), ("padding", "u1")])
 
-CLAIMS: tuple[Claim, ...] = ("draw", "black", "white")
-"""By the result code of hcpe and hcpe3."""
-NO_POSITION = "these bytes are no position"
-_RESULTS = (Result(), Result(winner="black"), Result(winner="white"))
-_NO_CODE = 3
-_NO_MOVE = np.uint16(1 << 15)
+MALFORMED_MOVE = np.uint16(1 << 15)
+_NO_WINNER_CODE = 3
 _YANEURAOU_DROP, _YANEURAOU_PROMOTES = 1 << 14, 1 << 15
-_CHUNK = 4096  # records
-_FAULTS_ALWAYS_BORNE = 10
+_NOT_MOVES = (129, 258, 387)  # what engines write for a pass, a resignation and a declaration
+_FEW = 10  # so many faults prove nothing about a whole file
 
 Records = NDArray[Any]
+"""An array of `HCPE` or `PSV`."""
 
 
-def result_code(game: Game) -> int:
-    return CLAIMS.index(game.winner or "draw")
+class _Columns(NamedTuple):
+    """n records of either format, in our terms."""
+
+    positions: Decoded
+    moves: NDArray[np.uint16]
+    winners: NDArray[np.uint8]
+    """As in `SinglePositions`, or `_NO_WINNER_CODE`."""
+
+
+def write_hcp(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    """The bare positions of the plies that are for training. `start` is the game's own start."""
+    return encode_positions(HCP, start, game.move_codes)[game.full_search].tobytes()
 
 
 def write_hcpe(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+    """A record for each ply that is for training. `start` is the game's own start."""
     records = _records(HCPE, HCP, game, start, scale)
-    records["move"], records["result"] = game.move_codes, result_code(game)
-    return records[game.full_search].tobytes()
+    records["move"], records["result"] = game.move_codes[game.full_search], result_code(game)
+    return records.tobytes()
 
 
 def write_psv(game: Game, start: Setup, scale: float = SCALE) -> bytes:
-    records, plies = _records(PSV, PACKED_SFEN, game, start, scale), np.arange(len(game))
-    records["move"] = _to_yaneuraou(game.move_codes)
+    """As `write_hcpe`, with move numbers that count on from the start's."""
+    records = _records(PSV, PACKED_SFEN, game, start, scale)
+    plies = np.flatnonzero(game.full_search)
+    records["move"] = to_yaneuraou(game.move_codes[plies])
     records["ply"] = np.minimum(plies + start.move_number, np.iinfo(np.uint16).max)
     if game.winner is not None:
         records["result"] = np.where((start.turn + plies) % 2 == result_code(game) - 1, 1, -1)
-    return records[game.full_search].tobytes()
+    return records.tobytes()
 
 
 def _records(
     layout: np.dtype[Any], codec: Codec, game: Game, start: Setup, scale: float
 ) -> Records:
-    records = np.zeros(len(game), layout)
-    records["position"] = encode_positions(codec, start, game.move_codes)
-    records["score"] = to_scores(game.search_values, scale)
+    values = game.search_values[game.full_search]
+    records = np.zeros(len(values), layout)
+    records["position"] = encode_positions(codec, start, game.move_codes)[game.full_search]
+    records["score"] = (game_scores if len(values) > 1 else to_scores)(values, scale)
     return records
 
 
-def read_hcpe(file: BinaryIO, scale: float = SCALE) -> Findings:
-    return _read(file, HCPE, partial(_hcpe_findings, scale=scale))
-
-
-def read_psv(file: BinaryIO, scale: float = SCALE) -> Findings:
-    return _read(file, PSV, partial(_psv_findings, scale=scale))
-
-
-def _read(
-    file: BinaryIO, layout: np.dtype[Any], examine: Callable[[Records, int], Findings]
-) -> Findings:
-    first = 1
-    while data := file.read(_CHUNK * layout.itemsize):
-        count, rest = divmod(len(data), layout.itemsize)
-        found = list(examine(np.frombuffer(data, layout, count), first))
-        yield from _unless_mostly_faults(found) if first == 1 else found
-        first += count
-        if rest:
-            yield MinorFault(
-                f"record {first}", f"the file is truncated, {rest} bytes into this record"
-            )
-            return
-
-
-def _unless_mostly_faults(found: list[ImportedGame | Fault]) -> Findings:
-    """In a file of another format, the few records that pass do so by chance."""
-    faults = [each for each in found if isinstance(each, Fault)]
-    if len(faults) > max(len(found) // 2, _FAULTS_ALWAYS_BORNE):
-        yield from faults
-        raise KifumillError(
-            f"{len(faults)} of the first {len(found)} records are illegal or unreadable, so none"
-            " is imported: check the extension, and that the moves are not in an older encoding"
-        )
-    yield from found
-
-
-def _hcpe_findings(chunk: Records, first: int, scale: float) -> Findings:
-    # dlshogi's hcpe2 has the same size, and keeps hcpe3's flags in the result's upper bits.
-    results = np.where(chunk["result"] < 32, chunk["result"] & 3, _NO_CODE)
-    positions = decode_positions(HCP, chunk["position"])
-    return _findings(chunk, first, positions, chunk["move"].copy(), results, scale)
-
-
-def _psv_findings(chunk: Records, first: int, scale: float) -> Findings:
-    positions, result = decode_positions(PACKED_SFEN, chunk["position"]), chunk["result"]
-    side = positions.turns.astype(np.int64)
-    results = np.select([result == 0, result == 1, result == -1], [0, 1 + side, 2 - side], _NO_CODE)
-    return _findings(chunk, first, positions, _from_yaneuraou(chunk["move"]), results, scale)
-
-
-def _findings(
-    chunk: Records,
-    first: int,
-    positions: Decoded,
-    moves: NDArray[np.uint16],
-    results: Records,
-    scale: float,
-) -> Findings:
-    values = to_values(chunk["score"], scale)
-    _, full_search, offsets, _, weights = played_move_targets(moves[:1], values[:1])
-    columns = positions.sfens, results.tolist(), screen(positions, moves).tolist()
-    rows = zip(*columns, moves[:, None], values[:, None], strict=True)
-    for index, (sfen, result, ordinary, move, value) in enumerate(rows):
-        targets = Targets(value, full_search, offsets, move, weights)
-        if not sfen:
-            yield Fault(f"record {first + index}", NO_POSITION)
-        elif result == _NO_CODE:
-            yield Fault(f"record {first + index}", f"{chunk['result'][index]} is no result")
-        elif ordinary:
-            yield ImportedGame(sfen, move, _RESULTS[result], targets)
-        elif move[0] & _NO_MOVE:
-            yield Fault(f"record {first + index}", f"move {chunk['move'][index]:#06x} is illegal")
-        else:
-            kifu = Kifu(0, sfen, move.tolist(), [0], claim=CLAIMS[result])
-            yield from from_kifu(kifu, targets, f"record {first + index}")
-
-
-def _to_yaneuraou(codes: NDArray[np.uint16]) -> NDArray[np.uint16]:
+def to_yaneuraou(codes: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """Apery move codes in the form that PSV has."""
     plain, promoting = codes & (PROMOTES - 1), codes >= PROMOTES
     on_board = np.where(promoting, plain | _YANEURAOU_PROMOTES, plain)
     return np.where(plain >> 7 > DROP, (plain - (DROP << 7)) | _YANEURAOU_DROP, on_board)
 
 
-def _from_yaneuraou(codes: NDArray[np.uint16]) -> NDArray[np.uint16]:
-    """What is no move in YaneuraOu's form comes out as no move in ours."""
+def from_yaneuraou(codes: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """PSV's move codes in Apery's form. One that has no such form becomes `MALFORMED_MOVE`."""
     plain, flags = codes & (_YANEURAOU_DROP - 1), codes >> 14
     origin = plain >> 7
     on_board, drops = origin <= DROP, (flags == 1) & (origin >= PAWN) & (origin <= GOLD)
     return np.select(
         [on_board & (flags == 0), on_board & (flags == 2), drops],
         [plain, plain | PROMOTES, plain + (DROP << 7)],
-        _NO_MOVE,
+        MALFORMED_MOVE,
     )
+
+
+def read_hcpe(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
+    """The legal records in bulk, and the faults. Raises KifumillError for another format."""
+    return _read(file, HCPE, _hcpe_columns, scale, skip)
+
+
+def read_psv(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
+    """As `read_hcpe`. Each position keeps its move number."""
+    return _read(file, PSV, _psv_columns, scale, skip)
+
+
+def _hcpe_columns(chunk: Records) -> _Columns:
+    # dlshogi's hcpe2 has the same size, and keeps hcpe3's flags in the result's upper bits.
+    winners = np.where(chunk["result"] < 32, chunk["result"] & 3, _NO_WINNER_CODE)
+    return _Columns(decode_positions(HCP, chunk["position"]), chunk["move"].copy(), winners)
+
+
+def _psv_columns(chunk: Records) -> _Columns:
+    positions, result = decode_positions(PACKED_SFEN, chunk["position"]), chunk["result"]
+    numbers = np.maximum(chunk["ply"], 1).tolist()
+    sfens = [sfen and f"{sfen[:-1]}{n}" for sfen, n in zip(positions.sfens, numbers, strict=True)]
+    side = positions.turns.astype(np.int64)
+    winners = np.select(
+        [result == 0, result == 1, result == -1], [0, 1 + side, 2 - side], _NO_WINNER_CODE
+    )
+    return _Columns(positions._replace(sfens=sfens), from_yaneuraou(chunk["move"]), winners)
+
+
+def _read(
+    file: BinaryIO,
+    layout: np.dtype[Any],
+    columns_of: Callable[[Records], _Columns],
+    scale: float,
+    skip: Skip,
+) -> BinaryFindings:
+    first, skipped = 1, max(skip.records, skip.size // layout.itemsize)
+    for chunk, rest in _chunks(file, layout):
+        start = max(0, skipped + 1 - first)
+        if start < len(chunk):
+            yield from _findings(chunk[start:], columns_of(chunk[start:]), first + start, scale)
+        first += len(chunk)
+        if rest:
+            yield Truncation(
+                f"record {first}", f"the file is truncated, {rest} bytes into this record"
+            )
+
+
+def _chunks(file: BinaryIO, layout: np.dtype[Any]) -> Iterator[tuple[Records, int]]:
+    """At most a game batch's worth of records at a time. The last come with the bytes left over.
+
+    Chunks part between two scores that are not 0, so that `_values` sees a scoreless game whole.
+    """
+    data, size = b"", MAX_GAMES * layout.itemsize
+    while len(data := data + file.read(size - len(data))) == size:
+        chunk = np.frombuffer(data, layout)
+        scored = chunk["score"] != 0
+        places = np.flatnonzero(scored[:-1] & scored[1:])
+        end = places[-1] + 1 if len(places) else len(chunk)
+        yield chunk[:end], 0
+        data = data[end * layout.itemsize :]
+    count, rest = divmod(len(data), layout.itemsize)
+    yield np.frombuffer(data, layout, count), rest
+
+
+def _findings(chunk: Records, columns: _Columns, first: int, scale: float) -> BinaryFindings:
+    positions, moves, winners = columns
+    moves[np.isin(moves, _NOT_MOVES)] = NO_MOVE
+    verdicts, follows = judge(positions, moves)
+    sound = (verdicts > ILLEGAL) & (winners != _NO_WINNER_CODE)
+    kept = np.flatnonzero(sound)
+    faults = len(chunk) - len(kept)
+    for start, end in _unreadable_runs(verdicts):
+        sound[start:end] = True  # named once, and not record by record
+        yield Unread(first + start, (first + start - 1) * chunk.itemsize, chunk[start:end].nbytes)
+    for index in np.flatnonzero(~sound).tolist():
+        yield Fault(f"record {first + index}", _cause(chunk, columns, index))
+    # In a file of another format, the few records that pass do so by chance.
+    if first == 1 and faults > max(len(chunk) // 2, _FEW):
+        raise KifumillError(
+            f"{faults} of the first {len(chunk)} records are illegal or unreadable, so none"
+            " is imported: check the extension, and that the moves are not in an older encoding"
+        )
+    if len(kept):
+        mates = verdicts == MATES
+        yield SinglePositions(
+            kept + first,
+            [positions.sfens[index] for index in kept.tolist()] if faults else positions.sfens,
+            moves[kept],
+            _values(chunk["score"], follows, scale)[kept],
+            np.where(mates, 1 + positions.turns, winners).astype(np.uint8)[kept],
+            mates[kept],
+        )
+
+
+def _unreadable_runs(verdicts: NDArray[np.uint8]) -> list[list[int]]:
+    """The starts and ends of long stretches that hold no position, as damage leaves them."""
+    edges = np.flatnonzero(np.diff(verdicts == UNREADABLE, prepend=False, append=False))
+    runs = edges.reshape(-1, 2)
+    return runs[runs[:, 1] - runs[:, 0] > _FEW].tolist()
+
+
+def _values(
+    scores: NDArray[np.int16], follows: NDArray[np.bool_], scale: float
+) -> NDArray[np.float32]:
+    """NaN throughout a game whose scores are all 0. Records that lead to each other are a game.
+
+    A lone 0 among other scores, as in a shuffled file, is a level position.
+    """
+    values, games = to_values(scores, scale), np.cumsum(~follows)
+    scoreless = (np.bincount(games, scores != 0) == 0) & (np.bincount(games) > 1)
+    values[scoreless[games] | ~scores.any()] = np.nan
+    return values
+
+
+def _cause(chunk: Records, columns: _Columns, index: int) -> str:
+    sfen, move = columns.positions.sfens[index], int(columns.moves[index])
+    if not sfen:
+        return NO_POSITION
+    if columns.winners[index] == _NO_WINNER_CODE:
+        return f"{chunk['result'][index]} is no result"
+    if move & MALFORMED_MOVE:
+        return f"move {chunk['move'][index]:#06x} is illegal"
+    _, fault = replay(Kifu(0, sfen, [move] if move else [], [0]))
+    return fault.cause if fault else "the side to move is already mated"

@@ -16,7 +16,12 @@ class Choices(NamedTuple):
     allowed_indices: NDArray[np.int64]
     indices: NDArray[np.int64]
     weights: NDArray[np.float32]
-    """In step with `indices`. A row's weights sum to 1."""
+    """In step with `indices`. A row's weights sum to 1, or to 0 if it has no target."""
+
+    @property
+    def target_count(self) -> int:
+        """The rows that have a target."""
+        return round(self.weights.sum(dtype=np.float64))
 
     def allowed(self, xp: Any = np) -> Any:
         """Booleans of `shape`, built by NumPy or CuPy."""

@@ -58,9 +58,14 @@ class Game:
         return len(self.move_codes)
 
     @property
+    def is_value_only(self) -> bool:
+        """Whether it is a teacher position without a move. Its one move code is then 0."""
+        return len(self.move_codes) == 1 and not self.move_codes[0]
+
+    @property
     def moves(self) -> list[str]:
-        """The moves in USI notation."""
-        return [move_to_usi(code) for code in self.move_codes.tolist()]
+        """The moves in USI notation. A position without a move has none."""
+        return [move_to_usi(code) for code in self.move_codes.tolist() if code]
 
     def policy(self, ply: int) -> dict[str, float]:
         """The policy target before move `ply` (from 0), summing to 1. Empty if it has none."""

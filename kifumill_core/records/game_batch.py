@@ -16,13 +16,14 @@ import zstandard
 from numpy.typing import NDArray
 
 from kifumill_core.records.extra_columns import StoredColumns, pack_columns, unpack_columns
-from kifumill_core.records.game import Game
+from kifumill_core.records.game import NO_MODEL, Game
+from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
 
 PLAIN_FORMAT = 1
-"""Written whenever no game has extra columns, so that every release can read the batch."""
+"""Every release reads it. It is written unless a game has extra columns, or has no move."""
 GAME_BATCH_FORMAT = 2
 MAX_GAMES = 4096
 MAX_RAW_BYTES = 8 << 20
@@ -98,21 +99,49 @@ def encode_game_batch(games: Sequence[Game]) -> bytes:
         raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {len(games)}")
     texts: dict[str, int] = {}
     table = np.array([_game_row(game, texts) for game in games], _GAME_ROW)
-    printable, extras = [_printable(each) for each in texts], pack_columns(games)
-    version, tail = (
-        (GAME_BATCH_FORMAT, (printable, extras)) if extras else (PLAIN_FORMAT, printable)
-    )
+    columns = {
+        name: np.concatenate([_column_of(game, name) for game in games])
+        for name in _PLY_COLUMNS | _POLICY_COLUMNS
+    }
+    return _encode(table, columns, [_printable(each) for each in texts], pack_columns(games))
+
+
+def encode_single_positions(
+    positions: SinglePositions, ids: NDArray[np.uint8], worker: str
+) -> bytes:
+    """The batch of up to `MAX_GAMES` games of one move, with no `Game` made. `ids` is (n, 16)."""
+    count, moves = len(ids), positions.move_codes
+    table = np.zeros(count, _GAME_ROW)
+    table["id"], table["start_sfen"] = ids.view("V16")[:, 0], np.arange(count)
+    table["worker"], table["settings"] = count, count + 1
+    table["ending"] = np.where(positions.mates, _ENDINGS.index("mate"), _ENDINGS.index("unknown"))
+    table["plies"], table["winner"], table["has_result"] = 1, positions.winners, True
+    columns = {
+        "move_codes": moves,
+        "search_values": positions.search_values,
+        "full_search": np.ones(count, np.bool_),
+        "models": np.full(count, NO_MODEL),
+        "policy_lengths": moves != 0,
+        "policy_codes": moves[moves != 0],
+        "policy_weights": np.ones(np.count_nonzero(moves), np.uint16),
+    }
+    return _encode(table, columns, [*positions.sfens, _printable(worker), "{}"], {})
+
+
+def _encode(
+    table: NDArray[Any], columns: Columns, texts: list[str], extras: StoredColumns
+) -> bytes:
+    # Release 0.1 would take a position without a move for damage, and asks for an upgrade instead.
+    plain = not extras and columns["move_codes"].all()
+    version, tail = (PLAIN_FORMAT, texts) if plain else (GAME_BATCH_FORMAT, (texts, extras))
     text = msgspec.msgpack.encode(tail)
-    parts = [_to_planes(table)]
-    for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
-        column = np.concatenate([_column_of(game, name) for game in games])
-        parts.append(_to_planes(column.astype(dtype)))
-    raw = b"".join([*parts, text])
+    layout = _PLY_COLUMNS | _POLICY_COLUMNS
+    planes = [_to_planes(columns[name].astype(dtype)) for name, dtype in layout.items()]
+    raw = b"".join([_to_planes(table), *planes, text])
     _check_raw_size(len(raw))
     body = zstandard.ZstdCompressor(level=3).compress(raw)
-    entries = sum(len(game.policy_codes) for game in games)
-    sizes = version, len(games), sum(map(len, games)), entries, len(text), len(body)
-    checked = _SIZES.pack(*sizes) + body
+    counts = len(table), len(columns["move_codes"]), len(columns["policy_codes"])
+    checked = _SIZES.pack(version, *counts, len(text), len(body)) + body
     return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
 
 

@@ -125,18 +125,23 @@ def _check_ending(game: Game, verdict: int, turn: int) -> None:
         )
 
 
+def _check_value_only(game: Game, verdict: int) -> None:
+    if len(game.policy_codes) or game.ending != "unknown" or verdict not in (PLAYING, DECLARED):
+        raise KifumillError("a position without a move has a policy or an ending, or is mate")
+
+
 def pack_game(game: Game) -> PackedGame:
     """The game's positions and labels. Raises KifumillError if it breaks a rule anywhere."""
     _check_shapes(game)
     start, move_number = read_board(game.start_sfen)
     packed = np.empty((len(game) + 1, PACKED_BYTES), np.uint8)
     packed[0] = start.view(np.uint8)
-    move_labels = np.empty(len(game), np.uint16)
+    move_labels = np.zeros(len(game), np.uint16)
     policy_labels = np.empty(len(game.policy_codes), np.uint16)
     fault, ply, detail = _replay(
         np.frombuffer(packed.data, BOARD),
         np.empty(len(packed), TRAIL),
-        _read_only(game.move_codes, np.uint16),
+        _read_only(game.move_codes[: 0 if game.is_value_only else None], np.uint16),
         _read_only(game.policy_offsets, np.int32),
         _read_only(game.policy_codes, np.uint16),
         move_labels,
@@ -144,6 +149,8 @@ def pack_game(game: Game) -> PackedGame:
     )
     turn = int(packed[ply, -1])
     if fault == _WHOLE:
+        if game.is_value_only:
+            _check_value_only(game, detail)
         _check_ending(game, detail, turn)
         return PackedGame(packed[:-1], move_labels, policy_labels, packed[:-1, -1])
     if fault == _BAD_OFFSETS:

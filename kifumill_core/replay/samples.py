@@ -47,7 +47,10 @@ def game_fraction(game: Game, purpose: str) -> float:
 
 
 def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
-    """The plies that are for training. One with no policy target teaches the move played."""
+    """The plies that are for training. One with no policy target teaches the move played.
+
+    A position without a move gets a single entry of weight 0, so its policy target is all zeros.
+    """
     packed = [pack_game(game) for game in games]
     positions, played, labels, turns = (np.concatenate(part) for part in zip(*packed, strict=True))
     plies = [len(game) for game in games]
@@ -59,13 +62,14 @@ def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
         _values_ahead(game, part.turns, value_horizon) if value_horizon else game.search_values
         for game, part in zip(games, packed, strict=True)
     ]
+    has_move = np.concatenate([game.move_codes for game in games]) != 0
     samples = Samples(
         np.hstack([positions, game_histories(played, plies).view(np.uint8)]),
         np.where(turns == 0, black_results, 1 - black_results),
         np.concatenate(values),
         np.maximum(counts, 1).astype(np.uint16),
         np.where(counts > 0, _starts(counts), len(labels) + np.arange(len(played))),
-        np.column_stack([np.append(labels, played), np.append(weights, np.ones_like(played))]),
+        np.column_stack([np.append(labels, played), np.append(weights, has_move)]),
     )
     return take(samples, np.flatnonzero(np.concatenate([game.full_search for game in games])))
 
@@ -106,7 +110,7 @@ def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
         leaves.features,
         _label_indices(leaves.labels, np.diff(leaves.offsets)),
         _label_indices(labels, counts),
-        weights / np.repeat(np.add.reduceat(weights, samples.policy_starts), counts),
+        weights / np.repeat(np.maximum(np.add.reduceat(weights, samples.policy_starts), 1), counts),
         samples.results,
         samples.search_values,
     )

@@ -40,7 +40,7 @@ class Kind(IntEnum):
     Behind the mark, it speaks of batch `sequence` alone. No games.
     """
     IMPORTED = 4
-    """More games of an imported source, which bring its count to `sequence`."""
+    """Sets the mark of an imported source to `sequence`. It may bring more of its games."""
 
 
 class FrameHeader(NamedTuple):

@@ -25,7 +25,7 @@ class Ledger(msgspec.Struct):
     games: int = 0
     positions: int = 0
     marks: dict[bytes, int] = {}
-    """For each stream its last settled batch, and for each imported source its games so far."""
+    """For each stream its last settled batch, and the marks of imports: see `sources`."""
     gaps: dict[bytes, list[tuple[int, int]]] = {}
     """Batches below a stream's mark that the run has lost, as (first, last). They may come yet."""
     rejections: dict[bytes, int] = {}

@@ -116,9 +116,8 @@ class ChainerBackend:
             choices = head.loss.target(minibatch, self._settings)
             wanted = choices.probabilities(xp)
             penalty = (~choices.allowed(xp)).astype(np.float32) * ILLEGAL_LOGIT
-            return lambda x: -functions.sum(functions.log_softmax(x + penalty) * wanted), len(
-                wanted
-            )
+            count = choices.target_count
+            return lambda x: -functions.sum(functions.log_softmax(x + penalty) * wanted), count
         targets = head.loss.target(minibatch, self._settings).reshape(minibatch.rows, -1)
         known = ~np.isnan(targets)
         chances, mask = xp.asarray(np.nan_to_num(targets)), xp.asarray(known.astype(np.float32))

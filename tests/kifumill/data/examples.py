@@ -1,14 +1,19 @@
 """Games with every kind of start and ending, and short ways to put them through a conversion."""
 
+import struct
 from dataclasses import replace
 from pathlib import Path
 
+import cshogi
 import numpy as np
 import pytest
 
 from kifumill.data.importing import Importer, find_sources
+from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher import write_hcpe, write_psv
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.store.reader import read_games
 from kifumill_core.store.writer import GameWriter
 from tests.games import random_game
@@ -76,3 +81,51 @@ def import_into(folder, *paths):
 
 def story(game):
     return game.start_sfen, game.moves, game.ending, game.winner, game.has_result
+
+
+def imported(folder, name, content):
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return import_into(folder / "run", path)
+
+
+def as_bytes(write, games):
+    return b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
+
+
+def hcp(sfen):
+    packed = np.empty(1, cshogi.HuffmanCodedPos)
+    cshogi.Board(sfen).to_hcp(packed)
+    return packed.tobytes()
+
+
+def hcpe(move, score=0, result=1, sfen=START_SFEN):
+    return hcp(sfen) + struct.pack("<hHBx", score, move_from_usi(move), result)
+
+
+def hcpe3(*plies, result=1):
+    """Each ply is a move and its visits."""
+    data = hcp(START_SFEN) + struct.pack("<HBB", len(plies), result, 0)
+    for move, visits in plies:
+        data += struct.pack("<HhH", move_from_usi(move), 0, len(visits))
+        data += b"".join(struct.pack("<HH", move_from_usi(m), n) for m, n in visits.items())
+    return data
+
+
+def pack(game, scores=None):
+    """A game as YaneuraOu's scripts write it."""
+    number = struct.pack("<H", int(game.start_sfen.split()[3]))
+    data = b"\1" if game.start_sfen == START_SFEN else b"\0" + hcp(game.start_sfen) + number
+    for code, score in zip(game.move_codes, scores or [50] * len(game), strict=True):
+        data += struct.pack("<Hh", code, score)
+    result = [None, "black", "white"].index(game.winner)
+    reason = {"repetition": 1, "move_limit": 2, "declaration": 10}.get(game.ending, not result)
+    return data + struct.pack("<HB", result << 7 | result, reason)
+
+
+BINARY_WRITERS = {
+    ".hcpe3": write_hcpe3,
+    ".hcpe": write_hcpe,
+    ".psv": write_psv,
+    ".pack": lambda game, _: pack(game),
+}

@@ -1,27 +1,4 @@
-import sys
-
 import pytest
-
-from kifumill.cli import data, main
-from tests.games import random_game
-from tests.kifumill.data.examples import run_with
-
-
-@pytest.fixture
-def kifumill(tmp_path, monkeypatch, capsys):
-    """Runs a command line in `tmp_path`, and gives its status and its output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(data, "start_logging", lambda: None)  # pytest has the log
-    monkeypatch.setattr(data.signal, "signal", lambda *_: None)
-    run_with(tmp_path / "run", [random_game(1, 10), random_game(2, 20)])
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["kifumill", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def test_a_truncated_hcpe3_gives_its_whole_games_a_warning_and_status_0(kifumill, tmp_path, caplog):
@@ -72,7 +49,8 @@ def test_one_unreadable_file_fails_the_command_and_costs_no_other(kifumill, tmp_
         ("import run --dir new --score-scale nan", "--score-scale nan is not between"),
         ("import missing.csa --dir new", "cannot read missing.csa"),
         ("import run/run.json --dir new", "names no format"),
-        ("import run --dir new", "holds no .hcpe3"),
+        ("import run/shards --dir new", "holds no .hcpe3"),
+        ("import run --dir run", "cannot be merged into itself"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(kifumill, tmp_path, line, cause):

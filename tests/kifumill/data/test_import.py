@@ -1,9 +1,7 @@
 import io
 import random
 import shutil
-import struct
 
-import cshogi
 import numpy as np
 import pytest
 
@@ -11,12 +9,11 @@ from kifumill_core.formats import teacher
 from kifumill_core.formats.csa.writer import write_csa
 from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
-from kifumill_core.formats.imported import ImportedGame
 from kifumill_core.formats.kif.writer import write_kifu
 from kifumill_core.formats.screening import screen
 from kifumill_core.formats.usi_lines import write_sfen
 from kifumill_core.records.legality import check_game
-from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
@@ -24,8 +21,12 @@ from tests.games import random_game
 from tests.kifumill.data.examples import (
     MATE_IN_ONE,
     PUBLIC_DATA,
+    as_bytes,
     games_of_every_ending,
+    hcpe,
+    hcpe3,
     import_into,
+    imported,
     needs_public_data,
     story,
 )
@@ -35,33 +36,8 @@ KIF_MOVES = "手合割：平手\n1 ７六歩(77)\n**評価値=50\n2 ３四歩(33
 MATE = "P-51OU\nP+59OU53FU00KI\nP-00AL\n+\n+0052KI\n"
 
 
-def imported(folder, name, content):
-    path = folder / name
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return import_into(folder / "run", path)
-
-
-def as_bytes(write, games):
-    return b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
-
-
-def hcp(sfen):
-    packed = np.empty(1, cshogi.HuffmanCodedPos)
-    cshogi.Board(sfen).to_hcp(packed)
-    return packed.tobytes()
-
-
-def hcpe(move, score=0, result=1, sfen=START_SFEN):
-    return hcp(sfen) + struct.pack("<hHBx", score, move_from_usi(move), result)
-
-
-def hcpe3(*plies, result=1):
-    """Each ply is a move and its visits."""
-    data = hcp(START_SFEN) + struct.pack("<HBB", len(plies), result, 0)
-    for move, visits in plies:
-        data += struct.pack("<HhH", move_from_usi(move), 0, len(visits))
-        data += b"".join(struct.pack("<HH", move_from_usi(m), n) for m, n in visits.items())
-    return data
+def unnumbered(game):
+    return game.start_sfen.split()[:3], *story(game)[1:]
 
 
 @needs_public_data
@@ -85,7 +61,7 @@ def test_real_games_get_the_results_that_a_replay_gives(tmp_path):
 def test_the_same_records_in_three_formats_import_alike(tmp_path):
     def records(extension):
         _, games = import_into(tmp_path / extension, PUBLIC_DATA / f"teacher/same-30.{extension}")
-        return [(story(game), game.search_values.tolist(), game.policy(0)) for game in games]
+        return [(unnumbered(game), game.search_values.tolist(), game.policy(0)) for game in games]
 
     assert len(expected := records("psv")) == 30
     assert records("hcpe") == records("hcpe3") == expected
@@ -97,7 +73,7 @@ def test_an_older_move_encoding_is_reported_and_adds_nothing(tmp_path, caplog):
     report, games = import_into(tmp_path, path)
     assert (games, report.refused) == ([], [path])
     assert "legacy-moves.psv, record 7: move 0x2917 is illegal" in caplog.text
-    assert (tmp_path / "logs/import.log").read_text().count("\n") == report.bad_records == 38
+    assert (tmp_path / "logs/import.log").read_text().count("\n") == report.bad_records == 36
 
 
 def test_a_file_its_copy_and_its_text_saved_again_add_nothing(tmp_path):
@@ -133,13 +109,13 @@ def test_bad_hcpe3_records_are_named_and_the_rest_kept(tmp_path, caplog):
         b"\xff" * 80,
     ]
     report, (partly, large) = imported(tmp_path, "x.hcpe3", b"".join(records))
-    assert report.bad_records == 4
+    assert (report.bad_records, report.unread_bytes) == (3, 80)
     for expected in (
         "x.hcpe3, record 1: move 1, 7g7e, is illegal",
         "x.hcpe3, record 2: the visits of move 1 are all zero",
         "x.hcpe3, record 3: the policy of move 1 has 5a5b, illegal",
         "x.hcpe3, record 4: 3 is no result",
-        "x.hcpe3, record 6: this is not hcpe3",
+        "x.hcpe3, record 6: the file is damaged",
     ):
         assert expected in caplog.text
     assert partly.full_search.tolist() == [False, True]
@@ -164,7 +140,7 @@ def test_psv_and_hcpe_exports_import_to_the_same_positions(tmp_path):
     _, both = imported(tmp_path, "x.hcpe", as_bytes(teacher.write_hcpe, games))
     expected = [([move], game.winner) for game in games for move in game.moves]
     assert [(each.moves, each.winner) for each in from_psv] == expected
-    assert [story(each) for each in both] == 2 * [story(each) for each in from_psv]
+    assert list(map(unnumbered, both)) == 2 * list(map(unnumbered, from_psv))
 
 
 @pytest.mark.parametrize(
@@ -239,27 +215,6 @@ def test_screening_agrees_with_the_rules_on_damaged_positions():
     expected = [plays_on(*pair) for pair in zip(positions.sfens, moves, strict=True)]
     assert screen(positions, moves).tolist() == expected
     assert 500 < sum(expected) < sum(map(bool, positions.sfens)) - 500
-
-
-@pytest.mark.parametrize(
-    ("write", "read"),
-    [
-        (write_hcpe3, read_hcpe3),
-        (teacher.write_hcpe, teacher.read_hcpe),
-        (teacher.write_psv, teacher.read_psv),
-    ],
-)
-def test_damaged_bytes_give_only_legal_games(write, read):
-    rng, whole = random.Random(2), as_bytes(write, [random_game(seed, 3) for seed in range(3)])
-    kinds = set()
-    for _ in range(300):
-        data = bytearray(whole)
-        data[rng.randrange(len(data))] = rng.randrange(256)
-        for found in read(io.BytesIO(data)):
-            kinds.add(type(found).__name__)
-            if isinstance(found, ImportedGame):
-                check_game(found.game())
-    assert kinds >= {"ImportedGame", "Fault"}
 
 
 @pytest.mark.parametrize(

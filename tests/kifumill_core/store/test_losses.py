@@ -98,7 +98,7 @@ def test_a_loss_is_reported_until_written_off_and_no_later_game_is_skipped(
 def test_a_writer_that_was_at_work_steps_over_the_cut_and_the_shard_can_be_restored(run):
     writer, path = GameWriter(run), shards.shard_path(run, 0)
     found, whole = fill(run, 5), path.read_bytes()
-    assert not writer.has_source("file")
+    writer.append([])  # so that it has read the shard
     cut_between_frames(run, found)
     writer.append([game(5)])
     path.write_bytes(whole)

@@ -16,6 +16,7 @@ from kifumill_core.store import frames, reader, shards
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.reader import Totals, read_game_batches, read_totals
+from kifumill_core.store.sources import Content, Part, SourceLog, source_id
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from tests.delivery import (
@@ -43,6 +44,17 @@ def fill(run, count, storage=None):
     for each in games(0, count):
         writer.append([each])
     return [batch.frame for batch in read_game_batches(run)]
+
+
+def import_file(run, only_game, storage=None):
+    batch = game_batch.encode_game_batch([only_game])
+    part = Part([1], batch, lambda _: batch)
+    SourceLog(run, storage).add_parts(Content("file", 9, "start"), [part], last=True)
+
+
+def has_file(run):
+    (sources := SourceLog(run)).refresh()
+    return sources.has_whole(source_id("file"))
 
 
 def verify(run, *options):
@@ -122,7 +134,7 @@ def test_a_scan_invents_no_frame_and_finds_those_far_from_the_damage(at, cut, no
 def test_verify_replays_every_game(run):
     with pytest.raises(KifumillError, match="illegal"):
         GameWriter(run).append([game(0), illegal_game()])
-    GameWriter(run).add_source("unchecked", [illegal_game()], checked=True)
+    import_file(run, illegal_game())
     status, report = verify(run)
     assert status == 1
     assert illegal_game().id in report["problems"][0]["reason"]
@@ -159,37 +171,23 @@ def test_writers_may_share_a_run(run):
     assert read_totals(run) == Totals(30, 300)
 
 
-def test_an_import_that_was_cut_short_adds_each_game_once(run, monkeypatch):
-    def cut_short():
-        yield from games(0, 5)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(game_batch, "MAX_GAMES", 2)
-    with pytest.raises(KeyboardInterrupt):
-        GameWriter(run).add_source("file", cut_short())
-    assert not GameWriter(run).has_source("file")
-    assert GameWriter(run).add_source("file", games(0, 7)) == Totals(3, 30)
-    assert GameWriter(run).add_source("file", games(0, 7)) == Totals(0, 0)
-    assert stored_ids(run) == ids(games(0, 7))
-
-
 def test_totals_and_marks_outlive_retention(run):
     storage = StorageSettings(shard_mb=1e-6, keep_gb=2000 / 2**30)
-    GameWriter(run, storage).add_source("file", [game(99)])
+    import_file(run, game(99), storage)
     fill(run, 8, storage)
     assert 0 < sum(path.stat().st_size for path in run.shards.glob("*.kms")) <= 2000
     assert stored_ids(run)[-1] == game(7).id
     assert read_totals(run) == Totals(9, 90)
-    assert GameWriter(run).has_source("file")
+    assert has_file(run)
     assert verify(run)[0] == 0
 
 
 def test_damaged_ledgers_are_rebuilt_from_the_shards(run):
-    GameWriter(run).add_source("file", [game(99)])
+    import_file(run, game(99))
     fill(run, 3, ONE_BATCH_A_SHARD)
     for number in shards.list_ledgers(run):
         flip_byte(shards.ledger_path(run, number), 20)
-    assert GameWriter(run).has_source("file")
+    assert has_file(run)
     assert len(verify(run, "--repair")[1]["problems"]) == 2
     assert verify(run)[0] == 0
 

@@ -1,0 +1,1 @@
+"""The parts of `kifumill import`. `importing.py` puts them together."""

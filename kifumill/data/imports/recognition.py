@@ -1,0 +1,104 @@
+"""Knowing a file by its content, and finding the beginning of it that a run already has.
+
+A file has grown if one of its beginnings has the digest of a file that was imported. To try every
+length would be slow, so a run keeps each file's size under the digest of its first 2^k bytes.
+Release 0.1 kept no sizes: in a run that it imported into, the end of every record is tried.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Iterable
+from functools import partial
+from typing import BinaryIO
+
+from kifumill_core.formats.binary_records import BinaryFormat
+from kifumill_core.formats.imported import Skip
+from kifumill_core.formats.kifu import plain_lines
+from kifumill_core.store.ledger import WHOLE_SOURCE
+from kifumill_core.store.sources import Content, SourceLog
+
+_BLOCK = 1 << 20
+
+
+def recognise_binary(
+    file: BinaryIO, layout: BinaryFormat, sources: SourceLog
+) -> tuple[Content, Skip]:
+    """Read a file to its end. Give what it is known by, and how much of it the run has."""
+    digest = _Digest(sources, b"")
+    if not sources.has_unsized:
+        for block in iter(partial(file.read, _BLOCK), b""):
+            digest.feed(block)
+        return digest.finish(), Skip(digest.known_records, digest.known_bytes)
+    counts = sources.games_by_file
+    for before, record in enumerate(layout.split(file)):
+        # A file that was imported while it was being written ended somewhere inside a record.
+        step = 1 if before in counts and len(record) < _BLOCK else _BLOCK
+        for start in range(0, len(record), step):
+            digest.feed(record[start : start + step])
+            digest.look_up()
+    return digest.finish(), Skip(digest.known_records, digest.known_bytes)
+
+
+def recognise_text(lines: Iterable[str], sources: SourceLog) -> tuple[Content, Skip]:
+    """The same for a text. Its encoding, line ends and blank lines make no difference."""
+    digest, unsized = _Digest(sources, b"\n"), sources.has_unsized
+    known_lines, separator = 0, ""
+    for number, text in plain_lines(lines):
+        known = digest.known_bytes
+        digest.feed(f"{separator}{text}".encode())
+        separator = "\n"
+        if unsized:
+            digest.look_up()
+        if digest.known_bytes > known:
+            known_lines = number if digest.known_bytes == digest.size else number - 1
+    return digest.finish(), Skip(digest.known_records, known_lines)
+
+
+class _Digest:
+    """SHA-256 of the bytes so far and `ending`, looked up wherever an imported file may end."""
+
+    def __init__(self, sources: SourceLog, ending: bytes) -> None:
+        self.size = 0
+        self.known_bytes = 0
+        """The longest beginning that was imported whole."""
+        self.known_records = 0
+        """The most that an unfinished import of a beginning has read."""
+        self._sources, self._ending = sources, ending
+        self._hash, self._anchor = hashlib.sha256(), ""
+        self._stops = [1]  # a heap of lengths
+
+    def feed(self, data: bytes) -> None:
+        while self._stops[0] - self.size <= len(data):
+            length = heapq.heappop(self._stops) - self.size
+            if length:
+                self._take(data[:length])
+                data = data[length:]
+                self._stop()
+        self._take(data)
+
+    def look_up(self) -> None:
+        mark = self._sources.mark(self._key())
+        if mark == WHOLE_SOURCE:
+            self.known_bytes = self.size
+        elif mark > self.known_records:
+            self.known_records = mark
+
+    def finish(self) -> Content:
+        self.look_up()
+        return Content(self._key(), self.size, self._anchor)
+
+    def _take(self, data: bytes) -> None:
+        self._hash.update(data)
+        self.size += len(data)
+
+    def _stop(self) -> None:
+        self.look_up()
+        if self.size.bit_count() == 1:
+            self._anchor = self._hash.hexdigest()
+            for size in [*self._sources.sizes_after(self._anchor), 2 * self.size]:
+                heapq.heappush(self._stops, max(size, self.size))
+
+    def _key(self) -> str:
+        ended = self._hash.copy()
+        ended.update(self._ending)
+        return ended.hexdigest()
