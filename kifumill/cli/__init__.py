@@ -9,6 +9,7 @@ import typer
 import kifumill
 from kifumill.cli import data, engine, launch, learn, machine, play, shuffle, store, watch
 from kifumill.cli.bench import devices as bench_devices
+from kifumill.cli.bench import importing as bench_import
 from kifumill.cli.bench import learn as bench_learn
 from kifumill.cli.bench import mate as bench_mate
 from kifumill.cli.bench import play as bench_play
@@ -28,7 +29,15 @@ for module in (launch, watch, play, learn, store, data, shuffle, engine, machine
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
-for module in (bench_play, bench_learn, bench_store, bench_shuffle, bench_mate, bench_devices):
+for module in (
+    bench_play,
+    bench_learn,
+    bench_store,
+    bench_import,
+    bench_shuffle,
+    bench_mate,
+    bench_devices,
+):
     bench.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

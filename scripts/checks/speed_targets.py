@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [shuffle]
-    [mate] [memory] [start]
+    [mate] [importing] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -121,6 +121,11 @@ def mate() -> None:
     compare("cshogi", {"cshogi": peer, "df-pn": lambda: figure("positions_per_second", *ours)})
 
 
+def importing() -> None:
+    psv = {"PSV": lambda: figure("positions_per_second", "bench", "import", "--json")}
+    compare("yardstick", {"yardstick": yardstick} | psv)
+
+
 def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
@@ -151,7 +156,18 @@ def start() -> None:
 if __name__ == "__main__":
     measures = {
         measure.__name__: measure
-        for measure in (search, scaling, feed, swap, ingest, shuffle, mate, memory, start)
+        for measure in (
+            search,
+            scaling,
+            feed,
+            swap,
+            ingest,
+            shuffle,
+            mate,
+            importing,
+            memory,
+            start,
+        )
     }
     for name in sys.argv[1:] or measures:
         measures[name]()

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 
@@ -57,3 +59,9 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(kifumill, tmp_path, line, ca
     status, said = kifumill(line)
     assert (status, said.count("\n"), cause in said) == (2, 1, True)
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
+
+
+def test_the_bench_imports_every_made_up_position_or_the_file_given(kifumill):
+    assert json.loads(kifumill("bench import --positions 12345 --json")[1])["positions"] == 12345
+    kifumill("export run x.hcpe3")
+    assert kifumill("bench import x.hcpe3")[1].endswith("on one core, of 30\n")

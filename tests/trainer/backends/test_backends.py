@@ -60,6 +60,22 @@ def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone
     np.testing.assert_array_equal(training.state().weights["hidden/W"], weights["hidden/W"])
 
 
+def test_a_position_without_a_move_teaches_only_the_value(start):
+    settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
+    position = dataclasses.replace(
+        moves_only(random_game(0, 1)),
+        move_codes=np.zeros(1, np.uint16),
+        search_values=np.float32([0.9]),
+    )
+    training, others = start(weights, settings), random_game(1, 5)
+    mixed = training.measure(weights, [encoded(position, others, position)])
+    np.testing.assert_allclose(mixed[0], training.measure(weights, [encoded(others)])[0], rtol=1e-5)
+    assert mixed[:, 1].tolist() == [5, 7]
+    losses = [training.step(encoded(position, position), 0.01) for _ in range(20)]
+    assert losses[-1][0].tolist() == [0, 0] and losses[-1][1, 0] < 0.8 * losses[0][1, 0]
+    np.testing.assert_array_equal(training.state().weights["policy/W"], weights["policy/W"])
+
+
 def test_the_value_head_learns_who_wins(start):
     game = dataclasses.replace(random_game(0, 8), ending="resign", winner="white")
     settings = LearnerSettings(search_value_share=0)

@@ -137,7 +137,7 @@ class TorchBackend:
             choices = head.loss.target(minibatch, self._settings)
             log_chances = self._allowed_only(logits, choices).log_softmax(1).flatten()
             wanted = log_chances.gather(0, upload(choices.indices))
-            return -(wanted * upload(choices.weights)).sum(), minibatch.rows
+            return -(wanted * upload(choices.weights)).sum(), choices.target_count
         targets = head.loss.target(minibatch, self._settings).reshape(logits.shape)
         known = ~np.isnan(targets)
         chances, mask = upload(np.nan_to_num(targets)), upload(known.astype(np.float32))
