@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from generator.evaluators.interface import Evaluator
@@ -16,9 +16,10 @@ from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
 from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
-from generator.selfplay.starts import check_openings
+from generator.selfplay.roots import DrawnRoots, RootSupply, UnusedRoots
+from generator.selfplay.stats import PlayStats
 from kifumill_core.config import Config
-from kifumill_core.formats.openings import load_openings
+from kifumill_core.formats.openings import book_of
 from kifumill_core.model.trial import read_user_model
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
@@ -28,22 +29,37 @@ from kifumill_core.run.models import ensure_first_model, publish_model
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.reader import read_games, read_totals
+from kifumill_core.store.root_ledger import RootLedger
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.pauses import Pause
+from kifumill_core.system.threads import repeating
 
 ROUND_SECONDS = 1.0
+SAVE_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class GenerateTotals:
+    """What one `generate` has stored so far."""
+
     games: int = 0
     positions: int = 0
+    trainable: int = 0
+    """Those of the positions that can be trained on."""
     repeats: int = 0
     """Games that the run already held from the same seed, and so were not stored again."""
+    share_done: float = 0.0
+    """From 0 to 1, of the way to whichever goal is nearest."""
+    is_complete: bool = False
+    """Whether play has ended by itself."""
+    roots_left: int | None = None
+    """Under `opening_order = "once"`, the start positions of the part that are still free."""
+    roots_with_workers: int = 0
+    """Those that a trainer has handed to its workers, and that they have not played."""
     report: WorkerReport = dataclasses.field(default_factory=WorkerReport)
 
 
@@ -53,9 +69,8 @@ class GenerateJob:
     def __init__(self, config: Config, folder: Path, gpu: int, model: Path | None) -> None:
         self._config = config
         check_device(config.evaluator, gpu)
-        source = config.selfplay.openings
-        self._openings = load_openings(Path(source)) if source else []
-        check_openings(self._openings, config.selfplay.max_plies)
+        self._book = book_of(config.selfplay)
+        self._once = config.selfplay.opening_order == "once"
         games = games_at_once(config.worker)
         require_memory(play_needs(games, config.search.simulations, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
@@ -64,17 +79,28 @@ class GenerateJob:
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()
         self._pause = Pause("play")
+        self._free_roots = 0  # when play began
         self.totals = GenerateTotals()
 
     def play(
         self,
-        games: int,
+        games: int | None,
         seed: int | None,
         stop: threading.Event,
         show: Callable[[GenerateTotals], None],
+        *,
+        positions: int | None = None,
+        part: tuple[int, int] = (0, 1),
     ) -> None:
-        """Play `games` games, or until `stop`. Either way every finished game is stored."""
-        with _tuner(self.run, seed) as resignation, _claim_seed(self.run, seed) as (seed, known):
+        """Play until `games` games, `positions` trainable positions, the last root or `stop`.
+
+        Every finished game is stored. `part` is (I, N) for one of N jobs that share the work.
+        """
+        with (
+            _tuner(self.run, seed) as resignation,
+            self._seed_of(seed, part) as (seed, known),
+            self._roots_of(part) as roots,
+        ):
             play = SelfPlay(
                 self._config.search,
                 self._config.selfplay,
@@ -84,42 +110,87 @@ class GenerateJob:
                 name=_worker_name(seed),
                 seed=seed,
                 on_game=lambda game: self._finished.append(_with_id_of_its_moves(game)),
-                openings=self._openings,
+                openings=roots or (),
                 games=games,
+                positions=positions,
                 resignation=resignation,
             )
             self._pause = pause_of(play)
             play.start()
             try:
-                self._watch(play, known, stop, show)
+                for stats in self._rounds(play, known, stop):
+                    self.totals.share_done = self._share_done(stats, games, positions)
+                    show(self.totals)
             finally:
                 play.stop()
                 self._store(known)
+                if self._book:
+                    self._book.log_skipped()
         if self._finished:
             raise KifumillError(
                 f"{len(self._finished)} games were not stored: {self._pause.reason}"
             )
 
-    def _watch(
-        self,
-        play: SelfPlay,
-        known: set[str],
-        stop: threading.Event,
-        show: Callable[[GenerateTotals], None],
-    ) -> None:
+    @contextmanager
+    def _seed_of(self, seed: int | None, part: tuple[int, int]) -> Iterator[tuple[int, set[str]]]:
+        """The seed to play with, and the ids of the games that it has already given this run.
+
+        Parts that draw their roots at random need seeds of their own. Under "once" a game follows
+        from its root, whichever part plays it, and no root is played twice.
+        """
+        if seed is None or self._once:
+            yield secrets.randbits(64) if seed is None else seed, set()
+            return
+        if part[1] > 1:
+            seed = int.from_bytes(hashlib.sha256(f"{seed} part {part[0]}".encode()).digest()[:8])
+        if (lock := try_lock(self.run.status / f"seed-{seed}.lock")) is None:
+            raise KifumillError(
+                f"this seed is being played into {self.run.path} now: give another --seed"
+            )
+        with lock:
+            name = _worker_name(seed)
+            yield seed, {game.id for game in read_games(self.run) if game.worker == name}
+
+    @contextmanager
+    def _roots_of(self, part: tuple[int, int]) -> Iterator[RootSupply | None]:
+        if not (self._book and self._once):
+            yield DrawnRoots(self._book) if self._book else None
+            return
+        (index, parts), count = part, len(self._book)
+        share = count * index // parts, count * (index + 1) // parts
+        with closing(RootLedger(self.run, self._book.id, share)) as ledger:
+            self._free_roots = ledger.free
+            with repeating("used roots", SAVE_SECONDS, ledger.try_to_save):
+                yield UnusedRoots(self._book, ledger)
+            ledger.try_to_save()
+            self.totals.roots_with_workers = ledger.leased()
+            self.totals.roots_left = ledger.unused - self.totals.roots_with_workers
+
+    def _rounds(
+        self, play: SelfPlay, known: set[str], stop: threading.Event
+    ) -> Iterator[PlayStats]:
+        """Stores the finished games about once a second, and then yields."""
         meter = RateMeter(play.stats())
-        while not stop.is_set():
+        while not (stop.is_set() or self.totals.is_complete):
             done = play.wait(ROUND_SECONDS)
             stats = play.stats()
             self._store(known)
             if stats.fault:
                 raise KifumillError(f"{stats.fault}: give another --model")
             self.totals.report = meter.report(stats)
-            show(self.totals)
-            if done and not self._finished:
-                return
-            if done:
+            self.totals.is_complete = done and not self._finished
+            yield stats
+            if done and self._finished:
                 stop.wait(ROUND_SECONDS)
+
+    def _share_done(self, stats: PlayStats, games: int | None, positions: int | None) -> float:
+        skipped = self._book.skipped.total() if self._book else 0
+        ways = (
+            (stats.games, games),
+            (stats.trainable, positions),
+            (stats.games + skipped, self._free_roots),
+        )
+        return min(1.0, max((done / goal for done, goal in ways if goal), default=0.0))
 
     def _store(self, known: set[str]) -> None:
         waiting = list(self._finished)
@@ -135,6 +206,7 @@ class GenerateJob:
             self._finished.popleft()
         self.totals.games += len(new)
         self.totals.positions += sum(map(len, new))
+        self.totals.trainable += sum(game.trainable_positions for game in new)
         self.totals.repeats += len(waiting) - len(new)
 
 
@@ -169,18 +241,6 @@ def _tuner(run: RunFolder, seed: int | None) -> Iterator[Resignation]:
     yield resignation
     if seed is None:
         resignation.save(path)
-
-
-@contextmanager
-def _claim_seed(run: RunFolder, seed: int | None) -> Iterator[tuple[int, set[str]]]:
-    """The seed to play with, and the ids of the games that it has already given this run."""
-    if seed is None:
-        yield secrets.randbits(64), set()
-        return
-    if (lock := try_lock(run.status / f"seed-{seed}.lock")) is None:
-        raise KifumillError(f"seed {seed} is being played into {run.path} now: give another --seed")
-    with lock:
-        yield seed, {game.id for game in read_games(run.path) if game.worker == _worker_name(seed)}
 
 
 def _worker_name(seed: int) -> str:

@@ -6,6 +6,7 @@ model. Search threads only call `_finished`.
 
 import atexit
 import logging
+import random
 import secrets
 import socket
 import threading
@@ -17,19 +18,24 @@ from pathlib import Path
 import msgspec
 
 from generator.delivery.discovery import identify_run
+from generator.delivery.root_feed import RootFeed
 from generator.delivery.spool import Spool
 from generator.delivery.spool_folders import default_root
+from generator.delivery.transfers import RetryTimer
 from generator.delivery.uplink import Uplink
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import check_device, open_evaluator
-from generator.selfplay.loop import SelfPlay, compile_kernels
+from generator.selfplay.goal import Goal
+from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
 from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
+from generator.selfplay.roots import DrawnRoots
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
-from kifumill_core.records.game import Game, Opening
+from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.worker_report import WorkerReport
@@ -56,26 +62,29 @@ def run_worker(
     *,
     spool_folder: Path | None = None,
     games: int | None = None,
-    openings: Sequence[Opening] = (),
+    positions: int | None = None,
+    book: OpeningBook | None = None,
 ) -> bool:
     """Play for the trainer at `target` (an address or a run folder) until `stop`.
 
-    With `games`, return once that many are acknowledged; False if `stop` came first. `openings`
-    take the place of the trainer's.
+    It returns by itself once `games` games or `positions` trainable positions are acknowledged, or
+    the trainer has no start position left. False if `stop` came before such a goal. `book` takes
+    the place of the trainer's start positions.
     """
     check_device(config.evaluator, gpu)
+    goal = Goal(games, positions)
     if (run_id := identify_run(target, config.delivery, stop)) is None:
-        return games is None
+        return not goal.is_set
     shared_run = _run_that_holds_the_spool(target, spool_folder)
     if shared_run:
         check_locks(shared_run)
     if (spool := open_spool(config.delivery, target, run_id, spool_folder, stop)) is None:
-        return games is None
+        return not goal.is_set
     name = f"{socket.gethostname()}/{spool.folder.resolve().name}"
     with spool, Uplink(target, spool, config.delivery, name) as uplink:
         log_to_file(spool.folder / "worker.log", config.storage.log_mb)
         log.info("worker %s spools to %s", name, spool.folder)
-        worker = Worker(config, gpu, name, spool, uplink, games, openings, shared_run)
+        worker = Worker(config, gpu, name, spool, uplink, goal, book, shared_run)
         try:
             worker.play(stop)
         finally:
@@ -112,6 +121,8 @@ def open_spool(
 
 
 class Worker:
+    """Keeps self-play going under the trainer's latest settings and model. For one thread."""
+
     def __init__(
         self,
         config: Config,
@@ -119,14 +130,15 @@ class Worker:
         name: str,
         spool: Spool,
         uplink: Uplink,
-        games: int | None,
-        openings: Sequence[Opening],
+        goal: Goal,
+        book: OpeningBook | None,
         shared_run: RunFolder | None = None,
     ) -> None:
         self._shared_run = shared_run
         self._config, self._gpu, self._name = config, gpu, name
         self._spool, self._uplink = spool, uplink
-        self._games_left, self._openings = games, openings
+        self._goal, self._book = goal, book
+        self._feed: RootFeed | None = None
         self._loader = ModelLoader(self._load)
         atexit.register(self._loader.settle, DRAIN_SECONDS)
         self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
@@ -140,49 +152,82 @@ class Worker:
         self._next_save = time.monotonic() + config.worker.save_seconds
 
     def play(self, stop: threading.Event) -> None:
-        while not stop.wait(ROUND_SECONDS) and self._games_left != 0:
+        """Until `stop`, the goal or the last start position. `put_away` must follow."""
+        while not stop.wait(ROUND_SECONDS) and not self._is_done:
             self._uplink.check()
             self._follow_settings()
             self._follow_models()
             if self._playing is None:
                 self._start_play()
-            elif self._playing[0].wait(0):
-                return
+            elif self._playing[0].wait(0) or self._can_fill_empty_slots:
+                self.put_away(say=False)
             else:
                 self._pause.update(self._spool.blocked)
                 self._save_when_due(self._playing[0])
             self._uplink.set_report(self._report())
 
     def pause(self) -> None:
+        """Hold play where it is."""
         if self._playing is not None:
             self._playing[0].pause()
 
-    def put_away(self) -> None:
+    def put_away(self, say: bool = True) -> None:
         """Stop play, and save the games in progress for the next worker on this spool."""
         if self._playing is None:
             return
         (play, _), self._playing = self._playing, None
         play.stop()
-        if self._games_left is not None:
-            self._games_left -= play.stats().games
+        self._goal.count(stats := play.stats())
         self._unfinished = unfinished = play.unfinished()
-        if self._save(unfinished):
-            log.info("finished %d games, saved %d unfinished", play.stats().games, len(unfinished))
+        if self._save(unfinished) and say:
+            log.info("finished %d games, saved %d unfinished", stats.games, len(unfinished))
 
     def deliver(self, stop: threading.Event) -> bool:
-        """Wait for acks: briefly after a stop, otherwise for as long as it takes."""
+        """Wait for acks: briefly after a stop, otherwise for as long as it takes.
+
+        False if there was a goal, and it is not met.
+        """
         self._uplink.set_report(WorkerReport(state="stopped"))
+        is_done = self._is_done
+        self._log_summary()
+        if self._feed:
+            self._feed.keep_only(self._unfinished, closing=True)
         while not stop.is_set() and not self._uplink.drain(ROUND_SECONDS):
             self._uplink.check()
         if not self._uplink.drain(DRAIN_SECONDS if self._uplink.status().connected else 0):
             log.info(
                 "games not yet acknowledged stay in %s for the next worker", self._spool.folder
             )
-        if self._games_left is None:
+        if not self._goal.is_set:
             return True
         if rejected := self._uplink.status().rejected_games:
             raise KifumillError(f"the trainer rejected {rejected} games: its log says why")
-        return self._games_left == 0 and self._spool.empty
+        return is_done and self._spool.empty
+
+    @property
+    def _is_done(self) -> bool:
+        return self._playing is None and (self._goal.is_met or self._is_out_of_roots)
+
+    @property
+    def _is_out_of_roots(self) -> bool:
+        return bool(self._feed and self._feed.is_exhausted and not self._unfinished)
+
+    @property
+    def _can_fill_empty_slots(self) -> bool:
+        """A slot that found no root stays empty until play is started again."""
+        feed = self._feed
+        return bool(feed and feed.has_refused and feed.is_ready and feed.has_roots)
+
+    def _log_summary(self) -> None:
+        goal = self._goal
+        log.info("played %s", f"{goal.games:,} games with {goal.positions:,} trainable positions")
+        if self._book:
+            self._book.log_skipped()
+        if self._feed and self._is_out_of_roots:
+            held = f": other workers' spools hold {self._feed.elsewhere:,} that are not yet played"
+            log.warning(
+                "the trainer has no start position left%s", held if self._feed.elsewhere else ""
+            )
 
     @property
     def _tuner_path(self) -> Path:
@@ -218,6 +263,23 @@ class Worker:
                 ", ".join(assignment.ignored),
             )
         self._assignment = assignment
+        self._follow_book(assignment)
+
+    def _follow_book(self, assignment: Assignment) -> None:
+        once = assignment.selfplay.opening_order == "once"
+        self._feed = None
+        if self._book and once:
+            raise KifumillError(
+                "the trainer uses each of its own start positions once: leave out --openings"
+            )
+        if self._book:
+            self._book.set_limit(assignment.selfplay.longest_game)
+        elif assignment.book:
+            timer = RetryTimer(self._config.delivery.resend_seconds, random.Random())
+            names = self._spool.run_id, self._spool.id, assignment.book
+            self._feed = RootFeed(*names, once, games_at_once(self._config.worker), timer)
+            self._feed.keep_only(self._unfinished)
+        self._uplink.feed_roots(self._feed)
 
     def _follow_models(self) -> None:
         if (offered := self._uplink.take_model()) is not None:
@@ -229,10 +291,15 @@ class Worker:
             log.info("playing with model %d on %s", generation, evaluator.description)
 
     def _start_play(self) -> None:
-        if self._assignment is None or self._model is None or self._games_left == 0:
+        if self._assignment is None or self._model is None or self._is_done:
             return
+        if self._feed:
+            if not self._feed.is_ready:
+                return
+            self._feed.has_refused = False
+        own = DrawnRoots(self._book) if self._book else None
         resumed, self._unfinished = self._unfinished, []
-        if resumed:
+        if resumed and not self._goal.games:
             log.info("playing on %d unfinished games", len(resumed))
         play = SelfPlay(
             self._assignment.search,
@@ -242,9 +309,10 @@ class Worker:
             name=self._name,
             seed=secrets.randbits(64),
             on_game=self._finished,
-            openings=self._openings or self._assignment.openings,
+            openings=own or self._feed or self._assignment.openings,
             resumed=resumed,
-            games=self._games_left,
+            games=self._goal.games_left,
+            positions=self._goal.positions_left,
             resignation=self._resignation,
         )
         play.start()
@@ -257,7 +325,13 @@ class Worker:
 
     def _report(self) -> WorkerReport:
         if self._playing is None or self._assignment is None:
-            return WorkerReport(state="loading its kernels and first model")
+            lacks_roots = self._model and self._feed and not self._feed.is_ready
+            wait = (
+                "waiting for start positions"
+                if lacks_roots
+                else "loading its kernels and first model"
+            )
+            return WorkerReport(state=wait)
         play, meter = self._playing
         stats = play.stats()
         report = meter.report(stats, self._pause.reason or stats.fault)

@@ -98,11 +98,11 @@ def restore(backup, folder):
 
 
 @contextmanager
-def serving(run, config=None, bind="tcp://127.0.0.1:*", openings=()):
+def serving(run, config=None, bind="tcp://127.0.0.1:*", book=None):
     """A collector on a thread. Gives its address."""
     stop, ready = threading.Event(), Future()
     with ThreadPoolExecutor(1) as pool:
-        arguments = run, config or Config(), bind, stop, openings, ready.set_result
+        arguments = run, config or Config(), bind, stop, book, ready.set_result
         job = pool.submit(run_collector, *arguments)
         try:
             wait_for(lambda: ready.done() or job.done())

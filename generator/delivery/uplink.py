@@ -16,6 +16,7 @@ from generator.delivery.connection import Connection, Target
 from generator.delivery.download_link import DownloadLink
 from generator.delivery.downloads import Downloads, Model
 from generator.delivery.local_sources import LocalSources
+from generator.delivery.root_feed import RootFeed
 from generator.delivery.spool import Spool
 from generator.delivery.transfers import WINDOW_GAME_BATCHES, RetryTimer, SendWindow
 from kifumill_core.config.delivery import DeliverySettings
@@ -58,6 +59,7 @@ class Uplink:
         self._sources = LocalSources(self._target.folder, settings, self._reader, self._waker.wake)
         timer = RetryTimer(settings.resend_seconds, random.Random())
         self._downloads = Downloads(timer, self._sources)
+        self._root_feed: RootFeed | None = None
         self._games: Connection | None = None
         self._download_link = DownloadLink(self._downloads, settings, _AWAY_SECONDS)
         self._welcome: wire.Welcome | None = None  # the last, on whichever connection
@@ -94,6 +96,13 @@ class Uplink:
         """The newest model that has not been taken. Only its hash has been checked."""
         return self._downloads.take_model()
 
+    def feed_roots(self, feed: RootFeed | None) -> None:
+        """Keep this feed in stock from now on, in place of any other."""
+        self._root_feed = feed
+        if feed:
+            feed.on_need = self._waker.wake
+        self._waker.wake()
+
     def set_report(self, report: WorkerReport) -> None:
         """What the trainer's status shows of this worker."""
         self._report = report
@@ -109,14 +118,17 @@ class Uplink:
             return UplinkStatus(connected, self._acknowledged, self._rejected)
 
     def drain(self, timeout: float) -> bool:
-        """Wait until the spool is empty. False if it is not in time, or never will be."""
+        """Wait until the spool is empty. False if it is not in time, or never will be.
+
+        Start positions that are being given back get the rest of the time.
+        """
         deadline = time.monotonic() + timeout
         self._spool.flush()
-        while not self._spool.empty:
-            if self._error or time.monotonic() >= deadline:
-                return False
+        while not (self._error or time.monotonic() >= deadline):
+            if self._spool.empty and (not self._root_feed or self._root_feed.is_settled):
+                break
             time.sleep(_POLL_SECONDS / 2)
-        return True
+        return self._spool.empty
 
     def _run(self) -> None:
         with zmq.Context() as context:
@@ -191,6 +203,9 @@ class Uplink:
         if games.is_checked and now >= self._next_audit:
             self._next_audit = now + _AUDIT_SECONDS
             games.send(wire.Audit(self._spool.run_id, self._spool.outbox.all_receipts()))
+        feed = self._root_feed
+        if feed and (request := feed.due(now, lambda: self._spool.empty)):
+            games.send(request)
         if now >= self._next_send:
             self._send_batches(games, now)
 
@@ -219,6 +234,8 @@ class Uplink:
                     self._settle(reply, now)
             case wire.Chunk():
                 self._download_link.receive(reply, now)
+            case wire.Roots() if feed := self._root_feed:
+                feed.receive(reply)
             case wire.Deferred():
                 self._spool.outbox.deferred.add(reply.id.stream)
                 self._window.restart(now)
@@ -246,6 +263,8 @@ class Uplink:
         if not self._greeted:
             self._window.restart(now)
             self._downloads.restart(now)
+            if feed := self._root_feed:
+                feed.restart()
             self._spool.outbox.deferred.clear()  # the trainer may have been upgraded
             self._next_audit = self._next_hello = now
         if self._away or not self._greeted:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from generator.selfplay.starts import check_openings
+from generator.selfplay.roots import check_openings
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.position import Position

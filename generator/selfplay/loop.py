@@ -13,6 +13,7 @@ from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Driver
 from generator.selfplay.resignation import Resignation
+from generator.selfplay.roots import RootSupply
 from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStarter
 from generator.selfplay.stats import PlayStats
@@ -33,7 +34,8 @@ def games_at_once(worker: WorkerSettings) -> int:
 class SelfPlay:
     """`on_game` gets each finished game, on a search thread, and must be quick.
 
-    `resumed` games are played on first. With `games`, play ends once that many are finished.
+    `resumed` games are played on first. With `games`, play ends once that many are finished,
+    and with `positions` once they hold at least that many that can be trained on.
     """
 
     def __init__(
@@ -47,14 +49,15 @@ class SelfPlay:
         name: str,
         seed: int,
         on_game: Callable[[Game], None],
-        openings: Sequence[Opening] = (),
+        openings: Sequence[Opening] | RootSupply = (),
         resumed: Sequence[Game] = (),
         games: int | None = None,
+        positions: int | None = None,
         resignation: Resignation | None = None,
     ) -> None:
         self._batch_size = worker.batch_size
         self._starter = GameStarter(
-            search, selfplay, name, seed, openings, resumed, games, resignation
+            search, selfplay, name, seed, openings, resumed, games, resignation, positions
         )
         slots = math.ceil(games_at_once(worker) / worker.threads)
         require_memory(play_needs(slots * worker.threads, search.simulations, worker.cache_mb))
@@ -119,6 +122,7 @@ class SelfPlay:
         batcher, model = self._driver.batcher, self._lineup.in_use
         return PlayStats(
             games=self._starter.finished,
+            trainable=self._starter.trainable,
             positions=sum(client.moves_played for client in self._clients),
             evaluations=batcher.evaluations,
             batches=batcher.batches,

@@ -9,6 +9,7 @@ import msgspec
 from kifumill_core.config.growth import implied_settings, stated_settings
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import Game
+from kifumill_core.records.root_marks import RootMark
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +22,16 @@ class Continuation(NamedTuple):
     random_plies: int
 
 
-def settings_text(search: SearchSettings, selfplay: SelfPlaySettings, resign_below: float) -> str:
+def settings_text(
+    search: SearchSettings,
+    selfplay: SelfPlaySettings,
+    resign_below: float,
+    mark: RootMark | None = None,
+) -> str:
     """The JSON for a new game's `Game.settings`."""
     sections = {"search": stated_settings(search), "selfplay": stated_settings(selfplay)}
-    return msgspec.json.encode({**sections, "resign_below": resign_below}).decode()
+    opening = {"opening": mark} if mark else {}
+    return msgspec.json.encode({**sections, "resign_below": resign_below, **opening}).decode()
 
 
 def carry_on(game: Game, search: SearchSettings, selfplay: SelfPlaySettings) -> Continuation:

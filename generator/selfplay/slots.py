@@ -49,7 +49,7 @@ class GameSlots:
         )
         play = one_record(PlaySettings, asdict(search) | asdict(selfplay))
         self._memory = *self.forest.memory, self._records, play
-        self._max_plies, self._next_start, self._on_game = selfplay.max_plies, next_start, on_game
+        self._next_start, self._on_game = next_start, on_game
         self._games: dict[int, Game] = {}  # by slot, without the moves still in its record
         self._lock = threading.Lock()
 
@@ -64,7 +64,7 @@ class GameSlots:
             return
         game, state = start.game, self._records.states[slot]
         check_game(game)
-        self.forest.set_root(slot, game.start_sfen, game.move_codes, self._max_plies)
+        self.forest.set_root(slot, game.start_sfen, game.move_codes, start.last_ply)
         state["in_play"], state["verdict"], state["policy_entries"] = True, PLAYING, 0
         state["seed"], state["resign_below"] = signed_seed(game.seed), start.resign_below
         state["opening_plies"] = start.opening_plies

@@ -13,6 +13,8 @@ class PlayStats(msgspec.Struct, frozen=True):
     games: int = 0
     positions: int = 0
     """Moves played, in unfinished games too."""
+    trainable: int = 0
+    """Positions that can be trained on, in the finished games."""
     evaluations: int = 0
     batches: int = 0
     batch_rows: int = 0

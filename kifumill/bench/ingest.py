@@ -102,7 +102,7 @@ def _collector(run: RunFolder, config: Config) -> Iterator[Address]:
     ready: Future[str] = Future()
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(
-            run_collector, run, config, "tcp://127.0.0.1:*", stop, (), ready.set_result
+            run_collector, run, config, "tcp://127.0.0.1:*", stop, None, ready.set_result
         )
         try:
             while not wait([ready], 0.05).done:

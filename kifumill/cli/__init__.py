@@ -12,6 +12,7 @@ from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import importing as bench_import
 from kifumill.cli.bench import learn as bench_learn
 from kifumill.cli.bench import mate as bench_mate
+from kifumill.cli.bench import openings as bench_openings
 from kifumill.cli.bench import play as bench_play
 from kifumill.cli.bench import shuffle as bench_shuffle
 from kifumill.cli.bench import store as bench_store
@@ -36,6 +37,7 @@ for module in (
     bench_import,
     bench_shuffle,
     bench_mate,
+    bench_openings,
     bench_devices,
 ):
     bench.add_typer(module.commands)

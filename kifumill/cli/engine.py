@@ -79,14 +79,15 @@ def arena(
 
     start_logging()
     shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
+    seed = secrets.randbits(32) if seed is None else seed
     contest = Contest(
         a=find_side(a, load_config(config_file, shared + (set_a or [])), go_a, option_a or ()),
         b=find_side(b, load_config(config_file, shared + (set_b or [])), go_b, option_b or ()),
         config=load_config(config_file, shared),
         games=games,
-        seed=secrets.randbits(32) if seed is None else seed,
+        seed=seed,
         folder=save or Path("runs", time.strftime("arena-%Y%m%d-%H%M%S")),
-        book=load_openings(openings) if openings else (),
+        book=load_openings(openings, (games + 1) // 2, seed) if openings else (),
         random_plies=(0 if openings else RANDOM_PLIES) if random_plies is None else random_plies,
         gpu=gpu,
         engine_processes=engine_processes,

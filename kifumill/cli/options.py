@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.errors import KifumillError, brief
 
 ConfigFile = Annotated[
     Path | None,
@@ -62,6 +62,19 @@ def gpu_list(gpus: str | None, gpu: list[str] | None, default: str = "-1") -> st
     return ",".join(gpu) if gpu else default if gpus is None else gpus
 
 
+def parse_part(text: str) -> tuple[int, int]:
+    """I and N from `--part I/N`."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise KifumillError(
+            f"--part {brief(text)}: write I/N, where I counts from 0, such as 0/4 to 3/4"
+        )
+    return int(match[1]), int(match[2])
+
+
+Part = Annotated[
+    str, typer.Option("--part", metavar="I/N", help="Be job I of N that share the work, from 0.")
+]
 Gpu = Annotated[int, one_gpu("A visible GPU's index; -1 is the CPU.")]
 EachGpu = Annotated[
     list[str] | None, typer.Option("--gpu", metavar="ID", help="--gpus, one ID at a time.")

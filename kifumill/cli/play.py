@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import ConfigFile, Gpu, Overrides, RunDir
+from kifumill.cli.options import ConfigFile, Gpu, Overrides, Part, RunDir, parse_part
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
 
 commands = typer.Typer()
@@ -23,7 +24,14 @@ Quiet = Annotated[
 ]
 Openings = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Start positions: SFEN or USI lines, HCP, CSA or KIF."),
+    typer.Option(
+        metavar="FILE",
+        help="Start positions: SFEN or USI lines, HCP, hcpe, PSV, a .db book, CSA or KIF.",
+    ),
+]
+Positions = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Play until N positions can be trained on."),
 ]
 
 
@@ -41,6 +49,7 @@ def worker(
     games: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Exit once N games are acknowledged.")
     ] = None,
+    positions: Positions = None,
     openings: Openings = None,
     keys: Keys = None,
     insecure: Insecure = False,
@@ -48,7 +57,7 @@ def worker(
     overrides: Overrides = None,
 ) -> None:
     """Play games for a trainer, with its models and its search settings."""
-    exit_on_signals(0 if games is None else INTERRUPTED)
+    exit_on_signals(0 if games is None and positions is None else INTERRUPTED)
     from kifumill_core.config.loading import load_config
     from kifumill_core.system.logs import start_logging
 
@@ -56,19 +65,23 @@ def worker(
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
     _limit_blas_threads(config.evaluator.cpu_threads)
     from generator.worker import run_worker
-    from kifumill_core.formats.openings import load_openings
+    from kifumill_core.formats.openings import OpeningBook
 
-    starts = load_openings(openings) if openings else []
+    book = OpeningBook(openings) if openings else None
     stop = stop_on_signals()
-    done = run_worker(config, connect, gpu, stop, spool_folder=spool, games=games, openings=starts)
+    done = run_worker(
+        config, connect, gpu, stop, spool_folder=spool, games=games, positions=positions, book=book
+    )
     exit_now(0 if done else INTERRUPTED)
 
 
 @commands.command()
 def generate(
     folder: RunDir,
-    games: Annotated[int, typer.Option(metavar="N", min=1, help="Games to play.")],
     config_file: ConfigFile = None,
+    games: Annotated[int | None, typer.Option(metavar="N", min=1, help="Games to play.")] = None,
+    positions: Positions = None,
+    part: Part = "0/1",
     model: Annotated[
         Path | None,
         typer.Option(metavar="M.onnx", help="Default: the run's newest model, or random weights."),
@@ -88,9 +101,22 @@ def generate(
 
     config = load_config(config_file, [*(overrides or ()), *_path("selfplay.openings", openings)])
     _limit_blas_threads(config.evaluator.cpu_threads)
+    share = parse_part(part)
+    if games is None and positions is None and config.selfplay.opening_order != "once":
+        raise KifumillError("say how much to play: give --games N or --positions N")
     from kifumill.launch.generate import generate_with_progress
 
-    if not generate_with_progress(config, folder, gpu, model, games, seed, quiet):
+    if not generate_with_progress(
+        config,
+        folder,
+        gpu,
+        model,
+        games=games,
+        positions=positions,
+        part=share,
+        seed=seed,
+        quiet=quiet,
+    ):
         raise typer.Exit(INTERRUPTED)
 
 

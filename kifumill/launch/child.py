@@ -10,10 +10,9 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 from kifumill.launch.job import Job
-from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE
+from kifumill.launch.restarts import DONE, TRY_AGAIN, USER_MISTAKE
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.logs import is_routine, start_logging
@@ -32,11 +31,11 @@ def collect(job: Job, run: RunFolder) -> None:
     from trainer.collector.server import run_collector
     from trainer.learner.inbox import watch_inbox
 
-    openings = []
-    if source := job.config.selfplay.openings:
-        from kifumill_core.formats.openings import load_openings
+    book = None
+    if job.config.selfplay.openings:
+        from kifumill_core.formats.openings import book_of
 
-        openings = load_openings(Path(source))
+        book = book_of(job.config.selfplay)
     ensure_first_model(run, job.config)
     stop = stop_on_signals()
     threading.Thread(target=watch_inbox, args=(run, job.config, stop), daemon=True).start()
@@ -44,7 +43,7 @@ def collect(job: Job, run: RunFolder) -> None:
         target=record_run, args=(run, job.config.monitor, stop), daemon=True
     )
     recorder.start()
-    run_collector(run, job.config, job.bind, stop, openings)
+    run_collector(run, job.config, job.bind, stop, book)
     recorder.join(3)
 
 
@@ -61,7 +60,9 @@ def play(job: Job, run: RunFolder) -> None:
     """Be one of the run's workers."""
     from generator.worker import run_worker
 
-    run_worker(job.config, job.folder, job.gpu, stop_on_signals())
+    run_worker(job.config, job.folder, job.gpu, stop := stop_on_signals())
+    if not stop.is_set():  # it has run out of start positions
+        exit_now(DONE)
 
 
 def rate(job: Job, run: RunFolder) -> None:

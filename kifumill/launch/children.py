@@ -55,6 +55,14 @@ class Children:
             bool(workers) and all(workers)
         )
 
+    @property
+    def has_played_out(self) -> bool:
+        """Whether there are workers, and none that is left has a start position to play."""
+        workers = [child for child in self._children if child.job.role == "worker"]
+        return any(each.is_done for each in workers) and all(
+            each.is_done or each.given_up for each in workers
+        )
+
     def stop(self) -> None:
         """The collector goes last, so that it takes the workers' last games."""
         stop_together([child for child in self._children if child.job.role != "collector"])

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from generator.generate import GenerateJob, GenerateTotals
 from kifumill.launch.progress import terminal_console
@@ -16,29 +16,43 @@ def generate_with_progress(
     folder: Path,
     gpu: int,
     model: Path | None,
-    games: int,
+    *,
+    games: int | None,
+    positions: int | None,
+    part: tuple[int, int],
     seed: int | None,
     quiet: bool,
 ) -> bool:
-    """Returns whether all the games were played."""
+    """Play as `GenerateJob.play` does. False if a signal stopped it early."""
     console = terminal_console(quiet)
     job = GenerateJob(config, folder, gpu, model)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
-    bar = Progress(*columns, console=console, transient=True)
-    task = bar.add_task("", total=games)
+    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
+    bar = Progress(*columns, console=console, transient=True, speed_estimate_period=600)
+    task = bar.add_task("", total=1)
 
     def show(totals: GenerateTotals) -> None:
-        rate = f"{totals.report.positions_per_second:,.0f} positions/s"
-        bar.update(task, completed=totals.games + totals.repeats, description=rate)
+        text = f"{totals.games:,} games, {totals.report.positions_per_second:,.0f} positions/s"
+        bar.update(task, completed=totals.share_done, description=text)
 
     with bar if console else nullcontext():
-        job.play(games, seed, stop_on_signals(), show)
-    totals = job.totals
+        job.play(games, seed, stop_on_signals(), show, positions=positions, part=part)
+    _summarise(job.totals, job.run.shards, " in this part" if part[1] > 1 else "")
+    return job.totals.is_complete
+
+
+def _summarise(totals: GenerateTotals, shards: Path, scope: str) -> None:
+    report = totals.report
     print(
-        f"{totals.games:,} games with {totals.positions:,} positions stored in "
-        f"{job.run.shards} ({totals.report.mean_positions_per_second:,.0f} positions/s, "
-        f"batch fill {totals.report.mean_batch_fill:.0%}, {totals.report.device})"
+        f"{totals.games:,} games with {totals.positions:,} positions stored in {shards} "
+        f"({report.mean_positions_per_second:,.0f} positions/s, "
+        f"batch fill {report.mean_batch_fill:.0%}, {report.device})\n"
+        f"{totals.trainable:,} of those positions are trainable"
     )
     if totals.repeats:
-        print(f"{totals.repeats:,} more were there already: for new games, change --seed")
-    return totals.games + totals.repeats == games
+        print(f"{totals.repeats:,} more games were there already: for new ones, change --seed")
+    if totals.roots_left is not None:
+        print(f"{totals.roots_left:,} start positions are left{scope}")
+    if totals.roots_with_workers:
+        print(
+            f"{totals.roots_with_workers:,} more are with a trainer's workers, which may play them"
+        )

@@ -95,11 +95,10 @@ def _check(plan: Plan) -> None:
     if plan.worker_gpus and config.evaluator.backend == "chainer":
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
-    if config.selfplay.openings:
-        from generator.selfplay.starts import check_openings
-        from kifumill_core.formats.openings import load_openings
+    if config.selfplay.openings or config.selfplay.opening_order == "once":
+        from kifumill_core.formats.openings import book_of
 
-        check_openings(load_openings(Path(config.selfplay.openings)), config.selfplay.max_plies)
+        book_of(config.selfplay)  # which leaves its index for the collector
     for gpu in set(plan.worker_gpus) - {-1}:
         from generator.evaluators.registry import check_device
 
@@ -194,6 +193,6 @@ def _keep_going(
         if witness.fault:
             raise witness.fault
         children.tend(on_trial=time.monotonic() < trial_end)
-        if children.is_hopeless:
+        if children.is_hopeless or children.has_played_out:
             return
         progress.refresh()

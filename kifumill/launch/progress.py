@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from kifumill.monitor.status import RunStatus, as_lines, read_status
+from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.logs import start_logging
@@ -96,6 +97,9 @@ class Progress:
         if self._first.games:
             games += f" ({status.games - self._first.games:,} games are new)"
         rows = [("time", _clock(self.seconds)), ("games", games), ("models", models)]
+        if (collector := read_collector_report(run)) and collector.new_positions:
+            share = f"{collector.new_trainable:,} of the {collector.new_positions:,} positions"
+            rows.append(("trainable", f"{share} stored since the collector started"))
         if self._players:
             rate = sum(report.mean_positions_per_second for report in self._players)
             fill = statistics.fmean(report.mean_batch_fill for report in self._players)

@@ -5,6 +5,8 @@ import signal
 from dataclasses import dataclass
 
 USER_MISTAKE = 2
+DONE = 3
+"""The exit status of a worker that has no start position left to play."""
 TRY_AGAIN = os.EX_TEMPFAIL
 """The exit status of a child that the machine stopped for now, as by a full disk."""
 
@@ -20,7 +22,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal
 
 def is_failure(status: int) -> bool:
     """Whether an end was the child's own doing, and not another process's or the machine's."""
-    return -status in _CRASHES or (status > 0 and status != TRY_AGAIN)
+    return -status in _CRASHES or (status > 0 and status not in (TRY_AGAIN, DONE))
 
 
 @dataclass

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import IO, BinaryIO
 
 from kifumill.launch.job import Job
-from kifumill.launch.restarts import LearnerRestarts, Restarts, is_failure
+from kifumill.launch.restarts import DONE, LearnerRestarts, Restarts, is_failure
 from kifumill_core.run.launcher_report import Trouble
 
 STOP_SECONDS = 30.0
@@ -33,7 +33,7 @@ class Child:
     def __init__(self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO) -> None:
         self.name, self.job = name, job
         self.last_words = ""
-        self.given_up = False
+        self.given_up = self.is_done = False
         self.failure = ""
         """Why the launcher, whenever it ends, must not report success."""
         threads = dict.fromkeys(_THREAD_VARIABLES, str(blas_threads))
@@ -49,7 +49,12 @@ class Child:
         """When the process was started, or is next to be."""
 
     def start_when_due(self) -> None:
-        if self._process is not None or self.given_up or time.monotonic() < self._start_time:
+        if (
+            self._process is not None
+            or self.given_up
+            or self.is_done
+            or time.monotonic() < self._start_time
+        ):
             return
         self._start_time, self.last_words = time.monotonic(), ""
         self._process = process = subprocess.Popen(
@@ -86,6 +91,9 @@ class Child:
 
     def plan_restart(self, status: int) -> None:
         """After an end with `status`, set the time of the next start, or give up."""
+        if status == DONE:
+            self.is_done = True
+            return
         if status < 0 or is_failure(status):
             self._last_death = _death(status, self.last_words)
         delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
@@ -146,7 +154,7 @@ def stop_together(children: Sequence[Child]) -> None:
             child.failure = f"{child.name} did not stop within {STOP_SECONDS:.0f} s and was killed"
             child.signal(signal.SIGKILL)
             child.reap(STOP_SECONDS)
-        elif status is not None and (status > 0 or is_failure(status)):
+        elif status is not None and status != DONE and (status > 0 or is_failure(status)):
             child.failure = (
                 f"{child.name} failed as it stopped ({_death(status, child.last_words)})"
             )

@@ -5,9 +5,12 @@ from typing import Annotated, Literal
 from kifumill_core.config.section import Section, doc
 
 MatePlies = Literal[0, 1, 3, 5]
+LONGEST_GAME = 2048
 
 
 class SearchSettings(Section, frozen=True, kw_only=True):
+    """[search]: how one move is chosen."""
+
     algorithm: Annotated[
         Literal["gumbel", "puct"], doc("Gumbel needs far fewer simulations than PUCT.")
     ] = "gumbel"
@@ -48,12 +51,21 @@ class SearchSettings(Section, frozen=True, kw_only=True):
 
 
 class SelfPlaySettings(Section, frozen=True, kw_only=True):
+    """[selfplay]: how a game starts and ends, and what it records."""
+
     max_plies: Annotated[
-        int, doc("A game is drawn after this many plies, its opening's too.", ge=1, le=2048)
+        int, doc("A game is drawn after this many plies, its opening's too.", ge=1, le=LONGEST_GAME)
     ] = 320
+    limit_from_root: Annotated[
+        bool, doc("Count `max_plies` from the end of the opening's moves.", before=False)
+    ] = False
     openings: Annotated[
         str, doc("A file of start positions, relative to the config. Empty: the usual start.")
     ] = ""
+    opening_order: Annotated[
+        Literal["random", "once"],
+        doc("Draw start positions at random, or use each once in the run.", before="random"),
+    ] = "random"
     random_plies: Annotated[
         int,
         doc("A game opens with up to this many moves drawn from the bare policy.", ge=0, le=100),
@@ -67,3 +79,12 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
     policy_tail: Annotated[
         float, doc("Most probability that cutting a policy target's tail may lose.", ge=0, le=0.5)
     ] = 0.005
+
+    def last_ply(self, opening_moves: int) -> int:
+        """The length at which a game is drawn, if its opening has so many moves."""
+        return min(LONGEST_GAME, self.max_plies + (opening_moves if self.limit_from_root else 0))
+
+    @property
+    def longest_game(self) -> int:
+        """The most plies that any game can have. An opening must have fewer."""
+        return self.last_ply(LONGEST_GAME)

@@ -1,90 +1,249 @@
-"""Where games start: SFEN and USI `position` lines, HCP, CSA or KIF, in a file or a folder."""
+"""Where games start: a file, an archive or a folder of any number of positions.
 
+Large HCP, hcpe and PSV files are read where they lie, and all else through an index. Opening a book
+therefore costs the same whatever its size, once it has been indexed.
+"""
+
+import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+import random
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from kifumill_core.formats.folders import files_under
-from kifumill_core.formats.huffman import HCP, POSITION_BYTES, decode_positions
-from kifumill_core.formats.kifu import Fault, Kifu, replay
-from kifumill_core.formats.text_records import TEXT_READERS
-from kifumill_core.formats.usi_lines import parse_usi_line, read_usi_lines
+from kifumill_core.config.play import SelfPlaySettings
+from kifumill_core.formats.archives import content_extension, is_hidden
+from kifumill_core.formats.books import indexing
+from kifumill_core.formats.books.index_cache import indexed
+from kifumill_core.formats.books.roots import (
+    LAYOUTS,
+    BadRootError,
+    RandomAccessFile,
+    RootFile,
+    Stretch,
+    count_records,
+    play_line,
+)
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import open_input, read_lines
+from kifumill_core.system.text import as_text, open_input
+
+_SPOT_CHECKS = 16
+_NAMED_FAULTS = 10
+_MOST_REDRAWS = 10_000
+_MOST_OPEN_FILES = 64
+_SAMPLED_BLOCKS, _SAMPLED_BYTES = 16, 4096
 
 log = logging.getLogger(__name__)
 
 
+class _Section(NamedTuple):
+    roots: RootFile
+    numbers: Sequence[int]
+    """Of the roots that count: all, but for those that are known to be finished games."""
+    digest: str
+    longest: int | None
+    """None unless every root has been checked."""
+
+
+class OpeningBook:
+    """The start positions at `path`, numbered from 0 in their order. For one thread at a time.
+
+    A root needs fewer than `max_plies` moves. Raises KifumillError over a file that is no book,
+    and in a small book over any bad root.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], max_plies: int | None = None) -> None:
+        self.path = Path(path)
+        self._passed_over, self._finished = Counter[str](), 0
+        self._sections = list(self._open_sections())
+        self._firsts = list(accumulate((len(each.numbers) for each in self._sections), initial=0))
+        self.id = hashlib.sha256(
+            " ".join(each.digest for each in self._sections).encode()
+        ).hexdigest()[:16]
+        """The same for the same positions, wherever their file lies."""
+        self.skipped = Counter[str]()
+        """The roots that `get` could not give, by reason."""
+        self._report_opening()
+        for section in self._sections:
+            if section.longest is None:
+                _spot_check(section.roots)
+        self.set_limit(max_plies)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def set_limit(self, max_plies: int | None) -> None:
+        """Change `max_plies`. Raises KifumillError if a root is known to reach it."""
+        self._max_plies = max_plies
+        if max_plies is not None:
+            require_room(max(each.longest or 0 for each in self._sections), max_plies)
+
+    def get(self, number: int) -> Opening | None:
+        """A root, checked by the rules. None, with a count in `skipped`, if it cannot be played."""
+        index = bisect_right(self._firsts, number) - 1
+        section = self._sections[index]
+        try:
+            position = section.roots.position(section.numbers[number - self._firsts[index]])
+        except BadRootError as error:
+            return self._skip("bad", str(error))
+        root = f"{self.path}, start position {number + 1:,}"
+        if position.outcome():
+            return self._skip("already over", f"{root}: the game is already over")
+        if self._max_plies is not None and len(position.move_codes) >= self._max_plies:
+            return self._skip("too long", f"{root}: its moves reach selfplay.max_plies")
+        return _opening(position)
+
+    def draw(self, chance: float) -> Opening:
+        """The root at `chance`, from 0 up to 1. If that cannot be played, it seeds another try."""
+        for _ in range(_MOST_REDRAWS):
+            if opening := self.get(int(chance * len(self))):
+                return opening
+            chance = random.Random(chance).random()
+        raise KifumillError(
+            f"hardly any start position in {self.path} can be played ({self._reasons()}): "
+            "give another file"
+        )
+
+    def log_skipped(self) -> None:
+        """Sum up what has been skipped, if anything has."""
+        if self.skipped:
+            log.warning("%s: skipped start positions: %s", self.path, self._reasons())
+
+    def _reasons(self) -> str:
+        return ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+
+    def _skip(self, reason: str, message: str) -> Opening | None:
+        self.skipped[reason] += 1
+        if (count := self.skipped[reason]) <= _NAMED_FAULTS:
+            more = ". More of this kind are only counted" if count == _NAMED_FAULTS else ""
+            log.warning("skipped %s%s", message, more)
+        return None
+
+    def _open_sections(self) -> Iterator[_Section]:
+        files = self._files_of_folder() if self.path.is_dir() else [self.path]
+        for in_place, group in groupby(files, _is_read_in_place):
+            if in_place:
+                yield from (_in_place(file, len(files) <= _MOST_OPEN_FILES) for file in group)
+                continue
+            roots, index = indexed(list(group))
+            self._passed_over.update(index.passed_over)
+            if index.finished is None:
+                yield _Section(roots, range(len(roots)), index.digest, None)
+                continue
+            self._finished += len(index.finished)
+            numbers = sorted(set(range(len(roots))).difference(index.finished))
+            yield _Section(roots, numbers, index.digest, index.longest)
+
+    def _files_of_folder(self) -> list[Path]:
+        files = []
+        for path in sorted(self.path.rglob("*")):
+            if path.is_dir() or is_hidden(path.relative_to(self.path).as_posix()):
+                continue
+            extension = content_extension(path)
+            if extension is None or indexing.holds_roots(path.name, extension):
+                files.append(path)
+            else:
+                self._passed_over[extension] += 1
+        return files
+
+    def _report_opening(self) -> None:
+        others = ", ".join(
+            f"{count:,} {extension or 'with no extension'}"
+            for extension, count in self._passed_over.most_common(8)
+        )
+        if not len(self):
+            what = "only games that are already over" if self._finished else "no position"
+            beside = (
+                f", only files of other kinds ({others})" if others and not self._finished else ""
+            )
+            raise KifumillError(
+                f"{self.path} holds {what}{beside}: give openings such as 'startpos moves 7g7f'"
+            )
+        if others:
+            log.warning("%s: passed over files of other kinds: %s", self.path, others)
+        if self._finished:
+            log.warning(
+                "%s: left out %d openings in which the game is already over",
+                *(self.path, self._finished),
+            )
+
+
+def book_of(selfplay: SelfPlaySettings) -> OpeningBook | None:
+    """The book that the settings name. None for the usual start."""
+    if selfplay.openings:
+        return OpeningBook(selfplay.openings, selfplay.longest_game)
+    if selfplay.opening_order == "once":
+        raise KifumillError(
+            'selfplay.opening_order = "once" needs start positions: set selfplay.openings'
+        )
+    return None
+
+
 def parse_position(line: str) -> Opening:
     """A USI `position` line or a bare SFEN, checked against the rules. Its game may be over."""
-    position, fault = replay(parse_usi_line(line))
-    if fault is not None:
-        raise KifumillError(fault.cause)
-    assert position is not None
-    return _opening(position)
+    return _opening(play_line(line))
 
 
-def load_openings(path: str | os.PathLike[str]) -> list[Opening]:
-    """Every opening, in order. Any bad one is an error. Finished games are left out, with a count.
-
-    The extension gives the format, and a file with any other holds SFEN or `position` lines.
-    """
-    source = Path(path)
-    openings, finished = [], 0
-    for file in files_under(source, _READERS) if source.is_dir() else [source]:
-        for position in _READERS.get(file.suffix.lower(), _from_lines)(file):
-            if position.outcome() is None:
-                openings.append(_opening(position))
-            else:
-                finished += 1
-    if not openings:
-        what = "only games that are already over" if finished else "no position"
-        raise KifumillError(f"{source} holds {what}: give openings such as 'startpos moves 7g7f'")
-    if finished:
-        log.warning("%s: left out %d openings in which the game is already over", source, finished)
+def load_openings(
+    path: str | os.PathLike[str], sample: int = 10_000, seed: int = 0
+) -> list[Opening]:
+    """Every opening of a small book, in order. Of a large one, a `sample` chosen by `seed`."""
+    book = OpeningBook(path)
+    numbers: Sequence[int] = range(len(book))
+    if len(book) > indexing.CHECKED_WHOLE:
+        numbers = random.Random(seed).sample(numbers, min(sample, len(book)))
+    openings = [book.get(number) or book.draw(random.Random(number).random()) for number in numbers]
+    book.log_skipped()
     return openings
+
+
+def require_room(moves: int, max_plies: int) -> None:
+    """Refuse an opening of so many moves that none is left to play."""
+    if moves >= max_plies:
+        raise KifumillError(
+            f"an opening has {moves} moves, which leaves none to play: "
+            f"raise selfplay.max_plies from {max_plies}"
+        )
 
 
 def _opening(position: Position) -> Opening:
     return Opening(position.start_sfen, tuple(position.move_codes))
 
 
-def _last_positions(path: Path, records: Iterator[Kifu | Fault]) -> Iterator[Position]:
-    for record in records:
-        position, fault = (None, record) if isinstance(record, Fault) else replay(record)
-        if fault is not None:
-            raise KifumillError(f"{path}, {fault.place}: {fault.cause}")
-        assert position is not None
-        yield position
+def _is_read_in_place(path: Path) -> bool:
+    layout = LAYOUTS.get(path.suffix.lower())
+    return bool(
+        layout and path.is_file() and path.stat().st_size > indexing.CHECKED_WHOLE * layout.size
+    )
 
 
-def _from_lines(path: Path) -> Iterator[Position]:
-    reader = TEXT_READERS.get(path.suffix.lower(), read_usi_lines)
-    return _last_positions(path, reader(read_lines(path)))
+def _in_place(path: Path, stays_open: bool) -> _Section:
+    """Its digest is of its size and of a few blocks, since reading it all could take hours."""
+    with open_input(path) as opened:
+        size = opened.seek(0, os.SEEK_END)
+    label, extension = as_text(str(path)), path.suffix.lower()
+    count = count_records(label, LAYOUTS[extension], size)
+    file, digest = RandomAccessFile(path, stays_open), hashlib.sha256(f"{size}".encode())
+    length = min(size, _SAMPLED_BYTES)
+    for block in range(_SAMPLED_BLOCKS):
+        digest.update(file.read((size - length) * block // (_SAMPLED_BLOCKS - 1), length))
+    roots = RootFile([Stretch(label, extension, 0, count)], file)
+    return _Section(roots, range(count), digest.hexdigest(), None)
 
 
-def _from_hcp(path: Path) -> Iterator[Position]:
-    with open_input(path) as file:
-        data = np.fromfile(file, np.uint8)
-    if len(data) % POSITION_BYTES:
-        raise KifumillError(
-            f"{path} is not made of {POSITION_BYTES}-byte positions: it is cut short, or not HCP"
-        )
-    for number, sfen in enumerate(decode_positions(HCP, data.reshape(-1, POSITION_BYTES)).sfens, 1):
+def _spot_check(roots: RootFile) -> None:
+    """Refuse at once a file of another format, in which nearly every root would be skipped."""
+    faults = []
+    for check in range(_SPOT_CHECKS):
         try:
-            if not sfen:
-                raise KifumillError("these bytes are no position: check that the file is HCP")
-            yield Position(sfen)
-        except KifumillError as error:
-            raise KifumillError(f"{path}, record {number}: {error}") from None
-
-
-_READERS: dict[str, Callable[[Path], Iterator[Position]]] = {
-    **dict.fromkeys(TEXT_READERS, _from_lines),
-    ".hcp": _from_hcp,
-}
+            roots.position(len(roots) * check // _SPOT_CHECKS)
+        except BadRootError as fault:
+            faults.append(fault)
+    if len(faults) > _SPOT_CHECKS // 2:
+        raise faults[0]

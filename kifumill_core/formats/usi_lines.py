@@ -23,12 +23,16 @@ _LAST_WORDS: dict[str, Claim] = {
 
 def read_usi_lines(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
     """A game for each line that is neither blank nor a comment."""
-    for line, text in plain_lines(lines):
-        if not _COMMENT.match(text):
-            try:
-                yield parse_usi_line(text, line)
-            except KifumillError as error:
-                yield Fault(f"line {line}", str(error))
+    for line, text in position_lines(lines):
+        try:
+            yield parse_usi_line(text, line)
+        except KifumillError as error:
+            yield Fault(f"line {line}", str(error))
+
+
+def position_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are neither blank nor comments, with their numbers from 1."""
+    return ((line, text) for line, text in plain_lines(lines) if not _COMMENT.match(text))
 
 
 def parse_usi_line(text: str, line: int = 1) -> Kifu:

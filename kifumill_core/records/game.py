@@ -67,6 +67,11 @@ class Game:
         """The moves in USI notation. A position without a move has none."""
         return [move_to_usi(code) for code in self.move_codes.tolist() if code]
 
+    @property
+    def trainable_positions(self) -> int:
+        """The plies that are for training, which leaves out openings and fast searches."""
+        return int(self.full_search.sum())
+
     def policy(self, ply: int) -> dict[str, float]:
         """The policy target before move `ply` (from 0), summing to 1. Empty if it has none."""
         ply = range(len(self))[ply]

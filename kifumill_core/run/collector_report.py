@@ -52,6 +52,9 @@ class CollectorReport(msgspec.Struct):
     """Acknowledged once but no longer in the run, as after a restore from a backup."""
 
     # Since the collector started:
+    new_positions: int = 0
+    new_trainable: int = 0
+    """Those of the new positions that can be trained on."""
     duplicate_batches: int = 0
     newer_batches: int = 0
     """Of a format that this trainer cannot read. They wait in their spools for its upgrade."""

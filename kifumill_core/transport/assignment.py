@@ -16,6 +16,8 @@ class Assignment(msgspec.Struct, frozen=True):
     search: SearchSettings
     selfplay: SelfPlaySettings
     openings: tuple[Opening, ...] = ()
+    book: str = ""
+    """If given, the id of a book that is not in `openings`, and is had through `AskRoots`."""
     ignored: tuple[str, ...] = ()
     """What a newer trainer asks for and this release cannot do, as `section.key`."""
 
@@ -24,6 +26,7 @@ class _Sent(msgspec.Struct, omit_defaults=True):
     search: dict[str, Any]
     selfplay: dict[str, Any]
     openings: tuple[Opening, ...] = ()
+    book: str = ""
 
 
 _DECODER = msgspec.msgpack.Decoder(_Sent)
@@ -32,7 +35,7 @@ _DECODER = msgspec.msgpack.Decoder(_Sent)
 def encode_assignment(assignment: Assignment) -> bytes:
     """Any release can read the result, as long as it uses nothing that came after that release."""
     sections = stated_settings(assignment.search), stated_settings(assignment.selfplay)
-    return wire.encode(_Sent(*sections, assignment.openings))
+    return wire.encode(_Sent(*sections, assignment.openings, assignment.book))
 
 
 def decode_assignment(data: bytes) -> Assignment:
@@ -45,4 +48,6 @@ def decode_assignment(data: bytes) -> Assignment:
         raise wire.WireError(wire.one_line(f"the settings conflict: {error}")) from None
     ignored += [f"search.{name}" for name in in_search]
     ignored += [f"selfplay.{name}" for name in in_selfplay]
-    return Assignment(search, selfplay, sent.openings, tuple(map(wire.one_line, ignored)))
+    return Assignment(
+        search, selfplay, sent.openings, sent.book, tuple(map(wire.one_line, ignored))
+    )

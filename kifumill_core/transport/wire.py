@@ -23,6 +23,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
+from kifumill_core.records.game import Opening
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import warn_once
@@ -31,12 +32,14 @@ PROTOCOL = 1
 MAX_MESSAGE_BYTES = 16 << 20
 """ZeroMQ cuts the connection beyond this. It leaves room to reject an oversized batch by name."""
 MAX_CONTROL_BYTES = 16 << 10
-"""For a message that carries neither a batch nor a chunk."""
+"""For a message that carries no games, chunk or start positions."""
 MAX_DOWNLOAD_BYTES = 2 << 30
 CHUNK_BYTES = 128 << 10
 MAX_TEXT = 400
 MAX_STREAMS = 256
 """In an audit, or in the answer to one."""
+MAX_ROOTS = 1024
+"""In one answer. That many of the longest openings still fit in a message."""
 OFFERS_CHECKS = "checked_frames"
 
 _PREFIX = struct.Struct("<4sH")
@@ -143,6 +146,34 @@ class Audit(Message, frozen=True):
     """The last batch that has left the spool, for each of its latest streams."""
 
 
+class AskRoots(Message, frozen=True):
+    """Asks for start positions. It is sent again, as it is, until its `Roots` come."""
+
+    run: Text
+    book: Text
+    spool: Text
+    session: Text
+    """Drawn anew whenever the worker begins on a book."""
+    serial: Serial
+    """Counts the session's requests."""
+    count: Annotated[int, Meta(ge=0, le=MAX_ROOTS)]
+    keep: list[tuple[Count, Count]] | None = None
+    """If given, the spool gives back all its unused roots but these spans."""
+
+
+class Roots(Message, frozen=True):
+    """The answer to `AskRoots`. It may hold fewer than were asked for."""
+
+    session: Text
+    serial: Serial
+    roots: Annotated[list[tuple[Count, Opening]], Meta(max_length=MAX_ROOTS)]
+    """Each with its number in the book."""
+    is_last: bool = False
+    """Whether the book has no more to give."""
+    elsewhere: Count = 0
+    """With `is_last`: the unused roots that other spools hold."""
+
+
 class Welcome(Message, frozen=True):
     """The answer to a `Hello`: the run, and the files that it offers now."""
 
@@ -198,9 +229,10 @@ class Malformed(Message, frozen=True):
     reason: Text
 
 
-Request = Hello | Deliver | Fetch | Audit
-Reply = Welcome | Ack | Deferred | Missing | Chunk | WrongRun | Malformed
+Request = Hello | Deliver | Fetch | Audit | AskRoots
+Reply = Welcome | Ack | Deferred | Missing | Chunk | Roots | WrongRun | Malformed
 
+_BULKY = Deliver, Chunk, AskRoots, Roots
 _REQUESTS = msgspec.msgpack.Decoder(Request)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
 _FIELDS = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
@@ -258,7 +290,7 @@ def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
         if check != _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)):
             raise WireError("the message was damaged on its way")
     message, unknown = decode_frame(frame, decoder)
-    if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, Deliver | Chunk):
+    if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, _BULKY):
         raise WireError(f"the message is over the limit of {MAX_CONTROL_BYTES:,} bytes")
     if unknown and not was_checked and isinstance(message, Deliver | Ack):
         # With no checksum, this may be a damaged name, as of an ack's `rejection`.

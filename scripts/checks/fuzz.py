@@ -94,6 +94,8 @@ def cases() -> dict[str, Case]:
     requests.append(wire.Audit("r", [batch_id] * 2))
     replies += [wire.Missing([(batch_id, 9)]), wire.Deferred(batch_id, "newer")]
     opening = parse_position("position startpos moves 7g7f")
+    requests.append(wire.AskRoots("r", "b", "s", "t", 1, 8, [(2, 5)]))
+    replies.append(wire.Roots("t", 1, [(3, opening)], True, 2))
     assignment = encode_assignment(Assignment(Config().search, Config().selfplay, (opening,)))
     return {
         "batch": (lambda rng: reseal(mutate(batch, rng)), read_batch),

@@ -1,6 +1,6 @@
 """What workers pull from the collector: the assignment, and models.
 
-A background thread calls `refresh`, which hashes a new model, while the chunk reader's thread calls
+A background thread calls `refresh`, which hashes a new model, while a responder's thread calls
 `chunk`. A model is served from an open file, so a slow download outlives the file's deletion.
 """
 

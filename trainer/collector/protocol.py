@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 Peer = bytes
 Check = Callable[[Game], None]
+_Stored = tuple[wire.Deliver, int]
+"""A game batch, and its positions that can be trained on."""
 
 _ROUND_BYTES = 8 << 20
 _ROUND_BATCHES = 1024
@@ -60,6 +62,8 @@ class CollectorProtocol:
         self._newer: set[wire.GameBatchId] = set()
         self.on_fetch: Callable[[Peer, wire.Fetch], None] | None = None
         """Takes the requests for chunks, which are otherwise answered at once."""
+        self.on_ask_roots: Callable[[Peer, wire.AskRoots], None] | None = None
+        """Takes the requests for start positions, if the run has a book to give them from."""
         self._receipts: set[wire.GameBatchId] = set()
         self._failed_at = -_RETRY_SECONDS
         self._waiting_since: float | None = None
@@ -107,11 +111,13 @@ class CollectorProtocol:
         if isinstance(request, wire.Hello) and not request.run:
             return self._welcome()
         if request.run != self._run.id:
-            name = "a worker" if isinstance(request, wire.Audit) else request.worker
+            name = "a worker" if isinstance(request, wire.Audit | wire.AskRoots) else request.worker
             self.refuse(wire.one_line(f"{name}: its spool is of run {request.run}"))
             return wire.WrongRun(self._run.id)
         if isinstance(request, wire.Audit):
             return self._audit(request.receipts)
+        if isinstance(request, wire.AskRoots):
+            return self.on_ask_roots(peer, request) if self.on_ask_roots else None
         contact = self._contact(request.worker, now)
         if isinstance(request, wire.Hello):
             contact.report = request.worker_report()
@@ -148,7 +154,7 @@ class CollectorProtocol:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if not (waiting or self._receipts) or 0 <= now - self._failed_at < _RETRY_SECONDS:
             return []
-        stored: list[wire.Deliver] = []
+        stored: list[_Stored] = []
         try:
             with self._log.transaction(_LOCK_SECONDS):
                 for receipt in self._receipts:
@@ -218,7 +224,7 @@ class CollectorProtocol:
             self._receipts.add(receipt)
 
     def _settle(
-        self, peer: Peer, delivery: wire.Deliver, check: Check, stored: list[wire.Deliver]
+        self, peer: Peer, delivery: wire.Deliver, check: Check, stored: list[_Stored]
     ) -> wire.Ack | None:
         ledger, stream, sequence = self._log.ledger, delivery.id.stream, delivery.id.sequence
         if delivery.oldest == sequence:
@@ -228,13 +234,13 @@ class CollectorProtocol:
         is_settled = ledger.is_settled(stream, sequence)
         is_stored = is_settled and not self._log.was_rejected(stream, sequence)
         try:
-            rejection = _fault_of(delivery.batch, None if is_stored else check)
+            rejection, trainable = _examine(delivery.batch, None if is_stored else check)
         except NewerFormatError as error:
             self._defer(peer, delivery, error)
             return None
         if not (rejection or is_stored):
             self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
-            stored.append(delivery)
+            stored.append((delivery, trainable))
         elif is_settled:
             self._report.duplicate_batches += 1
         else:
@@ -283,26 +289,31 @@ class CollectorProtocol:
                 else "the collector has too many open files: raise `ulimit -Hn`"
             )
 
-    def _count(self, stored: list[wire.Deliver], now: float) -> None:
-        for delivery in stored:
+    def _count(self, stored: list[_Stored], now: float) -> None:
+        for delivery, trainable in stored:
             contact, header = self._contact(delivery.worker, now), read_header(delivery.batch)
             contact.games += header.games
             contact.positions += header.positions
+            self._report.new_positions += header.positions
+            self._report.new_trainable += trainable
 
 
-def _fault_of(batch: bytes, check: Check | None) -> str:
-    """Without `check`, only the checksum and the header are looked at."""
+def _examine(batch: bytes, check: Check | None) -> tuple[str, int]:
+    """Why a game batch is rejected, if it is, and its positions that can be trained on.
+
+    Without `check`, only the checksum and the header are looked at.
+    """
     try:
         if check is None:
             read_header(batch)
-        else:
-            for game in decode_game_batch(batch):
-                check(game)
+            return "", 0
+        for game in (games := decode_game_batch(batch)):
+            check(game)
     except NewerFormatError:
         raise
     except ValueError as error:
-        return wire.one_line(str(error)) or "the batch is not valid"
-    return ""
+        return wire.one_line(str(error)) or "the batch is not valid", 0
+    return "", sum(game.trainable_positions for game in games)
 
 
 def _game_count(batch: bytes) -> int:

@@ -1,8 +1,8 @@
 """The collector's process: one ROUTER socket, served by one thread.
 
 Helper threads keep slow work away from it: they load the rules' kernels, hash new models, read the
-chunks of downloads, and watch the count of connections. With keys, another answers ZeroMQ's
-question of whom to admit.
+chunks of downloads, hand out start positions, and watch the count of connections. With keys,
+another answers ZeroMQ's question of whom to admit.
 """
 
 import logging
@@ -13,22 +13,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import zmq
 
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
-from kifumill_core.records.game import Opening, unsearched_game
+from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.collector_report import write_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.threads import repeating
-from kifumill_core.transport import keys
+from kifumill_core.transport import keys, wire
 from kifumill_core.transport.address import Address, post_notice, read_notice, remove_notice
-from kifumill_core.transport.assignment import Assignment
 from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
-from trainer.collector.chunk_reader import ChunkReader
 from trainer.collector.descriptors import (
     AMPLE_DESCRIPTORS,
     raise_descriptor_limit,
@@ -37,11 +36,18 @@ from trainer.collector.descriptors import (
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.lock import RunLock
 from trainer.collector.protocol import Check, CollectorProtocol
+from trainer.collector.responder import Responder
+from trainer.collector.roots import RootHandout, assign
+
+if TYPE_CHECKING:
+    from kifumill_core.formats.openings import OpeningBook
 
 log = logging.getLogger(__name__)
 
 _POLL_MS = 50
 _ROUND_MESSAGES = 512
+_ROUND_ASKS = 32
+"""Requests for start positions that share one write of the leases."""
 _REPORT_SECONDS = 1.0
 _MODEL_SECONDS = 0.25
 _ZAP_DOMAIN = "kifumill"
@@ -67,7 +73,7 @@ def run_collector(
     config: Config,
     bind: str,
     stop: threading.Event,
-    openings: Sequence[Opening] = (),
+    book: "OpeningBook | None" = None,
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
     """Serve workers until `stop` is set. `on_ready` gets the address that was bound."""
@@ -77,7 +83,7 @@ def run_collector(
         with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
             remove_notice(run)
         descriptors = raise_descriptor_limit()
-        files = OfferedFiles(run, Assignment(config.search, config.selfplay, tuple(openings)))
+        files = OfferedFiles(run, assignment := assign(config, book))
         protocol = CollectorProtocol(run, config.storage, files)
         # A crowd of workers can take every descriptor for a moment, which no import survives.
         rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None
@@ -85,8 +91,13 @@ def run_collector(
             pass
         router = stack.enter_context(_listen(address, config.delivery, protocol, descriptors))
         stack.enter_context(_watch_models(files))
-        chunk_reader = stack.enter_context(ChunkReader(router.context, files))
-        protocol.on_fetch = chunk_reader.ask
+        chunks = stack.enter_context(_chunk_responder(router, files))
+        protocol.on_fetch = chunks.ask
+        responders: list[Responder[Any]] = [chunks]
+        if book is not None and assignment.book:
+            roots = stack.enter_context(_root_responder(router, run, config, book))
+            protocol.on_ask_roots = roots.ask
+            responders.append(roots)
         bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
         hindrance = ""
         stack.callback(lambda: _publish(run, protocol, bound, not hindrance, serving=False))
@@ -97,15 +108,33 @@ def run_collector(
         rules = rules or _load_rules()
         reported = time.monotonic()
         while not stop.is_set():
-            zmq.select([router, chunk_reader.socket], [], [], _POLL_MS / 1000)
+            zmq.select([router, *(each.socket for each in responders)], [], [], _POLL_MS / 1000)
             hindrance = _mind_folder(lock, protocol, hindrance)
             check = rules.result() if rules.done() and not hindrance else None
             _serve_round(router, protocol, check)
-            chunk_reader.forward(router)
+            for responder in responders:
+                responder.forward(router)
             if time.monotonic() - reported >= _REPORT_SECONDS:
                 hindrance = _mind_folder(lock, protocol, hindrance)
                 _publish(run, protocol, bound, not hindrance, serving=True)
                 reported = time.monotonic()
+
+
+def _chunk_responder(router: zmq.Socket, files: OfferedFiles) -> Responder[wire.Fetch]:
+    def read(fetches: Sequence[wire.Fetch]) -> list[wire.Chunk]:
+        return [files.chunk(fetch, time.time()) for fetch in fetches]
+
+    return Responder(router.context, read)
+
+
+@contextmanager
+def _root_responder(
+    router: zmq.Socket, run: RunFolder, config: Config, book: "OpeningBook"
+) -> Iterator[Responder[wire.AskRoots]]:
+    handout = RootHandout(run, book, once=config.selfplay.opening_order == "once")
+    responder = Responder(router.context, handout.answer, _ROUND_ASKS, checked=True)
+    with closing(handout), responder:
+        yield responder
 
 
 def _mind_folder(lock: RunLock, protocol: CollectorProtocol, earlier: str) -> str:

@@ -125,7 +125,7 @@ def test_a_resumed_game_keeps_the_threshold_and_the_opening_of_its_record():
         8,
     )
     changed = SelfPlaySettings(random_plies=0)
-    assert GameStarter(search, changed, "test", 0, resumed=[game]).next_start()[1:] == (0.07, 8)
+    assert GameStarter(search, changed, "test", 0, resumed=[game]).next_start()[1:3] == (0.07, 8)
 
 
 def test_a_game_that_spans_changes_says_which_and_from_where():
@@ -133,7 +133,7 @@ def test_a_game_that_spans_changes_says_which_and_from_where():
     second = SearchSettings(algorithm="puct"), SelfPlaySettings(false_resignations=0)
     game = saved_game(*first)
     for settings in (second, second, first):
-        game, threshold, _ = GameStarter(*settings, "test", 0, resumed=[game]).next_start()
+        game, threshold, *_ = GameStarter(*settings, "test", 0, resumed=[game]).next_start()
         assert threshold == 0
     record = json.loads(game.settings)
     assert record.pop("changes") == [

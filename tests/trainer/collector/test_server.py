@@ -19,7 +19,7 @@ from kifumill.bench.ingest import dense_games, measure_ingest
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.config.play import SearchSettings
-from kifumill_core.formats.openings import parse_position
+from kifumill_core.formats.openings import OpeningBook, parse_position
 from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
@@ -78,11 +78,12 @@ def refusal(run, address, settings=PLAIN):
     return str(caught.value)
 
 
-def test_games_go_up_and_settings_openings_and_models_come_down(run):
+def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
     config = Config(search=SearchSettings(simulations=7))
-    openings = (parse_position("position startpos moves 7g7f"),) * 5000
+    openings = (parse_position("position startpos moves 7g7f"),) * 2000
+    (tmp_path / "book").write_text("startpos moves 7g7f\n" * 2000)
     with (
-        serving(run, config, openings=openings) as address,
+        serving(run, config, book=OpeningBook(tmp_path / "book")) as address,
         worker(run, address) as (spool, uplink),
     ):
         assert identify_run(address, PLAIN, threading.Event()) == run.id

@@ -1,0 +1,211 @@
+"""Copying start positions out of text, compressed files and archives, into an index.
+
+An index is a folder with the three files that a `RootFile` reads, and `index.json`. It is written
+in one pass and in flat memory. A small one is then checked whole.
+"""
+
+import hashlib
+import logging
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from kifumill_core.formats.archives import HIDDEN, Member, content_extension, members
+from kifumill_core.formats.books.roots import (
+    LAYOUTS,
+    LINES,
+    RandomAccessFile,
+    RootFile,
+    Stretch,
+    count_records,
+)
+from kifumill_core.formats.kifu import Fault, Kifu, plain_lines, replay
+from kifumill_core.formats.text_records import TEXT_READERS
+from kifumill_core.formats.usi_lines import format_usi_line, position_lines, read_usi_lines
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import decode_lines
+
+INDEX_FORMAT = 1
+CHECKED_WHOLE = 100_000
+"""Up to this many roots, all are checked beforehand. Beyond it, each is checked when drawn."""
+YANEURAOU_BOOK = ".db"
+FILE_NAMES = ("records", "lines", "ends")
+
+_BLOCK_BYTES = 1 << 20
+_BLOCK_LINES = 512
+_TELL_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+Lines = Iterator[tuple[int, str]]
+"""USI `position` lines or SFENs, each with the number of its line in the user's file."""
+
+
+class Index(msgspec.Struct, kw_only=True):
+    """What an index holds."""
+
+    format: int = INDEX_FORMAT
+    stretches: list[Stretch] = []
+    sizes: list[int] = []
+    """Of the three files, in bytes."""
+    digest: str = ""
+    """Of the roots themselves, wherever they came from."""
+    passed_over: dict[str, int] = {}
+    """How many files in archives were of no format of start positions, by extension."""
+    finished: list[int] | None = None
+    """The roots in which the game is already over. None unless all were checked."""
+    longest: int = 0
+    """The most moves that any other root has, if all were checked."""
+
+
+def holds_roots(name: str, extension: str) -> bool:
+    """Whether a file in a folder or an archive is read. Windows leaves a Thumbs.db anywhere."""
+    known = extension in TEXT_READERS or extension in LAYOUTS or extension == YANEURAOU_BOOK
+    return known and name.lower() != "thumbs.db"
+
+
+def write_index(sources: Sequence[Path], folder: Path) -> Index:
+    """Index the files into an empty folder. Raises KifumillError over a fault that it meets."""
+    with ExitStack() as stack:
+        writer = _IndexWriter(
+            *(stack.enter_context((folder / name).open("wb")) for name in FILE_NAMES)
+        )
+        sizes = [_size(source) for source in sources]
+        progress = _Progress(f"indexing {sources[0]}", sum(sizes))
+        for source, before in zip(sources, accumulate(sizes, initial=0), strict=False):
+            for member in members(source):
+                if content_extension(source) is None and not holds_roots(
+                    member.name, member.extension
+                ):
+                    writer.pass_over(member)
+                    continue
+                for _ in writer.copy(member):
+                    progress.tell(before + member.bytes_done())
+        index = writer.finish()
+    if len(roots := open_index(folder, index)) <= CHECKED_WHOLE:
+        _check_all(roots, index, _Progress(f"checking {sources[0]}", len(roots)))
+    return index
+
+
+def open_index(folder: Path, index: Index) -> RootFile:
+    """The roots of an index. They stay readable if the folder is deleted."""
+    return RootFile(index.stretches, *(RandomAccessFile(folder / name) for name in FILE_NAMES))
+
+
+class _IndexWriter:
+    def __init__(self, records: BinaryIO, lines: BinaryIO, ends: BinaryIO) -> None:
+        self._records, self._lines, self._ends = records, lines, ends
+        self._stretches: list[Stretch] = []
+        self._passed_over = Counter[str]()
+        self._hash = hashlib.sha256()
+        self._entries = 0
+        ends.write(bytes(8))
+
+    def pass_over(self, member: Member) -> None:
+        if member.extension != HIDDEN:
+            self._passed_over[member.extension] += 1
+
+    def copy(self, member: Member) -> Iterator[None]:
+        """Yields after each block."""
+        return (
+            self._copy_records(member) if member.extension in LAYOUTS else self._copy_lines(member)
+        )
+
+    def finish(self) -> Index:
+        files = self._records, self._lines, self._ends
+        for file in files:
+            file.flush()
+        return Index(
+            stretches=self._stretches,
+            sizes=[file.tell() for file in files],
+            digest=self._hash.hexdigest(),
+            passed_over=dict(self._passed_over),
+        )
+
+    def _copy_records(self, member: Member) -> Iterator[None]:
+        start = self._records.tell()
+        for block in iter(partial(member.stream.read, _BLOCK_BYTES), b""):
+            self._records.write(block)
+            self._hash.update(block)
+            yield
+        count = count_records(member.label, LAYOUTS[member.extension], self._records.tell() - start)
+        self._stretches.append(Stretch(member.label, member.extension, start, count))
+
+    def _copy_lines(self, member: Member) -> Iterator[None]:
+        first, lines = self._entries, _lines_of(member)
+        while block := list(islice(lines, _BLOCK_LINES)):
+            entries = [f"{line} {text}".encode() for line, text in block]
+            ends = array("Q", accumulate(map(len, entries), initial=self._lines.tell()))
+            self._ends.write(ends[1:])
+            self._lines.write(b"".join(entries))
+            self._hash.update("".join([f"{text}\n" for _, text in block]).encode())
+            self._entries += len(block)
+            yield
+        self._stretches.append(Stretch(member.label, LINES, first, self._entries - first))
+
+
+def _lines_of(member: Member) -> Lines:
+    """A file of an unknown extension holds SFENs or `position` lines."""
+    lines = decode_lines(member.stream, member.label)
+    if member.extension == YANEURAOU_BOOK:
+        return _book_positions(lines)
+    reader = TEXT_READERS.get(member.extension, read_usi_lines)
+    return (
+        position_lines(lines)
+        if reader is read_usi_lines
+        else _last_positions(member, reader(lines))
+    )
+
+
+def _book_positions(lines: Iterable[str]) -> Lines:
+    """The other lines are moves. A book that does not count moves numbers every position 0."""
+    for line, text in plain_lines(lines):
+        if text.startswith("sfen"):
+            yield line, text.removesuffix(" 0")
+
+
+def _last_positions(member: Member, records: Iterator[Kifu | Fault]) -> Lines:
+    for record in records:
+        position, fault = (None, record) if isinstance(record, Fault) else replay(record)
+        if fault is not None:
+            raise KifumillError(f"{member.label}, {fault.place}: {fault.cause}")
+        assert position is not None and isinstance(record, Kifu)
+        yield record.line, format_usi_line(position.start_sfen, position.move_codes)
+
+
+def _check_all(roots: RootFile, index: Index, progress: "_Progress") -> None:
+    index.finished = []
+    for number in range(len(roots)):
+        position = roots.position(number)
+        if position.outcome():
+            index.finished.append(number)
+        else:
+            index.longest = max(index.longest, len(position.move_codes))
+        progress.tell(number + 1)
+
+
+def _size(path: Path) -> int:
+    """Whoever opens a file that is not there will say so."""
+    return path.stat().st_size if path.is_file() else 0
+
+
+class _Progress:
+    """Logs how far a long task has come, every few seconds."""
+
+    def __init__(self, task: str, total: int) -> None:
+        self._task, self._total = task, total
+        self._began = self._told = time.monotonic()
+
+    def tell(self, done: int) -> None:
+        if (now := time.monotonic()) - self._told >= _TELL_SECONDS and 0 < done <= self._total:
+            left = (now - self._began) * (self._total - done) / done
+            log.info("%s: %.0f%%, about %.0f s left", self._task, 100 * done / self._total, left)
+            self._told = now

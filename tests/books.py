@@ -1,0 +1,15 @@
+"""Files of start positions for tests."""
+
+from pathlib import Path
+
+SFENS = [
+    " ".join([*line.split()[:3], "1"])
+    for line in (Path(__file__).parent / "data" / "positions.sfen").read_text().splitlines()
+]
+SFENS = list(dict.fromkeys(SFENS))
+MATED = "4k4/4G4/4P4/9/9/9/9/9/4K4 w - 1"
+
+
+def write_book(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
