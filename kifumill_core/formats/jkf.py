@@ -96,7 +96,7 @@ def read_jkf(lines: Iterable[str]) -> Iterator[Kifu | Fault]:
             for game in document if isinstance(document, list) else [document]:
                 try:
                     yield _kifu(msgspec.convert(game, _Record), line)
-                except msgspec.ValidationError as error:
+                except (msgspec.ValidationError, UnicodeError) as error:
                     yield Fault(f"line {line}", f"this is not JKF ({str(error)[:200]}): correct it")
                 except KifumillError as error:
                     yield Fault(f"line {line}", str(error))

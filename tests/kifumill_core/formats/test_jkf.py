@@ -100,6 +100,7 @@ def test_a_file_of_many_games_is_read_a_game_at_a_time():
     [
         ('{"moves": [{}, {]}', "not JSON"),
         ('{"moves": ' + "[" * 100_000 + "}", "too deep"),
+        ({"\ud800": 1, "moves": []}, "not JKF"),
         ({"header": {}}, "missing required field `moves`"),
         (record(move("FU", 76, 107)), "$.moves[1].move.from.x"),
         (record(move("XX", 76, 77)), "no piece"),
