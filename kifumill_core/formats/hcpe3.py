@@ -28,9 +28,9 @@ from kifumill_core.formats.imported import (
     result_code,
 )
 from kifumill_core.formats.kifu import Fault, Kifu
-from kifumill_core.formats.kifu_import import from_kifu
+from kifumill_core.formats.kifu_import import from_kifu, visit_targets
 from kifumill_core.formats.scores import SCALE, game_scores, game_values
-from kifumill_core.records.game import POLICY_TOTAL, Game
+from kifumill_core.records.game import Game
 from kifumill_core.shogi.sfen import Setup
 
 _HEADER = struct.Struct("<32sHBB")  # start, moves, result, opponent
@@ -134,18 +134,10 @@ def _examine(data: bytes, place: str, scale: float) -> Findings:
 
 def _targets(record: _Record, scale: float) -> Targets:
     _, scores, candidates = record.moves.T
-    plies = len(scores)
-    owners = np.repeat(np.arange(plies), candidates)
-    counts = record.visits[:, 1].astype(np.int64)
-    totals = np.bincount(owners, counts, plies).astype(np.int64)
-    weights = counts * POLICY_TOTAL // np.maximum(totals, POLICY_TOTAL)[owners]
-    kept = weights > 0
-    offsets = np.zeros(plies + 1, np.int32)
-    offsets[1:] = np.bincount(owners[kept], minlength=plies).cumsum()
     # A move that had no search is written with no candidates and a score of 0.
     values = game_values(np.where((candidates == 0) & (scores == 0), np.nan, scores), scale)
-    return Targets(
-        values, totals > 0, offsets, record.visits[kept, 0], weights[kept].astype(np.uint16)
+    return visit_targets(
+        values, candidates, record.visits[:, 0], record.visits[:, 1].astype(np.int64)
     )
 
 

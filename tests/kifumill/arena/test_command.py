@@ -11,6 +11,7 @@ from kifumill.arena.sides import LADDER, find_side
 from kifumill.cli import app, engine
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.formats.transcript import player_names
 from kifumill_core.model.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model
@@ -64,6 +65,7 @@ def test_a_runs_latest_model_plays_and_the_games_are_saved():
     assert result["score"] == (result["wins"] + result["draws"] / 2) / 5
     games = list(kifumill.read_games(result["saved"]))
     assert sum(game.worker.startswith("A ") for game in games) == 3
+    assert {tuple(sorted(name[0] for name in player_names(game))) for game in games} == {("A", "B")}
     assert sum(map(len, games)) == result["plies"]
     for game in games:
         assert_legal(game)
