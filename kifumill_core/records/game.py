@@ -70,7 +70,7 @@ class Game:
     @property
     def trainable_positions(self) -> int:
         """The plies that are for training, which leaves out openings and fast searches."""
-        return int(self.full_search.sum())
+        return int(np.count_nonzero(self.full_search))
 
     def policy(self, ply: int) -> dict[str, float]:
         """The policy target before move `ply` (from 0), summing to 1. Empty if it has none."""
