@@ -8,7 +8,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 from generator.generate import GenerateJob, GenerateTotals
 from kifumill.launch.progress import terminal_console
 from kifumill_core.config import Config
+from kifumill_core.system.progress import ProgressLines
 from kifumill_core.system.signals import stop_on_signals
+
+_LINE_SECONDS = 60.0
+_STEPS = 10**9
 
 
 def generate_with_progress(
@@ -29,10 +33,13 @@ def generate_with_progress(
     columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
     bar = Progress(*columns, console=console, transient=True, speed_estimate_period=600)
     task = bar.add_task("", total=1)
+    lines = ProgressLines("generating", _LINE_SECONDS)
 
     def show(totals: GenerateTotals) -> None:
         text = f"{totals.games:,} games, {totals.report.positions_per_second:,.0f} positions/s"
         bar.update(task, completed=totals.share_done, description=text)
+        if console is None:
+            lines(round(totals.share_done * _STEPS), _STEPS)
 
     with bar if console else nullcontext():
         job.play(games, seed, stop_on_signals(), show, positions=positions, part=part)

@@ -5,8 +5,6 @@ in one pass and in flat memory. A small one is then checked whole.
 """
 
 import hashlib
-import logging
-import time
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +29,7 @@ from kifumill_core.formats.kifu import Fault, Kifu, plain_lines, replay
 from kifumill_core.formats.text_records import TEXT_READERS
 from kifumill_core.formats.usi_lines import format_usi_line, position_lines, read_usi_lines
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.progress import ProgressLines
 from kifumill_core.system.text import decode_lines
 
 INDEX_FORMAT = 1
@@ -41,9 +40,6 @@ FILE_NAMES = ("records", "lines", "ends")
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_LINES = 512
-_TELL_SECONDS = 5.0
-
-log = logging.getLogger(__name__)
 
 Lines = Iterator[tuple[int, str]]
 """USI `position` lines or SFENs, each with the number of its line in the user's file."""
@@ -79,7 +75,8 @@ def write_index(sources: Sequence[Path], folder: Path) -> Index:
             *(stack.enter_context((folder / name).open("wb")) for name in FILE_NAMES)
         )
         sizes = [_size(source) for source in sources]
-        progress = _Progress(f"indexing {sources[0]}", sum(sizes))
+        size = sum(sizes)
+        progress = ProgressLines(f"indexing {sources[0]}")
         for source, before in zip(sources, accumulate(sizes, initial=0), strict=False):
             for member in members(source):
                 if content_extension(source) is None and not holds_roots(
@@ -88,10 +85,10 @@ def write_index(sources: Sequence[Path], folder: Path) -> Index:
                     writer.pass_over(member)
                     continue
                 for _ in writer.copy(member):
-                    progress.tell(before + member.bytes_done())
+                    progress(before + member.bytes_done(), size)
         index = writer.finish()
     if len(roots := open_index(folder, index)) <= CHECKED_WHOLE:
-        _check_all(roots, index, _Progress(f"checking {sources[0]}", len(roots)))
+        _check_all(roots, index, ProgressLines(f"checking {sources[0]}"))
     return index
 
 
@@ -181,7 +178,7 @@ def _last_positions(member: Member, records: Iterator[Kifu | Fault]) -> Lines:
         yield record.line, format_usi_line(position.start_sfen, position.move_codes)
 
 
-def _check_all(roots: RootFile, index: Index, progress: "_Progress") -> None:
+def _check_all(roots: RootFile, index: Index, progress: ProgressLines) -> None:
     index.finished = []
     for number in range(len(roots)):
         position = roots.position(number)
@@ -189,23 +186,9 @@ def _check_all(roots: RootFile, index: Index, progress: "_Progress") -> None:
             index.finished.append(number)
         else:
             index.longest = max(index.longest, len(position.move_codes))
-        progress.tell(number + 1)
+        progress(number + 1, len(roots))
 
 
 def _size(path: Path) -> int:
     """Whoever opens a file that is not there will say so."""
     return path.stat().st_size if path.is_file() else 0
-
-
-class _Progress:
-    """Logs how far a long task has come, every few seconds."""
-
-    def __init__(self, task: str, total: int) -> None:
-        self._task, self._total = task, total
-        self._began = self._told = time.monotonic()
-
-    def tell(self, done: int) -> None:
-        if (now := time.monotonic()) - self._told >= _TELL_SECONDS and 0 < done <= self._total:
-            left = (now - self._began) * (self._total - done) / done
-            log.info("%s: %.0f%%, about %.0f s left", self._task, 100 * done / self._total, left)
-            self._told = now
