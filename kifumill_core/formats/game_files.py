@@ -93,9 +93,10 @@ def split_game_file(layout: GameFormat, file: BinaryIO) -> Iterator[bytes]:
     yield from iter(partial(file.read, _BLOCK), b"")
 
 
-def start_sfen(packed: bytes) -> str:
-    """The SFEN, at move 1, of the HCP that `packed` starts with. Empty if that is no position."""
-    return decode_positions(HCP, np.frombuffer(packed, np.uint8, POSITION_BYTES)[None]).sfens[0]
+def start_sfen(packed: bytes, move_number: int = 1) -> str:
+    """The SFEN of the HCP that `packed` starts with. Empty if that is no position."""
+    position = np.frombuffer(packed, np.uint8, POSITION_BYTES)
+    return decode_positions(HCP, position[None], move_number).sfens[0]
 
 
 def _next_game(layout: GameFormat, file: BinaryIO) -> tuple[bytes, Exception | None]:

@@ -5,13 +5,14 @@ every other square, then one for each piece in a hand or out of play (in the "bo
 only in their codes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.pieces import FULL_SET, WHITE_PIECE
-from kifumill_core.jit import inline, kernel, routine
+from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import KING, PROMOTED
 from kifumill_core.shogi.sfen import Setup, format_sfens
@@ -35,6 +36,8 @@ class Codec(NamedTuple):
     lengths: Bytes
     symbols: Bytes
     """(2, 256): the symbol that the next eight bits start with, on the board and off it."""
+    square_lengths: Bytes
+    """(256,): the length of that code on the board, which spares the decoder a look-up."""
 
 
 def _codec(board: str, hand: str, box: str) -> Codec:
@@ -50,14 +53,13 @@ def _codec(board: str, hand: str, box: str) -> Codec:
             spellings[piece] = coloured.replace("p", "0")
             if "p" in coloured:
                 spellings[piece + PROMOTED] = coloured.replace("p", "1")
-    codec = Codec(
-        np.zeros(64, np.uint8), np.zeros(64, np.uint8), np.full((2, 256), _NO_SYMBOL, np.uint8)
-    )
+    bits, lengths = np.zeros(64, np.uint8), np.zeros(64, np.uint8)
+    symbols = np.full((2, 256), _NO_SYMBOL, np.uint8)
     for symbol, spelling in spellings.items():
         code = int(spelling[::-1], 2)
-        codec.bits[symbol], codec.lengths[symbol] = code, len(spelling)
-        codec.symbols[int(symbol >= _IN_HAND), code :: 1 << len(spelling)] = symbol
-    return codec
+        bits[symbol], lengths[symbol] = code, len(spelling)
+        symbols[int(symbol >= _IN_HAND), code :: 1 << len(spelling)] = symbol
+    return Codec(bits, lengths, symbols, lengths[symbols[0]])
 
 
 HCP = _codec(
@@ -79,7 +81,6 @@ class Decoded(NamedTuple):
     """
 
     sfens: list[str]
-    """At move 1."""
     boards: Bytes
     """(n, 81), as in a `Setup`."""
     hands: Bytes
@@ -88,12 +89,12 @@ class Decoded(NamedTuple):
     """(n,): 0 where Black is to move."""
 
 
-def decode_positions(codec: Codec, packed: Bytes) -> Decoded:
+def decode_positions(codec: Codec, packed: Bytes, move_numbers: Sequence[int] | int = 1) -> Decoded:
     """From (n, 32) bytes. Whether a position could arise in play is for the rules to say."""
     whole, turns = np.zeros(len(packed), np.bool_), packed[:, 0] & np.uint8(1)
     boards, hands = np.zeros((len(packed), 81), np.uint8), np.zeros((len(packed), 3, 7), np.uint8)
     _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, whole)
-    sfens = format_sfens(boards, hands[:, :_BOX], turns)
+    sfens = format_sfens(boards, hands[:, :_BOX], turns, move_numbers)
     for index in np.flatnonzero(~whole):
         sfens[index] = ""
     return Decoded(sfens, boards, hands[:, :_BOX], turns)
@@ -110,11 +111,12 @@ def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> B
 
 @inline
 def _peek(row: Bytes, at: int) -> int:
-    """The eight bits from `at`, with zeros past the end."""
-    index = at >> 3
-    low = row[index] if index < POSITION_BYTES else 0
-    high = row[index + 1] if index + 1 < POSITION_BYTES else 0
-    return (low | high << 8) >> (at & 7) & 255
+    """At least 25 bits from `at`, which is enough for three codes. Past the end they are junk."""
+    index = min(at >> 3, POSITION_BYTES - 4)
+    word = 0
+    for byte in range(4):
+        word |= signed(row[np.uint64(index) + np.uint64(byte)]) << 8 * byte
+    return word >> (at - 8 * index & 63)
 
 
 @inline
@@ -144,21 +146,28 @@ def _decode(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
     if black_king > 80 or white_king > 80 or black_king == white_king:
         return False
     at = 15
-    for square in range(81):
-        if square in (black_king, white_king):
-            board[square] = KING if square == black_king else KING + WHITE_PIECE
-        else:
-            board[square] = codec.symbols[0, _peek(row, at)]  # any bits start a board code
-            at += codec.lengths[board[square]]
+    for first in range(0, 81, 3):
+        bits = _peek(row, at)
+        for step in range(3):
+            square, code = first + step, np.uint64(bits & 255)
+            board[np.uint64(square)] = codec.symbols[0, code]  # any bits start a board code
+            is_king = (square == black_king) | (square == white_king)
+            length = 0 if is_king else signed(codec.square_lengths[code])
+            at, bits = at + length, bits >> length
+    board[black_king], board[white_king] = KING, KING + WHITE_PIECE
     while at < _BITS:
-        symbol = codec.symbols[1, _peek(row, at)]
+        symbol = codec.symbols[1, _peek(row, at) & 255]
         if symbol == _NO_SYMBOL:
             return False
         hands[(symbol - _IN_HAND) >> 3, symbol & 7] += 1
         at += codec.lengths[symbol]
+    counts = 0  # a byte for each kind, above one for the kings and the empty squares
+    for square in range(81):
+        counts += 1 << 8 * (board[square] & 7)
     whole = at == _BITS
     for kind in range(7):
-        whole &= _missing(board, hands, kind) == 0
+        held = hands[0, kind] + hands[1, kind] + hands[_BOX, kind]
+        whole &= (counts >> 8 * kind + 8 & 255) + signed(held) == FULL_SET[kind]
     return whole
 
 

@@ -75,8 +75,7 @@ def _start(data: bytes) -> str:
     if data[0] == _USUAL_START:
         return START_SFEN
     position, number = _START.unpack_from(data, 1)
-    sfen = start_sfen(position)
-    return sfen and f"{sfen[:-1]}{max(number, 1)}"
+    return start_sfen(position, max(number, 1))
 
 
 def _examine(data: bytes, place: str, scale: float) -> Findings:

@@ -6,8 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.huffman import HCP, Decoded, decode_positions, encode_positions
-from kifumill_core.jit import kernel, routine
-from kifumill_core.shogi.board import BOARD, NO_MOVE, board_key, oriented, turn_round
+from kifumill_core.jit import inline, kernel, routine, signed
+from kifumill_core.shogi.attacks import FAR_RANK, FAR_TWO_RANKS, HOME_RANK, NOWHERE, attacks, bit
+from kifumill_core.shogi.bitboard import Bitboard, count, subtract
+from kifumill_core.shogi.board import (
+    BOARD,
+    NO_MOVE,
+    board_key,
+    oriented,
+    origin_of,
+    target_of,
+    turn_round,
+)
 from kifumill_core.shogi.board_state import (
     BoardState,
     attackers,
@@ -15,10 +25,18 @@ from kifumill_core.shogi.board_state import (
     set_state,
     set_state_after,
 )
-from kifumill_core.shogi.moves import list_moves, new_move_list
-from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.moves import (
+    MoveList,
+    king_escapes,
+    list_moves,
+    living_room,
+    new_move_list,
+    pin_room,
+    promotion_room,
+)
+from kifumill_core.shogi.notation import DROP, PROMOTES, START_SFEN, move_from_usi
 from kifumill_core.shogi.packing import Boards
-from kifumill_core.shogi.pieces import ENEMY, KIND_MASK, KNIGHT, OWN, PAWN
+from kifumill_core.shogi.pieces import GOLD, LAST_SQUARE, OWN, PAWN
 from kifumill_core.shogi.sfen import parse_sfen
 
 UNREADABLE, ILLEGAL, PLAYS_ON, MATES, HAS_NO_MOVE = range(5)
@@ -48,22 +66,62 @@ def screen(positions: Decoded, moves: NDArray[np.uint16]) -> NDArray[np.bool_]:
     return judge(positions, moves).verdicts == PLAYS_ON
 
 
+@inline
+def _is_move(code: int) -> bool:
+    """Whether a code is well-formed, so that its squares may be looked up."""
+    return code < 2 * PROMOTES and target_of(code) <= LAST_SQUARE and origin_of(code) <= DROP + GOLD
+
+
+@inline
+def _are_on_different_files(pawns: Bitboard) -> bool:
+    """None may be on the home rank, whose bit the subtraction borrows in each file with a pawn."""
+    return count(subtract(HOME_RANK, pawns) & HOME_RANK) + count(pawns) == 9
+
+
 @routine
 def _is_possible(position: BoardState) -> bool:
-    """No two pawns on a file, no piece that could never move, and no king that can be taken."""
-    pawn_files = 0
-    for square in position.pawns | position.lances | position.knights:
-        piece = position.board.squares[square]
-        kind, enemy = piece & KIND_MASK, piece >= ENEMY
-        ranks_ahead = 8 - square % 9 if enemy else square % 9
-        if ranks_ahead < (2 if kind == KNIGHT else 1):
-            return False
-        if kind == PAWN:
-            file = 1 << (square // 9 + 9 * enemy)
-            if pawn_files & file:
-                return False
-            pawn_files |= file
-    return not attackers(position, OWN, position.enemy_king)
+    """No piece that could never move, no two pawns on a file, and no king that can be taken."""
+    own, enemy, runners = position.own, position.enemy, position.pawns | position.lances
+    stuck = own & (runners & FAR_RANK | position.knights & FAR_TWO_RANKS)
+    stuck |= enemy & (runners & HOME_RANK | position.knights & (HOME_RANK | HOME_RANK >> 1))
+    return (
+        not stuck
+        and _are_on_different_files((position.pawns & own) >> 1)
+        and _are_on_different_files(position.pawns & enemy)
+        and not attackers(position, OWN, position.enemy_king)
+    )
+
+
+@inline
+def _plain_targets(position: BoardState, origin: int, promotes: int) -> Bitboard:
+    """Where a piece may go while there is no check. None for the king, or for a pawn's drop."""
+    if origin > DROP:
+        kind = origin - DROP
+        held = PAWN < kind <= GOLD and not promotes and position.board.hand[kind - 1]
+        return living_room(kind) & ~position.occupied if held else NOWHERE
+    if origin == position.king or not position.own & bit(origin):
+        return NOWHERE
+    kind = position.board.squares[origin]
+    room = promotion_room(kind, origin) if promotes else living_room(kind)
+    reached = attacks(kind, origin, position.occupied) & ~position.own
+    return reached & room & pin_room(position, origin)
+
+
+@routine
+def _is_legal(position: BoardState, move: int, listed: MoveList) -> bool:
+    """Most moves are settled without the list of all, which costs more than the rest together."""
+    targets = _plain_targets(position, origin_of(move), move & PROMOTES)
+    if not position.checkers and targets & bit(target_of(move)):
+        return True
+    found = False
+    for entry in range(np.uint64(list_moves(position, listed))):
+        found |= listed[entry] == move
+    return found
+
+
+@routine
+def _can_move(position: BoardState, listed: MoveList) -> bool:
+    return bool(king_escapes(position)) or list_moves(position, listed) > 0
 
 
 @kernel
@@ -80,15 +138,14 @@ def _play_all(boards: Boards, turns: Any, moves: Any, verdicts: Any, follows: An
             turn_round(board, board)
         follows[index] = board_key(board) == expected
         set_state(board, position)
-        count = list_moves(position, listed) if _is_possible(position) else 0
-        legal = False
-        for entry in range(count):
-            legal |= oriented(listed[entry], turn) == code
-        if legal:
-            set_state_after(board, oriented(code, turn), position)
+        if not _is_possible(position):
+            continue
+        move = oriented(signed(code), turn)
+        if _is_move(code) and _is_legal(position, move, listed):
+            set_state_after(board, move, position)
             key_after = board_key(position.board)
-            verdicts[index] = PLAYS_ON if list_moves(position, listed) else MATES
-        elif count and code == NO_MOVE:
+            verdicts[index] = PLAYS_ON if _can_move(position, listed) else MATES
+        elif code == NO_MOVE and _can_move(position, listed):
             verdicts[index] = HAS_NO_MOVE
 
 

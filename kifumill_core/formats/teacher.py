@@ -131,14 +131,13 @@ def _hcpe_columns(chunk: Records) -> _Columns:
 
 
 def _psv_columns(chunk: Records) -> _Columns:
-    positions, result = decode_positions(PACKED_SFEN, chunk["position"]), chunk["result"]
-    numbers = np.maximum(chunk["ply"], 1).tolist()
-    sfens = [sfen and f"{sfen[:-1]}{n}" for sfen, n in zip(positions.sfens, numbers, strict=True)]
+    move_numbers, result = np.maximum(chunk["ply"], 1).tolist(), chunk["result"]
+    positions = decode_positions(PACKED_SFEN, chunk["position"], move_numbers)
     side = positions.turns.astype(np.int64)
     winners = np.select(
         [result == 0, result == 1, result == -1], [0, 1 + side, 2 - side], _NO_WINNER_CODE
     )
-    return _Columns(positions._replace(sfens=sfens), from_yaneuraou(chunk["move"]), winners)
+    return _Columns(positions, from_yaneuraou(chunk["move"]), winners)
 
 
 def _read(

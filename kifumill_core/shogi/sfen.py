@@ -1,6 +1,7 @@
 """SFEN text. It is read strictly, and written by a kernel, as files hold millions of positions."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -145,14 +146,18 @@ def format_sfen(setup: Setup) -> str:
     return format_sfens(setup.board[None], setup.hands[None], turns, setup.move_number)[0]
 
 
-def format_sfens(boards: Bytes, hands: Bytes, turns: Bytes, move_number: int = 1) -> list[str]:
+def format_sfens(
+    boards: Bytes, hands: Bytes, turns: Bytes, move_numbers: Sequence[int] | int = 1
+) -> list[str]:
     """The SFENs of (n, 81) boards, (n, 2, 7) hands and (n,) turns, each as in a `Setup`."""
     if boards.shape != (len(turns), 81) or hands.shape != (len(turns), 2, 7):
         raise ValueError(f"{boards.shape} and {hands.shape} are not {len(turns)} positions")
     text = np.empty(len(turns) * _MOST_BYTES, np.uint8)
     boards, hands, turns = (np.array(each, np.uint8, order="C") for each in (boards, hands, turns))
     size = _spell_all(boards, hands, turns, text)
-    return text[:size].tobytes().decode().replace("\n", f" {move_number}\n").split("\n")[:-1]
+    numbers = move_numbers if isinstance(move_numbers, Sequence) else [move_numbers] * len(turns)
+    lines = text[:size].tobytes().replace(b"\n", b" %d\n") % tuple(numbers)
+    return lines.decode().split("\n")[:-1]
 
 
 @inline

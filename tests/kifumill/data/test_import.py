@@ -10,10 +10,11 @@ from kifumill_core.formats.csa.writer import write_csa
 from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
 from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
 from kifumill_core.formats.kif.writer import write_kifu
-from kifumill_core.formats.screening import screen
+from kifumill_core.formats.kifu import Kifu, replay
+from kifumill_core.formats.screening import MATES, PLAYS_ON, judge, screen
 from kifumill_core.formats.usi_lines import write_sfen
 from kifumill_core.records.legality import check_game
-from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
@@ -215,6 +216,34 @@ def test_screening_agrees_with_the_rules_on_damaged_positions():
     expected = [plays_on(*pair) for pair in zip(positions.sfens, moves, strict=True)]
     assert screen(positions, moves).tolist() == expected
     assert 500 < sum(expected) < sum(map(bool, positions.sfens)) - 500
+
+
+@pytest.mark.parametrize(
+    "sfen",
+    [
+        "lnsgk1snl/1r4g2/p1pppp1pp/6p2/1p7/2P6/PPSPPPPPP/7R1/LN1GKGSNL b Bb 1",
+        "lnsgk1snl/1r4g2/p1pppp1pp/6p2/1p7/2P4P1/PPSPPPP1P/7R1/LN1GKGSNL w Bb 1",
+        "4k4/+R1S3P1L/2N6/1B5L1/N3r4/2+p4b1/4S1G2/9/4K4 b GSNLP 1",
+        "4k4/9/2g1s4/1B5+P1/4R3n/1l4b2/2n6/l1p3s1+r/4K4 w gsnlp 1",
+        "4k4/9/9/9/4r4/9/3S5/9/4K4 b GN 1",
+    ],
+)
+def test_screening_passes_exactly_the_legal_ones_of_all_16_bit_codes(sfen):
+    codes = np.arange(1 << 16).astype(np.uint16)
+    packed = encode_positions(HCP, parse_sfen(sfen), codes[:1]).repeat(len(codes), axis=0)
+    passed = np.isin(judge(decode_positions(HCP, packed), codes).verdicts, [PLAYS_ON, MATES])
+    assert codes[passed].tolist() == sorted(Position(sfen).legal_codes())
+
+
+@pytest.mark.parametrize("piece", [1, 2, 3, 17, 18, 19])
+def test_screening_agrees_with_the_rules_on_where_a_pawn_lance_or_knight_may_stand(piece):
+    start, move = parse_sfen("4k4/9/2p5p/9/9/9/P5P2/9/4K4 b - 1"), move_from_usi("3g3f")
+    for square in np.flatnonzero(start.board == 0):
+        (board := start.board.copy())[square] = piece
+        moves = np.array([move], np.uint16)
+        positions = decode_positions(HCP, encode_positions(HCP, start._replace(board=board), moves))
+        fault = replay(Kifu(0, positions.sfens[0], [move], [0]))[1]
+        assert screen(positions, moves)[0] == (fault is None), positions.sfens
 
 
 @pytest.mark.parametrize(
