@@ -82,10 +82,13 @@ def _advance(trees: Trees, index: int, codes: MoveList) -> None:
 
 
 @kernel
-def _start(trees: Trees, index: int, budget: int, seed: int) -> None:
+def _start(trees: Trees, index: int, budget: int, seed: int, allowed: MoveList) -> None:
     tree = tree_at(trees, index)
     seed_draws(tree.slot, seed)
     start_search(tree, budget, True)
+    tree.slot.allowed_count = len(allowed)
+    for entry in range(len(allowed)):
+        tree.slot.allowed[entry] = oriented(allowed[entry], tree.nodes[ROOT].board.turn)
 
 
 @kernel
@@ -158,9 +161,13 @@ class Forest:
         if plies > self.max_plies:
             raise KifumillError(f"a game of {plies} plies is longer than selfplay.max_plies")
 
-    def start(self, slot: int, seed: int = 0) -> None:
-        """Search the root with the whole budget. Any noise follows from `seed` and the ply."""
-        _start(self.trees, slot, self.simulations, signed_seed(seed))
+    def start(self, slot: int, seed: int = 0, only: Sequence[int] = ()) -> None:
+        """Search the root with the whole budget. Any noise follows from `seed` and the ply.
+
+        If `only` has the codes of legal moves, the root has no others, and no mate search.
+        """
+        allowed = np.unique(np.array(only, np.uint16))
+        _start(self.trees, slot, self.simulations, signed_seed(seed), allowed)
 
     def hurry(self, slot: int) -> None:
         """End the slot's search at its next step, or as soon as it has tried one move."""

@@ -41,3 +41,4 @@ def advance_root(tree: Tree, move: int) -> None:
 def start_search(tree: Tree, budget: int, explores: bool) -> None:
     """Ask for a search of the root. The tree must have room for `budget` simulations."""
     tree.slot.phase, tree.slot.budget, tree.slot.explores = STARTED, budget, explores
+    tree.slot.allowed_count = 0

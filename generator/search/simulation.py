@@ -20,7 +20,7 @@ from generator.search.tree import (
     copy_logits,
     grow,
 )
-from kifumill_core.jit import inline, signed
+from kifumill_core.jit import inline, routine, signed
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.lanes import WIDTH
 from kifumill_core.shogi.board import board_key
@@ -71,6 +71,16 @@ def _repetition_at(tree: Tree, leaf: Node) -> int:
     return repetition(tree.trail, tree.slot.ply + leaf.depth)
 
 
+@routine
+def _narrow_root(tree: Tree) -> None:
+    """Replace the root's legal moves by those that the client allows."""
+    slot = tree.slot
+    tree.nodes[ROOT].move_count = slot.allowed_count
+    for index in range(slot.allowed_count):
+        tree.moves[index] = slot.allowed[index]
+        slot.input_key = mix(slot.input_key, slot.allowed[index])
+
+
 @inline
 def examine(
     tree: Tree, leaf: Node, position: BoardState, settings: SettingsRecord, cache: Cache, model: int
@@ -88,6 +98,8 @@ def examine(
     set_state(leaf.board, position)
     leaf.in_check, leaf.first_move = bool(position.checkers), slot.moves_used
     leaf.move_count = list_moves(position, tree.moves[np.uint32(slot.moves_used) :])
+    if leaf.depth == 0 and slot.allowed_count:
+        _narrow_root(tree)
     slot.moves_used += (leaf.move_count + WIDTH - 1) // WIDTH * WIDTH
     repeated = _repetition_at(tree, leaf)
     return ruling(leaf.move_count, repeated, may_declare(position), plies_left <= 0)

@@ -124,7 +124,8 @@ def run_search(
         cached = recall_leaf(tree, leaf, cache)
         plies = max(settings.leaf_mate_plies, settings.root_mate_plies if at_root else 0)
         plies = min(plies, slot.last_ply - slot.ply - leaf.depth)
-        mate = find_mate(position, plies) if at_root or not cached else 0
+        seeks = slot.allowed_count == 0 if at_root else not cached
+        mate = find_mate(position, plies) if seeks else 0
         if mate and at_root:
             conclude_with_win(tree, mate)
         elif mate:

@@ -101,6 +101,7 @@ class Slot(Protocol):
     budget: Int32  # simulations. With 0 the move is drawn from the bare policy
     explores: Bool  # whether PUCT adds its noise at the root
     random_state: Int64
+    allowed_count: Int32  # unless it is 0, the root has only the first so many of `allowed`
     # The result, for the side to move. `policy` belongs to it too.
     verdict: Int32  # unless it is PLAYING, the game is over at the root and there is no move
     move: UInt16  # in the mover's view
@@ -120,6 +121,7 @@ class Slot(Protocol):
     passes_left: Int32
     left_in_pass: Int32
     pass_visits: Int32
+    allowed: Annotated[MoveList, (np.uint16, MOVE_ROOM)]  # in the mover's view
     # In step with the root's moves.
     root_logits: Annotated[Floats, (np.float32, MOVE_ROOM)]
     noise: Annotated[Floats, (np.float32, MOVE_ROOM)]

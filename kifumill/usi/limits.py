@@ -1,40 +1,67 @@
 """What a `go` command allows."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 _MOVES_TO_GO = 30
 _DEFAULT_SECONDS = 1.0
 _TIMES = ("btime", "wtime", "binc", "winc", "byoyomi", "movetime")
+_NUMBERS = (*_TIMES, "nodes")
+_FLAGS = ("infinite", "ponder")
+_KEYWORDS = (*_NUMBERS, *_FLAGS, "searchmoves", "depth", "movestogo")
 
 
 @dataclass(frozen=True)
 class Limits:
+    """When a search ends, and which moves it may choose from. None is no limit."""
+
     nodes: int | None
     seconds: float | None
     open_ended: bool
     """No `bestmove` may come before `stop` or `ponderhit`."""
+    moves: tuple[str, ...] = ()
+    """The words after `searchmoves`."""
+    ignored: tuple[str, ...] = ()
+    """The parts of the command that have no effect, such as `depth 3`."""
 
 
 def read_limits(words: list[str], turn: str, margin_ms: int) -> Limits:
     """From the words after `go`. With no limit that we know, a move takes a second."""
-    numbers = {}
-    for name, value in pairwise(words):
-        if value.removeprefix("-").isdecimal() and len(value) < 19:
-            numbers[name] = max(0, int(value))
-    if "infinite" in words:
-        return Limits(None, None, open_ended=True)
+    numbers, moves, ignored = {}, list[str](), []
+    for name, *values in _clauses(words):
+        if name == "searchmoves" and values:
+            moves += values
+            continue
+        if name in _NUMBERS and values and _is_number(values[0]) and "infinite" not in words:
+            numbers[name] = max(0, int(values.pop(0)))
+        elif name not in _FLAGS:
+            values.insert(0, name)
+        if values:
+            ignored.append(" ".join(values))
     nodes = max(1, numbers["nodes"]) if "nodes" in numbers else None
-    seconds = None if nodes else _DEFAULT_SECONDS
+    seconds = None if nodes or "infinite" in words else _DEFAULT_SECONDS
     # Match runners send clocks of zero beside a node count, to mean that there is no clock.
     if any(numbers[name] or not nodes for name in _TIMES if name in numbers):
         seconds = _milliseconds(numbers, turn[0], margin_ms) / 1000
-    return Limits(nodes, seconds, open_ended="ponder" in words)
+    open_ended = any(flag in words for flag in _FLAGS)
+    return Limits(nodes, seconds, open_ended, tuple(moves), tuple(ignored))
+
+
+def _clauses(words: list[str]) -> list[list[str]]:
+    """Each keyword with the words up to the next."""
+    clauses: list[list[str]] = []
+    for word in words:
+        if word in _KEYWORDS or not clauses:
+            clauses.append([])
+        clauses[-1].append(word)
+    return clauses
+
+
+def _is_number(word: str) -> bool:
+    return word.removeprefix("-").isdecimal() and len(word) < 19
 
 
 def _milliseconds(numbers: dict[str, int], side: str, margin: int) -> float:
-    """The increment may be credited only after the move, so it is never counted on."""
-    clock, increment = numbers.get(f"{side}time", 0), numbers.get(f"{side}inc", 0)
+    """USI's clock leaves out this move's increment, which may be spent as the byoyomi may."""
     each_move = numbers.get("byoyomi", 0) or numbers.get("movetime", 0)
-    wanted = clock / _MOVES_TO_GO + increment + each_move
-    return max(0.0, min(wanted, clock / 2 + each_move) - margin)
+    share = numbers.get(f"{side}time", 0) / _MOVES_TO_GO
+    return max(0.0, share + numbers.get(f"{side}inc", 0) + each_move - margin)

@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -53,11 +53,12 @@ class _TimedSearch:
         search: SearchSettings,
         deadline: Callable[[], float],
         tell: Callable[[str], None],
+        only: Sequence[int],
     ) -> None:
         last_ply = len(position.move_codes) + OPEN_PLIES
         self.groups, self._forest = [Group(0, 1)], Forest(1, search, last_ply, 0)
         self._forest.set_root(0, position.start_sfen, position.move_codes, last_ply)
-        self._forest.start(0)
+        self._forest.start(0, only=only)
         self._white_moves, self._deadline, self._tell = position.turn == "white", deadline, tell
         self._began = self._reported = self._stepped = time.monotonic()
 
@@ -114,14 +115,15 @@ class UsiSearch:
         deadline: Callable[[], float],
         tell: Callable[[str], None],
         resign_below: float = 0.0,
+        only: Sequence[int] = (),
     ) -> str:
         """A move, `resign` or `win`. `tell` gets the `info` lines.
 
-        The deadline is on the monotonic clock, and may change.
+        The deadline is on the monotonic clock, and may change. `only` is as for `Forest.start`.
         """
         if outcome := position.outcome(declare=True):
             return "win" if outcome.ending == "declaration" else "resign"
-        if line := mating_line(position.sfen()):
+        if not only and (line := mating_line(position.sfen())):
             tell(f"info depth {len(line)} score mate {len(line)} pv {' '.join(line)}")
             return line[0]
         # Gumbel plans for a known number of simulations. PUCT can stop after any.
@@ -130,7 +132,7 @@ class UsiSearch:
             simulations=min(nodes or MOST_NODES, MOST_NODES),
             algorithm=self._search.algorithm if nodes else "puct",
         )
-        search = _TimedSearch(position, settings, deadline, tell)
+        search = _TimedSearch(position, settings, deadline, tell, only)
         result = search.run(self._lineup)
         move = None if result.value < resign_below else move_to_usi(result.move)
         search.report(move)

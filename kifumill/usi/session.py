@@ -33,6 +33,8 @@ SPINS = {
 }
 
 
+_NO_PATH = "<empty>"
+"""A GUI may send back only the first word of a default, so a path is never offered as one."""
 _LONGEST_PATH = 4096
 LONGEST_COMMAND = 1 << 20
 """In bytes."""
@@ -53,6 +55,7 @@ class _Go:
 class Session:
     def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
         self._model, self._config, self._gpu, self._write = model, config, gpu, write
+        self._given_model = model
         self._spins = {name: spin.default for name, spin in SPINS.items()}
         self._searcher: UsiSearch | None = None
         self._position = "startpos"
@@ -88,21 +91,23 @@ class Session:
     def _introduce(self, _: list[str]) -> None:
         self._tell("id name kifumill")
         self._tell("id author kifumill")
-        self._tell(f"option name Model type filename default {self._model}")
+        self._tell(f"option name Model type filename default {_NO_PATH}")
         for name, spin in SPINS.items():
             self._tell(f"option name {name} type spin default {spin.default} min 0 max {spin.most}")
         self._tell("usiok")
 
     def _set_option(self, words: list[str]) -> None:
-        name, _, value = " ".join(words[1:]).partition(" value ")
+        name, _, value = " ".join([*words[1:], ""]).partition(" value ")
+        name, value = name.strip(), value.strip()
         if name == "Model" and ("\0" in value or len(value) > _LONGEST_PATH):
             self._tell(
                 f"info string Model stays {self._model}: "
                 f"give a path with no NUL, of up to {_LONGEST_PATH} characters"
             )
-        elif name == "Model" and value:
-            if Path(value) != self._model:
-                self._model, self._searcher = Path(value), None
+        elif name == "Model":
+            model = self._given_model if value in ("", _NO_PATH) else Path(value)
+            if model != self._model:
+                self._model, self._searcher = model, None
         elif name in SPINS:
             most = SPINS[name].most
             if value.isdecimal() and len(value) < 10 and int(value) <= most:
@@ -141,6 +146,8 @@ class Session:
             return
         turn = position.turn if position else "black"
         search = _Go(read_limits(words, turn, self._spins["TimeMargin"]))
+        for clause in search.limits.ignored:
+            self._tell(f"info string go ignores {brief(clause)}")
         if not search.limits.open_ended:
             search.start_clock(asked)
         thread = threading.Thread(
@@ -173,13 +180,20 @@ class Session:
         resign_below = self._spins["ResignPermille"] / 1000
         try:
             if position:
+                only = self._legal_among(search.limits.moves, position)
                 move = searcher.best_move(
-                    position, nodes, lambda: search.deadline, self._tell, resign_below
+                    position, nodes, lambda: search.deadline, self._tell, resign_below, only
                 )
         except Exception as error:  # whatever failed, the GUI is waiting for an answer
             self._tell(f"info string the search failed: {' '.join(str(error).split())}")
         search.may_answer.wait()
         self._tell(f"bestmove {move}")
+
+    def _legal_among(self, moves: tuple[str, ...], position: "Position") -> list[int]:
+        legal = dict(zip(position.legal_moves(), position.legal_codes(), strict=True))
+        if illegal := " ".join(move for move in moves if move not in legal):
+            self._tell(f"info string searchmoves ignores what is not legal: {brief(illegal)}")
+        return [legal[move] for move in moves if move in legal]
 
     def _ponder_hit(self, _: list[str]) -> None:
         if self._search:

@@ -15,7 +15,10 @@ from kifumill.usi.limits import Limits, read_limits
         ("btime 9000 wtime -5", Limits(None, 0, False)),
         ("ponder byoyomi 1000", Limits(None, 0.9, True)),
         ("infinite", Limits(None, None, True)),
-        ("depth 3 nodes many", Limits(None, 1, False)),
+        ("depth 3 nodes many", Limits(None, 1, False, (), ("depth 3", "nodes many"))),
+        ("btime 0 wtime 0 binc 5000 winc 5000", Limits(None, 4.9, False)),
+        ("searchmoves 9g9f P*5e nodes 5 x", Limits(5, None, False, ("9g9f", "P*5e"), ("x",))),
+        ("rtime 5 infinite nodes 5", Limits(None, None, True, (), ("rtime 5", "nodes 5"))),
     ],
 )
 def test_whites_limits(go, expected):
@@ -25,4 +28,5 @@ def test_whites_limits(go, expected):
 def test_a_move_never_plans_on_time_that_is_not_on_the_clock():
     for clock, increment, byoyomi in itertools.product((0, 50, 300, 5000, 600_000), repeat=3):
         go = f"btime {clock} wtime 999999 binc {increment} byoyomi {byoyomi}"
-        assert read_limits(go.split(), "black", 100).seconds * 1000 <= max(0, clock + byoyomi - 99)
+        allowed = max(0, clock + increment + byoyomi - 99)
+        assert read_limits(go.split(), "black", 100).seconds * 1000 <= allowed

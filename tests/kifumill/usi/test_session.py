@@ -71,6 +71,30 @@ def test_the_best_move_heads_a_legal_variation(ask, position, go):
     assert_playable(position, heard)
 
 
+@pytest.mark.parametrize("go", ["btime 0 wtime 0 byoyomi 200", "nodes 30"])
+@pytest.mark.parametrize(
+    ("position", "moves"),
+    [("startpos", "9g9f"), ("startpos moves 7g7f", "1a1b 9a9b 1a1b"), (MATE_IN_3, "5i4i G*1i")],
+)
+def test_searchmoves_leaves_no_other_choice(ask, position, moves, go):
+    heard = ask(f"position {position}", f"go {go} searchmoves {moves}")
+    assert heard[-1].split()[1] in moves.split()
+    assert_playable(position, heard)
+
+
+def test_a_limit_that_is_ignored_is_named(ask):
+    heard = ask("position startpos", "go depth 3 nodes 4 searchmoves 9g9e 9g9f")
+    assert "go ignores" in heard[0] and "depth 3" in heard[0]
+    assert "not legal" in heard[1] and "9g9e" in heard[1]
+    assert heard[-1].split()[1] == "9g9f"
+
+
+def test_a_gui_may_send_back_the_first_word_of_each_default(ask):
+    options = [line.split() for line in ask("usi", until="usiok") if line.startswith("option")]
+    lines = [f"setoption name {words[2]} value {words[6]}" for words in options]
+    assert ask(*lines, "setoption name Model value", "isready", until="readyok") == ["readyok"]
+
+
 def test_a_node_count_is_kept(ask):
     assert " nodes 300 " in ask("position startpos", "go nodes 300")[-2]
 
