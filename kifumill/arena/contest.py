@@ -15,6 +15,7 @@ from generator.matches.openings import draw_openings
 from generator.matches.referee import Played, Player, referee
 from generator.matches.usi_client import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side
+from kifumill.arena.sprt import SprtTally
 from kifumill_core.config import Config
 from kifumill_core.model.trial import read_user_model
 from kifumill_core.records.game import Opening
@@ -44,8 +45,13 @@ class Contest:
     move_seconds: float
 
 
-def play_contest(contest: Contest, stop: threading.Event) -> list[Played]:
-    """Every game that ended before `stop`, discarded ones too. The others are saved as they end."""
+def play_contest(
+    contest: Contest, stop: threading.Event, tally: SprtTally | None = None
+) -> list[Played]:
+    """Every game that ended before `stop` or the `tally`'s verdict, discarded ones too.
+
+    The others are saved as they end.
+    """
     _check(contest)
     games, seed, max_plies = contest.games, contest.seed, contest.config.selfplay.max_plies
     openings = draw_openings(games, seed, max_plies, contest.book, contest.random_plies)
@@ -64,16 +70,19 @@ def play_contest(contest: Contest, stop: threading.Event) -> list[Played]:
             at_once=at_once,
             max_plies=max_plies,
             seed=seed,
-            go_on=lambda: not stop.is_set(),
+            go_on=lambda: not (stop.is_set() or (tally and tally.verdict)),
         )
         logged = time.monotonic()
         with closing(match):
             for played in match:
                 ended.append(played)
                 _save(played, contest, writer)
+                if tally:
+                    tally.add(played)
                 if time.monotonic() > logged + PROGRESS_SECONDS:
                     logged = time.monotonic()
-                    log.info("%d of %d games", len(ended), games)
+                    ratio = f", log-likelihood ratio {tally.llr:+.2f}" if tally else ""
+                    log.info("%d of %d games%s", len(ended), games, ratio)
     return ended
 
 

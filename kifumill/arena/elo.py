@@ -23,9 +23,9 @@ class Estimate(NamedTuple):
         return wilson_interval(self.score * self.effective_games, self.effective_games, Z_95)
 
     def elo(self, score: float) -> float:
-        """A score counts as half a game short of perfect at most, which keeps this finite."""
-        least = 0.5 / (self.games + 1)
-        score = min(max(score, least), 1 - least)
+        """A score of 0 or 1 counts as half a game short of that, which keeps this finite."""
+        if math.isclose(score, round(score), abs_tol=1e-12):
+            score = (score * self.games + 0.5) / (self.games + 1)
         return ELO_PER_LOGIT * math.log(score / (1 - score))
 
 

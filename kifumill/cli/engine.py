@@ -16,6 +16,7 @@ from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_s
 
 commands = typer.Typer()
 
+_GAMES, _MOST_SPRT_GAMES = 100, 10_000
 _SIDES = (
     "An ONNX file, a run folder, random, usi:COMMAND, fairy-skill-minus20, fairy-skill0, "
     "fairy-300, fairy-1000, gps-1, gps-2 or gps-3."
@@ -39,8 +40,23 @@ def arena(
     b: Annotated[str, typer.Argument(metavar="B", help="Its opponent, likewise.")],
     config_file: ConfigFile = None,
     games: Annotated[
-        int, _number("Games to play, in pairs with colours swapped.", most=10**6)
-    ] = 100,
+        int | None,
+        _number(
+            f"Games to play, in pairs with colours swapped. Default: {_GAMES}, "
+            f"or with --sprt at most {_MOST_SPRT_GAMES:,}.",
+            most=10**6,
+        ),
+    ] = None,
+    sprt: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="ELO0 ELO1", help="Stop once it is clear which of these A's Elo is."),
+    ] = None,
+    alpha: Annotated[
+        float, typer.Option(metavar="P", help="--sprt's chance of accepting ELO1 if ELO0 is true.")
+    ] = 0.05,
+    beta: Annotated[
+        float, typer.Option(metavar="P", help="--sprt's chance of accepting ELO0 if ELO1 is true.")
+    ] = 0.05,
     simulations: Annotated[int | None, _number("Short for --set search.simulations=N.")] = None,
     openings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="SFEN or USI lines, HCP, CSA or KIF.")
@@ -72,12 +88,15 @@ def arena(
     from generator.matches.openings import RANDOM_PLIES
     from kifumill.arena.contest import Contest, play_contest
     from kifumill.arena.sides import find_side
-    from kifumill.arena.summary import describe, summarise
+    from kifumill.arena.sprt import Sprt, SprtTally
+    from kifumill.arena.summary import describe, summarise, was_interrupted
     from kifumill_core.config.loading import load_config
     from kifumill_core.formats.openings import load_openings
     from kifumill_core.system.logs import start_logging
 
     start_logging()
+    tally = SprtTally(Sprt(*sprt, alpha, beta)) if sprt else None
+    games = games or (_MOST_SPRT_GAMES if sprt else _GAMES)
     shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
     seed = secrets.randbits(32) if seed is None else seed
     contest = Contest(
@@ -94,10 +113,10 @@ def arena(
         move_seconds=move_seconds,
     )
     began = time.monotonic()
-    ended = play_contest(contest, stop_on_signals())
-    summary = summarise(contest, ended, time.monotonic() - began)
+    ended = play_contest(contest, stop_on_signals(), tally)
+    summary = summarise(contest, ended, time.monotonic() - began, tally)
     print(json.dumps(summary) if as_json else describe(summary))
-    if summary["unplayed"]:
+    if was_interrupted(summary):
         raise typer.Exit(INTERRUPTED)
     if not summary["games"]:
         raise KifumillError("every game was discarded: check the engine's limit and --move-seconds")

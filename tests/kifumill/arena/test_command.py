@@ -94,6 +94,9 @@ def test_a_crash_or_hang_is_discarded_and_a_foul_loses(fault, limit, discarded, 
         ([faulty("win"), "--option-b", "Hash=1"], "has no option 'Hash'"),
         (["random", "--go-b", "nodes 5"], "is no engine"),
         (["random", "--set-a", "selfplay.max_plies=9"], "both sides"),
+        (["random", "--sprt", "5", "0"], "lower Elo first"),
+        (["random", "--sprt", "0", "nan"], "no range"),
+        (["random", "--sprt", "0", "5", "--beta", "5"], "error rates"),
     ],
 )
 def test_mistakes_are_named(arguments, message):
@@ -102,7 +105,28 @@ def test_mistakes_are_named(arguments, message):
 
 
 def test_the_text_says_that_a_sweep_is_a_bound():
-    assert "or more" in invoke("random", faulty("resign"), "--games", "2").stdout
+    won = invoke("random", faulty("resign"), "--games", "20").stdout
+    assert "\nElo: +166 or more (95%). A won every game, so there is no upper bound\n" in won
+    lost = invoke(faulty("resign"), "random", "--games", "20").stdout
+    assert "\nElo: -166 or less (95%). A lost every game" in lost
+
+
+def test_an_sprt_ends_the_match_at_its_verdict():
+    result = invoke("random", faulty("resign"), "--sprt", "-50", "50", "--json")
+    summary = json.loads(result.stdout)
+    assert result.exit_code == 0
+    assert (summary["sprt"]["accepted"], summary["sprt"]["pairs"]) == ("elo1", [0, 0, 0, 0, 11])
+    assert summary["games"] == 22
+    assert len(list(kifumill.read_games(summary["saved"]))) == 22 + summary["sprt"]["unscored"]
+    text = invoke(faulty("resign"), "random", "--sprt", "0", "100").stdout
+    assert "SPRT: accepts +0 Elo and rejects +100 after 9 pairs" in text
+    assert "Stopped" not in text
+
+
+def test_an_sprt_that_runs_out_of_games_says_so():
+    result = invoke("random", faulty("resign"), "--sprt", "0", "5", "--games", "5")
+    assert result.exit_code == 0
+    assert "has not decided between +0 and +5 Elo after 2 pairs" in result.stdout
 
 
 def test_help_names_the_whole_ladder():

@@ -24,6 +24,12 @@ def test_a_sweep_has_a_finite_interval_of_some_width(score):
     assert all(math.isfinite(result.elo(end)) for end in result.score_interval())
 
 
+def test_half_a_point_short_of_a_sweep_has_its_whole_interval():
+    result = estimate([[1, 1]] * 9 + [[1, 0.5]])
+    high = result.score_interval()[1]
+    assert result.elo(high) == pytest.approx(400 * math.log10(high / (1 - high)))
+
+
 def test_pairs_that_their_opening_decides_tell_more_than_pairs_won_twice():
     assert 3 * width(estimate([[1, 0]] * 100)) < width(estimate([[1, 1], [0, 0]] * 50))
 
