@@ -109,6 +109,11 @@ def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> B
     return packed
 
 
+def new_hands() -> Bytes:
+    """Room for `decode_row` to put one position's hands."""
+    return np.zeros((3, 7), np.uint8)
+
+
 @inline
 def _peek(row: Bytes, at: int) -> int:
     """At least 25 bits from `at`, which is enough for three codes. Past the end they are junk."""
@@ -141,7 +146,11 @@ def _missing(board: Bytes, hands: Bytes, kind: int) -> int:
 
 
 @routine
-def _decode(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
+def decode_row(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
+    """Fill (81,) `board` and (3, 7) `hands`, of which the last is the box. False for junk."""
+    for hand in range(3):
+        for kind in range(7):
+            hands[hand, kind] = 0
     black_king, white_king = _peek(row, 1) & 127, _peek(row, 8) & 127
     if black_king > 80 or white_king > 80 or black_king == white_king:
         return False
@@ -176,11 +185,12 @@ def _decode_all(
     codec: Codec, packed: Bytes, boards: Bytes, hands: Bytes, whole: NDArray[np.bool_]
 ) -> None:
     for index in range(len(packed)):
-        whole[index] = _decode(codec, packed[index], boards[index], hands[index])
+        whole[index] = decode_row(codec, packed[index], boards[index], hands[index])
 
 
 @routine
-def _encode(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) -> None:
+def encode_row(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) -> None:
+    """The reverse of `decode_row`, into 32 bytes that are zero."""
     _put(row, 0, turn, 1)
     at = 15
     for square in range(81):
@@ -203,7 +213,7 @@ def _encode_game(
     for kind in range(7):
         hands[_BOX, kind] = _missing(board, hands, kind)
     for ply in range(len(moves)):
-        _encode(codec, board, hands, turn, packed[ply])
+        encode_row(codec, board, hands, turn, packed[ply])
         target, origin = moves[ply] & 127, moves[ply] >> 7 & 127
         if origin > DROP:
             hands[turn, origin - DROP - 1] -= 1

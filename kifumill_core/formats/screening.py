@@ -79,7 +79,7 @@ def _are_on_different_files(pawns: Bitboard) -> bool:
 
 
 @routine
-def _is_possible(position: BoardState) -> bool:
+def is_possible(position: BoardState) -> bool:
     """No piece that could never move, no two pawns on a file, and no king that can be taken."""
     own, enemy, runners = position.own, position.enemy, position.pawns | position.lances
     stuck = own & (runners & FAR_RANK | position.knights & FAR_TWO_RANKS)
@@ -138,7 +138,7 @@ def _play_all(boards: Boards, turns: Any, moves: Any, verdicts: Any, follows: An
             turn_round(board, board)
         follows[index] = board_key(board) == expected
         set_state(board, position)
-        if not _is_possible(position):
+        if not is_possible(position):
             continue
         move = oriented(signed(code), turn)
         if _is_move(code) and _is_legal(position, move, listed):

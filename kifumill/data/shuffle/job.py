@@ -22,7 +22,7 @@ from kifumill.data.shuffle.inputs import FORMATS, Format, Input, count_records, 
 from kifumill.data.shuffle.kernels import DUPLICATE, ENTRY_BYTES, Filters
 from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes, check_format
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
-from kifumill_core.formats.huffman import HCP, encode_positions
+from kifumill_core.formats.huffman import HCP, encode_positions, new_hands
 from kifumill_core.run.memory import Need, require_memory
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen
@@ -226,7 +226,7 @@ def _check_disk(
 def _excluded(without: list[Input], known: Format) -> Words:
     """The positions of the `--without` files, as a hash set."""
     table = np.zeros((_set_rows(without), WORDS), np.int64)
-    steps, hands, damaged = steps_of(known.codec), kernels.new_hands(), Counter[str]()
+    steps, hands, damaged = steps_of(known.codec), new_hands(), Counter[str]()
     for block in read_blocks(without):
         codecs = block.format.codec, known.codec
         count = kernels.exclude(*codecs, steps, block.entries, block.records, table, hands)

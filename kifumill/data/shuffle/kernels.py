@@ -23,7 +23,7 @@ from kifumill.data.shuffle.identity import (
     place_in,
     same_identity,
 )
-from kifumill_core.formats.huffman import Bytes, Codec, _decode, _encode
+from kifumill_core.formats.huffman import Bytes, Codec, decode_row, encode_row
 from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.primitives import prefetch, stack_array
@@ -64,24 +64,11 @@ def new_entries(count: int) -> Entries:
     return Entries(words, words.view(np.uint8))
 
 
-def new_hands() -> Bytes:
-    """Room for a kernel to unpack one position's hands."""
-    return np.zeros((3, 7), np.uint8)
-
-
-@inline
-def _unpack(codec: Codec, row: Bytes, squares: Bytes, hands: Bytes) -> bool:
-    for hand in range(3):
-        for kind in range(7):
-            hands[hand, kind] = 0
-    return _decode(codec, row, squares, hands)
-
-
 @inline
 def _tactics(codec: Codec, row: Bytes, hands: Bytes, filters: Filters) -> int:
     """IN_CHECK, CAPTURE or KEPT, for a sound position."""
     board, state = new_board(), new_board_state()
-    _unpack(codec, row, board.squares, hands)
+    decode_row(codec, row, board.squares, hands)
     # Both move encodings have the target in the low seven bits, and no move as from == to.
     target, origin = row[34] & 127, (row[34] >> 7 | row[35] << 1) & 127
     captures = origin != target and target <= 80 and board.squares[target] != 0
@@ -145,13 +132,13 @@ def exclude(
     identity, squares, damaged = new_identity(), _new_squares(), 0
     for index in range(count):
         row, words = block.bytes[index], block.words[index]
-        if not _unpack(source, row, squares, hands):
+        if not decode_row(source, row, squares, hands):
             damaged += 1
             continue
         turn = row[0] & 1
         for word in range(ENTRY_WORDS):
             words[word] = 0
-        _encode(target, squares, hands, turn, row)
+        encode_row(target, squares, hands, turn, row)
         identify(steps, row, words, identity)
         place = place_in(table, identity)
         for word in range(WORDS):

@@ -14,7 +14,7 @@ from kifumill.data.shuffle.identity import Words, steps_of
 from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Format, Input, read_blocks
 from kifumill.data.shuffle.kernels import DAMAGED, DUPLICATE, ENTRY_BYTES, KEPT, Entries, Filters
 from kifumill.data.shuffle.state import State, WorkFolder
-from kifumill_core.formats.huffman import Bytes
+from kifumill_core.formats.huffman import Bytes, new_hands
 from kifumill_core.system.errors import KifumillError
 
 SAVE_SECONDS = 30.0
@@ -40,7 +40,7 @@ class Passes:
         state, buckets = self._state, len(self._state.bucket_entries)
         room = min(_MOST_BUFFERED, (self._memory - excluded.nbytes) // (buckets * ENTRY_BYTES))
         buffers = np.empty((buckets, max(1, room), kernels.ENTRY_WORDS), np.int64)
-        filled, hands = np.zeros(buckets, np.int64), kernels.new_hands()
+        filled, hands = np.zeros(buckets, np.int64), new_hands()
         total, saved = sum(file.records for file in inputs), time.monotonic()
 
         def flush(bucket: int) -> None:
