@@ -1,13 +1,15 @@
 """kifumill: a self-play data generator and trainer for shogi.
 
 The names here load on first use, so that the command line starts fast, and they load
-`kifumill_core` alone.
+neither `generator` nor `trainer`, whose names a user's own files may have.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kifumill.api.engine import Answer, Engine
+    from kifumill.api.generating import generate
     from kifumill_core.records.game import Game
     from kifumill_core.replay.minibatches import Minibatch, batches
     from kifumill_core.shogi.position import Outcome, Position
@@ -15,23 +17,37 @@ if TYPE_CHECKING:
     from kifumill_core.system.errors import KifumillError
 
 __version__ = "0.1.0"
-__all__ = ["Game", "KifumillError", "Minibatch", "Outcome", "Position", "batches", "read_games"]
+__all__ = [
+    "Answer",
+    "Engine",
+    "Game",
+    "KifumillError",
+    "Minibatch",
+    "Outcome",
+    "Position",
+    "batches",
+    "generate",
+    "read_games",
+]
 
 _HOMES = {
-    "Game": "records.game",
-    "KifumillError": "system.errors",
-    "Minibatch": "replay.minibatches",
-    "Outcome": "shogi.position",
-    "Position": "shogi.position",
-    "batches": "replay.minibatches",
-    "read_games": "store.reader",
+    "Answer": "kifumill.api.engine",
+    "Engine": "kifumill.api.engine",
+    "Game": "kifumill_core.records.game",
+    "KifumillError": "kifumill_core.system.errors",
+    "Minibatch": "kifumill_core.replay.minibatches",
+    "Outcome": "kifumill_core.shogi.position",
+    "Position": "kifumill_core.shogi.position",
+    "batches": "kifumill_core.replay.minibatches",
+    "generate": "kifumill.api.generating",
+    "read_games": "kifumill_core.store.reader",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'kifumill' has no attribute {name!r}")
-    return getattr(import_module(f"kifumill_core.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from generator.search.cache import HITS, new_cache
 from generator.search.chance import seed_draws
 from generator.search.driver import Group
+from generator.search.result import take_result
 from generator.search.root import advance_root, set_root, start_search
 from generator.search.settings import exploration_table, settings_record
 from generator.search.stepping import step_searches
 from generator.search.tree import (
     BRANCH_ROOM,
     DONE,
-    IDLE,
     MOVE_ROOM,
     NODE,
     ROOT,
@@ -32,7 +32,7 @@ from generator.search.tree import (
 from kifumill_core.config.play import SearchSettings
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import oriented
-from kifumill_core.shogi.endings import PLAYING, TRAIL
+from kifumill_core.shogi.endings import TRAIL
 from kifumill_core.shogi.moves import MoveList
 from kifumill_core.shogi.packing import Boards, read_board
 from kifumill_core.system.errors import KifumillError
@@ -95,19 +95,7 @@ def _start(trees: Trees, index: int, budget: int, seed: int, allowed: MoveList) 
 def _take_result(
     trees: Trees, index: int, codes: MoveList, policy: Floats
 ) -> tuple[int, float, int]:
-    """Gives the move, the value and how many entries of `codes` and `policy` are filled."""
-    tree = tree_at(trees, index)
-    slot, root = tree.slot, tree.nodes[ROOT]
-    slot.phase = IDLE
-    if slot.verdict != PLAYING:
-        return 0, slot.value, 0
-    total = 0.0
-    for entry in range(root.move_count):
-        total += slot.policy[entry]
-    for entry in range(root.move_count):
-        codes[entry] = oriented(tree.moves[entry], root.board.turn)
-        policy[entry] = slot.policy[entry] / total
-    return oriented(slot.move, root.board.turn), slot.value, root.move_count
+    return take_result(tree_at(trees, index), codes, policy)
 
 
 def signed_seed(seed: int) -> int:

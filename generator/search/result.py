@@ -4,8 +4,11 @@ import numpy as np
 
 from generator.search import gumbel, puct
 from generator.search.settings import SettingsRecord
-from generator.search.tree import DONE, LOST, OPEN, ROOT, WON, Tree, proven_value
+from generator.search.tree import DONE, IDLE, LOST, OPEN, ROOT, WON, Floats, Tree, proven_value
 from kifumill_core.jit import inline, routine
+from kifumill_core.shogi.board import oriented
+from kifumill_core.shogi.endings import PLAYING
+from kifumill_core.shogi.moves import MoveList
 
 
 @routine
@@ -45,3 +48,23 @@ def conclude(tree: Tree, settings: SettingsRecord) -> None:
         choice = puct.conclude(tree, settings, slot.policy)
     slot.phase, slot.move, slot.wins = DONE, tree.moves[choice], False
     slot.value = _search_value(tree) if root.branch_count else np.nan
+
+
+@routine
+def take_result(tree: Tree, codes: MoveList, policy: Floats) -> tuple[int, float, int]:
+    """Free a slot that is DONE. Gives its move, its value and the length of its policy.
+
+    The legal moves and their probabilities go into `codes` and `policy`, unless those are empty.
+    Moves are in real coordinates. If the game is over at the root, the move is 0.
+    """
+    slot, root = tree.slot, tree.nodes[ROOT]
+    slot.phase = IDLE
+    if slot.verdict != PLAYING:
+        return 0, slot.value, 0
+    count, total = min(root.move_count, len(codes)), 0.0
+    for index in range(count):
+        total += slot.policy[index]
+    for index in range(count):
+        codes[index] = oriented(tree.moves[index], root.board.turn)
+        policy[index] = slot.policy[index] / total
+    return oriented(slot.move, root.board.turn), slot.value, count

@@ -69,7 +69,7 @@ def ask_child(
         try:
             assert child.stdin and child.stdout
             with suppress(BrokenPipeError), child.stdin:  # its exit status tells why
-                child.stdin.writelines([_with_length(_encode(order)), model])
+                child.stdin.writelines([_with_length(encode_message(order)), model])
             result, status = child.stdout.read(), child.wait()
         finally:
             watchdog.cancel()
@@ -79,7 +79,7 @@ def ask_child(
         if status:
             errors.seek(0)
             raise _failure(status, errors.read().decode(errors="replace"))
-    return _decode(result, result_type)
+    return decode_message(result, result_type)
 
 
 def serve(order_type: type[Order], work: Callable[[Order, bytes], object]) -> None:
@@ -90,11 +90,11 @@ def serve(order_type: type[Order], work: Callable[[Order, bytes], object]) -> No
     if os.getppid() != int(sys.argv[1]):
         return
     read = sys.stdin.buffer.read
-    order = _decode(read(int.from_bytes(read(_LENGTH_BYTES))), order_type)
+    order = decode_message(read(int.from_bytes(read(_LENGTH_BYTES))), order_type)
     with os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # whatever a library prints stays out of the result
         try:
-            results.write(_encode(work(order, read())))
+            results.write(encode_message(work(order, read())))
         except KifumillError as error:
             print("\n" + " ".join(str(error).split()), file=sys.stderr)
             sys.exit(_REFUSED)
@@ -111,7 +111,9 @@ def _with_length(data: bytes) -> bytes:
     return len(data).to_bytes(_LENGTH_BYTES) + data
 
 
-def _encode(message: object) -> bytes:
+def encode_message(message: object) -> bytes:
+    """MessagePack that may hold NumPy arrays."""
+
     def encode_array(array: Any) -> msgspec.msgpack.Ext:
         form = _with_length(msgspec.msgpack.encode((array.dtype.str, array.shape)))
         return msgspec.msgpack.Ext(0, form + array.tobytes())
@@ -119,7 +121,9 @@ def _encode(message: object) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=encode_array)
 
 
-def _decode(data: bytes, kind: type[Result]) -> Result:
+def decode_message(data: bytes, kind: type[Result]) -> Result:
+    """The reverse of `encode_message`."""
+
     def decode_array(_: int, view: memoryview) -> Any:
         import numpy as np  # the command line imports this module, and should start fast
 

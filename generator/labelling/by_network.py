@@ -1,0 +1,101 @@
+"""Labels straight from the network: each position is one row of a batch, and there is no tree."""
+
+import math
+
+import numpy as np
+from numba.core import types
+from numpy.typing import NDArray
+
+from generator.evaluators.interface import READS_HISTORY
+from generator.labelling.blocks import Block, BlockQueue, Labels, Roots
+from generator.search.driver import Group, split_slots
+from kifumill_core.jit import inline, kernel
+from kifumill_core.jit.primitives import stack_array
+from kifumill_core.shogi.board import oriented
+from kifumill_core.shogi.board_state import new_board_state, set_state
+from kifumill_core.shogi.encoding import write_leaf
+from kifumill_core.shogi.history import History, forget_moves, remember_move, write_history
+from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves
+from kifumill_core.shogi.moves import list_moves, new_move_list
+
+_new_history = stack_array(types.uint16, HISTORY_PLIES)
+
+
+@inline
+def _recall_moves(roots: Roots, root: int, history: History) -> None:
+    forget_moves(history)
+    end, turn = roots.firsts[root] + roots.plies[root], roots.boards[root].turn
+    for age in range(min(roots.plies[root], HISTORY_PLIES), 0, -1):
+        remember_move(history, oriented(roots.codes[end - age], (turn + age) & 1), history)
+
+
+@kernel
+def _ask(
+    roots: Roots, asked: NDArray[np.int64], labels: Labels, leaves: Leaves, with_history: bool
+) -> None:
+    """Write a row for each asked root. Its moves are listed only if a policy is wanted."""
+    position, moves, history = new_board_state(), new_move_list(), _new_history()
+    for row in range(len(asked)):
+        root = asked[row]
+        set_state(roots.boards[root], position)
+        count = list_moves(position, moves) if labels.codes.shape[1] else 0
+        write_leaf(position, moves, count, leaves, row)
+        for index in range(count):
+            labels.codes[root, index] = oriented(moves[index], position.board.turn)
+        labels.counts[root] = count
+        if with_history:
+            _recall_moves(roots, root, history)
+            write_history(history, leaves.features[row])
+
+
+@kernel
+def _take_answers(leaves: Leaves, asked: NDArray[np.int64], labels: Labels) -> None:
+    for row in range(len(asked)):
+        root = asked[row]
+        labels.values[root], count = leaves.values[row], labels.counts[root]
+        if count == 0:
+            continue
+        logits, policy, best, total = (
+            leaves.logits[leaves.offsets[row] :],
+            labels.policies[root],
+            0,
+            0.0,
+        )
+        for index in range(count):
+            best = index if logits[index] > logits[best] else best
+        for index in range(count):
+            policy[index] = math.exp(logits[index] - logits[best])
+            total += policy[index]
+        for index in range(count):
+            policy[index] /= total
+        labels.moves[root] = labels.codes[root, best]
+
+
+class NetworkLabeller:
+    """A client of the driver, with `groups` groups of `rows` positions."""
+
+    def __init__(self, groups: int, rows: int) -> None:
+        self.groups = split_slots(groups * rows, groups)
+        self._out: dict[int, tuple[Block, NDArray[np.int64]]] = {}  # by each group's `first`
+
+    def begin(self, queue: BlockQueue) -> None:
+        """Label this queue's blocks when the driver runs."""
+        self._queue, self._block = queue, queue.take()
+
+    def has_work(self) -> bool:
+        return bool(self._block or self._out)
+
+    def step(self, group: Group, model: int, first_row: int) -> None:
+        if group.rows:
+            block, asked = self._out.pop(group.first)
+            _take_answers(group.leaves, asked, block.labels)
+            self._queue.note_labelled(block, group.rows)
+        group.rows = 0
+        if self._block:
+            block = self._block
+            asked = block.asked[block.started : block.started + group.end - group.first]
+            _ask(block.roots, asked, block.labels, group.leaves, bool(model & READS_HISTORY))
+            self._out[group.first], group.rows = (block, asked), len(asked)
+            block.started += len(asked)
+            if block.started == len(block.asked):
+                self._block = self._queue.take()

@@ -1,0 +1,94 @@
+"""Labels a stream of blocks on one device, with the threads and batches that suit it."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from generator.evaluators.ensemble import Ensemble
+from generator.evaluators.interface import IN_FLIGHT, Evaluator
+from generator.evaluators.lineup import Lineup
+from generator.evaluators.registry import open_evaluator
+from generator.labelling.blocks import Block, BlockQueue
+from generator.labelling.by_network import NetworkLabeller
+from generator.labelling.by_search import SearchLabeller
+from generator.search.driver import Driver, drive_here
+from kifumill_core.config import Config
+from kifumill_core.config.loading import load_config
+from kifumill_core.run.memory import play_needs, require_memory
+
+_CPU_DEFAULTS = ("worker.batch_size=32",)
+_GPU_DEFAULTS = ("worker.batch_size=1024", "worker.threads=2")
+_LEAST_GROUP = 256
+"""Rows that a lone thread prepares at once. Its evaluator cuts them into batches itself."""
+_BLOCK_GROUPS = 8
+
+
+def labelling_config(path: Path | None, overrides: Sequence[str], gpu: int) -> Config:
+    """As `load_config`, but without a file the batches and threads are sized for the device."""
+    defaults = () if path else _GPU_DEFAULTS if gpu >= 0 else _CPU_DEFAULTS
+    return load_config(path, [*defaults, *overrides])
+
+
+def open_models(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
+    """One model, or the mean of several. Labels are kept, so the CPU uses int8 only if told to."""
+    settings = config.evaluator
+    if gpu < 0 and settings.precision == "auto":
+        settings = replace(settings, precision="fp32")
+    members = [open_evaluator(model, settings, gpu, config.worker.batch_size) for model in models]
+    return members[0] if len(members) == 1 else Ensemble(members)
+
+
+class Labeller:
+    """Labels by a search of `simulations`, or with 0 by the network alone.
+
+    With one search thread on the CPU, everything runs on the caller's thread. After an error the
+    labeller must not be used again.
+    """
+
+    def __init__(self, evaluator: Evaluator, config: Config, simulations: int, gpu: int) -> None:
+        worker, self._evaluator, self._batch_size = (
+            config.worker,
+            evaluator,
+            config.worker.batch_size,
+        )
+        self._threaded = gpu >= 0 or worker.threads > 1
+        # Beside the batches that are on the device, one is being filled and one emptied.
+        in_play = worker.batch_size * (IN_FLIGHT + 2 if self._threaded else 1)
+        groups = max(2, (IN_FLIGHT + 2) // worker.threads) if self._threaded else 1
+        self._clients: Sequence[NetworkLabeller | SearchLabeller]
+        if simulations:
+            rows = max(1, (worker.games or in_play) // (groups * worker.threads))
+            require_memory(play_needs(groups * rows * worker.threads, simulations, worker.cache_mb))
+            search = replace(config.search, simulations=simulations)
+            cache_bytes = (worker.cache_mb << 20) // worker.threads
+            self._clients = [
+                SearchLabeller(groups, rows, search, cache_bytes) for _ in range(worker.threads)
+            ]
+            self.block_size = rows
+            """How many positions a block should have."""
+        else:
+            rows = worker.batch_size * (
+                1 if self._threaded else -(-_LEAST_GROUP // worker.batch_size)
+            )
+            self._clients = [NetworkLabeller(groups, rows) for _ in range(worker.threads)]
+            self.block_size = rows * _BLOCK_GROUPS
+
+    def label(self, blocks: Iterable[Block]) -> None:
+        """Returns once every block's `when_labelled` has been called, in order.
+
+        Blocks are drawn only as they are needed. Both may happen on other threads.
+        """
+        queue, lineup = BlockQueue(blocks), Lineup(self._evaluator)
+        for client in self._clients:
+            client.begin(queue)
+        if self._threaded:
+            driver = Driver(self._clients, lineup, self._batch_size)
+            driver.start()
+            try:
+                driver.wait()
+            finally:
+                driver.stop()
+        else:
+            drive_here(self._clients[0], lineup)
+        self._evaluator = lineup.in_use.evaluator  # which may now have a higher precision

@@ -1,0 +1,89 @@
+"""The child process of an `Engine`."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from generator.labelling.blocks import LONGEST_HISTORY, Block, Labels, Roots
+from generator.labelling.labeller import Labeller, labelling_config, open_models
+from kifumill.api.engine import EngineOrder, Reply, Request
+from kifumill.api.settings import path_from
+from kifumill.arena.sides import find_model
+from kifumill_core.formats.usi_lines import parse_usi_line
+from kifumill_core.model.trial import read_user_model
+from kifumill_core.shogi.board import BOARD
+from kifumill_core.shogi.packing import read_board
+from kifumill_core.shogi.position import Position
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.service import Parent, run_service
+
+
+def _read(line: str) -> tuple[bytes, bytes, list[int]]:
+    """The board that a line starts from, the one that it reaches, and the moves between."""
+    kifu = parse_usi_line(line)
+    start = read_board(kifu.start_sfen)[0].tobytes()
+    if not kifu.moves:
+        return start, start, []
+    if len(kifu.moves) > LONGEST_HISTORY:
+        raise KifumillError(f"it has over {LONGEST_HISTORY} moves: give its SFEN")
+    position = Position(kifu.start_sfen)
+    for code in kifu.moves:
+        position.push_code(code)
+    return start, read_board(position.sfen())[0].tobytes(), position.move_codes
+
+
+def _roots(request: Request) -> tuple[Roots, str]:
+    """Those before the first bad position, and what is wrong with that one."""
+    starts, boards, codes, plies, refusal = bytearray(), bytearray(), list[int](), [], ""
+    for number, line in enumerate(request.positions, request.first):
+        try:
+            start, board, moves = _read(line)
+        except KifumillError as error:
+            refusal = f"position {number} (counting from 0): {error}"
+            break
+        starts += start
+        boards += board
+        codes += moves
+        plies.append(len(moves))
+    lengths = np.array(plies, np.int32)
+    firsts = np.cumsum(lengths, dtype=np.int32) - lengths
+    arrays = np.frombuffer(boards, BOARD), np.frombuffer(starts, BOARD)
+    return Roots(*arrays, np.array(codes, np.uint16), firsts, lengths), refusal
+
+
+def _answer(request: Request, labeller: Labeller) -> Reply:
+    roots, refusal = _roots(request)
+    reply = Reply([], [], [], [], refusal)
+
+    def add(labels: Labels) -> None:
+        reply.moves += labels.moves.tolist()
+        reply.values += labels.values.tolist()
+        for count, codes, policy in zip(labels.counts, labels.codes, labels.policies, strict=True):
+            reply.codes.append(codes[:count].tolist())
+            reply.policies.append(policy[:count].tolist())
+
+    size = labeller.block_size
+    parts = (roots.part(slice(first, first + size)) for first in range(0, len(roots.boards), size))
+    labeller.label(Block(part, np.arange(len(part.boards)), True, add) for part in parts)
+    return reply
+
+
+def _serve(parent: Parent) -> None:
+    order = parent.receive(EngineOrder)
+    config = labelling_config(path_from(order.config), order.overrides, order.gpu)
+    model = find_model(Path(os.fsdecode(order.model)))
+    evaluator = open_models([read_user_model(model)[0]], config, order.gpu)
+    sizes = config.worker.batch_size, config.search.simulations
+    parent.send((os.fsencode(model), evaluator.description, *sizes))
+    labellers: dict[int, Labeller] = {}  # by simulations: the network's, and the latest search's
+    while True:
+        request = parent.receive(Request)
+        if (simulations := request.simulations) not in labellers:
+            labellers = {0: labellers[0]} if 0 in labellers else {}
+            labellers[simulations] = Labeller(evaluator, config, simulations, order.gpu)
+        parent.send(_answer(request, labellers[simulations]))
+
+
+if __name__ == "__main__":
+    run_service(_serve)
