@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import kifumill
-from kifumill.cli import data, engine, launch, learn, machine, play, shuffle, store, watch
+from kifumill.cli import data, engine, launch, learn, machine, play, relabel, shuffle, store, watch
 from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import importing as bench_import
 from kifumill.cli.bench import learn as bench_learn
 from kifumill.cli.bench import mate as bench_mate
 from kifumill.cli.bench import openings as bench_openings
 from kifumill.cli.bench import play as bench_play
+from kifumill.cli.bench import relabel as bench_relabel
 from kifumill.cli.bench import shuffle as bench_shuffle
 from kifumill.cli.bench import store as bench_store
 from kifumill_core.system.errors import KifumillError
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help shows every flag with a type, as `--json <bool>`
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (launch, watch, play, learn, store, data, shuffle, engine, machine):
+for module in (launch, watch, play, learn, store, data, relabel, shuffle, engine, machine):
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
@@ -35,6 +36,7 @@ for module in (
     bench_learn,
     bench_store,
     bench_import,
+    bench_relabel,
     bench_shuffle,
     bench_mate,
     bench_openings,

@@ -7,6 +7,7 @@ from generator.evaluators.registry import open_evaluator
 from generator.evaluators.standin import StandIn
 from generator.matches.model_match import play_match
 from generator.selfplay.loop import compile_kernels
+from kifumill.data.relabel import compiling as relabel
 from kifumill.data.shuffle import job as shuffle
 from kifumill_core.chainer import sparse_product
 from kifumill_core.config import Config
@@ -24,6 +25,7 @@ def compile_all_kernels() -> None:
     screening.compile_kernels()
     sparse_product.compile_kernels()
     shuffle.compile_kernels()
+    relabel.compile_kernels()
     defaults = Config()
     open_evaluator(random_model(defaults.network, seed=0), defaults.evaluator, -1, batch_size=1)
     buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)

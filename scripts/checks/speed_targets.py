@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
-python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [shuffle]
-    [mate] [importing] [memory] [start]
+python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [relabel]
+    [shuffle] [mate] [importing] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -92,6 +92,12 @@ def ingest() -> None:
     compare("yardstick", {"yardstick": yardstick} | stored)
 
 
+def relabel() -> None:
+    command = ["bench", "relabel", "--json", "--seconds", SECONDS]
+    labelled = {"relabel": lambda: figure("positions_per_second", *command)}
+    compare("yardstick", {"yardstick": yardstick} | labelled)
+
+
 def shuffle() -> None:
     def records(*options: str) -> Callable[[], float]:
         return lambda: figure("records_per_second", "bench", "shuffle", "--json", *options)
@@ -162,6 +168,7 @@ if __name__ == "__main__":
             feed,
             swap,
             ingest,
+            relabel,
             shuffle,
             mate,
             importing,

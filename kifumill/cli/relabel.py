@@ -1,0 +1,127 @@
+"""`kifumill relabel`."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from kifumill.cli.options import (
+    AsJson,
+    EachGpu,
+    Overrides,
+    Part,
+    ScoreScale,
+    gpu_list,
+    parse_gpus,
+    parse_part,
+)
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import INTERRUPTED, exit_on_signals
+
+if TYPE_CHECKING:
+    from kifumill.data.relabel.job import Summary
+
+commands = typer.Typer()
+
+Simulations = Annotated[
+    int,
+    typer.Option(metavar="N", min=0, max=100_000, help="Search each position. 0: the net alone."),
+]
+
+_BAD_RECORDS_BORNE = 10, 0.01
+"""More bad records than both this number and this share are a failure."""
+
+
+@commands.command()
+def relabel(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="PSV, hcpe or hcpe3 files, or folders of them."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a file for each input.")],
+    model: Annotated[
+        list[Path],
+        typer.Option(metavar="M.onnx", help="Or a run folder. Repeat it for the mean of several."),
+    ],
+    simulations: Simulations = 0,
+    output_format: Annotated[
+        Literal["hcpe3"] | None,
+        typer.Option("--format", help="Write hcpe3, with new policies as well as new scores."),
+    ] = None,
+    score_scale: ScoreScale = None,
+    blend: Annotated[
+        float, typer.Option(metavar="SHARE", help="The new score's share. The rest is the old.")
+    ] = 1.0,
+    clip: Annotated[
+        int, typer.Option(metavar="N", min=1, max=30_000, help="Keep new scores within -N to N.")
+    ] = 30_000,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="IDS", help="One process on each, as in 0,1. -1: the CPU.")
+    ] = None,
+    gpu: EachGpu = None,
+    part: Part = "0/1",
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give stored positions a model's scores. The same command goes on after a kill."""
+    exit_on_signals(INTERRUPTED)
+    devices, share = parse_gpus(gpu_list(gpus, gpu)), parse_part(part)
+    if not 0 <= blend <= 1:
+        raise KifumillError(f"--blend {blend:g} is no share: give a number from 0 to 1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    from msgspec.structs import asdict
+
+    from generator.labelling.labeller import labelling_config
+    from kifumill.data.progress import progress_bar
+    from kifumill.data.relabel import job
+    from kifumill_core.formats.scores import check_scale
+    from kifumill_core.system.logs import start_logging
+
+    config = labelling_config(config_file, overrides or (), max(devices))
+    order = job.Relabel(
+        *(files, out, config, simulations, output_format == "hcpe3"),
+        *(check_scale(score_scale), blend, clip, share),
+    )
+    with progress_bar("Relabelling") as show:
+        start_logging()
+        summary = job.relabel(order, model, devices, show)
+    counts = summary.counts
+    if as_json:
+        totals = {name: value for name, value in vars(summary).items() if name != "counts"}
+        print(json.dumps(totals | asdict(counts)))
+    else:
+        print("\n".join(_describe(summary, out, order.as_hcpe3)))
+    number, share_borne = _BAD_RECORDS_BORNE
+    if counts.unread_bytes or counts.bad_records > max(number, share_borne * counts.positions):
+        raise typer.Exit(1)
+
+
+def _describe(summary: "Summary", out: Path, as_hcpe3: bool) -> list[str]:
+    from kifumill_core.system.text import as_text
+
+    counts, lines = summary.counts, []
+    if summary.finished or summary.waiting:
+        lines.append(
+            f"Relabelled {summary.new_positions:,} positions into {as_text(str(out))} in "
+            f"{summary.seconds:,.0f} s."
+        )
+    remarks = {
+        "Positions done earlier or by other parts": max(
+            0, counts.positions - summary.new_positions
+        ),
+        "Files finished": summary.finished,
+        "Files skipped, as they were finished with this model and these settings": summary.skipped,
+        "Files that wait for other parts": summary.waiting,
+        "Mate scores kept": counts.mates_kept,
+        f"Bad records, {'left out' if as_hcpe3 else 'not relabelled'}": counts.bad_records,
+        "Bytes that could not be read, left out": counts.unread_bytes,
+        "Records without a legal move, which got the model's": counts.moves_supplied,
+        "Positions whose game is over, left out": counts.without_moves,
+    }
+    lines += (f"{words}: {number:,}." for words, number in remarks.items() if number)
+    return lines or ["This part has no share of the work: there are more parts than pieces."]

@@ -1,0 +1,1 @@
+"""`kifumill relabel`: new scores, and if asked new policies, for stored positions."""

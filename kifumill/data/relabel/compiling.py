@@ -1,0 +1,30 @@
+"""Fills the kernel cache for `relabel` and `Engine`."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from generator.evaluators.ensemble import Ensemble
+from generator.evaluators.standin import StandIn
+from kifumill.data.relabel.job import Relabel, relabel_with
+from kifumill_core.config import Config
+from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher import write_hcpe
+from kifumill_core.records.game import unsearched_game
+from kifumill_core.shogi.notation import START_SFEN, move_from_usi
+from kifumill_core.shogi.sfen import parse_sfen
+
+
+def compile_kernels() -> None:
+    """Relabel a game of one move in every way."""
+    game = dataclasses.replace(
+        unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]), full_search=np.ones(1, bool)
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, write in (("a.hcpe", write_hcpe), ("b.hcpe3", write_hcpe3)):
+            Path(scratch, name).write_bytes(write(game, parse_sfen(START_SFEN)))
+        for simulations in (0, 1):
+            job = Relabel([Path(scratch)], Path(scratch, "out"), Config(), simulations, True)
+            relabel_with(job, Ensemble([StandIn()]))
