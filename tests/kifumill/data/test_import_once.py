@@ -1,6 +1,7 @@
 """Each game comes in once: from files that grow, after a kill, and from other runs."""
 
 import gzip
+import hashlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from kifumill_core.records import game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_game_batches, read_games
 from kifumill_core.store.shards import shard_path
-from kifumill_core.store.sources import SourceLog
+from kifumill_core.store.sources import SourceLog, source_id
 from kifumill_core.store.writer import GameWriter
 from tests.delivery import assert_same_games, flip_byte, illegal_game
 from tests.games import random_game
@@ -82,6 +83,13 @@ def test_an_edited_file_is_a_new_one_and_old_faults_are_not_named_again(tmp_path
     report, _ = imported(tmp_path, "x.sfen", "".join(lines))
     assert (report.games, report.bad_records) == (1, 0)
     assert imported(tmp_path, "x.sfen", "".join(lines[::-1]))[0].games == 2
+
+
+def test_a_text_is_known_by_the_digest_that_release_0_1_gave_it(tmp_path):
+    imported(tmp_path, "x.kif", "先手：　Ａ\r\n\r\n   1 ７六歩(77)\r\n".encode("cp932"))
+    (sources := SourceLog(RunFolder.open(tmp_path / "run"))).refresh()
+    key = hashlib.sha256("先手: A\n1 7六歩(77)\n".encode()).hexdigest()
+    assert sources.has_whole(source_id(key))
 
 
 @pytest.mark.parametrize("sample", ["import-1", "import-2"])
