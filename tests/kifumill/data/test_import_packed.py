@@ -109,7 +109,8 @@ def test_progress_rises_to_the_size_on_disk(tmp_path):
 
 def test_without_a_terminal_the_time_left_is_logged(monkeypatch, caplog):
     times = iter([0, 4, 20, 25])
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": times.__next__}))
+    clock = type("Clock", (), {"monotonic": times.__next__})
+    monkeypatch.setattr("kifumill_core.system.progress.time", clock)
     with caplog.at_level(logging.INFO), progress.progress_bar("Importing") as on_progress:
         for done in (300, 320, 400, 420):
             on_progress(done, 1000)
