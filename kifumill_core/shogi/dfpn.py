@@ -152,8 +152,8 @@ def _recall(solver: Solver, child: Child, depth: int) -> bool:
     entry, left = solver.entries[number], progress.plies - depth
     if entry.mate_plies <= left:
         _set(child, 0, _SOLVED, entry.mate_plies)
-    elif entry.safe_plies >= left:
-        _set(child, _SOLVED, 0, entry.safe_plies)
+    elif entry.safe_plies >= left or left == 0:  # the frames end at the last ply
+        _set(child, _SOLVED, 0, max(entry.safe_plies, left))
     else:
         _set(child, entry.proof, entry.disproof, 0)
     return True

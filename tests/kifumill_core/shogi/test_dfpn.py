@@ -9,7 +9,7 @@ from kifumill import Position
 from kifumill.bench.mate import is_proven
 from kifumill.cli import app
 from kifumill_core.shogi import mate_search
-from kifumill_core.shogi.dfpn import MATE, NO_MATE, OUT_OF_NODES, SOLVING
+from kifumill_core.shogi.dfpn import MATE, NO_MATE, OUT_OF_NODES, SOLVING, new_solver
 from kifumill_core.shogi.mate_search import MateSearch
 from kifumill_core.shogi.notation import move_to_usi
 from tests.kifumill_core.shogi.test_mate import PUBLIC_MATES, wild_positions
@@ -134,3 +134,12 @@ def test_public_problems():
     result = json.loads(CliRunner().invoke(app, words).stdout)
     assert result["mates"] >= 0.99 * result["positions"] > 800
     assert result["no_mate"] == 0
+
+
+@pytest.mark.parametrize("plies", [7, 11])
+def test_a_position_met_again_at_the_last_ply_is_not_searched_beyond_it(plies):
+    search = MateSearch(plies, 5000)
+    search._solver = roomy = new_solver(plies + 20, 5000)
+    for position in wild_positions(600):
+        solve(search, position)
+    assert roomy.frames["key"][plies - 1] and not roomy.frames["key"][plies:].any()
