@@ -10,11 +10,14 @@ import pytest
 from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher import write_hcpe, write_psv
 from kifumill_core.model.initial import random_weights
 from kifumill_core.replay.samples import encode, game_samples
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.playouts import sample_leaves
+from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.cuda import torch_installed
 from tests.games import random_game
@@ -48,6 +51,13 @@ def run_with_games(folder, seeds=range(12), plies=30):
     for seed in seeds:
         writer.append([random_game(seed, plies)])
     return run
+
+
+def teacher_file(path, games):
+    """The games in the format that the path's extension names."""
+    write = {".hcpe": write_hcpe, ".psv": write_psv, ".hcpe3": write_hcpe3}[path.suffix]
+    path.write_bytes(b"".join(write(game, parse_sfen(game.start_sfen)) for game in games))
+    return path
 
 
 def moves_only(game):
@@ -92,6 +102,12 @@ def start(weights, settings, gpu=-1):
     backend = open_backend(settings, gpu)
     backend.restore(State.first(weights))
     return backend
+
+
+def contents(window):
+    """Random search values tell the samples apart."""
+    minibatches = window.without_mirroring(10**6, 1000, np.random.default_rng(0))
+    return {value for minibatch in minibatches for value in minibatch.search_values.tolist()}
 
 
 def wait_until(condition, seconds=120):

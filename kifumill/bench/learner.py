@@ -24,10 +24,14 @@ _GAMES, _PLIES, _TARGET_MOVES = 40, 150, 32
 _REPLAY_NETWORK = NetworkSettings(blocks=4, channels=64)
 
 
-def random_samples(seed: int = 0) -> Samples:
-    """Positions from random games, with policy targets about as long as Gumbel's."""
+def random_games(seed: int = 0) -> list[Game]:
+    """Random games, with policy targets about as long as Gumbel's."""
     rng = random.Random(seed)
-    return game_samples([_random_game(rng) for _ in range(_GAMES)])
+    return [_random_game(rng) for _ in range(_GAMES)]
+
+
+def random_samples(seed: int = 0) -> Samples:
+    return game_samples(random_games(seed))
 
 
 def filled_window(samples: Samples, size: int) -> Window:
@@ -75,12 +79,11 @@ def training_step(
     samples, rng = random_samples(), np.random.default_rng(0)
     window, backend = filled_window(samples, samples.rows), fresh_backend(network, settings, gpu)
     minibatches = Prefetcher(
-        lambda: window.draw(settings.batch_size, rng, settings.mirror), ahead=backend.on_gpu
+        lambda: window.draw(settings.batch_size, rng, settings.mirror), ahead=int(backend.on_gpu)
     )
 
     def step() -> None:
-        with minibatches.next() as minibatch:
-            backend.step(minibatch, settings.learning_rate / 10)
+        backend.step(minibatches.next(), settings.learning_rate / 10)
 
     return step
 

@@ -10,13 +10,14 @@ import signal
 import sys
 import threading
 import time
+from typing import NoReturn
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import DONE, TRY_AGAIN, USER_MISTAKE
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.logs import is_routine, start_logging
-from kifumill_core.system.signals import exit_now, exit_on_signals, stop_on_signals
+from kifumill_core.system.signals import die_with_parent, exit_now, exit_on_signals, stop_on_signals
 
 ORPHAN_SECONDS = 20.0
 """How long a child may take to stop in good order after its launcher has died."""
@@ -49,11 +50,25 @@ def collect(job: Job, run: RunFolder) -> None:
 
 def learn(job: Job, run: RunFolder) -> None:
     """Train on the run's games until a signal."""
-    from kifumill.arena.gating import gating_match
-    from trainer.learner.loop import run_learner
+    if job.needs_ranks:
+        from kifumill.launch.ranks import run_ranks
 
-    stop = stop_on_signals()
-    run_learner(run, job.config, job.gpu, stop, None, gating_match(job.config, job.gpu, stop))
+        _end_as(*run_ranks(job, stop_on_signals()))
+    if job.place:
+        die_with_parent()  # or it would hold the learner's lock against the next start
+    from kifumill.launch.learner import learn_here
+
+    learn_here(job)
+
+
+def _end_as(status: int, last_words: str) -> NoReturn:
+    """End as one of the learner's ranks did, so that the launcher judges the two alike."""
+    if status < 0:
+        faulthandler.disable()
+        os.kill(os.getpid(), -status)
+    elif status and last_words:
+        log.critical("%s", last_words)
+    exit_now(TRY_AGAIN if status < 0 else status)
 
 
 def play(job: Job, run: RunFolder) -> None:

@@ -10,6 +10,14 @@ from kifumill_core.config import Config
 Role = Literal["collector", "learner", "worker", "rater"]
 
 
+class Place(msgspec.Struct, frozen=True):
+    """A process's place among a learner's ranks, and the address at which they meet."""
+
+    rank: int
+    ranks: int
+    address: str
+
+
 class Job(msgspec.Struct, frozen=True):
     """It holds the config itself, so that editing the file changes nothing in a live run."""
 
@@ -18,6 +26,17 @@ class Job(msgspec.Struct, frozen=True):
     folder: str
     gpu: int = -1
     bind: str = ""
+    steps: int | None = None
+    """For a learner: how many to take on what there is. None follows the run's new games."""
+    data: list[str] = []
+    """Teacher files to take those steps on, with the scale of their scores."""
+    score_scale: float = 0
+    place: Place | None = None
+
+    @property
+    def needs_ranks(self) -> bool:
+        """Whether this is a learner's job that has yet to be shared among processes."""
+        return self.place is None and len(self.config.learner.gpus) > 1
 
     # msgspec's own JSON refuses a path with bytes that are no UTF-8.
     def as_line(self) -> bytes:

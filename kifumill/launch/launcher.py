@@ -103,7 +103,8 @@ def _check(plan: Plan) -> None:
         from generator.evaluators.registry import check_device
 
         check_device(config.evaluator, gpu)
-    require_memory(memory_needs(plan), processes=len(plan.worker_gpus) + config.learner.enabled)
+    learners = config.learner.enabled * (len(config.learner.gpus) or 1)
+    require_memory(memory_needs(plan), processes=len(plan.worker_gpus) + learners)
 
 
 def memory_needs(plan: Plan) -> list[Need]:
@@ -127,7 +128,7 @@ def _check_network(run: RunFolder, config: Config) -> None:
         from trainer.learner.checkpoints import check_network, load_checkpoint
 
         if checkpoint := load_checkpoint(run):
-            check_network(run, checkpoint, config.network)
+            check_network(run, checkpoint, config)
 
 
 @contextmanager
@@ -170,7 +171,7 @@ def learner_threads(plan: Plan, cores: int) -> int:
         return 1
     on_gpu, on_cpu = plan.config.worker.threads, plan.config.evaluator.cpu_threads
     taken = sum(on_gpu if gpu >= 0 else max(on_gpu, on_cpu) for gpu in plan.worker_gpus)
-    return max(1, min(8, cores - taken))
+    return max(1, min(8, (cores - taken) // (len(plan.config.learner.gpus) or 1)))
 
 
 def _cores() -> int:

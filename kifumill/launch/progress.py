@@ -108,7 +108,9 @@ class Progress:
             rows.append(("learner", f"{learner.step:,} steps, {learner.samples:,} samples"))
             rows.append(("training loss", f"{learner.first_training} -> {learner.training}"))
             if learner.held_out is not None:
-                rows.append(("held-out loss", f"{learner.first_held_out} -> {learner.held_out}"))
+                rows.append(
+                    ("held-out loss", f"{learner.first_held_out} -> {learner.held_out_text}")
+                )
         rows.append(("log", str(run.logs / "trainer.log")))
         with suppress(OSError):
             print(f"\n{as_lines(rows)}\n\nThe same command goes on from here.", flush=True)

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 class Child:
     """A process that does `job`. It inherits `children_lock`, which it holds while it lives."""
 
-    def __init__(self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO) -> None:
+    def __init__(
+        self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO | None
+    ) -> None:
         self.name, self.job = name, job
         self.last_words = ""
         self.given_up = self.is_done = False
@@ -64,7 +66,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=self._environment,
-            pass_fds=[self._children_lock.fileno()],
+            pass_fds=[self._children_lock.fileno()] if self._children_lock else [],
             process_group=0,  # Ctrl-C reaches the launcher alone, which stops the rest in order
         )
         assert process.stdin is not None
@@ -95,7 +97,7 @@ class Child:
             self.is_done = True
             return
         if status < 0 or is_failure(status):
-            self._last_death = _death(status, self.last_words)
+            self._last_death = describe_death(status, self.last_words)
         delay = self._restarts.delay_after(status, time.monotonic() - self._start_time)
         if delay is None:
             self.given_up = True
@@ -156,11 +158,12 @@ def stop_together(children: Sequence[Child]) -> None:
             child.reap(STOP_SECONDS)
         elif status is not None and status != DONE and (status > 0 or is_failure(status)):
             child.failure = (
-                f"{child.name} failed as it stopped ({_death(status, child.last_words)})"
+                f"{child.name} failed as it stopped ({describe_death(status, child.last_words)})"
             )
 
 
-def _death(status: int, last_words: str) -> str:
+def describe_death(status: int, last_words: str) -> str:
+    """Why a process ended with this exit status, in a few words."""
     if status == -signal.SIGKILL:
         return "killed, most often for want of memory"
     if status < 0:

@@ -14,6 +14,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.play import SelfPlaySettings
 from kifumill_core.formats import screening
 from kifumill_core.model.initial import random_model
+from kifumill_core.replay import teacher_files
 from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import new_leaves
 
@@ -22,6 +23,7 @@ def compile_all_kernels() -> None:
     compile_kernels()
     play_match(StandIn(), StandIn(), Config(selfplay=SelfPlaySettings(max_plies=6)), 1, 0)
     game_histories(np.zeros(0, np.uint16), [])
+    teacher_files.compile_kernels()
     screening.compile_kernels()
     sparse_product.compile_kernels()
     shuffle.compile_kernels()

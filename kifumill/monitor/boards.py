@@ -1,11 +1,22 @@
 """What a run shows in TensorBoard: RUN/tensorboard/{play,learner,elo}."""
 
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kifumill.monitor.events import EventFolder, Scalars
 from kifumill.monitor.latest import latest_models
 from kifumill.monitor.overview import Overview
 from kifumill.ratings.history import Rating, read_ratings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
+from kifumill_core.system.files import is_locked
+from kifumill_core.system.logs import warn_once
+
+_SHOW_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
 
 
 class Boards:
@@ -26,9 +37,36 @@ class Boards:
             self._shown = state
 
     def _show_curves(self) -> None:
-        history = read_learner_history(self._run)
-        self._learner.show([Scalars(model.time, model.step, _losses(model)) for model in history])
+        self._learner.show(_learner_curve(self._run))
         self._elo.show([_elo(rating) for rating in read_ratings(self._run)])
+
+
+@contextmanager
+def showing_learner(run: RunFolder, wanted: bool) -> Iterator[None]:
+    """Keep the learner's curves up to date within the context, unless a trainer does."""
+    folder, done = EventFolder(run.path / "tensorboard" / "learner"), threading.Event()
+
+    def show() -> None:
+        is_last = not wanted
+        while not is_last:
+            is_last = done.wait(_SHOW_SECONDS)
+            try:
+                if not is_locked(run.path / "launcher.lock"):
+                    folder.show(_learner_curve(run))
+            except OSError as error:
+                warn_once(log, f"cannot write TensorBoard's events ({error.strerror})")
+
+    thread = threading.Thread(target=show, name="tensorboard", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _learner_curve(run: RunFolder) -> list[Scalars]:
+    return [Scalars(model.time, model.step, _losses(model)) for model in read_learner_history(run)]
 
 
 def _elo(rating: Rating) -> Scalars:
@@ -58,4 +96,11 @@ def _losses(model: PublishedModel) -> dict[str, float]:
     for data, losses in (("training", model.training), ("held_out", model.held_out)):
         if losses is not None:
             values |= {f"policy_loss/{data}": losses.policy, f"value_loss/{data}": losses.value}
+            values |= {f"{head}_loss/{data}": loss for head, loss in losses.others.items()}
+    if model.held_out_positions:
+        values["positions/held_out"] = model.held_out_positions
+    if test := model.test:
+        shares = {"policy": test.policy_accuracy, "value": test.value_accuracy}
+        values |= {f"{head}_accuracy/test": n for head, n in shares.items() if n is not None}
+        values["positions/test"] = test.positions
     return values

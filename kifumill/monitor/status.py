@@ -169,6 +169,8 @@ def _learner_rows(learner: LearnerReport) -> list[tuple[str, str]]:
     state = f"{learner.state} ({learner.message})" if learner.message else learner.state
     rows = [("learner", f"{state}, step {learner.step:,}, window {learner.window:,} positions")]
     if learner.training is not None:
-        held_out = f"; held out: {learner.held_out}" if learner.held_out else ""
+        held_out = f"; held out: {learner.held_out_text}" if learner.held_out else ""
         rows.append(("loss", f"{learner.training}{held_out}"))
+    if learner.test is not None:
+        rows.append(("test accuracy", str(learner.test)))
     return rows

@@ -58,6 +58,20 @@ def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value
         return _svg(axes)
 
 
+def accuracy_chart(history: Sequence[PublishedModel]) -> str:
+    models = evenly([model for model in history if model.test], _MOST_POINTS)
+    if not models:
+        return ""
+    with _axes(SMALL, "step", "accuracy, %") as axes:
+        for head, colour in (("policy", _BLUE), ("value", _ORANGE)):
+            shares = {model.step: getattr(model.test, f"{head}_accuracy") for model in models}
+            if known := {step: 100 * share for step, share in shares.items() if share is not None}:
+                _line(axes, list(known), list(known.values()), colour, head)
+        axes.legend(frameon=False)
+        _count_across(axes)
+        return _svg(axes)
+
+
 def throughput_chart(throughput: Throughput) -> str:
     if not throughput.workers:
         return ""

@@ -84,6 +84,7 @@ def _charts(run: RunFolder, throughput: Throughput, counts: GameStatistics) -> d
         "elo": charts.elo_chart(read_ratings(run), charts.SMALL),
         "policy": charts.loss_chart(history, "policy"),
         "value": charts.loss_chart(history, "value"),
+        "accuracy": charts.accuracy_chart(history),
         "throughput": charts.throughput_chart(throughput),
         "lengths": charts.length_chart(counts.lengths),
     }

@@ -1,15 +1,20 @@
 """The network and how it learns."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
+
+import msgspec
 
 from kifumill_core.config.section import Section, doc
+from kifumill_core.system.errors import KifumillError
 
 SHARED_GPU = -2
+_MOST_BLOCKS, _MOST_CHANNELS = 80, 1024
+_Stage = Annotated[list[int], msgspec.Meta(min_length=3, max_length=3)]
 
 
 class NetworkSettings(Section, frozen=True, kw_only=True):
-    blocks: Annotated[int, doc("Residual blocks.", ge=1, le=80)] = 2
-    channels: Annotated[int, doc("Channels in each block.", ge=4, le=1024)] = 32
+    blocks: Annotated[int, doc("Residual blocks.", ge=1, le=_MOST_BLOCKS)] = 2
+    channels: Annotated[int, doc("Channels in each block.", ge=4, le=_MOST_CHANNELS)] = 32
     global_pooling: Annotated[
         bool, doc("Every second block also sees the mean of each channel over the board.")
     ] = True
@@ -17,10 +22,35 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
         int,
         doc("Size of an LSTM over the last 16 moves. 0: none, as dlshogi needs.", ge=0, le=1024),
     ] = 0
+    entering_king: Annotated[
+        bool, doc("Also read dlshogi's 62 planes on entering kings, so that input2 has 119.")
+    ] = False
+    growth: Annotated[
+        list[_Stage], doc("Larger sizes to grow to, each as [step, blocks, channels].")
+    ] = msgspec.field(default_factory=list)
     seed: Annotated[int, doc("Seed of the first, random weights.", ge=0)] = 0
     first_model: Annotated[
         str, doc("An ONNX model in dlshogi's layout to start a run with. Empty: random weights.")
     ] = ""
+
+    def __post_init__(self) -> None:
+        before = [0, self.blocks, self.channels]
+        for stage in self.growth:
+            step, blocks, channels = stage
+            fits = before[1] <= blocks <= _MOST_BLOCKS and before[2] <= channels <= _MOST_CHANNELS
+            if not (fits and step > before[0]):
+                raise ValueError(
+                    f"growth has {stage} after {before}: as [step, blocks, channels], each must "
+                    f"come later, be no smaller, and be at most {_MOST_BLOCKS}x{_MOST_CHANNELS}"
+                )
+            before = stage
+
+    def larger_at(self, step: int, present: Self) -> Self | None:
+        """The size that `growth` asks for by this step, if it is larger than the present one."""
+        sizes = [stage[1:] for stage in self.growth if stage[0] <= step]
+        blocks, channels = map(max, zip([present.blocks, present.channels], *sizes, strict=True))
+        larger = msgspec.structs.replace(present, blocks=blocks, channels=channels)
+        return None if larger == present else larger
 
 
 class LearnerSettings(Section, frozen=True, kw_only=True):
@@ -36,13 +66,24 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     gpu: Annotated[
         int, doc("The learner's GPU. -1: the CPU. -2: the run's first GPU.", ge=SHARED_GPU)
     ] = SHARED_GPU
+    gpus: Annotated[
+        list[Annotated[int, msgspec.Meta(ge=-1, le=9999)]],
+        doc("Its GPUs, in place of gpu. Several need PyTorch. [-1, -1]: two ranks on the CPU."),
+    ] = msgspec.field(default_factory=list)
+    rank_silence_seconds: Annotated[
+        float, doc("All ranks restart when one has been silent for this long.", ge=2, le=86_400)
+    ] = 60.0
     cudnn: Annotated[bool, doc("Chainer on a GPU uses cuDNN if CuPy has it. Off: Winograd.")] = True
     precision: Annotated[
         Literal["auto", "fp32", "tf32", "bf16"],
         doc("Of products. auto: fp32 on the CPU, and on a GPU tf32 in Chainer or bf16 in PyTorch."),
     ] = "auto"
 
-    batch_size: Annotated[int, doc("Samples in a minibatch.", ge=2, le=65_536)] = 64
+    start_from: Annotated[
+        str, doc("An ONNX model whose weights a new learner goes on from. Empty: random ones.")
+    ] = ""
+
+    batch_size: Annotated[int, doc("Samples in a minibatch, over all GPUs.", ge=2, le=65_536)] = 64
     learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.004
     warmup_steps: Annotated[int, doc("Steps over which the rate climbs to its peak.", ge=0)] = 30
     halving_steps: Annotated[int, doc("Steps in which the rate then halves.", ge=1)] = 20_000
@@ -85,6 +126,12 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     validation_samples: Annotated[
         int, doc("Held-out positions on which each model is measured.", ge=1, le=1_000_000)
     ] = 1024
+    test_file: Annotated[
+        str, doc("An hcpe, hcpe3 or PSV file on which each model's accuracy is measured.")
+    ] = ""
+    test_samples: Annotated[
+        int, doc("Most positions of that file to use. Each takes 1.5 KB.", ge=1, le=10_000_000)
+    ] = 65_536
 
     publish_steps: Annotated[int, doc("Steps between models early in a run.", ge=1)] = 150
     max_publish_steps: Annotated[
@@ -107,6 +154,24 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.precision == "bf16" and self.backend != "torch":
             raise ValueError('precision = "bf16" needs backend = "torch"')
+        if self.gpus and min(self.gpus) < 0 <= max(self.gpus):
+            raise ValueError("gpus mixes GPUs and the CPU: give one kind")
+        if self.gpus and self.gpus[0] >= 0 and len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("gpus names a GPU twice: give each once")
+        self.check_ranks(len(self.gpus) or 1)
+
+    def check_ranks(self, ranks: int) -> None:
+        """Raise unless so many processes can learn together with these settings."""
+        if ranks > 1 and self.backend != "torch":
+            raise KifumillError('several GPUs need learner.backend = "torch"')
+        if self.batch_size % ranks or self.batch_size < 2 * ranks:
+            raise KifumillError(
+                f"learner.batch_size is shared by {ranks} ranks: "
+                f"make it a multiple of {ranks}, and at least {2 * ranks}"
+            )
 
     def device(self, first_gpu: int) -> int:
+        """The learner's GPU, or the first of them. `first_gpu` is the run's."""
+        if self.gpus:
+            return self.gpus[0]
         return first_gpu if self.gpu == SHARED_GPU else self.gpu

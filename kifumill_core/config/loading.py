@@ -17,7 +17,13 @@ from kifumill_core.config.schema import SECTIONS, SETTINGS, Setting, as_toml
 from kifumill_core.system.errors import KifumillError, brief
 from kifumill_core.system.text import as_text, expand_home, read_text
 
-PATH_KEYS = ("selfplay.openings", "network.first_model", "delivery.keys")
+PATH_KEYS = (
+    "selfplay.openings",
+    "network.first_model",
+    "learner.start_from",
+    "learner.test_file",
+    "delivery.keys",
+)
 """Settings that name a file. They come out absolute, so every process finds the same one."""
 MOST_BYTES = 1 << 20
 LONGEST_LINE = 1000

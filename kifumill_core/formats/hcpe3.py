@@ -30,11 +30,13 @@ from kifumill_core.formats.imported import (
 from kifumill_core.formats.kifu import Fault, Kifu
 from kifumill_core.formats.kifu_import import from_kifu, visit_targets
 from kifumill_core.formats.scores import SCALE, game_scores, game_values
+from kifumill_core.jit import kernel, signed
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.sfen import Setup
 
 _HEADER = struct.Struct("<32sHBB")  # start, moves, result, opponent
 _MOVE = struct.Struct("<HhH")  # move, score, candidates
+_HEADER_BYTES, _MOVE_BYTES = _HEADER.size, _MOVE.size
 _VISIT_BYTES = 4  # move, count
 _REPETITION, _DECLARATION, _MOVE_LIMIT = 0x04, 0x08, 0x10
 _MOST_CANDIDATES = 593
@@ -87,6 +89,39 @@ def _result_byte(game: Game) -> int:
 def read_hcpe3(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
     """The games of an hcpe3 file, with visit counts as policy targets, and its faults."""
     return read_game_file(HCPE3, file, scale, skip)
+
+
+def game_ends(data: NDArray[np.uint8]) -> tuple[NDArray[np.int64], int]:
+    """Where each whole game of a file's bytes ends, up to any damage, and their moves in all."""
+    found, start, moves = [np.zeros(0, np.int64)], 0, 0
+    while True:
+        ends = np.empty(1 << 16, np.int64)
+        games, plies = _find_ends(data, start, ends)
+        if not games:
+            return np.concatenate(found), moves
+        found.append(ends[:games])
+        start, moves = int(ends[games - 1]), moves + plies
+
+
+@kernel
+def _find_ends(data: NDArray[np.uint8], at: int, ends: NDArray[np.int64]) -> tuple[int, int]:
+    """`_consume`, fast enough for a file of any size. Gives the games and moves that it passed."""
+    moves = 0
+    for game in range(len(ends)):
+        if at + _HEADER_BYTES > len(data) or not (
+            data[at] or data[at + 1]
+        ):  # two kings on a square
+            return game, moves
+        plies, at = signed(data[at + 32]) | signed(data[at + 33]) << 8, at + _HEADER_BYTES
+        for _ in range(plies):
+            if at + _MOVE_BYTES > len(data):
+                return game, moves
+            candidates = signed(data[at + 4]) | signed(data[at + 5]) << 8
+            at += _MOVE_BYTES + candidates * _VISIT_BYTES
+            if candidates > _MOST_CANDIDATES or at > len(data):
+                return game, moves
+        ends[game], moves = at, moves + plies
+    return len(ends), moves
 
 
 def _consume(take: Take) -> None:

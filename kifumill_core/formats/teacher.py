@@ -124,6 +124,28 @@ def read_psv(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> Bina
     return _read(file, PSV, _psv_columns, scale, skip)
 
 
+class LegalRecords(NamedTuple):
+    """n records of either format, in real coordinates."""
+
+    squares: NDArray[np.uint8]  # (n, 81), as in a `Setup`
+    hands: NDArray[np.uint8]  # (n, 2, 7): Black's, then White's
+    turns: NDArray[np.uint8]
+    moves: NDArray[np.uint16]  # Apery codes, or 0 for none
+    values: NDArray[np.float32]  # for the side to move, or NaN
+    winners: NDArray[np.uint8]  # 0 for a draw, 1 for Black and 2 for White
+
+
+def legal_records(chunk: Records, scale: float) -> LegalRecords:
+    """Those records that an import would keep, with the values and results that it would give."""
+    positions, moves, winners = (_hcpe_columns if chunk.dtype == HCPE else _psv_columns)(chunk)
+    moves[np.isin(moves, _NOT_MOVES)] = NO_MOVE
+    verdicts, follows = judge(positions, moves)
+    sound = (verdicts > ILLEGAL) & (winners != _NO_WINNER_CODE)
+    winners = np.where(verdicts == MATES, 1 + positions.turns, winners).astype(np.uint8)
+    columns = *positions[1:], moves, _values(chunk["score"], follows, scale), winners
+    return LegalRecords(*(column[sound] for column in columns))
+
+
 def _hcpe_columns(chunk: Records) -> _Columns:
     # dlshogi's hcpe2 has the same size, and keeps hcpe3's flags in the result's upper bits.
     winners = np.where(chunk["result"] < 32, chunk["result"] & 3, _NO_WINNER_CODE)

@@ -19,7 +19,16 @@ from kifumill_core.model.program import Program, Step, pruned
 CHANNEL_MULTIPLE = 8
 
 
+def with_swish(program: Program) -> Program:
+    """Only the rewrite to `Swish`, through which gradients still pass."""
+    fusion = _Fusion(program)
+    for step in program.steps:
+        fusion.take(step, only="Mul")
+    return pruned(Program(fusion.steps, fusion.constants))
+
+
 def fuse(program: Program) -> Program:
+    """The same answers in fewer steps, for inference alone."""
     fusion = _Fusion(program)
     for step in program.steps:
         fusion.take(Step(step.op, list(step.inputs), list(step.outputs), dict(step.attributes)))
@@ -37,8 +46,8 @@ class _Fusion:
         self._readers.update(OUTPUTS)
         self._makers: dict[str, Step] = {}
 
-    def take(self, step: Step) -> None:
-        """Add a step, or the convolution before it in its place."""
+    def take(self, step: Step, only: str = "") -> None:
+        """Add a step, or the convolution before it in its place. `only` limits the rewrites."""
         rewrite = {
             "Conv": self._convolution,
             "BatchNormalization": self._norm,
@@ -47,7 +56,7 @@ class _Fusion:
             "Mul": self._swish,
             "Sigmoid": self._chance,
         }.get(step.op)
-        if rewrite and (merged := rewrite(step)):
+        if rewrite and only in ("", step.op) and (merged := rewrite(step)):
             self.steps = [each for each in self.steps if each is not merged]
             merged.outputs, step = step.outputs, merged
         self.steps.append(step)

@@ -24,7 +24,12 @@ from kifumill_core.model.layers import (
     SoftmaxLoss,
     Trunk,
 )
-from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES, POLICY_LABELS
+from kifumill_core.shogi.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    POLICY_LABELS,
+)
 
 _HEAD_GAIN = 0.1
 """Small heads start the policy near uniform and the value near one half."""
@@ -87,12 +92,13 @@ class Network(NamedTuple):
 
 def describe(settings: NetworkSettings, heads: list[Head] = HEADS) -> Network:
     """The network that these settings ask for."""
-    layers: list[Layer] = list(_trunk_layers(settings, HAND_PLANES))
+    hand_planes = ENTERING_KING_HAND_PLANES if settings.entering_king else HAND_PLANES
+    layers: list[Layer] = list(_trunk_layers(settings, hand_planes))
     trunk, outputs = _trunk(settings), []
     for head in heads:
         layers += head.layers(trunk)
         outputs.append((head, layers[-1].name))
-    return Network(layers, outputs, HAND_PLANES, settings.history_units)
+    return Network(layers, outputs, hand_planes, settings.history_units)
 
 
 def network_of(weights: Mapping[str, np.ndarray]) -> Network:
@@ -104,9 +110,11 @@ def network_of(weights: Mapping[str, np.ndarray]) -> Network:
 
 def settings_of(weights: Mapping[str, np.ndarray]) -> NetworkSettings:
     """The sizes of a network, from its weights: folded or not, in our order of axes or ONNX's."""
+    channels = weights["stem/W"].size // (9 * BOARD_PLANES)
     return NetworkSettings(
         blocks=next(block for block in count() if f"block{block}a/W" not in weights),
-        channels=weights["stem/W"].size // (9 * BOARD_PLANES),
+        channels=channels,
+        entering_king=weights["hand/W"].size == ENTERING_KING_HAND_PLANES * channels,
         global_pooling=any(name.endswith("/pool") for name in weights),
         history_units=weights["history/moves"].shape[-1] if "history/moves" in weights else 0,
     )

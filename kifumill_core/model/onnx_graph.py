@@ -68,6 +68,11 @@ def from_onnx(model: bytes) -> Weights:
     return {name: np.array(graph.our_order(name, each), order="C") for name, each in arrays.items()}
 
 
+def normed_tensor(layer: Convolution) -> str:
+    """The tensor of our graph that a convolution's batch norm has been folded into."""
+    return f"{layer.name}_biased" if layer.side else layer.name
+
+
 def _port(name: str, *shape: int, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, ["batch", *shape])
 

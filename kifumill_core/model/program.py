@@ -46,8 +46,10 @@ class Program(NamedTuple):
     constants: dict[str, np.ndarray]
 
 
-def read_program(model: onnx.ModelProto) -> Program:
-    """The steps that a checked model's two outputs need. Raises if one cannot be run."""
+def read_program(
+    model: onnx.ModelProto, fix: str = 'set evaluator.backend = "onnxruntime"'
+) -> Program:
+    """The steps that a checked model's two outputs need. Raises with `fix` if one cannot run."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     steps = []
@@ -66,7 +68,7 @@ def read_program(model: onnx.ModelProto) -> Program:
     if lacking or model.graph.sparse_initializer:
         raise KifumillError(
             f"the PyTorch back end lacks {', '.join(sorted(lacking)) or 'sparse weights'}, "
-            'which this model uses: set evaluator.backend = "onnxruntime"'
+            f"which this model uses: {fix}"
         )
     return program
 

@@ -30,13 +30,17 @@ ONNX_GATES = [0, 3, 1, 2]
 
 def fold_norms(weights: Weights) -> Weights:
     """The same function at inference, without batch norm."""
-    folded = {name: array for name, array in weights.items() if not name.endswith(NORM_PARTS)}
+    folded = dict(weights)
     for layer in network_of(weights).layers:
         if isinstance(layer, Convolution):
-            gamma, beta, mean, variance = (weights[f"{layer.name}/{part}"] for part in NORM_PARTS)
-            scale = gamma / np.sqrt(variance + NORM_EPSILON)
-            folded[f"{layer.name}/W"] = weights[f"{layer.name}/W"] * scale
-            folded[f"{layer.name}/b"] = beta - mean * scale
-            if layer.side:
-                folded[layer.side.matrix] = weights[layer.side.matrix] * scale
+            fold_norm(folded, layer.name, *([layer.side.matrix] if layer.side else []))
     return folded
+
+
+def fold_norm(weights: Weights, layer: str, *sides: str) -> None:
+    """Replace one batch norm by a bias, and new arrays for the kernel and matrices before it."""
+    gamma, beta, mean, variance = (weights.pop(f"{layer}/{part}") for part in NORM_PARTS)
+    scale = gamma / np.sqrt(variance + NORM_EPSILON)
+    weights[f"{layer}/b"] = beta - mean * scale
+    for name in (f"{layer}/W", *sides):
+        weights[name] = weights[name] * scale

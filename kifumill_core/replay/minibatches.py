@@ -1,22 +1,23 @@
-"""`kifumill.batches`: a run's positions as NumPy minibatches, for training with other code."""
+"""`kifumill.batches`: runs and teacher files as NumPy minibatches, for training with other code."""
 
 import os
-from collections.abc import Iterable, Iterator
-from numbers import Integral
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.formats.scores import SCALE
 from kifumill_core.replay.samples import (
     Samples,
     concatenate,
     encode,
-    game_fraction,
-    game_samples,
     take,
 )
-from kifumill_core.run.folder import RunFolder
+from kifumill_core.replay.sources import Source, Stripes, interleaved, open_source
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
@@ -24,10 +25,11 @@ from kifumill_core.shogi.leaves import (
     HAND_PLANES,
     HISTORY_OFFSET,
 )
-from kifumill_core.store.reader import read_game_batches
 from kifumill_core.system.errors import KifumillError
 
 Remainder = Literal["keep", "drop", "pad", "error"]
+StrPath = str | os.PathLike[str]
+_LEARNER = LearnerSettings()
 
 
 class Minibatch(NamedTuple):
@@ -41,7 +43,7 @@ class Minibatch(NamedTuple):
     input2: NDArray[np.float32]
     """(batch, 57, 9, 9), or 119 planes with `entering_king`."""
     policy: NDArray[np.float32]
-    """(batch, 2187), summing to 1: the search's target, or else the move played."""
+    """(batch, 2187), summing to 1: the search's target, or else the move played. 0 if none."""
     legal: NDArray[np.bool_]
     """(batch, 2187)."""
     result: NDArray[np.float32]
@@ -52,10 +54,12 @@ class Minibatch(NamedTuple):
     """(batch, 16): the latest moves, newest first, as 1 + the label for their player, or 0."""
     valid: NDArray[np.bool_]
     """(batch,): False for the repeated samples that pad a remainder."""
+    value: NDArray[np.float32]
+    """(batch,): what the learner trains its value on, NaN if there is nothing."""
 
 
 def batches(
-    run: str | os.PathLike[str],
+    run: StrPath | Sequence[StrPath],
     batch_size: int = 32,
     *,
     stack: int | None = None,
@@ -65,9 +69,14 @@ def batches(
     mirror: bool = False,
     loader: tuple[int, int] = (0, 1),
     entering_king: bool = False,
+    newest: int | None = None,
+    search_value_share: float = _LEARNER.search_value_share,
+    value_horizon: float = _LEARNER.value_horizon,
+    score_scale: float = SCALE,
 ) -> Iterator[Minibatch]:
-    """One pass over a run's training positions, each once, in bounded memory.
+    """One pass over the training positions, each once, in bounded memory.
 
+    run: a run's folder or an hcpe, hcpe3 or PSV file, or a list of them from oldest to newest.
     stack: minibatches to yield at a time. 64 with a batch size of 32 gives (64, 32, ...).
     remainder: for samples too few to fill the last yield. "keep" yields them in smaller shapes,
         "drop" leaves them out, "pad" repeats them (see `valid`), and "error" raises.
@@ -76,15 +85,26 @@ def batches(
     mirror: whether to mirror half of the samples left to right.
     loader: (index, count). Each of `count` loader processes gets its own share of the games.
     entering_king: whether `input2` has dlshogi's entering-king planes.
+    newest: how many of the newest samples to give, over all loaders. None gives all.
+    search_value_share, value_horizon: as the learner's settings, for `value`.
+    score_scale: a file's score s is a chance of 1 / (1 + exp(-s / score_scale)).
     """
     shuffle = 65_536 if shuffle is True else int(shuffle)
     _check_arguments(batch_size, stack, remainder, shuffle, loader)
-    folder, rng = RunFolder.open(run), np.random.default_rng(seed)
+    _check_targets(newest, search_value_share, value_horizon, score_scale)
+    paths = [run] if isinstance(run, str | os.PathLike) else list(run)
+    sources, (index, count) = _open_sources(paths, newest, value_horizon, score_scale), loader
+    # Each source's first stripe goes to another loader, so that many small ones are shared too.
+    first = len(paths) - len(sources)
+    stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(paths))]
+    rng, parts = np.random.default_rng(seed), interleaved(sources, stripes, in_order=not shuffle)
     shape = (batch_size,) if stack is None else (stack, batch_size)
     hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
-    groups = _groups(_stored_samples(folder, *loader), batch_size * (stack or 1), shuffle, rng)
+    groups = _groups(parts, batch_size * (stack or 1), shuffle, rng)
     return (
-        _minibatch(part, valid, rng.random(part.rows) < 0.5 * mirror, hand_planes)
+        _minibatch(
+            part, valid, rng.random(part.rows) < 0.5 * mirror, hand_planes, search_value_share
+        )
         for group in groups
         for part, valid in _fit(group, shape, remainder)
     )
@@ -104,13 +124,26 @@ def _check_arguments(
         raise KifumillError(f"loader is {loader!r}: give (index, count), the index from 0")
 
 
-def _stored_samples(run: RunFolder, index: int, count: int) -> Iterator[Samples]:
-    for stored in read_game_batches(run):
-        games = [
-            game for game in stored.games if int(game_fraction(game, "loader") * count) == index
-        ]
-        if games:
-            yield game_samples(games)
+def _check_targets(newest: int | None, share: float, horizon: float, scale: float) -> None:
+    if newest is not None and (
+        isinstance(newest, bool) or not isinstance(newest, Integral) or newest < 1
+    ):
+        raise KifumillError(f"newest is {newest!r}: give a count of at least 1, or None for all")
+    ranges = {"search_value_share": (share, 0, 1), "value_horizon": (horizon, 0, 10_000)}
+    for name, (number, low, high) in (ranges | {"score_scale": (scale, 1, 10_000)}).items():
+        if not (isinstance(number, Real) and low <= number <= high):
+            raise KifumillError(f"{name} is {number!r}: give a number from {low} to {high:,}")
+
+
+def _open_sources(
+    paths: Sequence[StrPath], newest: int | None, value_horizon: float, score_scale: float
+) -> list[Source]:
+    """Those that hold any of the newest samples, in the order given."""
+    sources = [open_source(Path(path), value_horizon, score_scale) for path in paths]
+    for index in reversed(range(len(sources))):
+        if newest is not None and not (newest := sources[index].keep_newest(newest)):
+            return sources[index:]
+    return sources
 
 
 def _groups(
@@ -161,13 +194,19 @@ def _fit(
 
 
 def _minibatch(
-    samples: Samples, valid: NDArray[np.bool_], mirrored: NDArray[np.bool_], hand_planes: int
+    samples: Samples,
+    valid: NDArray[np.bool_],
+    mirrored: NDArray[np.bool_],
+    hand_planes: int,
+    search_share: float,
 ) -> Minibatch:
     encoded = encode(samples, mirrored)
     input1 = np.empty((samples.rows, BOARD_PLANES, 9, 9), np.float32)
     input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
     unpack_planes(encoded.features, input1, input2)
-    targets = encoded.policy(), encoded.legal(), encoded.results, encoded.search_values
+    stored, ahead = encoded.search_values.T.copy()
+    targets = encoded.policy(), encoded.legal(), encoded.results, stored
+    value = encoded._replace(search_values=ahead).value_targets(float(search_share))
     history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
-    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel()]
+    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel(), value]
     return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

@@ -1,8 +1,7 @@
 """Training samples: a game's positions packed once with their targets, and encoded when drawn."""
 
 import hashlib
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,8 @@ from numpy.typing import NDArray
 
 from kifumill_core.model.encoded import Encoded
 from kifumill_core.records.game import Game
-from kifumill_core.records.legality import pack_game
+from kifumill_core.replay.unrolling import Unrolled, unroll
 from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions
-from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES, POLICY_LABELS, new_leaves
 
 POSITION_BYTES = PACKED_BYTES + 2 * HISTORY_PLIES
@@ -47,31 +45,23 @@ def game_fraction(game: Game, purpose: str) -> float:
 
 
 def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
-    """The plies that are for training. One with no policy target teaches the move played.
+    """The plies that are for training, in order. See `unroll` for their targets."""
+    return as_samples(unroll(games, value_horizon))
 
-    A position without a move gets a single entry of weight 0, so its policy target is all zeros.
-    """
-    packed = [pack_game(game) for game in games]
-    positions, played, labels, turns = (np.concatenate(part) for part in zip(*packed, strict=True))
-    plies = [len(game) for game in games]
-    black_results = np.repeat(np.array([_black_result(game) for game in games], np.float32), plies)
-    offsets = [game.policy_offsets for game in games]
-    counts = np.concatenate([ends[1:] - ends[:-1] for ends in offsets])
-    weights = np.concatenate([game.policy_weights for game in games])
-    values = [
-        _values_ahead(game, part.turns, value_horizon) if value_horizon else game.search_values
-        for game, part in zip(games, packed, strict=True)
-    ]
-    has_move = np.concatenate([game.move_codes for game in games]) != 0
-    samples = Samples(
-        np.hstack([positions, game_histories(played, plies).view(np.uint8)]),
-        np.where(turns == 0, black_results, 1 - black_results),
-        np.concatenate(values),
-        np.maximum(counts, 1).astype(np.uint16),
-        np.where(counts > 0, _starts(counts), len(labels) + np.arange(len(played))),
-        np.column_stack([np.append(labels, played), np.append(weights, has_move)]),
-    )
-    return take(samples, np.flatnonzero(np.concatenate([game.full_search for game in games])))
+
+def as_samples(unrolled: Unrolled) -> Samples:
+    """The same rows, in the form that a window keeps."""
+    boards, histories, results, values, counts, policy = unrolled
+    packed = boards.view(np.uint8).reshape(-1, PACKED_BYTES)
+    positions = np.hstack([packed, histories.view(np.uint8)])
+    return Samples(positions, results, values, counts, _starts(counts), policy)
+
+
+def newest(samples: Samples, rows: int) -> Samples:
+    """The last `rows` rows, or all if there are no more."""
+    if rows >= samples.rows:
+        return samples
+    return take(samples, np.arange(samples.rows - rows, samples.rows))
 
 
 def take(samples: Samples, rows: NDArray[np.integer]) -> Samples:
@@ -116,27 +106,12 @@ def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
     )
 
 
-def _values_ahead(game: Game, turns: NDArray[np.uint8], horizon: float) -> NDArray[np.float32]:
-    """TD(lambda) means of each ply's search value and the later ones, ending in the result.
-
-    A record whose ending is unknown may stop long before its result, so that is left out.
-    """
-    later_share = horizon / (horizon + 1)
-    for_black = np.where(turns == 0, game.search_values, 1 - game.search_values).tolist()
-    mean = math.nan if game.ending == "unknown" else _black_result(game)
-    for ply in reversed(range(len(game))):
-        if not math.isnan(value := for_black[ply]):
-            mean = value if math.isnan(mean) else value + later_share * (mean - value)
-        for_black[ply] = mean
-    means = np.array(for_black, np.float32)
-    return np.where(turns == 0, means, 1 - means)
+def encode_in_order(samples: Samples, size: int) -> Iterator[Encoded]:
+    """All the samples as they were played, in minibatches of `size` and a last smaller one."""
+    for start in range(0, samples.rows, size):
+        part = take(samples, np.arange(start, min(start + size, samples.rows)))
+        yield encode(part, np.zeros(part.rows, np.bool_))
 
 
 def _starts(counts: NDArray[np.integer]) -> NDArray[np.int64]:
     return np.cumsum(counts, dtype=np.int64) - counts
-
-
-def _black_result(game: Game) -> float:
-    if not game.has_result:
-        return np.nan
-    return {"black": 1.0, None: 0.5, "white": 0.0}[game.winner]

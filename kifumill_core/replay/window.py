@@ -1,15 +1,24 @@
 """The replay window: the newest samples, in rings that are allocated once.
 
 A draw touches only the rows that it picks, so it costs the same whatever the window's size.
+Any thread may add and draw.
 """
 
+import threading
 from bisect import bisect_left
 
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.encoded import Encoded
-from kifumill_core.replay.samples import POSITION_BYTES, Samples, encode, take
+from kifumill_core.replay.samples import (
+    POSITION_BYTES,
+    Samples,
+    encode,
+    encode_in_order,
+    newest,
+    take,
+)
 from kifumill_core.run.memory import WINDOW_POSITION_BYTES, Need, require_memory
 from kifumill_core.shogi.leaves import MAX_MOVES
 from kifumill_core.system.errors import KifumillError
@@ -28,11 +37,16 @@ def window_size(settings: LearnerSettings, run_positions: int) -> int:
 
 
 class Window:
+    """Room for `capacity` samples. When it is full, new ones push the oldest out."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.limit = capacity
         """Draws come from at most this many of the newest samples."""
-        self._added = self._oldest = self._entries = 0  # since the start: they only grow
+        self.is_full = False
+        self._lock = threading.Lock()
+        # Rows and policy entries are numbered without end, and lie at their number modulo a ring.
+        self._added = self._oldest = self._entries = 0
         size = capacity * WINDOW_POSITION_BYTES
         require_memory([Need(size, f"a window of {capacity:,} positions", "the window's size")])
         try:
@@ -53,46 +67,63 @@ class Window:
     def __len__(self) -> int:
         return min(self._added - self._oldest, self.limit)
 
-    @property
-    def is_full(self) -> bool:
-        return self._oldest > 0 or self._added == self.capacity
-
     def add(self, samples: Samples) -> None:
-        newest_entries = np.cumsum(samples.policy_counts[::-1][: self.capacity], dtype=np.int64)
-        fit = int(np.searchsorted(newest_entries, len(self._ring.policy), "right"))
-        if fit < samples.rows:
-            self._oldest = self._added = self._added + samples.rows - fit
-            samples = take(samples, np.arange(samples.rows - fit, samples.rows))
-        if samples.rows == 0:
-            return
-        placed = samples._replace(policy_starts=samples.policy_starts + self._entries)
-        for name in Samples._fields[:-1]:  # all but `policy` have a row for each position
-            _write_around(getattr(self._ring, name), self._added, getattr(placed, name))
-        self._added += samples.rows
-        _write_around(self._ring.policy, self._entries, samples.policy)
-        self._entries += len(samples.policy)
-        self._forget_overwritten()
+        """Put samples, oldest first, after all that the window holds."""
+        kept = _newest_that_fit(samples, self.capacity, len(self._ring.policy))
+        with self._lock:
+            if kept.rows < samples.rows:
+                self._oldest, self.is_full = self._added, True
+            self._write(kept, self._added, self._entries)
+            self._added, self._entries = self._added + kept.rows, self._entries + len(kept.policy)
+            self._forget_overwritten()
+
+    def add_older(self, samples: Samples) -> None:
+        """Put samples before all that the window holds: the newest of them that still fit."""
+        with self._lock:
+            if self.is_full:
+                return
+            held = self._added - self._oldest
+            first = int(self._ring.policy_starts[self._oldest % self.capacity]) if held else 0
+            entries = len(self._ring.policy) - (self._entries - first)
+            kept = _newest_that_fit(samples, self.capacity - held, entries)
+            self._write(kept, self._oldest - kept.rows, first - len(kept.policy))
+            self._oldest -= kept.rows
+            self.is_full = kept.rows < samples.rows or held + kept.rows == self.capacity
 
     def draw(self, rows: int, rng: np.random.Generator, mirror: bool) -> Encoded:
-        """A uniform sample, with replacement."""
+        """A uniform sample, with replacement. With `mirror`, half of it is mirrored."""
         mirrored = rng.random(rows) < (0.5 if mirror else 0.0)
-        return self._encode(rng.integers(len(self), size=rows), mirrored)
+        with self._lock:
+            samples = self._take(rng.integers(len(self), size=rows))
+        return encode(samples, mirrored)
 
     def without_mirroring(self, rows: int, size: int, rng: np.random.Generator) -> list[Encoded]:
         """Up to `rows` different samples as they were played, in minibatches of `size`."""
-        ages = rng.choice(len(self), min(rows, len(self)), replace=False)
-        parts = [ages[start : start + size] for start in range(0, len(ages), size)]
-        return [self._encode(part, np.zeros(len(part), np.bool_)) for part in parts]
+        with self._lock:
+            samples = self._take(rng.choice(len(self), min(rows, len(self)), replace=False))
+        return list(encode_in_order(samples, size))
 
-    def _encode(self, ages: np.ndarray, mirrored: np.ndarray) -> Encoded:
-        return encode(take(self._ring, (self._added - 1 - ages) % self.capacity), mirrored)
+    def _take(self, ages: np.ndarray) -> Samples:
+        return take(self._ring, (self._added - 1 - ages) % self.capacity)
+
+    def _write(self, samples: Samples, row: int, entry: int) -> None:
+        placed = samples._replace(policy_starts=samples.policy_starts + entry)
+        for name in Samples._fields[:-1]:  # all but `policy` have a row for each position
+            _write_around(getattr(self._ring, name), row, getattr(placed, name))
+        _write_around(self._ring.policy, entry, samples.policy)
 
     def _forget_overwritten(self) -> None:
         """Pass over the rows whose own place, or whose policy target, has been written over."""
         starts, first_entry = self._ring.policy_starts, self._entries - len(self._ring.policy)
         rows = range(max(self._oldest, self._added - self.capacity), self._added)
         lost = bisect_left(rows, first_entry, key=lambda row: starts[row % self.capacity])
+        self.is_full |= lost > 0 or len(rows) == self.capacity
         self._oldest = rows.start + lost
+
+
+def _newest_that_fit(samples: Samples, rows: int, entries: int) -> Samples:
+    newest_entries = np.cumsum(samples.policy_counts[::-1][:rows], dtype=np.int64)
+    return newest(samples, int(np.searchsorted(newest_entries, entries, "right")))
 
 
 def _write_around(ring: np.ndarray, position: int, rows: np.ndarray) -> None:

@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import Losses
+from kifumill_core.run.learner_report import Accuracy, Losses
 from kifumill_core.system.versioned_json import read_stored_lines
 
 HISTORY_FORMAT = 1
@@ -28,6 +28,10 @@ class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
     held_out: Losses | None
     first_held_out: Losses | None
     """Of the untrained network, on the same positions as `held_out`."""
+    held_out_positions: int = 0
+    """Behind `held_out`. 0 if that is not known."""
+    test: Accuracy | None = None
+    """On `learner.test_file`."""
 
 
 def append_learner_history(run: RunFolder, entry: PublishedModel) -> None:

@@ -31,6 +31,31 @@ class Losses(msgspec.Struct, frozen=True, omit_defaults=True):
         return ", ".join(f"{head} {loss:.3f}" for head, loss in losses.items())
 
 
+class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's shares of right answers on a test file. None where no position counts."""
+
+    positions: int
+    policy_accuracy: float | None
+    """How often the best legal move is the record's."""
+    value_accuracy: float | None
+    """How often the value lies on the side of the result."""
+    policy_positions: int
+    """Those that have a move."""
+    value_positions: int
+    """Those whose game was not drawn."""
+
+    def __str__(self) -> str:
+        parts = [
+            f"{head} {share:.1%} of {count:,} positions"
+            for head, share, count in (
+                ("policy", self.policy_accuracy, self.policy_positions),
+                ("value", self.value_accuracy, self.value_positions),
+            )
+            if share is not None
+        ]
+        return ", ".join(parts) or "no position has a move or a winner"
+
+
 class LearnerReport(msgspec.Struct, kw_only=True):
     """The learner's state now, which it changes in place."""
 
@@ -56,6 +81,16 @@ class LearnerReport(msgspec.Struct, kw_only=True):
     first_held_out: Losses | None = None
     """Of the untrained network, on the same positions as `held_out`."""
     held_out: Losses | None = None
+    held_out_positions: int = 0
+    """Behind `held_out`. 0 if that is not known."""
+    test: Accuracy | None = None
+    """On `learner.test_file`."""
+
+    @property
+    def held_out_text(self) -> str:
+        """The held-out losses with the number of their positions, for people to read."""
+        count = f" on {self.held_out_positions:,} positions" if self.held_out_positions else ""
+        return f"{self.held_out}{count}"
 
 
 def write_learner_report(run: RunFolder, report: LearnerReport) -> None:

@@ -82,7 +82,7 @@ def ensure_first_model(run: RunFolder, config: Config, model_path: Path | None =
             latest = _mend(run, latest)
             _link_latest(run, latest)  # a kill may have come between the model and its link
             return latest
-        if path:
+        if path := path or config.learner.start_from:
             model, source = read_user_model(Path(path))
             return _publish(run, model, ModelRecord(RECORD_FORMAT, "user", source=source))
         # This loads ONNX, which a restart has no need to wait for.

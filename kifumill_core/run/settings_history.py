@@ -26,7 +26,7 @@ from kifumill_core.system.versioned_json import read_stored, write_stored
 SETTINGS_FORMAT = 1
 
 Command = Literal["run", "trainer", "generate", "train"]
-Value = bool | int | float | str | list[int]
+Value = bool | int | float | str | list[int | list[int]]
 Values = dict[str, Value]
 """By `section.key`."""
 

@@ -4,7 +4,7 @@ import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class StoredGameBatch:
     def games(self) -> list[Game]:
         """Decoded when first asked for. Damage is logged, and gives no games."""
         try:
-            return decode_game_batch(self.frame.batch)
+            return decode_game_batch(self.frame.batch) if self.frame.batch else []
         except GameBatchError as error:
             _report_damage(self.path, self.frame.start, str(error))
             return []
@@ -83,6 +83,15 @@ class StoredGameBatch:
     def seal(self) -> Seal:
         return seal_of(self.frame)
 
+    def loaded(self) -> "StoredGameBatch":
+        """A copy of a listed batch, with its bytes. If it is gone or damaged, it has no games."""
+        found = next(scan_shard(self.path, self.frame.start), None)
+        if isinstance(found, Damage):
+            _report_damage(self.path, found.start, found.reason)
+        if isinstance(found, Frame) and found.header == self.frame.header:
+            return replace(self, frame=found)
+        return replace(self)
+
     def is_still_stored(self) -> bool:
         """Whether the shard still holds these bytes in this place."""
         return next(scan_shard(self.path, self.frame.start), None) == self.frame
@@ -94,8 +103,13 @@ def read_games(run: str | os.PathLike[str] | RunFolder) -> Iterator[Game]:
     return (game for batch in read_game_batches(folder) for game in batch.games)
 
 
-def read_game_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[StoredGameBatch]:
-    """The batches after `cursor`, up to the present end of the run."""
+def read_game_batches(
+    run: RunFolder, cursor: Cursor = _START, *, lazily: bool = False
+) -> Iterator[StoredGameBatch]:
+    """The batches after `cursor`, up to the present end of the run.
+
+    `lazily` lists them by their headers alone: each must be `loaded` before it has games.
+    """
     newest = newest_shard(run)
     numbers: Sequence[int] = range(cursor.shard, newest + 1)
     if not shard_path(run, cursor.shard).exists():
@@ -104,12 +118,20 @@ def read_game_batches(run: RunFolder, cursor: Cursor = _START) -> Iterator[Store
         path = shard_path(run, number)
         if not path.exists():
             _report_damage(path, 0, "the file is missing")
-        for found in scan_shard(path, cursor.offset if number == cursor.shard else 0):
+        start = cursor.offset if number == cursor.shard else 0
+        for found in scan_shard(path, start, batches=not lazily):
             if isinstance(found, Damage):
                 if not (found.cut_short and number == newest):
                     _report_damage(path, found.start, found.reason)
-            elif found.batch:
+            elif found.header.games:
                 yield StoredGameBatch(Cursor(number, found.end), path, found)
+
+
+def game_batches_backwards(run: RunFolder) -> Iterator[StoredGameBatch]:
+    """From the newest to the oldest, listed as by `read_game_batches(lazily=True)`."""
+    for number, frame in _frames_backwards(run):
+        if frame.header.games:
+            yield StoredGameBatch(Cursor(number, frame.end), shard_path(run, number), frame)
 
 
 def read_totals(run: RunFolder) -> Totals:

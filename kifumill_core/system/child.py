@@ -4,7 +4,6 @@ Parsing a model and creating an ONNX Runtime session hold the GIL, so on a threa
 play. The parent's side of the exchange holds it for no large copy.
 """
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -18,11 +17,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import die_with_parent
 
 Order = TypeVar("Order")
 Result = TypeVar("Result")
 
-_SET_PARENT_DEATH_SIGNAL = 1
 _LENGTH_BYTES = 8
 _REFUSED = 2
 
@@ -85,8 +84,7 @@ def ask_child(
 def serve(order_type: type[Order], work: Callable[[Order, bytes], object]) -> None:
     """The child's whole life. It ends with its parent, and leaves Ctrl-C to it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":  # a watching thread would never get the GIL
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != int(sys.argv[1]):
         return
     read = sys.stdin.buffer.read

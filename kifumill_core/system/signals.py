@@ -4,6 +4,7 @@ Slurm sends TERM twice at a time limit and a user may press Ctrl-C twice, so a s
 changes nothing. Call these from the main thread.
 """
 
+import ctypes
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from typing import NoReturn
 
 INTERRUPTED = 130
 """The exit status of a command that was stopped before it had done all that was asked."""
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def stop_on_signals() -> threading.Event:
@@ -36,6 +38,12 @@ def stop_on_signals() -> threading.Event:
 def exit_on_signals(status: int = 0) -> None:
     """For start-up, while there is nothing to save: leave at once, even in mid-compile."""
     _handle(lambda: os._exit(status))
+
+
+def die_with_parent() -> None:
+    """On Linux, be killed when the thread that started this process ends, GIL or no GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def exit_now(status: int) -> NoReturn:

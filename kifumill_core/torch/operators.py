@@ -111,7 +111,9 @@ def _lstm(
 
 def _norm(x: Tensor, gamma: Tensor, beta: Tensor, *statistics: Tensor, **options: Any) -> Tensor:
     mean, variance = (each.detach() for each in statistics)
-    return functional.batch_norm(x, mean, variance, gamma, beta, eps=options.get("epsilon", 1e-5))
+    training, momentum = bool(options.get("training_mode")), 1 - options.get("momentum", 0.9)
+    epsilon = options.get("epsilon", 1e-5)
+    return functional.batch_norm(x, mean, variance, gamma, beta, training, momentum, epsilon)
 
 
 def _reducer(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -178,6 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "LSTM": _lstm,
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "Logit": lambda x: x.float().logit(1e-6),
     "MatMul": operator.matmul,
     "Max": lambda *parts: functools.reduce(torch.maximum, parts),
     "Min": lambda *parts: functools.reduce(torch.minimum, parts),

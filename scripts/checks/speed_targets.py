@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [relabel]
-    [shuffle] [mate] [importing] [memory] [start]
+    [shuffle] [mate] [importing] [window] [keep_up] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -132,6 +132,18 @@ def importing() -> None:
     compare("yardstick", {"yardstick": yardstick} | psv)
 
 
+def window() -> None:
+    filled = {"window": lambda: figure("samples_per_second", "bench", "window", "--json")}
+    compare("yardstick", {"yardstick": yardstick} | filled)
+
+
+def keep_up() -> None:
+    """At gpu.toml's sizes, long enough for several checkpoints and models."""
+    rate, config = statistics.median(yardstick() for _ in range(3)), ROOTS.parents[2] / "configs"
+    rates = ["--device", str(0.6 * rate), "--arrivals", str(rate), "--seconds", "40"]
+    subprocess.run([*KIFUMILL, "bench", "keep-up", config / "gpu.toml", *rates], check=True)
+
+
 def memory() -> None:
     """The real worker's code with the stand-in network, which plays whole games in seconds."""
     settings = ["worker.games=1024", "search.simulations=64", "search.full_search_share=1"]
@@ -172,6 +184,8 @@ if __name__ == "__main__":
             shuffle,
             mate,
             importing,
+            window,
+            keep_up,
             memory,
             start,
         )

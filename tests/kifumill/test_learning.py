@@ -17,7 +17,7 @@ from kifumill_core.run.models import ensure_first_model
 from kifumill_core.shogi.leaves import new_leaves
 from kifumill_core.store.writer import GameWriter
 from tests.learning import RECURRENT, encoded, needs_chainer
-from trainer.learner.loop import run_learner
+from trainer.learner.running import run_learner
 
 SETTINGS = """
     network.blocks=1 network.channels=8 evaluator.precision=fp32 search.algorithm=gumbel

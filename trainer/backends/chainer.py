@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from kifumill_core.model.layers import Head, SoftmaxLoss
 from kifumill_core.model.network import HEADS
 from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import Weights, fold_norms
-from trainer.backends.protocol import ILLEGAL_LOGIT, MOMENTS, LossSums, State, no_losses
+from trainer.backends.protocol import ILLEGAL_LOGIT, MOMENTS, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 
 
@@ -85,6 +85,20 @@ class ChainerBackend:
             for minibatch in minibatches:
                 sums += self._device.to_host(self._sums(*self._losses(network, minibatch)))
         return sums
+
+    def answer(self, weights: Weights, minibatches: Sequence[Encoded]) -> Iterator[Answers]:
+        device, chainer = self._device, import_chainer()
+        with device.active():
+            network = ResNet(fold_norms(weights), device)
+        for minibatch in minibatches:
+            with device.active(), chainer.no_backprop_mode():
+                legal, heads = (
+                    device.xp.asarray(minibatch.legal_indices),
+                    network(minibatch.features),
+                )
+                chances = chainer.functions.sigmoid(heads["value"]).array.ravel()
+                answers = device.to_host(heads["policy"].array.take(legal)), device.to_host(chances)
+            yield answers
 
     def state(self) -> State:
         rules = [parameter.update_rule.state for parameter, _ in self._parts]

@@ -1,6 +1,6 @@
 """What the learner needs of a framework. Only NumPy arrays cross this seam."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -12,6 +12,8 @@ from kifumill_core.model.weights import Weights
 
 LossSums = NDArray[np.float64]
 """(heads, 2): for each of `HEADS`, a sum of losses and the number of targets that it covers."""
+Answers = tuple[NDArray[np.float32], NDArray[np.float32]]
+"""The legal moves' logits, in step with `legal_indices`, and (rows,) chances to win."""
 
 MOMENTS = ("m", "v")
 """Adam's running means of a gradient and of its square."""
@@ -32,6 +34,8 @@ class State(NamedTuple):
     """`NAME/m` and `NAME/v` for each learned weight. Empty before the first step."""
     averages: Weights
     """A moving average of the weights, batch norm's statistics too. Models are made of it."""
+    graph: bytes = b""
+    """Of a network that is not ours, as in `model.foreign`. Only PyTorch takes one."""
 
     @classmethod
     def first(cls, weights: Weights) -> Self:
@@ -57,6 +61,9 @@ class Backend(Protocol):
 
     def measure(self, weights: Weights, minibatches: Sequence[Encoded]) -> LossSums:
         """The losses of these weights as they would be published, on running statistics."""
+
+    def answer(self, weights: Weights, minibatches: Sequence[Encoded]) -> Iterator[Answers]:
+        """What these weights, as they would be published, say of each minibatch."""
 
     def state(self) -> State:
         """A copy, which later steps leave alone."""

@@ -6,12 +6,11 @@ _AVERAGED_SHARE = 0.1
 """The average spans at most this share of the steps so far, so that it never lags far."""
 
 
-def learning_rate(settings: LearnerSettings, step: int) -> float:
-    """A linear warm-up, then an exponential decay to a floor. Steps count from 0."""
-    if step < settings.warmup_steps:
-        return settings.learning_rate * (step + 1) / settings.warmup_steps
-    halvings = (step - settings.warmup_steps) / settings.halving_steps
-    return settings.learning_rate * max(settings.rate_floor, 0.5**halvings)
+def learning_rate(settings: LearnerSettings, step: int, began: int = 0) -> float:
+    """An exponential decay to a floor, with a linear warm-up from the step `began`. Both from 0."""
+    warmth = min(1, (step - began + 1) / max(1, settings.warmup_steps))
+    halvings = max(0, step - settings.warmup_steps) / settings.halving_steps
+    return settings.learning_rate * warmth * max(settings.rate_floor, 0.5**halvings)
 
 
 def average_share(settings: LearnerSettings, steps: int) -> float:

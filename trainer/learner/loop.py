@@ -1,54 +1,31 @@
-"""The learner: trains on the replay window, saves checkpoints and publishes models.
+"""The leader's loop: spells of training, checkpoints, rollbacks, and models to publish.
 
-One thread does the work. Another rewrites the status report, and on a GPU a third draws the next
-minibatch during a step, when nothing changes the window.
+One thread runs it. Others read games, draw minibatches, play matches and rewrite the report.
 """
 
 import logging
-import secrets
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 from kifumill_core.config import Config
-from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.initial import random_weights
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.learner_report import LearnerReport
-from kifumill_core.run.lock_check import check_locks
-from kifumill_core.run.memory import require_memory, window_need
-from kifumill_core.run.models import ensure_first_model
-from kifumill_core.run.settings_history import remember_settings
-from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.pauses import StoppedWhileFullError
-from trainer.backends.protocol import Backend, LossSums, State, no_losses
-from trainer.backends.registry import open_backend
+from trainer.backends.protocol import LossSums, no_losses
 from trainer.backends.schedule import learning_rate
-from trainer.learner.checkpoints import (
-    Checkpoint,
-    Progress,
-    check_network,
-    load_checkpoint,
-    save_checkpoint,
-)
-from trainer.learner.feed import ArchiveFeed, LiveFeed
-from trainer.learner.prefetch import Prefetcher
-from trainer.learner.process import sole_learner, with_space
-from trainer.learner.publisher import Challenge, Publisher, publishing_gap
-from trainer.learner.validation import HEALTH_SAMPLES, DivergenceError, healthy_model, mean_losses
+from trainer.learner.beginning import Beginning, grown_checkpoint, untrained_weights
+from trainer.learner.checkpoints import Checkpoint, save_checkpoint
+from trainer.learner.pacing import allowed_steps, spell_steps
+from trainer.learner.process import with_space
+from trainer.learner.publisher import Candidate, Publisher, publishing_gap
+from trainer.learner.rank import Rank
+from trainer.learner.validation import DivergenceError, Validator, mean_losses
 
-Result = TypeVar("Result")
-
-_SPELL_SECONDS = 1.0
-"""Training between two looks for new games."""
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS = 0.1
 _FIRST_STEPS = 10
 """The first training loss is the mean of these."""
 _LOSS_MEMORY = 0.98
@@ -57,74 +34,40 @@ _RATE_CUT, _RATE_RECOVERY = 0.25, 1.1
 log = logging.getLogger(__name__)
 
 
-def run_learner(
-    run: RunFolder,
-    config: Config,
-    gpu: int,
-    stop: threading.Event,
-    steps: int | None = None,
-    challenge: Challenge | None = None,
-) -> None:
-    """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds."""
-    backend = open_backend(config.learner, gpu)
-    report = LearnerReport(device=backend.description)
-    if steps is not None:
-        check_locks(run)
-    try:
-        with sole_learner(run, report, stop):
-            with_space(lambda: ensure_first_model(run, config), report, stop)
-            learner = Learner(run, config, backend, report, stop, steps, challenge)
-            if steps is not None:  # a live learner's settings are recorded by its launcher
-                remember_settings(run, config, "train", read_totals(run).games)
-            learner.learn()
-    except StoppedWhileFullError:
-        log.warning("stopped with the disk still full: the next start takes the last checkpoint")
-
-
 class Learner:
+    """Decides what every rank does next, and writes all that the run keeps of it."""
+
     def __init__(
         self,
         run: RunFolder,
         config: Config,
-        backend: Backend,
+        rank: Rank,
+        beginning: Beginning,
+        publisher: Publisher,
         report: LearnerReport,
         stop: threading.Event,
-        steps: int | None,
-        challenge: Challenge | None,
     ) -> None:
-        self._run, self._settings, self._backend = run, config.learner, backend
-        self._report, self._stop, self._steps_left = report, stop, steps
-        self._good = _resume(run, config.network)
-        """The last checkpoint: what a divergence goes back to."""
-        self._progress = progress = msgspec.structs.replace(self._good.progress)
-        self._untrained = random_weights(progress.network, progress.network.seed)
-        self._rng = np.random.default_rng([progress.network.seed, progress.step])
-        feed_kind = LiveFeed if steps is None else ArchiveFeed
-        self._check_memory(live=steps is None)
-        self._feed = feed_kind(run, config.learner, progress.feed)
-        self._publisher = Publisher(run, config.learner, progress.lineage, challenge, stop)
+        self._run, self._settings, self._network = run, config.learner, config.network
+        self._rank, self._beginning, self._publisher = rank, beginning, publisher
+        self._report, self._stop = report, stop
+        self._progress = msgspec.structs.replace(beginning.progress)
+        self._good = Checkpoint(beginning.progress, {}, {}, {})
+        """What a divergence goes back to. It has no weights until there are samples to train on."""
+        self._validator = Validator(config.learner, rank.backend, rank.feed, self._progress.step)
+        self._steps_left: int | None = None
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = no_losses()
-        self._unread_losses: list[object] = []
-        self._go_back()
+        self._show_progress()
 
-    def _check_memory(self, live: bool) -> None:
-        """`train` takes no more room than its run calls for."""
-        positions = self._settings.max_window
-        if not live:
-            positions = min(positions, 2 * read_totals(self._run).positions)
-        require_memory([window_need(self._settings, positions)])
-
-    def learn(self) -> None:
-        log.info("learning with %s, from step %d", self._report.device, self._progress.step)
-        self._feed.load(self._stop)
-        with Prefetcher(self._draw, ahead=self._backend.on_gpu) as minibatches:
-            while not self._stop.is_set() and self._steps_left != 0:
-                try:
-                    self._take_turn(minibatches)
-                except DivergenceError as error:
-                    self._recover(error)
-                self._show_progress()
+    def learn(self, steps: int | None) -> None:
+        """Take so many steps, or with None as many as new games allow, until the stop."""
+        self._steps_left = steps
+        while not self._stop.is_set() and self._steps_left != 0:
+            try:
+                self._take_turn()
+            except DivergenceError as error:
+                self._recover(error)
+            self._show_progress()
         if self._has_unsaved_steps():
             try:
                 self._checkpoint()
@@ -132,122 +75,120 @@ class Learner:
                 self._recover(error)
             self._show_progress()
 
-    def _draw(self) -> Encoded:
-        return self._feed.training.draw(self._settings.batch_size, self._rng, self._settings.mirror)
-
-    def _take_turn(self, minibatches: Prefetcher) -> None:
-        self._feed.refresh()
-        trained = self._train(minibatches)
-        if self._model_is_due():
+    def _take_turn(self) -> None:
+        steps = self._next_steps()
+        if steps > 0:
+            self._train(steps)
+        self._publisher.tend()
+        if not self._good.weights or self._stop.is_set():
+            self._wait()
+        elif self._steps_to_model() <= 0:
             self._offer_model()
+        elif self._network.larger_at(self._progress.step, self._progress.network):
+            self._grow()
         elif time.monotonic() > self._next_checkpoint and self._has_unsaved_steps():
             self._checkpoint()
-        elif not trained:
-            self._report.state = "waiting"
-            self._stop.wait(_IDLE_SECONDS)
+        elif steps <= 0:
+            self._wait()
+
+    def _next_steps(self) -> int:
+        """How many to take now. The first time that every rank is ready, it sets up the network."""
+        census, progress, settings = self._rank.take_census(), self._progress, self._settings
+        self._report.window = census.window
+        positions = self._rank.feed.run_positions
+        allowed = allowed_steps(progress.feed, settings, census.new_samples, positions)
+        if not census.is_ready or self._stop.is_set():
+            return 0
+        if not self._good.weights:
+            self._go_to(self._beginning.checkpoint(self._rank.feed.training))
+        if self._network.larger_at(progress.step, progress.network):
+            return 0
+        limits = [spell_steps(settings, self._report.samples_per_second), self._steps_to_model()]
+        limits += [
+            step - progress.step for step, *_ in self._network.growth if step > progress.step
+        ]
+        return min(*limits, allowed if self._steps_left is None else self._steps_left)
+
+    def _wait(self) -> None:
+        self._report.state = "waiting"
+        self._stop.wait(_IDLE_SECONDS)
 
     def _has_unsaved_steps(self) -> bool:
         return self._progress.step > self._good.progress.step
 
-    def _model_is_due(self) -> bool:
+    def _steps_to_model(self) -> int:
         step, offered = self._progress.step, self._progress.offered_step
-        return self._steps_left == 0 or step >= offered + publishing_gap(self._settings, offered)
+        gap = publishing_gap(self._settings, offered)
+        return 0 if self._steps_left == 0 else offered + gap - step
 
-    def _train(self, minibatches: Prefetcher) -> bool:
-        """One spell of steps. False if none was allowed."""
-        progress, rows = self._progress, self._settings.batch_size
-        started, first_sample = time.monotonic(), progress.samples
-        while not (self._stop.is_set() or self._model_is_due()) and self._feed.claim(rows):
-            self._report.state = "training"
-            rate = progress.rate_scale * learning_rate(self._settings, progress.step)
-            with minibatches.next() as minibatch:
-                self._unread_losses.append(self._backend.step(minibatch, rate))
-            progress.step += 1
-            progress.samples += rows
-            if self._steps_left is not None:
-                self._steps_left -= 1
-            self._report.learning_rate = rate
-            if not self._backend.on_gpu:  # a GPU would stand idle, so there it is once a spell
-                self._read_losses()
-            if time.monotonic() - started > _SPELL_SECONDS:
-                break
-        self._read_losses()
-        if samples := progress.samples - first_sample:
-            self._report.samples_per_second = samples / (time.monotonic() - started)
-        return samples > 0
+    def _train(self, steps: int) -> None:
+        progress, settings, report = self._progress, self._settings, self._report
+        numbers = range(progress.step, progress.step + steps)
+        rates = [progress.rate_scale * learning_rate(settings, n, progress.began) for n in numbers]
+        report.state, started = "training", time.monotonic()
+        losses = self._rank.train(rates)
+        samples = steps * settings.batch_size
+        report.samples_per_second = samples / (time.monotonic() - started)
+        report.learning_rate = rates[-1]
+        progress.step, progress.samples = numbers.stop, progress.samples + samples
+        if self._steps_left is None:
+            progress.feed.tokens -= samples
+        else:
+            self._steps_left -= steps
+        if not np.isfinite(losses).all():
+            raise DivergenceError("its loss is not finite")
+        for number, sums in zip(numbers, losses, strict=True):
+            self._recent_losses = _LOSS_MEMORY * self._recent_losses + sums
+            if number < _FIRST_STEPS:
+                progress.first_training = mean_losses(self._recent_losses)
+        progress.training = mean_losses(self._recent_losses)
 
-    def _read_losses(self) -> None:
-        progress, steps, self._unread_losses = self._progress, self._unread_losses, []
-        if not steps:
-            return
-        first_step = progress.step - len(steps) + 1
-        for step, losses in enumerate(self._backend.read_losses(steps), first_step):
-            if not np.isfinite(losses).all():
-                raise DivergenceError("its loss is not finite")
-            self._recent_losses = _LOSS_MEMORY * self._recent_losses + losses
-            progress.training = mean_losses(self._recent_losses)
-            if step <= _FIRST_STEPS:
-                progress.first_training = progress.training
-
-    def _checkpoint(self) -> bytes:
+    def _checkpoint(self, validate: bool = False) -> bytes:
         """Save the weights if they are healthy, and return them as a model."""
-        settings, state = self._settings, self._backend.state()
-        minibatches = self._feed.training.without_mirroring(
-            HEALTH_SAMPLES, settings.batch_size, self._rng
-        )
-        earlier = [self._good.averages, self._untrained]
-        model = healthy_model(state, earlier, minibatches, settings, self._backend)
-        self._progress.rate_scale = min(1.0, self._progress.rate_scale * _RATE_RECOVERY)
+        state, progress = self._rank.backend.state(), self._progress
+        model = self._validator.healthy_model(state, self._good)
+        if validate:
+            self._validator.validate(state.averages, progress)
+        progress.rate_scale = min(1.0, progress.rate_scale * _RATE_RECOVERY)
         self._report.message = ""
-        progress = msgspec.structs.replace(self._progress)
-        self._good = good = Checkpoint(progress, state.weights, state.moments, state.averages)
-        self._with_space(lambda: save_checkpoint(self._run, good, settings.keep_checkpoints))
-        self._next_checkpoint = time.monotonic() + settings.checkpoint_seconds
+        self._good = Checkpoint(msgspec.structs.replace(progress), *state[1:])
+        self._save()
         return model
+
+    def _save(self) -> None:
+        keep = self._settings.keep_checkpoints
+        with_space(lambda: save_checkpoint(self._run, self._good, keep), self._report, self._stop)
+        self._next_checkpoint = time.monotonic() + self._settings.checkpoint_seconds
 
     def _offer_model(self) -> None:
         """The checkpoint comes first: after a kill in between, the restart offers the model."""
-        self._validate()
-        model = self._checkpoint()
+        model, progress = self._checkpoint(validate=True), self._progress
         self._show_progress()
         self._report.state = "publishing"
-        last = self._steps_left == 0
-        generation = self._with_space(lambda: self._publisher.offer(model, last=last))
-        progress = self._progress
-        progress.offered_step = progress.step
-        if generation is not None:
-            self._with_space(lambda: append_learner_history(self._run, self._entry(generation)))
-        log.info(
-            "step %d, %s: training loss %s; held-out loss %s",
-            progress.step,
-            "not published" if generation is None else f"model {generation}",
-            progress.training,
-            progress.held_out or "not known yet",
-        )
-
-    def _entry(self, generation: int) -> PublishedModel:
-        progress = self._progress
-        return PublishedModel(
-            time=time.time(),
-            generation=generation,
+        entry = PublishedModel(
+            time=0,
+            generation=0,
             step=progress.step,
             samples=progress.samples,
-            positions=self._feed.run_positions,
+            positions=self._rank.feed.run_positions,
             learning_rate=self._report.learning_rate,
             training=progress.training,
             held_out=progress.held_out,
             first_held_out=progress.first_held_out,
+            held_out_positions=progress.held_out_positions,
+            test=progress.test,
         )
+        candidate = Candidate(model, entry, progress.lineage, progress.kin)
+        self._publisher.offer(candidate, last=self._steps_left == 0)
+        progress.offered_step = progress.step
 
-    def _validate(self) -> None:
-        settings, window = self._settings, self._feed.held_out
-        if minibatches := window.without_mirroring(
-            settings.validation_samples, settings.batch_size, self._rng
-        ):
-            self._progress.first_held_out, self._progress.held_out = (
-                mean_losses(self._backend.measure(weights, minibatches))
-                for weights in (self._untrained, self._backend.state().averages)
-            )
+    def _grow(self) -> None:
+        self._checkpoint()
+        grown = grown_checkpoint(self._good, self._network)
+        self._progress = msgspec.structs.replace(grown.progress)
+        self._go_to(grown)
+        self._save()
+        self._report.samples_per_second = 0
 
     def _recover(self, error: DivergenceError) -> None:
         cause = f"the learner diverged by step {self._progress.step} ({error})"
@@ -257,7 +198,7 @@ class Learner:
             divergences=self._progress.divergences + 1,
             offered_step=self._progress.offered_step,
         )
-        self._go_back()
+        self._go_to(self._good)
         if self._steps_left == 0:
             raise KifumillError(f"{cause}, and that was not published: lower learner.learning_rate")
         self._report.message = (
@@ -266,29 +207,17 @@ class Learner:
         )
         log.warning("%s", self._report.message)
 
-    def _go_back(self) -> None:
-        progress, weights, moments, averages = self._good
-        self._backend.restore(State(progress.step, weights, moments, averages))
+    def _go_to(self, checkpoint: Checkpoint) -> None:
+        self._good = checkpoint
+        self._rank.restore(checkpoint)
+        self._validator.untrained = untrained_weights(checkpoint)
         self._recent_losses.fill(0)
         self._show_progress()
 
     def _show_progress(self) -> None:
         report, progress = self._report, self._progress
         report.step, report.samples = progress.step, progress.samples
-        report.window, report.backlog = len(self._feed.training), int(progress.feed.tokens)
-        report.divergences = progress.divergences
+        report.backlog, report.divergences = int(progress.feed.tokens), progress.divergences
         report.first_training, report.training = progress.first_training, progress.training
         report.first_held_out, report.held_out = progress.first_held_out, progress.held_out
-
-    def _with_space(self, write: Callable[[], Result]) -> Result:
-        return with_space(write, self._report, self._stop)
-
-
-def _resume(run: RunFolder, network: NetworkSettings) -> Checkpoint:
-    checkpoint = load_checkpoint(run)
-    if checkpoint is None:
-        weights = random_weights(network, network.seed)
-        progress = Progress(lineage=secrets.token_hex(8), network=network)
-        return Checkpoint(progress, weights, {}, weights)
-    check_network(run, checkpoint, network)
-    return checkpoint
+        report.held_out_positions, report.test = progress.held_out_positions, progress.test

@@ -1,36 +1,28 @@
-"""Drawing the next minibatch while a GPU works on this one."""
+"""Making the next few things on a thread, while the caller works on this one."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Self
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
-from kifumill_core.model.encoded import Encoded
+Thing = TypeVar("Thing")
 
 
-class Prefetcher:
-    """`draw` runs only within `next`, so outside it the caller may change what `draw` reads."""
+class Prefetcher(Generic[Thing]):
+    """Gives the results of `make` in order, and keeps `ahead` more under way. 0 uses no thread."""
 
-    def __init__(self, draw: Callable[[], Encoded], ahead: bool) -> None:
-        self._draw = draw
-        self._thread = ThreadPoolExecutor(1, "prefetch") if ahead else None
-        self._ready: Encoded | None = None
+    def __init__(self, make: Callable[[], Thing], ahead: int) -> None:
+        self._make, self._ahead = make, ahead
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._coming: deque[Future[Thing]] = deque()
 
-    def __enter__(self) -> Self:
-        return self
+    def next(self) -> Thing:
+        """Raises what `make` raised."""
+        if not self._ahead:
+            return self._make()
+        while len(self._coming) <= self._ahead:
+            self._coming.append(self._thread.submit(self._make))
+        return self._coming.popleft().result()
 
-    def __exit__(self, *_: object) -> None:
-        if self._thread is not None:
-            self._thread.shutdown()
-
-    @contextmanager
-    def next(self) -> Iterator[Encoded]:
-        minibatch = self._ready or self._draw()
-        if self._thread is None:
-            yield minibatch
-            return
-        following = self._thread.submit(self._draw)
-        try:
-            yield minibatch
-        finally:
-            self._ready = following.result()
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

@@ -1,22 +1,34 @@
-"""When the learner's model becomes the run's newest."""
+"""When the learner's model becomes the run's newest.
+
+A match runs on a thread of its own, so training goes on meanwhile. The learner's thread writes.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
 
+import msgspec
+
+from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.models import latest_generation, model_record, prune_models, succeed_model
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from trainer.learner.process import with_space
 
-Challenge = Callable[[bytes, bytes], float]
-"""Plays our model against theirs, and gives our score from 0 to 1."""
+GatingMatch = Callable[[bytes, bytes], float]
+"""Plays our model against theirs, and gives our score from 0 to 1. A stop ends it."""
 
 _GAP_SHARE = 5
 _REST_PER_MATCH = 4
-"""Training goes on for this many times a match's length before the next."""
+"""A match shares the learner's device, so this many times its length passes before the next."""
 
 log = logging.getLogger(__name__)
 
@@ -26,46 +38,94 @@ def publishing_gap(settings: LearnerSettings, offered_step: int) -> int:
     return max(settings.publish_steps, min(offered_step // _GAP_SHARE, settings.max_publish_steps))
 
 
+class Candidate(NamedTuple):
+    """A model that the learner offers."""
+
+    model: bytes
+    entry: PublishedModel
+    """For the history, but for its time and generation."""
+    lineage: str
+    kin: str
+    """The SHA-256 of a user's file that it follows with no match. Empty if there is none."""
+
+
 class Publisher:
     """Follows random weights and its own models at once. Any other must be beaten in a match."""
 
     def __init__(
         self,
         run: RunFolder,
-        settings: LearnerSettings,
-        lineage: str,
-        challenge: Challenge | None,
+        config: Config,
+        match: GatingMatch | None,
+        report: LearnerReport,
         stop: threading.Event,
     ) -> None:
-        self._run, self._settings, self._lineage = run, settings, lineage
-        self._challenge, self._stop = challenge, stop
+        self._run, self._settings, self._match = run, config.learner, match
+        self._report, self._stop = report, stop
+        self._thread = ThreadPoolExecutor(1, "gating")
+        self._playing: tuple[Candidate, int, Future[bool]] | None = None
         self._next_match = 0.0
 
-    def offer(self, model: bytes, *, last: bool = False) -> int | None:
-        """The model's generation, or None if the newest stays. The last offer does not rest."""
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """No match outlives this context: a failure within it sets the stop."""
+        with self._thread:
+            try:
+                yield
+            except BaseException:
+                self._stop.set()
+                raise
+
+    def offer(self, candidate: Candidate, *, last: bool) -> None:
+        """Publish the model, or start its match if one is due. The last offer waits for its own."""
+        self.tend(wait=last)
         incumbent = latest_generation(self._run)
-        if incumbent is not None and self._must_beat(incumbent):
-            self._run.checkpoints.mkdir(exist_ok=True)
-            write_atomic(self._run.checkpoints / "challenger.onnx", model)
-            if not last and time.monotonic() < self._next_match:
-                return None
-            if not self._wins(model, incumbent):
-                return None
-        generation = succeed_model(self._run, incumbent, model, self._lineage)
-        prune_models(self._run, self._settings.keep_models)
-        return generation
+        if incumbent is None or not self._must_beat(incumbent, candidate):
+            self._publish(candidate, incumbent)
+            return
+        with_space(lambda: self._keep_challenger(candidate.model), self._report, self._stop)
+        _log_entry(candidate.entry, "not published")
+        if self._match and not self._playing and (last or time.monotonic() >= self._next_match):
+            verdict = self._thread.submit(self._wins, self._match, candidate.model, incumbent)
+            self._playing = candidate, incumbent, verdict
+            self.tend(wait=last)
 
-    def _must_beat(self, generation: int) -> bool:
+    def tend(self, wait: bool = False) -> None:
+        """Publish the winner of a match that has ended, or with `wait` of one that is under way."""
+        if self._playing:
+            candidate, incumbent, verdict = self._playing
+            if wait or verdict.done():
+                self._playing = None
+                if verdict.result():
+                    self._publish(candidate, incumbent)
+
+    def _must_beat(self, generation: int, candidate: Candidate) -> bool:
         record = model_record(self._run, generation)
-        return record.origin != "random" and record.lineage != self._lineage
+        is_kin = record.source is not None and record.source.sha256 == candidate.kin
+        return record.origin != "random" and record.lineage != candidate.lineage and not is_kin
 
-    def _wins(self, model: bytes, incumbent: int) -> bool:
-        if self._challenge is None:
-            return False
+    def _keep_challenger(self, model: bytes) -> None:
+        self._run.checkpoints.mkdir(exist_ok=True)
+        write_atomic(self._run.checkpoints / "challenger.onnx", model)
+
+    def _publish(self, candidate: Candidate, incumbent: int | None) -> None:
+        run, waiting = self._run, (self._report, self._stop)
+        generation = with_space(
+            lambda: succeed_model(run, incumbent, candidate.model, candidate.lineage), *waiting
+        )
+        if generation is None:
+            _log_entry(candidate.entry, "not published")
+            return
+        entry = msgspec.structs.replace(candidate.entry, time=time.time(), generation=generation)
+        with_space(lambda: prune_models(run, self._settings.keep_models), *waiting)
+        with_space(lambda: append_learner_history(run, entry), *waiting)
+        _log_entry(entry, f"model {generation}")
+
+    def _wins(self, match: GatingMatch, model: bytes, incumbent: int) -> bool:
         log.info("playing %d games against model %d", self._settings.challenge_games, incumbent)
         started = time.monotonic()
         try:
-            score = self._challenge(model, self._run.model(incumbent).read_bytes())
+            score = match(model, self._run.model(incumbent).read_bytes())
         except (KifumillError, FileNotFoundError) as error:
             log.warning("model %d stays, as the match failed: %s", incumbent, error)
             return False
@@ -77,3 +137,11 @@ class Publisher:
         verdict = "is replaced" if won else "stays"
         log.info("the learner scored %.0f%%, so model %d %s", 100 * score, incumbent, verdict)
         return won
+
+
+def _log_entry(entry: PublishedModel, fate: str) -> None:
+    held_out, test = entry.held_out or "not known yet", f"; test {entry.test}" if entry.test else ""
+    log.info(
+        "step %d, %s: training loss %s; held-out loss %s%s",
+        *(entry.step, fate, entry.training, held_out, test),
+    )

@@ -1,17 +1,21 @@
 """Judging weights before they are saved or published."""
 
+from pathlib import Path
+
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.intake import check_model
 from kifumill_core.model.network import HEADS
 from kifumill_core.model.weights import Weights
+from kifumill_core.replay.accuracy import Tally, played_minibatches
 from kifumill_core.run.learner_report import Losses
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import Backend, LossSums, State
+from trainer.learner.checkpoints import Checkpoint, Progress
+from trainer.learner.feeds.feed import Feed
 
-HEALTH_SAMPLES = 256
+_HEALTH_SAMPLES = 256
 _WORSE_RATIO, _WORSE_MARGIN = 1.2, 0.3
 
 
@@ -29,31 +33,57 @@ def _means(sums: LossSums) -> np.ndarray:
     return sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1)
 
 
-def healthy_model(
-    state: State,
-    earlier: list[Weights],
-    minibatches: list[Encoded],
-    settings: LearnerSettings,
-    backend: Backend,
-) -> bytes:
-    """The averages as ONNX, if they and the weights are finite and not much worse than `earlier`.
+class Validator:
+    """Measures weights on the leader's own samples, and on `learner.test_file`."""
 
-    `minibatches` are training positions: on held-out ones, overfitting would look like divergence.
-    """
-    weights, averages = state.weights, state.averages
+    def __init__(self, settings: LearnerSettings, backend: Backend, feed: Feed, seed: int) -> None:
+        self._settings, self._backend, self._feed = settings, backend, feed
+        self._rng, self._rows = np.random.default_rng(seed), feed.share.of(settings.batch_size)
+        self.untrained: Weights = {}
+        """What a model is compared with."""
+        path, most = Path(settings.test_file), settings.test_samples
+        self._test = list(played_minibatches(path, self._rows, most)) if settings.test_file else []
 
-    def loss(candidate: Weights) -> float:
-        shares = [head.weight(settings) for head in HEADS]
-        return float(_means(backend.measure(candidate, minibatches)) @ shares)
+    def healthy_model(self, state: State, earlier: Checkpoint) -> bytes:
+        """The averages as ONNX, if they and the weights are finite and not much worse than before.
 
-    if not all(np.isfinite(array).all() for array in (*weights.values(), *averages.values())):
-        raise DivergenceError("its weights are not finite")
-    now, before = np.maximum(loss(weights), loss(averages)), min(map(loss, earlier))
-    if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
-        raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
-    model = backend.export(averages)
-    try:
-        check_model(model)
-    except KifumillError:
-        raise DivergenceError("its model fails a trial run") from None
-    return model
+        It measures on training positions: on held-out ones, overfitting would look like divergence.
+        """
+        minibatches = self._feed.training.without_mirroring(_HEALTH_SAMPLES, self._rows, self._rng)
+
+        def loss(weights: Weights) -> float:
+            shares = [head.weight(self._settings) for head in HEADS]
+            return float(_means(self._backend.measure(weights, minibatches)) @ shares)
+
+        if not all(
+            np.isfinite(a).all() for a in (*state.weights.values(), *state.averages.values())
+        ):
+            raise DivergenceError("its weights are not finite")
+        now = np.maximum(loss(state.weights), loss(state.averages))
+        before = loss(earlier.averages)
+        if not earlier.progress.started_from:  # a user's model may be sure of other moves
+            before = min(before, loss(self.untrained))
+        if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
+            raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
+        model = self._backend.export(state.averages)
+        try:
+            check_model(model)
+        except KifumillError:
+            raise DivergenceError("its model fails a trial run") from None
+        return model
+
+    def validate(self, weights: Weights, progress: Progress) -> None:
+        """Put the held-out losses of these weights, and their test accuracy, in `progress`."""
+        samples = self._settings.validation_samples
+        if minibatches := self._feed.held_out.without_mirroring(samples, self._rows, self._rng):
+            progress.held_out_positions = sum(minibatch.rows for minibatch in minibatches)
+            progress.first_held_out, progress.held_out = (
+                mean_losses(self._backend.measure(each, minibatches))
+                for each in (self.untrained, weights)
+            )
+        tally = Tally()
+        for minibatch, answers in zip(
+            self._test, self._backend.answer(weights, self._test), strict=True
+        ):
+            tally.add(minibatch, *answers)
+        progress.test = tally.accuracy() if self._test else None

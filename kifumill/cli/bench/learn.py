@@ -1,15 +1,19 @@
-"""`kifumill bench learner` and `kifumill bench replay`."""
+"""`kifumill bench learner`, `replay`, `window` and `keep-up`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson, Gpu
+from kifumill.cli.options import AsJson, ConfigFile, Gpu, Overrides
 
 commands = typer.Typer()
 
 BatchSize = Annotated[int, typer.Option(min=2, max=65_536, help="Samples in a minibatch.")]
+Games = Annotated[
+    Path | None, typer.Option(metavar="RUN", help="Use this run's latest games, not random ones.")
+]
 Seconds = Annotated[float, typer.Option(min=0, max=3600, help="Time to measure for.")]
 
 
@@ -68,3 +72,50 @@ def replay(
         f"{costs['large_over_small']:.2f} x as long"
     )
     print(f"that is {costs['share_of_step']:.2%} of a 4x64 step of {costs['step_ms']:.0f} ms")
+
+
+@commands.command()
+def window(
+    samples: Annotated[int, typer.Option(min=1000, max=10**8, help="To fill.")] = 1_000_000,
+    games: Games = None,
+    as_json: AsJson = False,
+) -> None:
+    """How fast one core fills the replay window from stored games."""
+    from kifumill.bench.ingest import latest_games
+    from kifumill.bench.learner import random_games
+    from kifumill.bench.window import fill_speed
+
+    found = fill_speed(latest_games(games) if games else random_games(), samples)
+    speed, moves = found["samples_per_second"], found["policy_moves_per_position"]
+    print(json.dumps(found) if as_json else f"{speed:,.0f} samples/s, with {moves:.1f} moves each")
+
+
+@commands.command("keep-up")
+def keep_up(
+    config_file: ConfigFile = None,
+    device: Annotated[float, typer.Option(min=1, max=1e7, help="Its samples/s.")] = 75_000,
+    arrivals: Annotated[float, typer.Option(min=1, max=1e7, help="Positions/s.")] = 125_000,
+    seconds: Seconds = 30.0,
+    games: Games = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Whether the learner keeps a simulated device busy with the newest games, as they pour in."""
+    from kifumill.bench import window
+    from kifumill.bench.ingest import latest_games
+    from kifumill.bench.learner import random_games
+    from kifumill_core.config.loading import load_config
+
+    config, played = (
+        load_config(config_file, overrides),
+        latest_games(games) if games else random_games(),
+    )
+    found = window.keep_up(config, played, device, arrivals, seconds)
+    if as_json:
+        print(json.dumps(found))
+        return
+    print(f"{found['positions_per_second']:,.0f} new positions/s, {found['models']} models")
+    print(
+        f"the device trained for {found['device_busy']:.1%} of the time, and its newest sample was "
+        f"never over {found['newest_sample_seconds']:.1f} s old"
+    )

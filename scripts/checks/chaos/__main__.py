@@ -8,7 +8,10 @@ The seed fixes which fault comes when. It passes if
 - with those sent again, the games ever spooled are exactly the games stored, each once;
 - the run verifies, and no batch was rejected;
 - each orderly stop of those two saved every game in progress, to go on from where it stood;
+- the learner still publishes at the end, and every model that the run holds is sound;
 - no child outlived its launcher.
+
+With `--ranks 2` the learner is a team on the CPU, and most of its faults hit one of the ranks.
 """
 
 import argparse
@@ -23,11 +26,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from kifumill_core.model.intake import check_model
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.log import read_ledger
 from kifumill_core.store.reader import read_games
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.wire import GameBatchId
 from scripts.checks.chaos.cast import Cast
 from scripts.checks.chaos.disks import disk, enter_private_mounts
@@ -130,10 +135,19 @@ def audit(spooled: list[str], stored: list[Game], saved: list[Game], left: list[
     return problems if stored else [*problems, "no game was stored"]
 
 
+def unsound_models(run: RunFolder) -> Iterator[str]:
+    for generation in run.generations():
+        try:
+            check_model(run.model(generation).read_bytes())
+        except KifumillError as error:
+            yield f"model {generation}: {error}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=200, help="how many (default 200)")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--ranks", type=int, default=1, help="of the learner; more need PyTorch")
     options = parser.parse_args()
     if not (has_mounts := enter_private_mounts()):
         print(
@@ -147,10 +161,12 @@ def main() -> int:
             if has_mounts:
                 stack.enter_context(disk(folder / name, 128 + options.faults))
         chance = random.Random(options.seed)
-        cast = Cast(folder, stack, chance)
+        cast = Cast(folder, stack, chance, options.ranks)
         tally = torment(cast, options.faults, chance, has_mounts)
         recovered = recover(cast)
+        cast.await_a_model()
         cast.finish()
+        cast.problems += unsound_models(RunFolder.open(cast.run))
         verify = stack.enter_context(Command(folder / "verify.log", "verify", cast.run))
         if verify.wait() != 0 or "warning" in verify.output:
             cast.problems.append(verify.output)

@@ -27,7 +27,8 @@ PROCESSES = ("launcher", "collector", "learner", "rater", "worker 0", "near", "f
 
 
 class Cast:
-    def __init__(self, folder: Path, stack: ExitStack, chance: random.Random) -> None:
+    def __init__(self, folder: Path, stack: ExitStack, chance: random.Random, ranks: int) -> None:
+        self._ranks = ranks
         self.folder, self._stack, self._chance = folder, stack, chance
         self.run, self.spools = folder / "trainer" / "run", folder / "workers"
         self.displaced: list[Path] = []
@@ -53,6 +54,9 @@ class Cast:
             "near": ("worker", "--connect", self.run, "--spool", self.spools / "near"),
             "far": ("worker", "--connect", self.link.address, "--spool", self.spools / "far"),
         }[name]
+        if name == "launcher" and self._ranks > 1:
+            settings = "backend=torch", f"gpus={[-1] * self._ranks}", "rank_silence_seconds=4"
+            arguments += tuple(f"--set=learner.{setting}" for setting in settings)
         own = {"TMPDIR": str(self.folder), "XDG_STATE_HOME": str(self.folder / "state")}
         command = Command(self.folder / f"{name}.log", *arguments, *SETTINGS, **own)
         self.commands[name] = self._stack.enter_context(command)
@@ -93,6 +97,7 @@ class Cast:
             self._await_suspended()
         was_playing = name != "launcher" and "playing with model" in command.output
         self._former_children += command.children().values()
+        self._former_children += self._rank_processes() if name == "launcher" else []
         status = command.stop(number)
         if status not in (0, -number) or "Traceback" in command.output:
             self.problems.append(f"{name} ended with status {status}: {command.output[-1000:]}")
@@ -192,6 +197,12 @@ class Cast:
         self.link.to_damage.clear()
         time.sleep(CONFIG.delivery.silence_seconds + 2)
 
+    def await_a_model(self) -> None:
+        """A learner that hangs publishes nothing more."""
+        run = RunFolder.open(self.run)
+        newest = max(run.generations())
+        self.commands["launcher"].until(lambda: max(run.generations()) > newest, "one more model")
+
     def finish(self) -> None:
         """Stop everything in good order, until no spool holds an undelivered game."""
         for name in ("near", "far", "launcher"):
@@ -210,7 +221,17 @@ class Cast:
         if name in self.commands:
             return psutil.Process(self.commands[name].process.pid)
         launcher = self.commands["launcher"]
+        if name == "learner" and self._ranks > 1 and self._chance.random() < 0.75:
+            return self._chance.choice(launcher.until(self._rank_processes, "the ranks to start"))
         return launcher.until(lambda: launcher.children().get(name), f"{name} to be restarted")
+
+    def _rank_processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error, KeyError):
+            learner = self.commands["launcher"].children()["learner"]
+            return [
+                each for each in learner.children() if "kifumill.launch.child" in each.cmdline()
+            ]
+        return []
 
     def _slow_the_players(self, done: threading.Event) -> None:
         """Workers play flat out, and on a small machine would hold up every restart."""

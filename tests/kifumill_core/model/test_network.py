@@ -17,7 +17,7 @@ from kifumill_core.model.network import HEADS, settings_of
 from kifumill_core.model.onnx_graph import from_onnx
 from kifumill_core.run.learner_report import read_learner_report
 from tests.learning import TINY, needs_chainer, needs_torch, run_with_games, tiny_config
-from trainer.learner.loop import run_learner
+from trainer.learner.running import run_learner
 
 MOBILITY = Head(
     "mobility",

@@ -3,15 +3,21 @@
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kifumill
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.records.game_batch import encode_game_batch
+from kifumill_core.replay.samples import encode, game_samples
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.store import reader
+from kifumill_core.store.frames import Kind
 from kifumill_core.store.writer import GameWriter
 from tests.games import random_game
-from tests.learning import run_with_games
+from tests.learning import run_with_games, teacher_file
 
 SAMPLES = 300
 
@@ -103,11 +109,64 @@ def test_mirroring_flips_about_half_of_the_boards(run):
         {"shuffle": -1},
         {"loader": (2, 2)},
         {"loader": 1},
+        {"newest": 0},
+        {"value_horizon": -1},
+        {"search_value_share": "all"},
     ],
 )
 def test_a_bad_argument_is_refused_at_the_call(run, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         kifumill.batches(run, **options)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("newest", [1, 95, 345, 10**6])
+def test_the_newest_samples_are_counted_across_runs_and_loaders(run, tmp_path, newest, count):
+    writer = GameWriter(RunFolder.create(tmp_path))
+    capped = [
+        replace(random_game(n, 30), full_search=np.arange(30) % 3 == 0) for n in range(20, 29)
+    ]
+    for game in capped:
+        writer.append([game])
+    stored = stored_values(run) + [v for game in capped for v in game.search_values[::3].tolist()]
+    shares = [
+        values(kifumill.batches([run, tmp_path], newest=newest, loader=(index, count)))
+        for index in range(count)
+    ]
+    assert sorted(value for share in shares for value in share) == sorted(stored[-newest:])
+
+
+def test_a_loader_decodes_only_the_batches_that_hold_its_share(tmp_path, monkeypatch):
+    writer, game, decoded = GameWriter(RunFolder.create(tmp_path)), random_game(0, 50), []
+    writer.append([game])
+    with writer._log.transaction():
+        for _ in range(399):
+            writer._log.add(Kind.GAMES, encode_game_batch([game]))
+    monkeypatch.setattr(reader, "decode_game_batch", lambda _: decoded.append(1) or [game])
+    for index in (0, 7):
+        decoded.clear()
+        assert 1800 < len(values(kifumill.batches(tmp_path, 512, loader=(index, 8)))) < 3300
+        assert len(decoded) < 90
+
+
+def test_the_value_is_the_learners_target(run):
+    games = list(kifumill.read_games(run))
+    samples = game_samples(games, LearnerSettings().value_horizon)
+    wanted = encode(samples, np.zeros(SAMPLES, np.bool_)).value_targets(0.8)
+    np.testing.assert_array_equal(next(kifumill.batches(run, SAMPLES, shuffle=0)).value, wanted)
+    plain = next(kifumill.batches(run, SAMPLES, value_horizon=0, search_value_share=1))
+    np.testing.assert_array_equal(plain.value, plain.search_value)
+
+
+@pytest.mark.parametrize("extension", ["hcpe", "psv", "hcpe3"])
+def test_a_teacher_file_gives_what_its_games_do_and_mixes_with_a_run(run, tmp_path, extension):
+    path = teacher_file(tmp_path / f"a.{extension}", list(kifumill.read_games(run)))
+    ours, theirs = (next(kifumill.batches(each, SAMPLES, shuffle=0)) for each in (run, path))
+    np.testing.assert_equal((theirs.input1, theirs.input2, theirs.legal), (*ours[:2], ours.legal))
+    np.testing.assert_allclose(theirs.search_value, ours.search_value, atol=1e-3)
+    both = [values(kifumill.batches([path, run], loader=(index, 3))) for index in range(3)]
+    assert sorted(np.concatenate(both)) == sorted([*ours.search_value, *theirs.search_value])
+    assert values(kifumill.batches(path, newest=70, shuffle=0)) == list(theirs.search_value[-70:])
 
 
 def test_an_empty_run_yields_nothing(tmp_path):

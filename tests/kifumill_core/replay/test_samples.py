@@ -1,6 +1,7 @@
 """From games to what a network is trained on."""
 
 import dataclasses
+import re
 
 import cshogi
 import numpy as np
@@ -9,6 +10,8 @@ from cshogi.dlshogi import make_move_label
 
 from kifumill_core.replay.samples import concatenate, encode, game_samples, take
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
+from kifumill_core.shogi.notation import move_from_usi
+from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import encoded, moves_only
 
@@ -85,6 +88,14 @@ def test_plies_without_a_full_search_are_left_out():
 def test_games_with_nothing_to_learn_give_no_samples():
     replayed = dataclasses.replace(random_game(0, 9), full_search=np.zeros(9, np.bool_))
     assert game_samples([replayed]).rows == game_samples([random_game(0, 0)]).rows == 0
+
+
+@pytest.mark.parametrize("move", ["5e5d", "5a5b", "P*5e", "6i5i", "5i5h+"])
+def test_a_move_that_would_leave_no_sound_board_is_refused_by_name(move):
+    game = moves_only(random_game(0, 2))
+    game.move_codes[0] = move_from_usi(move)
+    with pytest.raises(KifumillError, match=f"move 1, {re.escape(move)}, is illegal"):
+        game_samples([random_game(1, 5), game])
 
 
 def test_samples_split_and_join_without_loss():

@@ -101,7 +101,7 @@ def test_an_operator_agrees_with_onnx_runtime(case):
 
 
 def test_every_operator_that_a_model_may_use_is_there_and_is_tested():
-    assert torch_operators.OPERATORS.keys() - {"Chance"} == program.OPERATORS
+    assert torch_operators.OPERATORS.keys() - {"Chance", "Logit"} == program.OPERATORS
     assert {op for op, _, _ in CASES} >= program.OPERATORS
 
 

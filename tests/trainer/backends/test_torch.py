@@ -23,7 +23,7 @@ from tests.learning import (
     tiny_config,
 )
 from trainer.backends.schedule import learning_rate
-from trainer.learner.loop import run_learner
+from trainer.learner.running import run_learner
 
 pytestmark = [needs_chainer, needs_torch]
 CHAINER, TORCH = LearnerSettings(), LearnerSettings(backend="torch")

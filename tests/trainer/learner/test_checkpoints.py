@@ -1,8 +1,10 @@
 """Saving and finding the learner's state."""
 
 import shutil
+import threading
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -12,7 +14,9 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import Losses, read_learner_report
 from kifumill_core.system.errors import KifumillError
+from tests.learning import needs_chainer, needs_torch, run_with_games, tiny_config
 from trainer.learner.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from trainer.learner.running import run_learner
 
 SAMPLES = Path(__file__).parents[2] / "data/formats"
 
@@ -62,10 +66,27 @@ def test_a_pickle_is_never_loaded(run):
 
 
 def test_a_newer_format_is_refused_and_left_alone(run):
-    save(run, 1, format=2)
+    save(run, 1, format=3)
     with pytest.raises(KifumillError, match="upgrade kifumill"):
         load_checkpoint(run)
     assert (run.checkpoints / "000000000001.npz").exists()
+
+
+@needs_torch
+def test_a_stored_checkpoint_with_a_graph_of_its_own_goes_on(run):
+    shutil.copy(SAMPLES / "checkpoint-2.npz", run.checkpoints / "000000000003.npz")
+    checkpoint = load_checkpoint(run)
+    assert checkpoint.graph and checkpoint.progress.started_from == "theirs.onnx"
+    run_learner(run_with_games(run.path), tiny_config(backend="torch"), -1, threading.Event(), 2)
+    assert read_learner_report(run).step == 5
+
+
+@needs_chainer
+def test_a_stored_checkpoint_of_the_first_release_goes_on(run):
+    shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoints / "000000000005.npz")
+    config = msgspec.structs.replace(tiny_config(), network=load_checkpoint(run).progress.network)
+    run_learner(run_with_games(run.path), config, -1, threading.Event(), 2)
+    assert (load_checkpoint(run).progress.step, load_checkpoint(run).progress.format) == (7, 2)
 
 
 def test_the_stored_samples_still_load(run):

@@ -30,8 +30,8 @@ from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wai
 from trainer.backends.chainer import ChainerBackend
 from trainer.learner import process as learner_process
 from trainer.learner.checkpoints import load_checkpoint
-from trainer.learner.loop import run_learner
 from trainer.learner.publisher import publishing_gap
+from trainer.learner.running import run_learner
 
 pytestmark = needs_chainer
 
@@ -49,7 +49,7 @@ def train(run, steps, challenge=None, **changes):
 
 
 @contextmanager
-def live_learner(run, **changes):
+def live_learner(run, match=None, **changes):
     stop = threading.Event()
 
     def reaches(condition):
@@ -61,7 +61,7 @@ def live_learner(run, **changes):
         wait_until(met)
 
     with ThreadPoolExecutor(1) as thread:
-        learning = thread.submit(run_learner, run, tiny_config(**changes), -1, stop)
+        learning = thread.submit(run_learner, run, tiny_config(**changes), -1, stop, None, match)
         try:
             yield reaches
         finally:
@@ -190,6 +190,26 @@ def test_a_users_model_stays_until_it_is_beaten(run):
     assert [opponent for _, opponent in matches] == [theirs] * 3
     assert run.model(1).read_bytes() == matches[-1][0]
     assert model_record(run, 1).origin == "learner"
+
+
+def test_training_goes_on_during_a_match_and_its_winner_is_published(run):
+    publish_model(run, random_model(TINY, 7), "user")
+    may_end, played = threading.Event(), []
+
+    def slow_match(ours, _):
+        played.append(ours)
+        assert may_end.wait(120)
+        return 1.0
+
+    with live_learner(run, slow_match, held_out=0, samples_per_position=1) as reaches:
+        try:
+            reaches(lambda report: report.state == "waiting" and report.step == 360 // 16)
+            assert (len(played), run.generations()) == (1, [0])
+        finally:
+            may_end.set()
+        reaches(lambda _: bool(read_learner_history(run)))
+    assert run.model(1).read_bytes() == played[0]
+    assert [(entry.generation, entry.step) for entry in read_learner_history(run)] == [(1, 5)]
 
 
 def test_a_learner_that_lost_its_checkpoints_must_beat_the_runs_model(run):

@@ -2,21 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.encoded import Choices, Encoded
+from kifumill_core.model.foreign import foreign_model
 from kifumill_core.model.layers import Head, SoftmaxLoss
 from kifumill_core.model.network import HEADS, network_of
 from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import STATISTICS, VECTORS, Weights, fold_norms
+from kifumill_core.torch.foreign import ForeignPass
 from kifumill_core.torch.resnet import run_network
-from trainer.backends.protocol import ILLEGAL_LOGIT, LossSums, State, no_losses
+from trainer.backends.protocol import ILLEGAL_LOGIT, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.torch.device import TorchDevice, to_host
 
@@ -46,21 +49,32 @@ class _Module(nn.Module):
 
 
 class TorchBackend:
-    """A `Backend` whose step only queues work: it reads nothing back from a GPU."""
+    """A `Backend` whose step only queues work: it reads nothing back from a GPU.
 
-    def __init__(self, settings: LearnerSettings, device: TorchDevice) -> None:
-        self._settings, self._device = settings, device
+    With several `ranks`, which have joined a team, all of them restore and step together.
+    """
+
+    def __init__(self, settings: LearnerSettings, device: TorchDevice, ranks: int) -> None:
+        self._settings, self._device, self._ranks = settings, device, ranks
         self.description, self.on_gpu = device.description, device.on_gpu
 
     def restore(self, state: State) -> None:
-        self._pass: Pass = functools.partial(run_network, network_of(state.weights))
+        self._graph = state.graph
+        self._pass: Pass = (
+            ForeignPass(state.graph, state.weights, self._device.place)
+            if state.graph
+            else functools.partial(run_network, network_of(state.weights))
+        )
         self._steps, self._module = state.step, _Module(self._pass, self._place(state.weights))
         self._averages = self._place({name: state.averages[name] for name in self._module.tensors})
         self._optimizer = self._new_optimizer(state)
+        self._shared: nn.Module = self._module
+        if self._ranks > 1:
+            self._shared = DistributedDataParallel(self._module, gradient_as_bucket_view=True)
 
     def step(self, minibatch: Encoded, rate: float) -> Tensor:
         settings = self._settings
-        losses, counts = self._losses(self._module, minibatch)
+        losses, counts = self._losses(self._shared, minibatch)
         total = torch.stack([head.weight(settings) * loss for head, loss in losses.items()]).sum()
         self._optimizer.zero_grad()
         (total / minibatch.rows).backward()
@@ -84,6 +98,14 @@ class TorchBackend:
             sums = [self._sums(*self._losses(module, minibatch)) for minibatch in minibatches]
         return sum(self.read_losses(sums) if sums else [], no_losses())
 
+    def answer(self, weights: Weights, minibatches: Sequence[Encoded]) -> Iterator[Answers]:
+        tensors, upload = self._place(weights), self._device.upload
+        for minibatch in minibatches:
+            with self._device.mixed_precision():
+                heads = self._pass(tensors, upload(minibatch.features), False)
+            logits = heads["policy"].flatten().gather(0, upload(minibatch.legal_indices))
+            yield to_host(logits.float()), to_host(heads["value"].float().sigmoid().flatten())
+
     def state(self) -> State:
         adam = self._optimizer.state
         moments = {
@@ -95,10 +117,10 @@ class TorchBackend:
             {name: to_host(tensor) for name, tensor in tensors.items()}
             for tensors in (self._module.tensors, moments, self._averages)
         )
-        return State(self._steps, weights, moments, averages)
+        return State(self._steps, weights, moments, averages, self._graph)
 
     def export(self, weights: Weights) -> bytes:
-        return to_onnx(fold_norms(weights))
+        return foreign_model(self._graph, weights) if self._graph else to_onnx(fold_norms(weights))
 
     def _place(self, weights: Weights) -> dict[str, Tensor]:
         return {name: self._device.weight(weights[name]) for name in sorted(weights)}

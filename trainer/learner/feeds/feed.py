@@ -1,0 +1,89 @@
+"""What every source of minibatches has: a window to train on, and one that is held out."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.encoded import Encoded
+from kifumill_core.records.game import Game
+from kifumill_core.replay.samples import Samples, game_fraction, game_samples
+from kifumill_core.replay.window import Window
+from kifumill_core.store.reader import Cursor, StoredGameBatch
+
+
+class FeedState(msgspec.Struct):
+    """What a checkpoint keeps of the feed."""
+
+    tokens: float = 0.0
+    """Samples that may still be trained on."""
+    credited: int = 0
+    """The run's positions that have had their chance to add tokens."""
+    archive: Cursor = Cursor()
+    """Where `train` goes on, in a run that is larger than its window."""
+    blocks_read: int = 0
+    """Where `train --data` goes on: the files' blocks that all its epochs have passed."""
+
+
+class Share(NamedTuple):
+    """One rank's part of the data: of the run's games in order, every `ranks`-th."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def games(self, batch: StoredGameBatch) -> list[Game]:
+        first = batch.totals.games - batch.game_count
+        return batch.games[(self.rank - first) % self.ranks :: self.ranks]
+
+    def of(self, samples: int) -> int:
+        """This rank's part of so many samples, rounded up."""
+        return math.ceil(samples / self.ranks)
+
+
+class Feed(ABC):
+    """One rank's source of minibatches. Use it within `reading`."""
+
+    def __init__(self, settings: LearnerSettings, share: Share, capacity: int) -> None:
+        """`capacity` is the most samples in the windows of all ranks together."""
+        self._settings, self.share = settings, share
+        self._held_out_share = settings.held_out
+        self.training = Window(share.of(capacity))
+        self.held_out = Window(self._held_out_size(self.training.capacity))
+        self.run_positions = 0
+        """As far as it has read."""
+
+    @abstractmethod
+    def reading(self, stop: threading.Event) -> AbstractContextManager[None]:
+        """Fill the windows, and go on taking in samples until the context ends."""
+
+    def take_new_samples(self) -> int:
+        """How many samples have arrived since the last call. They allow further training."""
+        return 0
+
+    def is_ready(self) -> bool:
+        """Whether there are enough samples to start on."""
+        return len(self.training) > 0
+
+    def draw(self, rows: int, rng: np.random.Generator) -> Encoded:
+        """The next minibatch. One thread calls this."""
+        return self.training.draw(rows, rng, self._settings.mirror)
+
+    def _held_out_size(self, window: int) -> int:
+        return max(math.ceil(window * self._held_out_share), self._settings.validation_samples)
+
+    def _samples(self, batches: Iterable[StoredGameBatch]) -> tuple[Samples, Samples]:
+        """This rank's samples to train on, and its held-out ones. A game's id decides which."""
+        training: list[Game] = []
+        held_out: list[Game] = []
+        for batch in batches:
+            for game in self.share.games(batch):
+                is_held_out = game_fraction(game, "held out") < self._held_out_share
+                (held_out if is_held_out else training).append(game)
+        horizon = self._settings.value_horizon
+        return game_samples(training, horizon), game_samples(held_out, horizon)

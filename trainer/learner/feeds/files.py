@@ -1,0 +1,131 @@
+"""Teacher files of any size, for `kifumill train --data`.
+
+An epoch visits every block of every file once, in strides of about 0.618 of their number. So the
+blocks of any stretch of it are evenly spread over all the files, and the order takes no memory. A
+thread reads the next stretch and shuffles its samples while this one is trained on.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.formats.scores import SCALE
+from kifumill_core.model.encoded import Encoded
+from kifumill_core.replay.samples import Samples, concatenate, encode, game_samples, take
+from kifumill_core.replay.teacher_files import open_teacher_file
+from kifumill_core.system.errors import KifumillError
+from trainer.learner.feeds.feed import Feed, FeedState, Share
+from trainer.learner.prefetch import Prefetcher
+
+_STRETCH_BLOCKS = 2048
+"""For each rank: 131,072 records of hcpe or PSV."""
+_RECENT_SAMPLES = 8192
+"""Kept in the window, on which a checkpoint's health is judged."""
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_MIXER = np.uint64(0xD6E8FEB86659FD93)
+
+log = logging.getLogger(__name__)
+
+
+class TeacherData(NamedTuple):
+    """Files to learn from, and the scale that turns their scores into chances."""
+
+    paths: list[Path]
+    scale: float = SCALE
+
+
+class FileFeed(Feed):
+    def __init__(
+        self, data: TeacherData, settings: LearnerSettings, state: FeedState, share: Share
+    ) -> None:
+        super().__init__(settings, share, _RECENT_SAMPLES * share.ranks)
+        self._files, self._state = [open_teacher_file(p, data.scale) for p in data.paths], state
+        self._firsts = np.cumsum([0, *(file.blocks for file in self._files)])
+        self._blocks = blocks = int(self._firsts[-1])
+        self._stride = next(
+            n for n in count(int(blocks * _GOLDEN_RATIO)) if math.gcd(n, blocks) == 1
+        )
+        self.run_positions = sum(file.plies for file in self._files)
+        stretches = self._stretches()
+        self._coming = Prefetcher(lambda: next(stretches), ahead=1)
+        self._pool, self._dealt = game_samples([]), 0
+
+    @contextmanager
+    def reading(self, stop: threading.Event) -> Iterator[None]:
+        log.info("learning from about %s positions in files", f"{self.run_positions:,}")
+        self._fill_held_out()
+        try:
+            with closing(self._coming):
+                self._refill()
+                yield
+        finally:
+            for file in self._files:
+                file.report_faults()
+
+    def draw(self, rows: int, rng: np.random.Generator) -> Encoded:
+        while self._pool.rows - self._dealt < rows:
+            self._refill()
+        self._dealt += rows
+        mirrored = rng.random(rows) < 0.5 * self._settings.mirror
+        return encode(take(self._pool, np.arange(self._dealt - rows, self._dealt)), mirrored)
+
+    def _refill(self) -> None:
+        self._state.blocks_read, samples = self._coming.next()
+        self.training.add(samples)
+        rest = take(self._pool, np.arange(self._dealt, self._pool.rows))
+        self._pool, self._dealt = concatenate([rest, samples]), 0
+
+    def _stretches(self) -> Iterator[tuple[int, Samples]]:
+        """Shuffled samples, each lot with the number of blocks that the epochs have then passed."""
+        done, barren = self._state.blocks_read, 0
+        while barren < 2 * self._blocks:
+            epoch, start = divmod(done, self._blocks)
+            end = min(start + _STRETCH_BLOCKS * self.share.ranks, self._blocks)
+            shift = np.random.default_rng(epoch).integers(self._blocks)
+            blocks = (self._in_strides(start, end) + shift) % self._blocks
+            blocks = blocks[~self._is_held_out(blocks)]
+            if len(blocks) >= self.share.ranks:  # or each rank takes the few that there are
+                blocks = blocks[self.share.rank :: self.share.ranks]
+            samples, done = self._read(blocks), done + end - start
+            order = np.random.default_rng([done, self.share.rank]).permutation(samples.rows)
+            barren = 0 if samples.rows else barren + end - start
+            if samples.rows:
+                yield done, take(samples, order)
+        raise KifumillError("the files have no positions to learn from: give others")
+
+    def _fill_held_out(self) -> None:
+        blocks = self._in_strides(0, min(self._blocks, 1 << 22))
+        if self._is_held_out(blocks).all():
+            log.warning("all of the data fell to validation, so none is held out")
+            self._held_out_share = 0.0
+        blocks, wanted = blocks[self._is_held_out(blocks)], self._settings.validation_samples
+        if self.share.rank == 0:  # a few samples from each of many blocks make a steadier measure
+            samples = self._read(blocks[: min(wanted, _STRETCH_BLOCKS + wanted // 32)])
+            self.held_out.add(take(samples, np.random.default_rng(0).permutation(samples.rows)))
+
+    def _in_strides(self, start: int, end: int) -> NDArray[np.int64]:
+        first = start * self._stride % self._blocks  # in Python's integers, which cannot overflow
+        return (first + np.arange(end - start) * self._stride) % self._blocks
+
+    def _is_held_out(self, blocks: NDArray[np.int64]) -> NDArray[np.bool_]:
+        mixed = (blocks + 1).astype(np.uint64) * _MIXER
+        mixed = (mixed ^ mixed >> np.uint64(32)) * _MIXER
+        return mixed / 2.0**64 < self._held_out_share
+
+    def _read(self, blocks: NDArray[np.int64]) -> Samples:
+        by_file = np.split(ordered := np.sort(blocks), np.searchsorted(ordered, self._firsts[1:-1]))
+        parts = [
+            file.read(own - first, self._settings.value_horizon)
+            for file, first, own in zip(self._files, self._firsts[:-1], by_file, strict=True)
+            if len(own)
+        ]
+        return concatenate([game_samples([]), *parts])

@@ -1,0 +1,27 @@
+"""How many steps to take next. There are no clocks here."""
+
+from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.replay.window import window_size
+from trainer.learner.feeds.feed import FeedState
+
+SPELL_SECONDS = 1.0
+"""Training between two looks at the losses, the new games and the signal to stop."""
+
+
+def allowed_steps(
+    state: FeedState, settings: LearnerSettings, new_samples: int, run_positions: int
+) -> int:
+    """Add tokens for new samples, and give the steps that the tokens now allow.
+
+    A learner that is behind saves up no more than a full window would allow.
+    """
+    rate = settings.samples_per_position
+    if new_samples:
+        most = max(rate * window_size(settings, run_positions), settings.batch_size)
+        state.tokens = min(state.tokens + rate * new_samples, most)
+    return int(state.tokens // settings.batch_size)
+
+
+def spell_steps(settings: LearnerSettings, samples_per_second: float) -> int:
+    """The steps that fit in a spell at the latest speed, and at least one."""
+    return max(1, int(SPELL_SECONDS * samples_per_second / settings.batch_size))

@@ -1,0 +1,113 @@
+"""A learner's process from start to end: its back end, its feed, and its place in the team."""
+
+import logging
+import threading
+from typing import NamedTuple
+
+import msgspec
+
+from kifumill_core.config import Config
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.lock_check import check_locks
+from kifumill_core.run.memory import require_memory, window_need
+from kifumill_core.run.models import ensure_first_model
+from kifumill_core.run.settings_history import remember_settings
+from kifumill_core.store.reader import read_totals
+from kifumill_core.system.pauses import StoppedWhileFullError
+from trainer.backends.protocol import Backend
+from trainer.backends.registry import open_backend
+from trainer.backends.team import Solo, Team
+from trainer.learner.beginning import Beginning
+from trainer.learner.checkpoints import Progress
+from trainer.learner.feeds.archive import ArchiveFeed, archive_capacity
+from trainer.learner.feeds.feed import Feed, Share
+from trainer.learner.feeds.files import FileFeed, TeacherData
+from trainer.learner.feeds.live import LiveFeed
+from trainer.learner.loop import Learner
+from trainer.learner.process import sole_learner, with_space
+from trainer.learner.publisher import GatingMatch, Publisher
+from trainer.learner.rank import Rank
+
+log = logging.getLogger(__name__)
+
+
+class _Task(NamedTuple):
+    run: RunFolder
+    config: Config
+    stop: threading.Event
+    steps: int | None
+    data: TeacherData | None
+    team: Team
+    backend: Backend
+
+
+def run_learner(
+    run: RunFolder,
+    config: Config,
+    gpu: int,
+    stop: threading.Event,
+    steps: int | None = None,
+    match: GatingMatch | None = None,
+    *,
+    data: TeacherData | None = None,
+    team: Team | None = None,
+    backend: Backend | None = None,
+) -> None:
+    """Learn from games as they arrive until `stop`, or take `steps` on all that the run holds.
+
+    With `data`, the steps are taken on those files instead. With a `team`, every rank calls this.
+    A `backend` takes the place of the one that the config names.
+    """
+    team = team or Solo()
+    config.learner.check_ranks(team.size)
+    backend = backend or open_backend(config.learner, gpu, team.size)
+    task = _Task(run, config, stop, steps, data, team, backend)
+    if team.rank == 0:
+        _lead(task, match)
+    elif progress := team.broadcast(b""):
+        rank = _new_rank(task, msgspec.json.decode(progress, type=Progress))
+        with rank.working():
+            rank.follow()
+
+
+def _lead(task: _Task, match: GatingMatch | None) -> None:
+    run, config, stop, steps, _, team, backend = task
+    ranks = f", as the first of {team.size} ranks" * (team.size > 1)
+    report, rank = LearnerReport(device=backend.description + ranks), None
+    if steps is not None or team.size > 1:
+        check_locks(run)
+    try:
+        with sole_learner(run, report, stop):
+            beginning = Beginning(run, config)
+            with_space(lambda: ensure_first_model(run, config), report, stop)
+            team.broadcast(msgspec.json.encode(beginning.progress))
+            rank = _new_rank(task, beginning.progress)
+            publisher = Publisher(run, config, match, report, stop)
+            learner = Learner(run, config, rank, beginning, publisher, report, stop)
+            if steps is not None:  # a live learner's settings are recorded by its launcher
+                remember_settings(run, config, "train", read_totals(run).games)
+            log.info("learning with %s, from step %d", report.device, beginning.progress.step)
+            with rank.working(), publisher.open():
+                learner.learn(steps)
+    except StoppedWhileFullError:
+        log.warning("stopped with the disk still full: the next start takes the last checkpoint")
+    if rank is None:
+        team.broadcast(b"")
+    else:
+        rank.dismiss()
+
+
+def _new_rank(task: _Task, progress: Progress) -> Rank:
+    feed = _new_feed(task, progress)
+    return Rank(task.team, task.backend, feed, task.config.learner, progress, task.stop)
+
+
+def _new_feed(task: _Task, progress: Progress) -> Feed:
+    settings, share = task.config.learner, Share(task.team.rank, task.team.size)
+    if task.data:
+        return FileFeed(task.data, settings, progress.feed, share)
+    live = task.steps is None
+    capacity = settings.max_window if live else archive_capacity(task.run, settings)
+    require_memory([window_need(settings, share.of(capacity))])
+    return (LiveFeed if live else ArchiveFeed)(task.run, settings, progress.feed, share)
