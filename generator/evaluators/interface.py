@@ -35,6 +35,7 @@ class Evaluator(Protocol):
 
 
 def answers_later(evaluator: Evaluator) -> bool:
+    """Whether it has `submit`, so that a second batch can be on its way."""
     return hasattr(evaluator, "submit")
 
 
@@ -50,10 +51,12 @@ def submit(evaluator: Evaluator, leaves: Leaves, rows: int) -> Wait:
 
 
 def fallback_of(evaluator: Evaluator) -> str:
+    """Why it runs at a higher precision than was asked for. Empty if it does not."""
     return getattr(evaluator, "fallback", "")
 
 
 def reopener_of(evaluator: Evaluator) -> Callable[[], Evaluator] | None:
+    """What loads its model at the next higher precision, if there is one."""
     return getattr(evaluator, "reopen", None)
 
 

@@ -20,6 +20,8 @@ _KEPT = 2
 
 
 class Model(NamedTuple):
+    """A loaded model, with the `model_tag` by which searches know it."""
+
     evaluator: Evaluator
     generation: int
     tag: int

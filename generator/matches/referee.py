@@ -97,6 +97,8 @@ class MoveQueue:
 
 
 class Player(Protocol):
+    """What moves for a side. The referee gives each one a thread."""
+
     def play(self, queue: MoveQueue) -> None:
         """Reply to the queue's games until it closes."""
 

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """How to start an engine, and how to ask it for a move."""
+
     command: tuple[str, ...]
     go: str
     """What follows `go`."""
@@ -35,6 +37,8 @@ class EngineError(KifumillError):
 
 
 class EngineProcess:
+    """A running engine that has said `readyok`. Setting `cancelled` ends any wait for it."""
+
     def __init__(self, spec: EngineSpec, cancelled: threading.Event) -> None:
         self._spec, self._unread, self.cancelled = spec, b"", cancelled
         try:

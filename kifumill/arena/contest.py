@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Contest:
+    """The arguments of `kifumill arena`. Games are saved as a run in `folder`."""
+
     a: Side
     b: Side
     config: Config

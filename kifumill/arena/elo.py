@@ -13,6 +13,8 @@ ELO_PER_LOGIT = 400 / math.log(10)
 
 
 class Estimate(NamedTuple):
+    """Side A's mean score, from 0 to 1, and how much the games tell of it."""
+
     score: float
     games: int
     effective_games: float

@@ -52,6 +52,8 @@ class Side:
 
 
 class RandomPlayer:
+    """Plays any legal move, drawn by the game's seed and the ply."""
+
     def play(self, queue: MoveQueue) -> None:
         while game := queue.take():
             draws = random.Random(game.seed + len(game.position.move_codes))

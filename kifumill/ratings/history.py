@@ -14,6 +14,8 @@ RATINGS_FORMAT = 1
 
 
 class Match(msgspec.Struct, frozen=True):
+    """One model's games against one anchor."""
+
     generation: int
     anchor: int
     score: float
@@ -36,6 +38,8 @@ class Rating(msgspec.Struct, frozen=True):
 
 
 class History(msgspec.Struct, frozen=True):
+    """The whole file. `anchors` holds generations."""
+
     format: int
     anchors: tuple[int, ...] = ()
     matches: tuple[Match, ...] = ()
@@ -43,10 +47,12 @@ class History(msgspec.Struct, frozen=True):
 
 
 def history_path(run: RunFolder) -> Path:
+    """Where the run keeps its ratings."""
     return run.path / "history" / "ratings.json"
 
 
 def read_history(run: RunFolder) -> History:
+    """Empty if nothing has been rated. Raises KifumillError if the file is damaged."""
     remedy = "delete it, then run `kifumill rate`"
     return read_stored(history_path(run), History, RATINGS_FORMAT, remedy) or History(
         RATINGS_FORMAT
@@ -59,4 +65,5 @@ def read_ratings(run: RunFolder) -> list[Rating]:
 
 
 def write_history(run: RunFolder, history: History) -> None:
+    """Replace the file in one step."""
     write_stored(history_path(run), history)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Spin(NamedTuple):
+    """A whole-number option, from 0 to `most`."""
+
     default: int
     most: int
 
@@ -53,6 +55,8 @@ class _Go:
 
 
 class Session:
+    """One engine for one GUI. `write` sends the GUI a line."""
+
     def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
         self._model, self._config, self._gpu, self._write = model, config, gpu, write
         self._given_model = model
@@ -209,6 +213,7 @@ class Session:
 
 
 def read_commands(source: BinaryIO) -> Iterator[str]:
+    """Each line as text. Raises KifumillError for one over `LONGEST_COMMAND`."""
     while line := source.readline(LONGEST_COMMAND + 1):
         if len(line) > LONGEST_COMMAND:
             raise KifumillError(

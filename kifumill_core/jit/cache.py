@@ -156,6 +156,7 @@ def _sole_writer(folder: Path) -> Iterator[None]:
 
 
 def cache_on_disk(dispatcher: Any) -> None:
+    """Make a Numba dispatcher keep its machine code in its module's folder."""
     dispatcher._cache = _Cache(dispatcher.py_func)
     folder, compile_unlocked = Path(dispatcher._cache.cache_path), dispatcher.compile
 

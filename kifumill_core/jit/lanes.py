@@ -55,26 +55,31 @@ def spread(builder: Any, value: Any) -> Any:
 
 @primitive(_lanes)
 def lane_numbers(builder: Any) -> Any:
+    """0 to 7."""
     return _FLOATS([float(lane) for lane in range(WIDTH)])
 
 
 @primitive(_lanes)
 def load(builder: Any, array: ArrayValue, index: Any) -> Any:
+    """The eight floats from `index` on, for which the array must have room."""
     return builder.load(array.pointer(index, _FLOATS, items=WIDTH), align=4)
 
 
 @primitive(types.void)
 def store(builder: Any, array: ArrayValue, index: Any, lanes: Any) -> None:
+    """The reverse of `load`."""
     builder.store(lanes, array.pointer(index, _FLOATS, items=WIDTH), align=4)
 
 
 @primitive(_lanes)
 def where_greater(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then` if `left` > `right`, and else `otherwise`."""
     return builder.select(builder.fcmp_ordered(">", left, right), then, otherwise)
 
 
 @primitive(_lanes)
 def maximum(builder: Any, left: Any, right: Any) -> Any:
+    """The larger of the two in each lane."""
     return where_greater(builder, left, right, left, right)
 
 
@@ -88,11 +93,13 @@ def _reduce(builder: Any, lanes: Any, combine: Any) -> Any:
 
 @primitive(types.float32)
 def largest(builder: Any, lanes: Any) -> Any:
+    """The largest of the eight, as a float."""
     return _reduce(builder, lanes, maximum)
 
 
 @primitive(types.float32)
 def total(builder: Any, lanes: Any) -> Any:
+    """The sum of the eight, as a float."""
     return _reduce(builder, lanes, ir.IRBuilder.fadd)
 
 

@@ -73,6 +73,7 @@ def primitive(returns: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 
 def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's intrinsics, whose result has the LLVM type `returns`."""
     kind = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 

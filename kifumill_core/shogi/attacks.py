@@ -84,11 +84,13 @@ _DIRECTION = _directions()
 
 @inline
 def bit(square: int) -> Bitboard:
+    """The set of one square."""
     return look_up(_SQUARE, square)
 
 
 @inline
 def ray(direction: int, square: int) -> Bitboard:
+    """From beside a square to the edge of the board."""
     return look_up(_RAY, 81 * direction + square)
 
 
@@ -118,6 +120,7 @@ def ray_through(origin: int, other: int) -> Bitboard:
 
 @inline
 def between(one: int, other: int) -> Bitboard:
+    """The squares strictly between two on a line. Empty if they share none."""
     return ray_through(one, other) & ray_through(other, one)
 
 
@@ -136,11 +139,13 @@ def _falling(direction: int, square: int, occupied: Bitboard) -> Bitboard:
 
 @inline
 def lance_slides(side: int, square: int, occupied: Bitboard) -> Bitboard:
+    """What a lance of OWN or ENEMY attacks, up to and including the first piece."""
     return _rising(DOWN, square, occupied) if side else _falling(UP, square, occupied)
 
 
 @inline
 def bishop_slides(square: int, occupied: Bitboard) -> Bitboard:
+    """The four diagonals, each up to and including its first piece."""
     return (
         _rising(UP_LEFT, square, occupied)
         | _rising(DOWN_LEFT, square, occupied)
@@ -151,6 +156,7 @@ def bishop_slides(square: int, occupied: Bitboard) -> Bitboard:
 
 @inline
 def rook_slides(square: int, occupied: Bitboard) -> Bitboard:
+    """The file and the rank, each way up to and including the first piece."""
     return (
         _rising(DOWN, square, occupied)
         | _rising(LEFT, square, occupied)
@@ -161,6 +167,7 @@ def rook_slides(square: int, occupied: Bitboard) -> Bitboard:
 
 @inline
 def attacks(piece: int, square: int, occupied: Bitboard) -> Bitboard:
+    """All that a piece attacks from a square, pieces of its own side included."""
     if piece & BASE_KIND_MASK == BISHOP:
         return steps(piece, square) | bishop_slides(square, occupied)
     if piece & BASE_KIND_MASK == ROOK:

@@ -112,11 +112,13 @@ def highest(builder: Any, squares: Any) -> Any:
 
 @primitive(types.int64)
 def count(builder: Any, squares: Any) -> Any:
+    """How many squares a set has."""
     return builder.trunc(call_llvm(builder, "llvm.ctpop.i128", BITS, squares), WORD)
 
 
 @primitive(bitboard_type)
 def without_lowest(builder: Any, squares: Any) -> Any:
+    """A set without its lowest square, which is empty unless it had two or more."""
     return builder.and_(squares, builder.sub(squares, BITS(1)))
 
 
@@ -128,16 +130,19 @@ def up_to_lowest(builder: Any, squares: Any) -> Any:
 
 @primitive(bitboard_type)
 def subtract(builder: Any, left: Any, right: Any) -> Any:
+    """The difference of two sets as 128-bit numbers."""
     return builder.sub(left, right)
 
 
 @primitive(bitboard_type)
 def from_word(builder: Any, word: Any) -> Any:
+    """A 64-bit integer as the low half of a set."""
     return builder.zext(word, BITS)
 
 
 @primitive(bitboard_type)
 def look_up(builder: Any, entries: ArrayValue, index: Any) -> Any:
+    """An entry of an array from `table`."""
     return builder.load(entries.pointer(index, BITS), align=1)
 
 

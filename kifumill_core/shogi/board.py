@@ -60,6 +60,7 @@ def _splat(builder: Any, number: Any) -> Any:
 
 @primitive(types.void)
 def copy_board(builder: Any, source: Any, target: Any) -> None:
+    """Make the board `target` equal to `source`."""
     _store(builder, _load(builder, source), target)
 
 
@@ -97,6 +98,7 @@ def board_key(builder: Any, board: Any) -> Any:
 
 @inline
 def target_of(move: int) -> int:
+    """The square that a move goes to."""
     return move & 127
 
 

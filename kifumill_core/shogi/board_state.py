@@ -77,6 +77,7 @@ BLACK_DECLARATION_POINTS = 28
 
 @inline
 def pieces_of(position: BoardState, side: int) -> Bitboard:
+    """The squares of OWN or ENEMY."""
     return position.enemy if side else position.own
 
 
@@ -105,6 +106,7 @@ def _snipers(position: BoardState, side: int, square: int) -> Bitboard:
 
 @inline
 def attackers(position: BoardState, side: int, square: int) -> Bitboard:
+    """The pieces of OWN or ENEMY that attack a square, pinned or not."""
     found = _steppers(position, side, square)
     for sniper in _snipers(position, side, square):
         if not between(square, sniper) & position.occupied:
@@ -181,12 +183,14 @@ def _fill(position: BoardState) -> None:
 
 @inline
 def set_state(board: Board, position: BoardState) -> None:
+    """Fill `position` from a board."""
     copy_board(board, position.board)
     _fill(position)
 
 
 @routine
 def set_state_after(board: Board, move: int, after: BoardState) -> None:
+    """Fill `after` from the board after a legal move, seen by the side that moves next."""
     play(board, move, after.board)
     _fill(after)
 

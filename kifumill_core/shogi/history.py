@@ -75,10 +75,12 @@ def game_histories(labels: NDArray[np.uint16], plies: Sequence[int]) -> History:
 
 @primitive(types.int64)
 def history_key(builder: Any, history: ArrayValue) -> Any:
+    """A 64-bit hash of a history."""
     return emit_hash(builder, _address(history), 2 * HISTORY_PLIES)
 
 
 @primitive(types.void)
 def write_history(builder: Any, history: ArrayValue, row: ArrayValue) -> None:
+    """Put a history in its place in a row of features."""
     place = row.pointer(WORD(HISTORY_OFFSET), _HISTORY, items=2 * HISTORY_PLIES)
     builder.store(builder.load(_address(history), align=2), place, align=1)

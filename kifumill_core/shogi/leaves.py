@@ -40,6 +40,7 @@ class Leaves(NamedTuple):
 
 
 def new_leaves(rows: int) -> Leaves:
+    """Zeroed buffers with room for any `rows` positions."""
     return Leaves(
         np.zeros((rows, FEATURE_BYTES), np.uint8),
         np.zeros(rows + 1, np.int32),

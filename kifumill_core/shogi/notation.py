@@ -16,6 +16,7 @@ _USI_MOVE = re.compile(r"(?:([PLNSBRG])\*|([1-9][a-i]))([1-9][a-i])(\+?)")
 
 
 def square_name(square: int) -> str:
+    """Such as "7g", for square 9 x (file - 1) + (rank - 1)."""
     return f"{square // 9 + 1}{'abcdefghi'[square % 9]}"
 
 
@@ -34,6 +35,7 @@ def move_to_usi(code: int) -> str:
 
 
 def move_from_usi(text: str) -> int:
+    """The code of a move such as 7g7f, legal or not. Raises KifumillError for other text."""
     match = _USI_MOVE.fullmatch(text)
     if match is None or (match[1] and match[4]):
         raise KifumillError(f"{text!r} is not a USI move such as 7g7f, 8h2b+ or P*5e")

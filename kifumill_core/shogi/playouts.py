@@ -33,6 +33,7 @@ def _play_out(start: Boards, boards: Boards, seed: int) -> None:
 
 
 def sample_leaves(rows: int, seed: int = 0) -> Leaves:
+    """A batch of positions that have legal moves, without history. `seed` fixes them."""
     boards, leaves = np.zeros(rows, BOARD), new_leaves(rows)
     _play_out(read_board(START_SFEN)[0], boards, seed % 2**63)
     packed = boards.view(np.uint8).reshape(rows, PACKED_BYTES)

@@ -40,6 +40,8 @@ _EXACT_MATE_PLIES = 5
 
 
 class Outcome(NamedTuple):
+    """How a game has ended. `winner` is None for a draw."""
+
     winner: Colour | None
     ending: Ending
 

@@ -81,6 +81,7 @@ def parse_sfen(text: str) -> Setup:
 
 
 def invalid_sfen(text: str, reason: str) -> KifumillError:
+    """The error to raise for an SFEN, cut to a length that fits a message."""
     return KifumillError(f"invalid SFEN {text[:200]!r}: {reason[:200]}")
 
 
