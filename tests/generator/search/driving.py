@@ -41,9 +41,10 @@ def search(forest, evaluate=None, model=0):
 def self_play(sfen=START_SFEN, moves=(), seed=0, *, cache=0, selfplay=None, **settings):
     """One game: gives `game`, its `forest`, and the leaves `asked` by ply."""
     game = unsearched_game("0" * 32, sfen, [move_from_usi(move) for move in moves])
-    starts, ended = [GameStart(replace(game, seed=seed), settings.pop("resign_below", 0.0), 0)], []
+    limits, resign_below = SelfPlaySettings(**selfplay or {}), settings.pop("resign_below", 0.0)
+    starts, ended = [GameStart(replace(game, seed=seed), resign_below, 0, limits.max_plies)], []
     slots = GameSlots(
-        *(1, 1, SearchSettings(**PLAIN | settings), SelfPlaySettings(**selfplay or {}), cache),
+        *(1, 1, SearchSettings(**PLAIN | settings), limits, cache),
         next_start=lambda: starts.pop() if starts else None,
         on_game=ended.append,
     )
