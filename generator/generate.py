@@ -12,6 +12,8 @@ from pathlib import Path
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device, open_evaluator
+from generator.matches.opponent_choice import own_opponents
+from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
 from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
@@ -69,6 +71,7 @@ class GenerateJob:
     def __init__(self, config: Config, folder: Path, gpu: int, model: Path | None) -> None:
         self._config = config
         check_device(config.evaluator, gpu)
+        self._engines = own_opponents(config.selfplay)
         self._book = book_of(config.selfplay)
         self._once = config.selfplay.opening_order == "once"
         games = games_at_once(config.worker)
@@ -100,6 +103,7 @@ class GenerateJob:
             _tuner(self.run, seed) as resignation,
             self._seed_of(seed, part) as (seed, known),
             self._roots_of(part) as roots,
+            self._opponents(stop) as opponents,
         ):
             play = SelfPlay(
                 self._config.search,
@@ -114,6 +118,7 @@ class GenerateJob:
                 games=games,
                 positions=positions,
                 resignation=resignation,
+                opponents=opponents,
             )
             self._pause = pause_of(play)
             play.start()
@@ -166,6 +171,15 @@ class GenerateJob:
             self.totals.roots_with_workers = ledger.leased()
             self.totals.roots_left = ledger.unused - self.totals.roots_with_workers
 
+    @contextmanager
+    def _opponents(self, stop: threading.Event) -> Iterator[OpponentPool | None]:
+        if not self._engines:
+            yield None
+            return
+        with closing(OpponentPool(self._engines, self._config.worker)) as pool:
+            pool.require_started(stop)
+            yield pool
+
     def _rounds(
         self, play: SelfPlay, known: set[str], stop: threading.Event
     ) -> Iterator[PlayStats]:
@@ -177,6 +191,8 @@ class GenerateJob:
             self._store(known)
             if stats.fault:
                 raise KifumillError(f"{stats.fault}: give another --model")
+            if stats.opponents.fault:
+                raise KifumillError(stats.opponents.fault)
             self.totals.report = meter.report(stats)
             self.totals.is_complete = done and not self._finished
             yield stats

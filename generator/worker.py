@@ -26,6 +26,8 @@ from generator.delivery.uplink import Uplink
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import check_device, open_evaluator
+from generator.matches.opponent_choice import allowed_opponents, own_opponents
+from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.goal import Goal
 from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
 from generator.selfplay.pausing import pause_of
@@ -72,6 +74,7 @@ def run_worker(
     the place of the trainer's start positions.
     """
     check_device(config.evaluator, gpu)
+    own_opponents(config.selfplay)  # to refuse a mistake now
     goal = Goal(games, positions)
     if (run_id := identify_run(target, config.delivery, stop)) is None:
         return not goal.is_set
@@ -91,6 +94,7 @@ def run_worker(
             worker.pause()
             spool.prepare_to_stop(AWAY_SECONDS)
             worker.put_away()
+            worker.dismiss_opponents()
             spool.send_from_memory()
         return worker.deliver(stop)
 
@@ -139,6 +143,7 @@ class Worker:
         self._spool, self._uplink = spool, uplink
         self._goal, self._book = goal, book
         self._feed: RootFeed | None = None
+        self._opponents: OpponentPool | None = None
         self._loader = ModelLoader(self._load)
         atexit.register(self._loader.settle, DRAIN_SECONDS)
         self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
@@ -181,6 +186,12 @@ class Worker:
         self._unfinished = unfinished = play.unfinished()
         if self._save(unfinished) and say:
             log.info("finished %d games, saved %d unfinished", stats.games, len(unfinished))
+
+    def dismiss_opponents(self) -> None:
+        """End the engines' processes, once play is put away."""
+        if self._opponents:
+            self._opponents.close()
+        self._opponents = None
 
     def deliver(self, stop: threading.Event) -> bool:
         """Wait for acks: briefly after a stop, otherwise for as long as it takes.
@@ -264,6 +275,15 @@ class Worker:
             )
         self._assignment = assignment
         self._follow_book(assignment)
+        self._follow_opponents(assignment)
+
+    def _follow_opponents(self, assignment: Assignment) -> None:
+        self.dismiss_opponents()
+        engines, refusal = allowed_opponents(assignment.selfplay, self._config)
+        if refusal:
+            log.warning("playing without an opponent: %s", refusal)
+        # Even an empty pool counts the saved games whose engine is gone.
+        self._opponents = OpponentPool(engines, self._config.worker, refusal)
 
     def _follow_book(self, assignment: Assignment) -> None:
         once = assignment.selfplay.opening_order == "once"
@@ -314,6 +334,7 @@ class Worker:
             games=self._goal.games_left,
             positions=self._goal.positions_left,
             resignation=self._resignation,
+            opponents=self._opponents,
         )
         play.start()
         self._playing, self._pause = (play, RateMeter(play.stats())), pause_of(play)

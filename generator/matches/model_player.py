@@ -47,5 +47,8 @@ class ModelPlayer:
         self._forest.step(group, model, first_row)
         for slot in self._forest.finished(group):
             result = self._forest.take_result(slot)
-            self._queue.replies.put(Reply(self._known[slot][0], result.move, result.value))
+            game = self._known[slot][0]
+            self._queue.replies.put(
+                Reply(game, result.move, result.value, result.codes, result.policy)
+            )
             self._searching -= 1

@@ -14,12 +14,15 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kifumill_core.records.game import Game, Opening, unsearched_game
+from kifumill_core.formats.kifu_import import visit_targets
+from kifumill_core.records.game import POLICY_TOTAL, Game, Opening, unsearched_game
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.results import Colour, Ending
 
 _POLL_SECONDS = 0.1
+_NO_CODES, _NO_POLICY = np.zeros(0, np.uint16), np.zeros(0, np.float32)
 _OPPONENT: dict[Colour, Colour] = {"black": "white", "white": "black"}
 
 
@@ -43,7 +46,8 @@ class MatchGame:
     seed: int
     a_plays: Colour
     position: Position
-    values: list[float]
+    moves: list["_Move"] = field(default_factory=list)
+    """One for each move after the opening."""
 
     def record(self) -> Game:
         """The moves so far, with no result."""
@@ -60,6 +64,15 @@ class Reply(NamedTuple):
     move: int | NoMove
     value: float = math.nan
     """The mover's chance to win, if it has an opinion."""
+    codes: NDArray[np.uint16] = _NO_CODES
+    policy: NDArray[np.float32] = _NO_POLICY
+    """In step with `codes`, summing to 1. A move that has one can be trained on."""
+
+
+class _Move(NamedTuple):
+    value: float = math.nan
+    codes: NDArray[np.uint16] = _NO_CODES
+    policy: NDArray[np.float32] = _NO_POLICY
 
 
 class Played(NamedTuple):
@@ -70,6 +83,7 @@ class Played(NamedTuple):
     game: Game
     """It has no result if it is discarded."""
     foul: bool = False
+    opening_plies: int = 0
 
     @property
     def score(self) -> float:
@@ -173,11 +187,11 @@ def _new_game(number: int, slot: int, opening: Opening, max_plies: int, seed: in
         position.push_code(code)
     own_seed = int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8])
     colour: Colour = "white" if number % 2 else "black"
-    return MatchGame(number, slot, own_seed, colour, position, [math.nan] * len(opening.moves))
+    return MatchGame(number, slot, own_seed, colour, position)
 
 
 def _apply(reply: Reply) -> Played | None:
-    game, move, value = reply
+    game, move = reply.game, reply.move
     opponent = _OPPONENT[game.position.turn]
     if move is NoMove.FAILS:
         return Played(game.number, game.a_plays, game.record())
@@ -186,7 +200,7 @@ def _apply(reply: Reply) -> Played | None:
     if move is NoMove.FOULS or move not in game.position.legal_codes():
         return _finished(game, opponent, "unknown")._replace(foul=True)
     game.position.push_code(move)
-    game.values.append(value)
+    game.moves.append(_Move(reply.value, reply.codes, reply.policy))
     return _by_the_rules(game)
 
 
@@ -197,8 +211,15 @@ def _by_the_rules(game: MatchGame) -> Played | None:
 
 
 def _finished(game: MatchGame, winner: Colour | None, ending: Ending) -> Played:
-    values = np.array(game.values, np.float32)
-    record = replace(
-        game.record(), winner=winner, ending=ending, has_result=True, search_values=values
+    opening_plies = len(game.position.move_codes) - len(game.moves)
+    moves = [_Move()] * opening_plies + game.moves
+    targets = visit_targets(
+        np.array([move.value for move in moves], np.float32),
+        np.array([len(move.codes) for move in moves], np.int64),
+        np.concatenate([_NO_CODES, *(move.codes for move in moves)]),
+        (POLICY_TOTAL * np.concatenate([_NO_POLICY, *(move.policy for move in moves)])).astype(int),
     )
-    return Played(game.number, game.a_plays, record)
+    record = replace(
+        game.record(), winner=winner, ending=ending, has_result=True, **targets._asdict()
+    )
+    return Played(game.number, game.a_plays, record, opening_plies=opening_plies)

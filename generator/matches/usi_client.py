@@ -1,7 +1,9 @@
 """Another program's USI engine as a player. One process moves in many games by turns."""
 
 import logging
+import math
 import os
+import re
 import select
 import signal
 import subprocess
@@ -9,15 +11,22 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
+from kifumill_core.formats.scores import CERTAIN, to_values
 from kifumill_core.formats.usi_lines import format_usi_line
 from kifumill_core.shogi.notation import move_from_usi
+from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 
 START_SECONDS = 300.0
 """Some engines compile kernels or build a TensorRT engine before `readyok`."""
 MOST_FAILURES_IN_A_ROW = 10
+
+_SCORE = re.compile(r"\bscore\s+(?:cp\s+([-+]?\d{1,12})|mate\s+([-+]?))")
+_FIRST_MOVE = re.compile(r"\bpv\s+(\S+)")
+_LESSER_LINE = re.compile(r"\bmultipv\s+(?!1\b)")
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +45,51 @@ class EngineError(KifumillError):
     """The engine exited, or did not answer in time."""
 
 
+class Answer(NamedTuple):
+    """An engine's turn."""
+
+    word: str
+    """What followed `bestmove`."""
+    value: float
+    """Its score as the mover's chance to win, or NaN if it gave none."""
+
+    @property
+    def code(self) -> int | None:
+        """The move as an Apery code, or None if the word is no move."""
+        try:
+            return move_from_usi(self.word)
+        except KifumillError:
+            return None
+
+
+class ScoreNotes:
+    """Keeps the latest scores from one search's `info` lines."""
+
+    def __init__(self) -> None:
+        self._by_move: dict[str, float] = {}
+        self._best = math.nan
+
+    def read(self, line: str) -> None:
+        line = line.partition(" string")[0]
+        if not (found := _SCORE.search(line)):
+            return
+        score = float(found[1] or (-CERTAIN if found[2] == "-" else CERTAIN))
+        if first := _FIRST_MOVE.search(line):
+            self._by_move[first[1]] = score
+        if not _LESSER_LINE.search(line):
+            self._best = score
+
+    def score_of(self, move: str) -> float:
+        """For the mover. An engine at a low skill level may play one of its lesser lines."""
+        return self._by_move.get(move, self._best)
+
+
 class EngineProcess:
     """A running engine that has said `readyok`. Setting `cancelled` ends any wait for it."""
 
     def __init__(self, spec: EngineSpec, cancelled: threading.Event) -> None:
         self._spec, self._unread, self.cancelled = spec, b"", cancelled
+        self._scores = ScoreNotes()
         try:
             self._process = subprocess.Popen(
                 spec.command,
@@ -77,9 +126,12 @@ class EngineProcess:
         except EngineError as error:
             raise KifumillError(f"{error}: run it by hand to see that it speaks USI") from None
 
-    def best_move(self, position: str, seconds: float) -> str:
-        lines = self._exchange(f"position {position}\ngo {self._spec.go}", "bestmove", seconds)
-        return [*lines[-1].split(), ""][1]
+    def best_move(self, position: str, seconds: float) -> Answer:
+        """`position` is a whole USI command."""
+        self._scores = ScoreNotes()
+        lines = self._exchange(f"{position}\ngo {self._spec.go}", "bestmove", seconds)
+        word = [*lines[-1].split(), ""][1]
+        return Answer(word, float(to_values(self._scores.score_of(word))))
 
     def _send(self, text: str) -> None:
         assert self._process.stdin
@@ -97,7 +149,9 @@ class EngineProcess:
             line, newline, rest = self._unread.partition(b"\n")
             if newline:
                 self._unread = rest
-                if not line.startswith(b"info"):
+                if line.startswith(b"info"):
+                    self._scores.read(line.decode(errors="replace"))
+                else:
                     lines.append(line.decode(errors="replace").strip())
                     if lines[-1].split()[:1] == [last_word]:
                         return lines
@@ -113,40 +167,63 @@ class EngineProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 
+class EngineRunner:
+    """One process of an engine, started again after each failure. For one thread. Close it."""
+
+    def __init__(self, spec: EngineSpec, move_seconds: float, cancelled: threading.Event) -> None:
+        self._spec, self._move_seconds, self.cancelled = spec, move_seconds, cancelled
+        self._process: EngineProcess | None = None
+
+    def start(self) -> EngineProcess:
+        """Unless it is running. Raises EngineError if it cannot."""
+        self._process = self._process or EngineProcess(self._spec, self.cancelled)
+        self._process.cancelled = self.cancelled
+        return self._process
+
+    def ask(self, position: Position) -> Answer:
+        """Raises EngineError if the engine exits or takes too long."""
+        line = format_usi_line(position.start_sfen, position.move_codes)
+        try:
+            return self.start().best_move(line, self._move_seconds)
+        except EngineError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+        self._process = None
+
+
 class EnginePlayer:
-    """Starts its engine at once, and again after each failure. Close it after the match."""
+    """A match's player, which starts its engine at once. Close it after the match."""
 
     def __init__(self, spec: EngineSpec, move_seconds: float, stop: threading.Event) -> None:
-        self._spec, self._move_seconds, self._failures = spec, move_seconds, 0
-        self._engine: EngineProcess | None = EngineProcess(spec, stop)
+        self._program, self._failures = spec.command[0], 0
+        self._runner = EngineRunner(spec, move_seconds, stop)
+        self._runner.start()
 
     def play(self, queue: MoveQueue) -> None:
-        if self._engine:
-            self._engine.cancelled = queue.closed
+        self._runner.cancelled = queue.closed
         while game := queue.take():
             hopeless = self._failures >= MOST_FAILURES_IN_A_ROW
-            queue.replies.put(Reply(game, NoMove.FAILS if hopeless else self._move(game, queue)))
+            queue.replies.put(Reply(game, NoMove.FAILS) if hopeless else self._reply(game, queue))
 
-    def _move(self, game: MatchGame, queue: MoveQueue) -> int | NoMove:
-        line = format_usi_line(game.position.start_sfen, game.position.move_codes)
+    def _reply(self, game: MatchGame, queue: MoveQueue) -> Reply:
         try:
-            self._engine = self._engine or EngineProcess(self._spec, queue.closed)
-            answer = self._engine.best_move(line.removeprefix("position "), self._move_seconds)
+            answer = self._runner.ask(game.position)
         except EngineError as error:
-            self.close()
             self._failures += 1
             if not queue.closed.is_set():
                 log.warning("game %d is discarded: the engine %s", game.number + 1, error)
             if self._failures == MOST_FAILURES_IN_A_ROW:
-                log.warning("%s keeps failing: its other games go too", self._spec.command[0])
-            return NoMove.FAILS
+                log.warning("%s keeps failing: its other games go too", self._program)
+            return Reply(game, NoMove.FAILS)
         self._failures = 0
-        try:
-            return NoMove.RESIGNS if answer == "resign" else move_from_usi(answer)
-        except KifumillError:
-            return NoMove.FOULS  # `win` too: the referee has already made any true declaration
+        if answer.word == "resign":
+            return Reply(game, NoMove.RESIGNS)
+        # `win` is a foul too: the referee has already made any true declaration.
+        return Reply(game, NoMove.FOULS if answer.code is None else answer.code, answer.value)
 
     def close(self) -> None:
-        if self._engine:
-            self._engine.close()
-        self._engine = None
+        self._runner.close()

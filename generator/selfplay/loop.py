@@ -12,6 +12,8 @@ from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Driver
+from generator.selfplay.lobby import Lobby
+from generator.selfplay.opponents import Opponents, OpponentTotals
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import RootSupply
 from generator.selfplay.slots import GameSlots
@@ -35,7 +37,8 @@ class SelfPlay:
     """`on_game` gets each finished game, on a search thread, and must be quick.
 
     `resumed` games are played on first. With `games`, play ends once that many are finished,
-    and with `positions` once they hold at least that many that can be trained on.
+    and with `positions` once they hold at least that many that can be trained on. `opponents` runs
+    the engines of `selfplay.opponent`, for one `SelfPlay` at a time.
     """
 
     def __init__(
@@ -54,10 +57,20 @@ class SelfPlay:
         games: int | None = None,
         positions: int | None = None,
         resignation: Resignation | None = None,
+        opponents: Opponents | None = None,
     ) -> None:
-        self._batch_size = worker.batch_size
+        self._batch_size, self._opponents = worker.batch_size, opponents
         self._starter = GameStarter(
-            search, selfplay, name, seed, openings, resumed, games, resignation, positions
+            search,
+            selfplay,
+            name,
+            seed,
+            openings,
+            resumed,
+            games,
+            resignation,
+            positions,
+            opponents,
         )
         slots = math.ceil(games_at_once(worker) / worker.threads)
         require_memory(play_needs(slots * worker.threads, search.simulations, worker.cache_mb))
@@ -67,6 +80,12 @@ class SelfPlay:
             on_game(game)
             self._starter.note_finished(game)
 
+        # With no self-play to fill the slots, more games would only lengthen the engines' queues.
+        most_games = slots if selfplay.opponent and selfplay.opponent_share == 1 else math.inf
+        self._lobbies = [
+            Lobby(opponents, self._starter.note_lost, most_games) if opponents else None
+            for _ in range(worker.threads)
+        ]
         self._clients = [
             GameSlots(
                 slots,
@@ -77,14 +96,17 @@ class SelfPlay:
                 next_start=self._starter.next_start,
                 on_game=finish,
                 longest_game=self._starter.longest_game,
+                lobby=lobby,
             )
-            for _ in range(worker.threads)
+            for lobby in self._lobbies
         ]
         for slot in range(slots):
             for client in self._clients:
                 client.fill(slot)
         self._lineup = Lineup(evaluator, generation, expects_more=True)
         self._driver = Driver(self._clients, self._lineup, worker.batch_size)
+        for client in self._clients:
+            client.while_waiting = self._driver.batcher.away
         self._started = time.perf_counter()
 
     def start(self) -> None:
@@ -108,7 +130,11 @@ class SelfPlay:
 
     def stop(self) -> None:
         """Leave each game at its last move."""
+        for lobby in filter(None, self._lobbies):
+            lobby.close()
         self._driver.stop()
+        if self._opponents:
+            self._opponents.release_all()
 
     def unfinished(self) -> list[Game]:
         """Every game that is started or saved, and not finished. Some may finish meanwhile."""
@@ -135,6 +161,7 @@ class SelfPlay:
             fallback=fallback_of(model.evaluator),
             fault=self._lineup.fault,
             resign_below=self._starter.resignation.threshold,
+            opponents=self._opponents.totals() if self._opponents else OpponentTotals(),
         )
 
 

@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from msgspec.structs import asdict
@@ -10,7 +12,8 @@ from msgspec.structs import asdict
 from generator.search.driver import Group, split_slots
 from generator.search.forest import Forest, reserve, signed_seed
 from generator.search.settings import one_record
-from generator.search.tree import ROOT
+from generator.search.tree import MOVE_ROOM, ROOT
+from generator.selfplay.lobby import Lobby
 from generator.selfplay.moves import PlaySettings, step_games
 from generator.selfplay.record import GAME_STATE, PLY, POLICY_ROOM, GameRecords
 from generator.selfplay.starts import GameStart
@@ -19,12 +22,16 @@ from kifumill_core.records.game import Game
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.endings import PLAYING, explain
 
+_FULL = POLICY_ROOM - MOVE_ROOM + 1
+"""A policy buffer that counts this many entries stops the kernel after the slot's next move."""
+
 
 class GameSlots:
     """Plays a game in each slot. `on_game` gets it at its end, and `next_start` gives the next.
 
     One thread steps it. The lock is held meanwhile, so others see each game between two steps.
     `longest_game` makes room for a game that is already longer than `selfplay.max_plies`.
+    Games against engines need a `lobby`.
     """
 
     def __init__(
@@ -38,6 +45,7 @@ class GameSlots:
         next_start: Callable[[], GameStart | None],
         on_game: Callable[[Game], None],
         longest_game: int = 0,
+        lobby: Lobby | None = None,
     ) -> None:
         plies = max(selfplay.max_plies, longest_game)
         self.forest = Forest(slots, search, plies, cache_bytes)
@@ -45,12 +53,18 @@ class GameSlots:
         self._records = GameRecords(
             np.zeros(slots, GAME_STATE),
             reserve(slots, plies + 1, PLY),
-            *(reserve(slots, POLICY_ROOM, np.uint16) for _ in range(2)),
+            *(reserve(slots, _FULL + MOVE_ROOM, np.uint16) for _ in range(2)),
         )
         play = one_record(PlaySettings, asdict(search) | asdict(selfplay))
         self._memory = *self.forest.memory, self._records, play
         self._next_start, self._on_game = next_start, on_game
-        self._games: dict[int, Game] = {}  # by slot, without the moves still in its record
+        self._starts: dict[int, GameStart] = {}  # by slot, without the moves still in its record
+        self._lobby = lobby
+        self._free: list[int] = []
+        self._leaving: set[int] = set()  # slots whose game goes to the lobby after its next move
+        self._making_way: set[int] = set()  # those of them that hold self-play
+        self.while_waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered for as long as every game is with an engine."""
         self._lock = threading.Lock()
 
     @property
@@ -58,23 +72,50 @@ class GameSlots:
         """In all the games so far."""
         return int(self._records.states["moves_played"].sum())
 
-    def fill(self, slot: int) -> None:
-        """Give an empty slot the next game, if there is one, to play on from its last move."""
-        if (start := self._next_start()) is None:
-            return
+    def fill(self, slot: int) -> bool:
+        """Give an empty slot the next game, to play on from its last move. False if none is due."""
+        if (start := self._next_for_slot()) is None:
+            self._free.append(slot)
+            return False
         game, state = start.game, self._records.states[slot]
-        check_game(game)
         self.forest.set_root(slot, game.start_sfen, game.move_codes, start.last_ply)
         state["in_play"], state["verdict"], state["policy_entries"] = True, PLAYING, 0
         state["seed"], state["resign_below"] = signed_seed(game.seed), start.resign_below
         state["opening_plies"] = start.opening_plies
-        self._games[slot] = game
+        self._starts[slot] = start
+        if start.engine:
+            self._leave_after_move(slot)
+        return True
+
+    def _next_for_slot(self) -> GameStart | None:
+        lobby = self._lobby
+        if lobby and (waiting := lobby.next_start()):
+            return waiting
+        while (not lobby or lobby.has_room(len(self._starts))) and (start := self._next_start()):
+            check_game(start.game)
+            if not (lobby and start.waits_for_engine):
+                return start
+            lobby.send_to_engine(start)
+        return None
+
+    def _leave_after_move(self, slot: int) -> None:
+        """The slot's record must be empty."""
+        self._records.states[slot]["policy_entries"] = _FULL
+        self._leaving.add(slot)
 
     def has_work(self) -> bool:
-        return bool(self._games)
+        while self._lobby and not self._starts:
+            with self.while_waiting():
+                if not self._lobby.wait_for_reply():
+                    break
+            with self._lock:
+                self._take_replies(self._lobby)
+        return bool(self._starts)
 
     def step(self, group: Group, model: int, first_row: int) -> None:
         with self._lock:
+            if self._lobby and self._lobby.has_replies:
+                self._take_replies(self._lobby)
             slot, group.rows = group.first, 0
             while True:
                 slot, group.rows = step_games(
@@ -84,24 +125,47 @@ class GameSlots:
                     return
                 self._empty_record(slot)
 
+    def _take_replies(self, lobby: Lobby) -> None:
+        """Find slots for the games in which an engine has moved."""
+        for game in lobby.take_replies():
+            self._finish(game)
+        while self._free and self.fill(self._free.pop()):
+            pass
+        staying = (slot for slot in self._starts if slot not in self._leaving)
+        for slot in list(islice(staying, max(0, len(lobby.answered) - len(self._making_way)))):
+            self._starts[slot] = self._starts[slot]._replace(game=self._game(slot))
+            self._leave_after_move(slot)
+            self._making_way.add(slot)
+
     def _empty_record(self, slot: int) -> None:
-        """The slot's game is over, or its policy buffer is full."""
-        game, state = self._game(slot), self._records.states[slot]
-        if state["verdict"] == PLAYING:
-            self._games[slot], state["policy_entries"] = game, 0
+        """The slot's game is over, is leaving, or has filled its policy buffer."""
+        start = self._starts[slot]._replace(game=self._game(slot))
+        state, lobby = self._records.states[slot], self._lobby
+        if state["verdict"] == PLAYING and slot not in self._leaving:
+            self._starts[slot], state["policy_entries"] = start, 0
             return
-        turn = self.forest.trees.nodes[slot, ROOT]["board"]["turn"]
-        ending, winner = explain(state["verdict"], turn)
         state["in_play"] = False
-        del self._games[slot]
-        self._on_game(replace(game, ending=ending, winner=winner, has_result=True))
+        del self._starts[slot]
+        self._leaving.discard(slot)
+        self._making_way.discard(slot)
+        if lobby and state["verdict"] == PLAYING:
+            (lobby.send_to_engine if start.waits_for_engine else lobby.set_aside)(start)
+        else:
+            turn = self.forest.trees.nodes[slot, ROOT]["board"]["turn"]
+            ending, winner = explain(state["verdict"], turn)
+            self._finish(replace(start.game, ending=ending, winner=winner, has_result=True))
         self.fill(slot)
+
+    def _finish(self, game: Game) -> None:
+        if self._lobby:
+            self._lobby.last_seen.pop(game.id, None)
+        self._on_game(game)
 
     def _game(self, slot: int) -> Game:
         """The slot's game so far."""
-        records, game = self._records, self._games[slot]
+        records, game = self._records, self._starts[slot].game
         plies = records.plies[slot, len(game) : self.forest.trees.slots["ply"][slot]]
-        entries = slice(records.states["policy_entries"][slot])
+        entries = slice(_FULL * (slot in self._leaving), records.states["policy_entries"][slot])
         offsets = game.policy_offsets[-1] + np.cumsum(plies["policy_count"], dtype=np.int32)
         return replace(
             game,
@@ -122,5 +186,9 @@ class GameSlots:
         for group in self.groups:  # a group at a time, so that play is never held up for long
             with self._lock:
                 slots = range(group.first, group.end)
-                games += (self._game(slot) for slot in slots if slot in self._games)
-        return games
+                games += (self._game(slot) for slot in slots if slot in self._starts)
+        if self._lobby is None:
+            return games
+        with self._lock:  # a game that changed slots meanwhile has been through the lobby
+            games += self._lobby.last_seen.values()
+        return list({game.id: game for game in sorted(games, key=len)}.values())

@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from generator.selfplay.opponents import Opponents
 from generator.selfplay.provenance import carry_on, settings_text
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import ListedRoots, RootSupply
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
+from kifumill_core.records.engine_side import EngineSide, engine_side, with_engine_side
 from kifumill_core.records.game import Game, Opening, unsearched_game
+from kifumill_core.records.root_marks import root_mark
+from kifumill_core.shogi.results import Colour
 
 _USUAL_PLIES = 100
 _WEIGHT_OF_GUESS = 8
@@ -29,6 +33,12 @@ class GameStart(NamedTuple):
     """Until the game is this long, moves are drawn from the bare policy."""
     last_ply: int
     """The length at which it is drawn."""
+    engine: EngineSide | None = None
+
+    @property
+    def waits_for_engine(self) -> bool:
+        """Whether the next move is an engine's."""
+        return self.engine is not None and self.engine.is_to_move(self.game)
 
 
 class GameStarter:
@@ -36,6 +46,9 @@ class GameStarter:
 
     A game that uses up its root follows from `seed` and that root instead. Starting ends at `games`
     games, or when those in play should bring the trainable positions to `positions`.
+
+    Nobody resigns against one of the `opponents`, and the tuner leaves those games out: how often a
+    lost position is saved depends on who has the other side.
     """
 
     def __init__(
@@ -49,7 +62,9 @@ class GameStarter:
         games: int | None = None,
         resignation: Resignation | None = None,
         positions: int | None = None,
+        opponents: Opponents | None = None,
     ) -> None:
+        self._opponents = opponents
         self._search, self._selfplay, self._name, self._seed = search, selfplay, name, seed
         self._games, self._positions = games, positions
         if not isinstance(openings, RootSupply):
@@ -69,36 +84,70 @@ class GameStarter:
         with self._lock:
             if self._has_started_enough():
                 return None
-            if self._resumed:
-                game, threshold, random_plies = carry_on(
-                    self._resumed.popleft(), self._search, self._selfplay
-                )
+            if saved := self._next_saved():
+                game, threshold, random_plies = carry_on(saved, self._search, self._selfplay)
             else:
                 threshold, random_plies = self.resignation.threshold, self._selfplay.random_plies
                 if (new := self._new_game(threshold)) is None:
                     return None
                 game = new
-                if game.played_out and self._selfplay.false_resignations:
+                if self._is_for_tuner(game):
                     self.resignation.expect(game)
             self._started += 1
-        given = int((game.models < 0).sum())
-        # The draw is the game's own, so that a game resumed within its opening keeps it.
-        opening_plies = given + game.seed % (random_plies + 1)
-        resign_below = 0.0 if game.played_out else threshold
-        return GameStart(game, resign_below, opening_plies, self._selfplay.last_ply(given))
+        given, resign_below = _given_plies(game), 0.0 if game.played_out else threshold
+        opening_plies = _opening_plies(game, given, random_plies)
+        last_ply = self._selfplay.last_ply(given)
+        return GameStart(game, resign_below, opening_plies, last_ply, engine_side(game))
 
     def note_finished(self, game: Game) -> None:
         """Count a game, and let the resignation tuner learn from it."""
         with self._lock:
             self.finished += 1
             self.trainable += game.trainable_positions
-            if game.played_out and self._selfplay.false_resignations:
+            if self._opponents and engine_side(game):
+                self._opponents.release(game.id, finished=True)
+            if self._is_for_tuner(game):
                 self.resignation.learn(game)
+
+    def note_lost(self, game: Game) -> None:
+        """A game's engine has failed. Another game will start in its place."""
+        assert self._opponents
+        with self._lock:
+            self._opponents.release(game.id, finished=False)
+            self._started -= 1
+            self._spare_root(game)
 
     def waiting(self) -> list[Game]:
         """Saved games that no slot has taken yet."""
         with self._lock:
             return list(self._resumed)
+
+    def _is_for_tuner(self, game: Game) -> bool:
+        is_wanted = game.played_out and self._selfplay.false_resignations > 0
+        return is_wanted and not engine_side(game)
+
+    def _next_saved(self) -> Game | None:
+        while self._resumed:
+            game = self._resumed.popleft()
+            if (side := engine_side(game)) is None:
+                return game
+            if self._opponents and self._opponents.readmit(game.id, side.name):
+                return game
+            self._spare_root(game)
+        return None
+
+    def _spare_root(self, game: Game) -> None:
+        """A root that is to be used once gets a self-play game in place of the discarded one."""
+        if root_mark(game):
+            moves = game.move_codes[: _given_plies(game)].tolist()
+            anew = replace(
+                unsearched_game(game.id, game.start_sfen, moves),
+                worker=game.worker,
+                seed=game.seed,
+                settings=game.settings,
+                played_out=True,
+            )
+            self._resumed.appendleft(with_engine_side(anew, None))
 
     def _has_started_enough(self) -> bool:
         """Games are never cut off at the goal, which would keep the short ones and lose the long.
@@ -118,14 +167,40 @@ class GameStarter:
         self._new += 1
         if root.mark:
             digest, draws = self._draws(f"{root.mark.book} {root.mark.number}")
-        return replace(
+        game = replace(
             unsearched_game(digest[:16].hex(), root.opening.sfen, root.opening.moves),
             worker=self._name,
             seed=int.from_bytes(digest[16:24], "little"),
             settings=settings_text(self._search, self._selfplay, threshold, root.mark),
             played_out=draws.random() < self._selfplay.played_out_share or threshold == 0,
         )
+        if side := self._draw_opponent(game, draws):
+            settings = settings_text(self._search, self._selfplay, 0.0, root.mark)
+            return with_engine_side(replace(game, settings=settings, played_out=True), side)
+        return game
+
+    def _draw_opponent(self, game: Game, draws: random.Random) -> EngineSide | None:
+        """The engine takes over its side after the opening's random moves, which it would lack."""
+        selfplay, share = self._selfplay, self._selfplay.opponent_share
+        if not (self._opponents and selfplay.opponent and draws.random() < share):
+            return None
+        if (name := self._opponents.admit(game.id, draws.random(), crowd=share == 1)) is None:
+            return None
+        drawn: Colour = "black" if draws.random() < 0.5 else "white"
+        colour = drawn if selfplay.opponent_side == "random" else selfplay.opponent_side
+        return EngineSide(name, colour, _opening_plies(game, len(game), selfplay.random_plies))
 
     def _draws(self, key: int | str) -> tuple[bytes, random.Random]:
         digest = hashlib.sha256(f"{self._seed} {key}".encode()).digest()
         return digest, random.Random(digest)
+
+
+def _given_plies(game: Game) -> int:
+    """The moves that came with the root. An engine's moves have no model either."""
+    side = engine_side(game)
+    return int((game.models[: side.from_ply if side else None] < 0).sum())
+
+
+def _opening_plies(game: Game, given: int, random_plies: int) -> int:
+    """The draw is the game's own, so that a game resumed within its opening keeps it."""
+    return given + game.seed % (random_plies + 1)

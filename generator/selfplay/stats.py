@@ -2,6 +2,7 @@
 
 import msgspec
 
+from generator.selfplay.opponents import OpponentTotals
 from kifumill_core.run.worker_report import PLAYING, WorkerReport
 
 _DEVICE_BOUND = 0.9
@@ -30,6 +31,7 @@ class PlayStats(msgspec.Struct, frozen=True):
     fault: str = ""
     """Why play is held up, if it is."""
     resign_below: float = 0.0
+    opponents: OpponentTotals = msgspec.field(default_factory=OpponentTotals)
 
     def since(self, earlier: "PlayStats") -> WorkerReport:
         """The state of play now, with its rates between `earlier` and now."""
@@ -49,4 +51,8 @@ class PlayStats(msgspec.Struct, frozen=True):
             cache_hit_rate=hits / max(1, hits + evaluations),
             device_busy=busy,
             bottleneck="device" if busy >= _DEVICE_BOUND else "search",
+            opponent_games=self.opponents.finished,
+            opponent_games_discarded=self.opponents.discarded,
+            opponent_games_missed=self.opponents.missed,
+            opponent_fault=self.opponents.fault,
         )

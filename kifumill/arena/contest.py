@@ -18,6 +18,7 @@ from kifumill.arena.sides import RandomPlayer, Side
 from kifumill.arena.sprt import SprtTally
 from kifumill_core.config import Config
 from kifumill_core.model.trial import read_user_model
+from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import Opening
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.memory import match_needs, require_memory
@@ -123,4 +124,13 @@ def _save(played: Played, contest: Contest, writer: GameWriter) -> None:
             for label, side in (("A", contest.a), ("B", contest.b))
         ]
         black, white = names if played.a_plays == "black" else reversed(names)
-        writer.append([replace(played.game, worker=f"{black} vs {white}")])
+        game = replace(played.game, worker=f"{black} vs {white}")
+        writer.append([with_engine_side(game, _engine_side(played, contest))])
+
+
+def _engine_side(played: Played, contest: Contest) -> EngineSide | None:
+    if bool(contest.a.engine) == bool(contest.b.engine):
+        return None
+    side = contest.a if contest.a.engine else contest.b
+    is_black = (side is contest.a) == (played.a_plays == "black")
+    return EngineSide(as_text(side.name), "black" if is_black else "white", played.opening_plies)

@@ -4,9 +4,10 @@ import copy
 import functools
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,8 @@ from generator.delivery.spool import Spool
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import open_evaluator
+from generator.matches.opponent_choice import own_opponents
+from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.loop import SelfPlay, games_at_once
 from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
@@ -44,6 +47,8 @@ class FeedResult(msgspec.Struct):
     """The longest that the compute stood idle."""
     models: str
     """What each swap loaded."""
+    opponent_moves: int = 0
+    """Moves that the engines of `selfplay.opponent` made meanwhile."""
 
 
 class WorkerResult(msgspec.Struct):
@@ -75,10 +80,19 @@ def _spooling_play(
     with (
         tempfile.TemporaryDirectory(prefix="kifumill-bench-") as folder,
         Spool(Path(folder, "spool"), "0" * 32, config.delivery) as spool,
+        closing(OpponentPool(own_opponents(config.selfplay), config.worker)) as opponents,
     ):
+        opponents.require_started(threading.Event())
         settings = config.search, config.selfplay, config.worker
         play = SelfPlay(
-            *settings, evaluator, 0, name="bench", seed=0, on_game=spool.add, openings=openings
+            *settings,
+            evaluator,
+            0,
+            name="bench",
+            seed=0,
+            on_game=spool.add,
+            openings=openings,
+            opponents=opponents,
         )
         play.start()
         try:
@@ -120,6 +134,7 @@ def bench_feed(config: Config, openings: Sequence[Opening], seconds: float) -> F
         model_swaps=after.generation,
         longest_pause_ms=1000 * usage.longest_pause,
         models=loaded,
+        opponent_moves=after.opponents.moves - before.opponents.moves,
     )
 
 

@@ -55,6 +55,10 @@ def _summarise(totals: GenerateTotals, shards: Path, scope: str) -> None:
         f"batch fill {report.mean_batch_fill:.0%}, {report.device})\n"
         f"{totals.trainable:,} of those positions are trainable"
     )
+    if report.against_engines:
+        print(report.against_engines)
+    if report.opponent_games_missed:
+        print("The engines did not keep up with their share: raise worker.opponent_processes")
     if totals.repeats:
         print(f"{totals.repeats:,} more games were there already: for new ones, change --seed")
     if totals.roots_left is not None:

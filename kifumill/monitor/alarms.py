@@ -23,6 +23,7 @@ Kind = Literal[
     "stale_models",
     "precision",
     "older_worker",
+    "opponent",
     "learner_behind",
     "repeated_games",
     "lopsided",
@@ -145,6 +146,21 @@ def older_workers(status: RunStatus) -> Alarm | None:
         "older_worker",
         f"games are played without {older[0].report.ignored_settings} on {_names(older)}: "
         "upgrade kifumill there",
+    )
+
+
+def failing_opponents(status: RunStatus) -> Alarm | None:
+    """Workers that cannot play against an engine, or have lost games to its failures."""
+    if unable := [worker for worker in status.workers if worker.report.opponent_fault]:
+        fault = unable[0].report.opponent_fault
+        return Alarm("opponent", f"an opponent gets no games on {_names(unable)}: {fault}")
+    if not (hit := [each for each in status.workers if each.report.opponent_games_discarded]):
+        return None
+    count = sum(worker.report.opponent_games_discarded for worker in hit)
+    return Alarm(
+        "opponent",
+        f"{count:,} games against engines were discarded on {_names(hit)}: "
+        "see worker.log in the spool",
     )
 
 

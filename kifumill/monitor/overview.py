@@ -64,6 +64,7 @@ class OverviewReader:
             *_model_alarms(run, status, now),
             alarms.higher_precision(status),
             alarms.older_workers(status),
+            alarms.failing_opponents(status),
             alarms.learner_behind(status),
             alarms.repeated_games(self._recent),
             alarms.lopsided(self._recent),

@@ -79,6 +79,24 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
     policy_tail: Annotated[
         float, doc("Most probability that cutting a policy target's tail may lose.", ge=0, le=0.5)
     ] = 0.005
+    opponent: Annotated[
+        str,
+        doc("`usi:COMMAND` or a rung of the ladder, or several parted by `;`.", before=""),
+    ] = ""
+    opponent_share: Annotated[
+        float,
+        doc("Share of games against `opponent`, if it keeps up.", ge=0, le=1, before=0.1),
+    ] = 0.1
+    opponent_side: Annotated[
+        Literal["random", "black", "white"], doc("The opponent's colour.", before="random")
+    ] = "random"
+    opponent_go: Annotated[
+        str,
+        doc("A `usi:` opponent's limit, as in `nodes 1000`. Empty: a second a move.", before=""),
+    ] = ""
+    opponent_options: Annotated[
+        str, doc("A `usi:` opponent's options, as in `Threads=1; USI_Hash=64`.", before="")
+    ] = ""
 
     def last_ply(self, opening_moves: int) -> int:
         """The length at which a game is drawn, if its opening has so many moves."""

@@ -17,3 +17,15 @@ class WorkerSettings(Section, frozen=True, kw_only=True):
     save_seconds: Annotated[
         float, doc("Time between saves of the unfinished games.", gt=0, le=86_400)
     ] = 120.0
+    opponent_processes: Annotated[
+        int, doc("Copies of each of `selfplay.opponent` that run at once.", ge=1, le=256)
+    ] = 1
+    opponent_games: Annotated[
+        int, doc("Most games in play for each of those processes.", ge=1, le=4096)
+    ] = 64
+    opponent_move_seconds: Annotated[
+        float, doc("An opponent that takes longer over a move has hung.", gt=0, le=86_400)
+    ] = 60.0
+    allow_ladder: Annotated[
+        bool, doc("Play a rung of the ladder that only the trainer names as an opponent.")
+    ] = True

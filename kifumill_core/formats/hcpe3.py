@@ -31,7 +31,9 @@ from kifumill_core.formats.kifu import Fault, Kifu
 from kifumill_core.formats.kifu_import import from_kifu, visit_targets
 from kifumill_core.formats.scores import SCALE, game_scores, game_values
 from kifumill_core.jit import kernel, signed
+from kifumill_core.records.engine_side import EngineSide, engine_side
 from kifumill_core.records.game import Game
+from kifumill_core.shogi.results import Colour
 from kifumill_core.shogi.sfen import Setup
 
 _HEADER = struct.Struct("<32sHBB")  # start, moves, result, opponent
@@ -41,11 +43,14 @@ _VISIT_BYTES = 4  # move, count
 _REPETITION, _DECLARATION, _MOVE_LIMIT = 0x04, 0x08, 0x10
 _MOST_CANDIDATES = 593
 _MOST_PLIES = 512  # that dlshogi's tools have room for
+_ENGINE_COLOURS: tuple[Colour | None, ...] = (None, "black", "white", None)
+"""By the opponent byte's two lowest bits. Some programs use the others for other things."""
 
 
 class _Record(NamedTuple):
     start: bytes
     result: int
+    engine_colour: Colour | None
     moves: NDArray[np.int64]
     """(plies, 3): move, score, candidates."""
     visits: NDArray[np.uint16]
@@ -62,12 +67,15 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     full_search = game.full_search.tolist()
     # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
     visits = np.column_stack([game.policy_codes, game.policy_weights]).astype("<u2").tobytes()
-    parts = []
+    side, parts = engine_side(game), []
+    opponent = _ENGINE_COLOURS.index(side.colour if side else None)
     for ply, code in enumerate(codes):
         if ply % _MOST_PLIES == 0:
             plies = min(len(game) - ply, _MOST_PLIES)
             scores = game_scores(game.search_values[ply : ply + plies], scale).tolist()
-            parts.append(_HEADER.pack(positions[ply].tobytes(), plies, _result_byte(game), 0))
+            parts.append(
+                _HEADER.pack(positions[ply].tobytes(), plies, _result_byte(game), opponent)
+            )
         low = offsets[ply]
         high = offsets[ply + 1] if full_search[ply] else low
         parts.append(_MOVE.pack(code, scores[ply % _MOST_PLIES], high - low))
@@ -135,7 +143,7 @@ def _consume(take: Take) -> None:
 
 def _parse(data: bytes) -> _Record:
     """From a whole header and as many moves as follow it."""
-    start, _, result, _ = _HEADER.unpack_from(data)
+    start, _, result, opponent = _HEADER.unpack_from(data)
     moves, visits, at = [], [], _HEADER.size
     while at + _MOVE.size <= len(data):
         moves.append(move := _MOVE.unpack_from(data, at))
@@ -143,7 +151,13 @@ def _parse(data: bytes) -> _Record:
         visits.append(data[at - move[2] * _VISIT_BYTES : at])
     joined = b"".join(visits)
     pairs = np.frombuffer(joined, "<u2", len(joined) // _VISIT_BYTES * 2).reshape(-1, 2)
-    return _Record(start, result, np.array(moves, np.int64).reshape(-1, 3), pairs)
+    return _Record(
+        start,
+        result,
+        _ENGINE_COLOURS[opponent & 3],
+        np.array(moves, np.int64).reshape(-1, 3),
+        pairs,
+    )
 
 
 def _could_begin(data: bytes) -> bool:
@@ -164,7 +178,9 @@ def _examine(data: bytes, place: str, scale: float) -> Findings:
         claim = "move_limit" if record.result == _MOVE_LIMIT else CLAIMS[record.result & 3]
         codes, targets = record.moves[:, 0].tolist(), _targets(record, scale)
         yield from _unvisited(record, targets, place)
-        yield from from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place)
+        side = EngineSide("", record.engine_colour) if record.engine_colour else None
+        for found in from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place):
+            yield found if isinstance(found, Fault) else found._replace(engine=side)
 
 
 def _targets(record: _Record, scale: float) -> Targets:

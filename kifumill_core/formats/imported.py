@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.kifu import Claim, Fault
+from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.shogi.position import Position
@@ -82,11 +83,12 @@ class ImportedGame(NamedTuple):
     targets: Targets
     record: int = 0
     """Its place in its file, from 1, where that is known."""
+    engine: EngineSide | None = None
 
     def game(self, game_id: str = "0" * 32, source: str = "") -> Game:
         """`source` becomes the game's worker."""
         values, full_search, offsets, codes, weights = self.targets
-        return Game(
+        game = Game(
             id=game_id,
             start_sfen=self.start_sfen,
             move_codes=self.move_codes,
@@ -101,6 +103,7 @@ class ImportedGame(NamedTuple):
             policy_weights=weights,
             worker=source,
         )
+        return with_engine_side(game, self.engine) if self.engine else game
 
 
 Findings = Iterator[ImportedGame | Fault]

@@ -7,6 +7,7 @@ import numpy as np
 
 from kifumill_core.formats.pieces import Step, steps
 from kifumill_core.formats.scores import game_scores
+from kifumill_core.records.engine_side import engine_side
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.sfen import Setup
 
@@ -26,9 +27,12 @@ def scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step,
 
 
 def player_names(game: Game) -> tuple[str, str]:
-    """Black's and White's. An arena game's source names both. Any other names one for the two."""
+    """Black's and White's. An arena game's source names both. Any other names all but an engine."""
     arena = _ARENA.fullmatch(game.worker)
     black, white = (arena["black"], arena["white"]) if arena else (game.worker, game.worker)
+    if not arena and (engine := engine_side(game)):
+        name = engine.name or "USI engine"
+        black, white = (name, white) if engine.colour == "black" else (black, name)
     return _harmless(black), _harmless(white)
 
 

@@ -21,10 +21,14 @@ class _Marked(msgspec.Struct):
     opening: RootMark
 
 
+def root_mark(game: Game) -> RootMark | None:
+    """None unless the game used up a root."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(game.settings, type=_Marked).opening
+    return None
+
+
 def root_number(game: Game, book: str) -> int | None:
     """None unless the game used up a root of this book."""
-    if book in game.settings:
-        with suppress(msgspec.DecodeError, RecursionError):
-            mark = msgspec.json.decode(game.settings, type=_Marked).opening
-            return mark.number if mark.book == book else None
-    return None
+    mark = root_mark(game) if book in game.settings else None
+    return mark.number if mark and mark.book == book else None

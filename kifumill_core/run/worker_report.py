@@ -34,6 +34,20 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     mean_batch_fill: Figure = 0.0
     ignored_settings: str = ""
     """The trainer's settings that this worker is too old to follow, parted by commas."""
+    opponent_games: int = 0
+    """Finished against engines. This and the next two count from the latest change of settings."""
+    opponent_games_discarded: int = 0
+    opponent_games_missed: int = 0
+    """Self-play instead, since no engine had room or none was working."""
+    opponent_fault: str = ""
+    """Why an opponent gets no games, if one does not."""
+
+    @property
+    def against_engines(self) -> str:
+        """The three counts in words, or nothing if all are 0."""
+        counts = self.opponent_games, self.opponent_games_discarded, self.opponent_games_missed
+        words = "{:,} games against engines, {:,} discarded, {:,} left to self-play"
+        return words.format(*counts) if any(counts) else ""
 
     def __str__(self) -> str:
         if self.state != PLAYING:
@@ -42,4 +56,4 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
             f"model {self.generation}, {self.positions_per_second:,.0f} positions/s, "
             f"{self.evaluations_per_second:,.0f} evaluations/s, batch fill {self.batch_fill:.0%}, "
             f"cache hits {self.cache_hit_rate:.0%}, bottleneck: {self.bottleneck or 'not known'}"
-        )
+        ) + (self.against_engines and f"; {self.against_engines}")

@@ -89,6 +89,8 @@ def feed(
         f"{result.search_evals_per_second:,.0f}\n{result.model_swaps} model swaps "
         f"({result.models}), longest pause {result.longest_pause_ms:.0f} ms"
     )
+    if config.selfplay.opponent:
+        text += f"\n{result.opponent_moves:,} moves by opponents"
     _show(result, as_json, text)
 
 

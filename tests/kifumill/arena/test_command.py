@@ -2,21 +2,28 @@ import json
 import shlex
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import kifumill
-from kifumill.arena.sides import LADDER, find_side
+from generator.matches.engines import LADDER
+from kifumill.arena.sides import find_side
 from kifumill.cli import app, engine
+from kifumill.data.exporting import export_games
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.formats.hcpe3 import read_hcpe3
+from kifumill_core.formats.scores import to_scores
 from kifumill_core.formats.transcript import player_names
 from kifumill_core.model.initial import random_model
+from kifumill_core.records.engine_side import engine_side
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model
 from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
+from tests.usi_engine import opponent
 
 # It does what its argument says at its first `go` ever, and resigns from then on.
 FAULTY_ENGINE = """
@@ -71,6 +78,24 @@ def test_a_runs_latest_model_plays_and_the_games_are_saved():
         assert_legal(game)
     with pytest.raises(KifumillError, match="is a training run"):
         invoke("random", "random", "--save", "run")
+
+
+@pytest.mark.parametrize("engine_is_a", [False, True])
+def test_games_against_an_engine_export_with_targets_scores_and_sides(engine_is_a):
+    Path("m.onnx").write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 0))
+    sides = (opponent(), "m.onnx") if engine_is_a else ("m.onnx", opponent())
+    limits = "--games", "2", "--simulations", "4", "--set", "selfplay.max_plies=20"
+    saved = arena(*sides, *limits)["saved"]
+    report = export_games(RunFolder.open(saved), Path("games.hcpe3"))
+    assert (report.games, report.positions, report.remarks) == (2, 16, {})
+    with Path("games.hcpe3").open("rb") as file:
+        games = [found.game() for found in read_hcpe3(file)]
+    assert {engine_side(game).colour for game in games} == {"black", "white"}
+    for game in games:
+        theirs = range(4 + (engine_side(game).colour == "white"), 20, 2)
+        assert to_scores(game.search_values[theirs]).tolist() == [100 + ply for ply in theirs]
+        for ply in range(4, 20):
+            assert bool(game.policy(ply)) == (ply not in theirs)
 
 
 @pytest.mark.parametrize(
