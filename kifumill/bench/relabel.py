@@ -1,8 +1,8 @@
 """Relabelling's speed from file to file, and against the bare evaluator."""
 
+import itertools
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -22,7 +22,7 @@ from kifumill_core.model.trial import read_user_model
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
-from kifumill_core.shogi.leaves import new_leaves
+from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.sfen import parse_sfen
 
 _ROUNDS = 5
@@ -45,76 +45,97 @@ class RelabelSpeed(NamedTuple):
     ratio: float | None
 
 
+class _BareEvaluator:
+    """Times an evaluator on ready-made batches.
+
+    As an evaluator itself, it follows each call with as much bare work. The machine's speed drifts
+    by more than relabelling costs, so only such short turns give a steady ratio.
+    """
+
+    def __init__(self, evaluator: Evaluator, rows: int, games: list[Game]) -> None:
+        self._evaluator, self._rows, self.description = evaluator, rows, evaluator.description
+        self.reads_history = getattr(evaluator, "reads_history", False)
+        boards = np.concatenate([pack_game(game).positions for game in games])
+        batches, rng = [new_leaves(rows) for _ in range(_BARE_BATCHES)], np.random.default_rng(0)
+        for leaves in batches:
+            chosen = boards[rng.integers(len(boards), size=rows)]
+            encode_positions(chosen, np.zeros(rows, np.bool_), leaves)
+            leaves.offsets[:] = 0  # as in relabelling, no move's logit is asked for
+        self._batches, self.seconds, self.cpu_seconds = itertools.cycle(batches), 0.0, 0.0
+
+    def run(self, rows: int) -> None:
+        wall, cpu = time.perf_counter(), time.process_time()
+        for first in range(0, rows, self._rows):
+            self._evaluator.evaluate(next(self._batches), min(self._rows, rows - first))
+        self.seconds += time.perf_counter() - wall
+        self.cpu_seconds += time.process_time() - cpu
+
+    def evaluate(self, leaves: Leaves, rows: int) -> None:
+        self._evaluator.evaluate(leaves, rows)
+        self.run(rows)
+
+
 class _Bench:
-    """Made-up games as an hcpe file in `folder`, and as batches for the bare evaluator."""
+    """Made-up games as the hcpe file of a job."""
 
     def __init__(self, job: Relabel, evaluator: Evaluator, gpu: int, games: list[Game]) -> None:
-        self._job, self._evaluator, self._gpu = job, evaluator, gpu
+        self._job, self._evaluator, self._gpu, self.count = job, evaluator, gpu, 0
         packed = b"".join(write_hcpe(game, parse_sfen(game.start_sfen)) for game in games)
         self._records = np.frombuffer(packed, HCPE).copy()
         self._records["score"] = 0  # a mate score would spare an evaluation
-        rows = job.config.worker.batch_size
-        boards = np.concatenate([pack_game(game).positions for game in games])
-        self._batches = [new_leaves(rows) for _ in range(_BARE_BATCHES)]
-        rng = np.random.default_rng(0)
-        for leaves in self._batches:
-            chosen = rng.integers(len(boards), size=rows)
-            encode_positions(boards[chosen], np.zeros(rows, np.bool_), leaves)
-            leaves.offsets[:] = 0  # as in relabelling, no move's logit is asked for
 
-    def write_input(self, count: int) -> None:
+    def _write_input(self, count: int) -> None:
+        self.count = count
         with self._job.files[0].open("wb") as file:
             for first in range(0, count, len(self._records)):
                 file.write(self._records[: count - first].data)
             file.flush()
             os.fsync(file.fileno())  # or writing it out would be timed too
 
-    def relabel(self) -> tuple[float, float]:
+    def size_input(self, seconds: float) -> None:
+        """Make the file about so many seconds of work."""
+        self._write_input(_FIRST_RECORDS)
+        self.relabel()  # loads the kernels
+        clock = 1 if self._gpu < 0 else 0  # time spent waiting for the disk would mislead
+        while (spent := self.relabel()[clock]) < seconds / 4:
+            self._write_input(4 * self.count)
+        self._write_input(max(_FIRST_RECORDS, round(self.count * seconds / spent)))
+
+    def relabel(self, evaluator: Evaluator | None = None) -> tuple[float, float]:
         """The wall time and the CPU time."""
-        job, wall, cpu = self._job, time.perf_counter(), time.process_time()
-        relabel_with(job, self._evaluator, self._gpu)
+        wall, cpu = time.perf_counter(), time.process_time()
+        relabel_with(self._job, evaluator or self._evaluator, self._gpu)
         spent = time.perf_counter() - wall, time.process_time() - cpu
-        shutil.rmtree(job.out)
+        shutil.rmtree(self._job.out)
         return spent
 
-    def bare_rate(self, seconds: float) -> float:
-        rows, began = 0, time.perf_counter()
-        while (spent := time.perf_counter() - began) < seconds or not rows:
-            leaves = self._batches[rows // len(self._batches[0].values) % _BARE_BATCHES]
-            self._evaluator.evaluate(leaves, len(leaves.values))
-            rows += len(leaves.values)
-        return rows / spent
+    def compare(self, bare: _BareEvaluator) -> tuple[float, float, float]:
+        """As `relabel`, and the bare evaluator's wall time for as many positions."""
+        bare.seconds = bare.cpu_seconds = 0.0
+        if self._gpu >= 0 or self._job.config.worker.threads > 1:
+            bare.run(self.count)  # in turns, other threads would work on during the bare ones
+            return *self.relabel(), bare.seconds
+        wall, cpu = self.relabel(bare)
+        return wall - bare.seconds, cpu - bare.cpu_seconds, bare.seconds
 
 
 def bench_relabel(
     config: Config, model: Path | None, gpu: int, simulations: int, seconds: float
 ) -> RelabelSpeed:
-    """Relabel for about `seconds` in all. With a `model`, rounds of it alone come in between."""
+    """Relabel for about `seconds` in all. With a `model` and no search, also time that alone."""
     evaluator: Evaluator = StandIn()
     if model:
         evaluator = open_models([read_user_model(find_model(model))[0]], config, gpu)
+    games, compared = dense_games(), bool(model and not simulations)
     with tempfile.TemporaryDirectory(prefix="kifumill-relabel-") as scratch:
         job = Relabel([Path(scratch, "in.hcpe")], Path(scratch, "out"), config, simulations)
-        bench, count = _Bench(job, evaluator, gpu, dense_games()), _FIRST_RECORDS
-        bench.write_input(count)
-        bench.relabel()  # loads the kernels
-        clock = 1 if gpu < 0 else 0  # waiting for the disk says nothing of how many fit in a round
-        each = max(_LEAST_ROUND_SECONDS, seconds / _ROUNDS)
-        while (spent := bench.relabel()[clock]) < each / 4:
-            bench.write_input(count := 4 * count)
-        bench.write_input(count := max(_FIRST_RECORDS, round(count * each / spent)))
-        compared, rates, cpu_rates, bare = bool(model and not simulations), [], [], []
-        for _ in range(_ROUNDS):
-            wall, cpu = bench.relabel()
-            rates.append(count / wall)
-            cpu_rates.append(count / cpu)
-            if compared:
-                bare.append(bench.bare_rate(wall))
-    return RelabelSpeed(
-        evaluator.description,
-        statistics.median(rates),
-        statistics.median(cpu_rates),
-        count,
-        statistics.median(bare) if compared else None,
-        statistics.median(np.divide(rates, bare).tolist()) if compared else None,
-    )
+        bench = _Bench(job, evaluator, gpu, games)
+        bench.size_input(max(_LEAST_ROUND_SECONDS, seconds / _ROUNDS))
+        bare = _BareEvaluator(evaluator, config.worker.batch_size, games)
+        times = [bench.compare(bare) if compared else bench.relabel() for _ in range(_ROUNDS)]
+    rates = bench.count / np.array(times)
+    wall, cpu, *bare_rate = np.median(rates, axis=0).tolist()
+    if not compared:
+        return RelabelSpeed(evaluator.description, wall, cpu, bench.count, None, None)
+    ratio = float(np.median(rates[:, 0] / rates[:, 2]))
+    return RelabelSpeed(evaluator.description, wall, cpu, bench.count, bare_rate[0], ratio)
