@@ -75,7 +75,7 @@ class GenerateJob:
         self._book = book_of(config.selfplay)
         self._once = config.selfplay.opening_order == "once"
         games = games_at_once(config.worker)
-        require_memory(play_needs(games, config.search.simulations, config.worker.cache_mb))
+        require_memory(play_needs(games, config.search, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         remember_settings(self.run, config, "generate", read_totals(self.run).games)
         compile_kernels()

@@ -3,8 +3,8 @@
 Search threads copy their rows in and their answers out, so the evaluator threads do nothing but
 evaluate. There is one for each batch in flight: they take turns to submit, and each waits for its
 own. A group may straddle batches. A batch leaves part-filled only when no search thread can add to
-it. The lock guards the open batch, the spare ones, the idle count and the totals; a sealed batch
-belongs to one evaluator thread until it is `answered`.
+it, or the batcher is `eager`. The lock guards the open batch, the spare ones, the idle count and
+the totals; a sealed batch belongs to one evaluator thread until it is `answered`.
 """
 
 import threading
@@ -79,12 +79,20 @@ class DirectBatcher:
     def collect(self, model: Model, leaves: Leaves) -> tuple[int, int]:
         return model.tag, 0
 
+    def pass_turn(self) -> None:
+        pass
+
 
 class Batcher:
-    """Batches of `size` rows for `threads` search threads. Another thread must run `serve`."""
+    """Batches of `size` rows for `threads` search threads. Another thread must run `serve`.
 
-    def __init__(self, lineup: Lineup, size: int, threads: int) -> None:
+    If it is `eager`, a batch that is over half full leaves at once. That is for a lone thread with
+    two groups: once they straddled batches, search and device would take turns for good.
+    """
+
+    def __init__(self, lineup: Lineup, size: int, threads: int, eager: bool = False) -> None:
         self._size, self._threads = size, threads
+        self._enough = size // 2 + 1 if eager else size
         self._lock = threading.Lock()
         self._open, self._idle, self._closed = _Batch(size), 0, False
         self._spare: list[_Batch] = []
@@ -114,7 +122,7 @@ class Batcher:
                 start += share.rows
                 batch.rows += share.rows
                 batch.readers += 1
-                if batch.rows == self._size:
+                if batch.rows >= self._enough:
                     self._seal()
         return shares
 
@@ -146,6 +154,12 @@ class Batcher:
         """A search thread will submit no more."""
         with self._lock:
             self._fall_idle()
+
+    def pass_turn(self) -> None:
+        """A search thread has work but no leaves just now, so the others must not wait for it."""
+        with self.away():
+            if self._closed:
+                raise Closed
 
     @contextmanager
     def away(self) -> Iterator[None]:

@@ -59,8 +59,8 @@ class Labeller:
         self._clients: Sequence[NetworkLabeller | SearchLabeller]
         if simulations:
             rows = max(1, (worker.games or in_play) // (groups * worker.threads))
-            require_memory(play_needs(groups * rows * worker.threads, simulations, worker.cache_mb))
             search = replace(config.search, simulations=simulations)
+            require_memory(play_needs(groups * rows * worker.threads, search, worker.cache_mb))
             cache_bytes = (worker.cache_mb << 20) // worker.threads
             self._clients = [
                 SearchLabeller(groups, rows, search, cache_bytes) for _ in range(worker.threads)

@@ -52,6 +52,7 @@ class Client(Protocol):
     def step(self, group: Group, model: int, first_row: int) -> None:
         """Take the answers to the group's `rows`, if it has any, and write its next leaves.
 
+        It may leave no rows and yet have work, such as a long mate search. A step is always short.
         The model with the `model_tag` `model` answered the rows from `first_row` on.
         """
 
@@ -69,6 +70,8 @@ def _drive(
                 model, first_row = batcher.collect(tickets[index], group.leaves)
             client.step(group, model, first_row)
             tickets[index] = group.rows and batcher.submit(group.leaves, group.rows)
+        if not any(tickets):
+            batcher.pass_turn()
 
 
 def drive_here(client: Client, lineup: Lineup) -> None:
@@ -80,7 +83,8 @@ class Driver:
     """Serves clients until none has work. It steps one group while another is evaluated."""
 
     def __init__(self, clients: Sequence[Client], lineup: Lineup, batch_size: int) -> None:
-        self.batcher = Batcher(lineup, batch_size, len(clients))
+        lone_pair = len(clients) == 1 and len(clients[0].groups) == 2
+        self.batcher = Batcher(lineup, batch_size, len(clients), eager=lone_pair)
         self._unpaused, self._done = threading.Event(), threading.Event()
         self._unpaused.set()
         self._errors: list[BaseException] = []

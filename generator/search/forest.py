@@ -6,6 +6,7 @@ the result once the slot is among the `finished`.
 
 import mmap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from generator.search.chance import seed_draws
 from generator.search.driver import Group
 from generator.search.result import take_result
 from generator.search.root import advance_root, set_root, start_search
+from generator.search.root_mates import Solvers
 from generator.search.settings import exploration_table, settings_record
 from generator.search.stepping import step_searches
 from generator.search.tree import (
@@ -32,6 +34,7 @@ from generator.search.tree import (
 from kifumill_core.config.play import SearchSettings
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import oriented
+from kifumill_core.shogi.dfpn import new_solver
 from kifumill_core.shogi.endings import TRAIL
 from kifumill_core.shogi.moves import MoveList
 from kifumill_core.shogi.packing import Boards, read_board
@@ -64,7 +67,8 @@ def reserve(slots: int, length: int, dtype: Any) -> NDArray[Any]:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
         raise KifumillError(
-            f"no room for {size >> 20} MB of search trees: lower worker.games or search.simulations"
+            f"no room for {size >> 20} MB of search trees: "
+            "lower worker.games, search.simulations or search.dfpn_nodes"
         ) from None
     return np.frombuffer(memory, dtype).reshape(slots, length)
 
@@ -123,7 +127,11 @@ class Forest:
         )
         self.max_plies, self.simulations = max_plies, search.simulations
         self._cache = new_cache(cache_bytes)
-        self.memory = self.trees, settings_record(search), exploration_table(search), self._cache
+        solvers = Solvers(
+            *new_solver(search.dfpn_plies, search.dfpn_nodes, partial(reserve, slots))
+        )
+        settings, exploration = settings_record(search), exploration_table(search)
+        self.memory = self.trees, solvers, settings, exploration, self._cache
         """The first arguments of a kernel that steps these searches."""
         self._phases, self._plies = self.trees.slots["phase"], self.trees.slots["ply"]
 
@@ -160,6 +168,7 @@ class Forest:
     def hurry(self, slot: int) -> None:
         """End the slot's search at its next step, or as soon as it has tried one move."""
         self.trees.slots["budget"][slot] = 1
+        self.trees.slots["solving"][slot] = False
 
     def step(self, group: Group, model: int, first_row: int = 0) -> None:
         """Take in the group's answers and fill its leaves again, as `Client.step` does."""

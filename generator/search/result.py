@@ -17,7 +17,7 @@ def conclude_with_win(tree: Tree, move: int) -> None:
     slot = tree.slot
     for index in range(tree.nodes[ROOT].move_count):
         slot.policy[index] = tree.moves[index] == move
-    slot.phase, slot.move, slot.value, slot.wins = DONE, move, 1.0, True
+    slot.phase, slot.move, slot.value, slot.proven = DONE, move, 1.0, True
 
 
 @inline
@@ -46,7 +46,7 @@ def conclude(tree: Tree, settings: SettingsRecord) -> None:
         choice = gumbel.conclude(tree, settings, slot.policy)
     else:
         choice = puct.conclude(tree, settings, slot.policy)
-    slot.phase, slot.move, slot.wins = DONE, tree.moves[choice], False
+    slot.phase, slot.move, slot.proven = DONE, tree.moves[choice], False
     slot.value = _search_value(tree) if root.branch_count else np.nan
 
 

@@ -1,6 +1,6 @@
 """The question that a client puts to the search: a position with its history, and a budget."""
 
-from generator.search.tree import ROOT, SEEN_BUCKETS, STARTED, Tree
+from generator.search.tree import NO_PROOF, ROOT, SEEN_BUCKETS, STARTED, Tree
 from kifumill_core.jit import inline, routine
 from kifumill_core.shogi.board import Board, board_key, copy_board, play
 from kifumill_core.shogi.board_state import new_board_state, set_state
@@ -14,6 +14,11 @@ def _note_position(tree: Tree) -> None:
     set_state(board, position)
     step.key, step.in_check = board_key(board), bool(position.checkers)
     tree.slot.seen[step.key & SEEN_BUCKETS - 1] += 1
+    if tree.slot.seen[step.key & SEEN_BUCKETS - 1] >= 3:
+        occurrences = 0
+        for ply in range(tree.slot.ply, -1, -2):
+            occurrences += tree.trail[ply].key == step.key
+        tree.slot.has_threefold |= occurrences >= 3
 
 
 @routine
@@ -22,6 +27,7 @@ def set_root(tree: Tree, board: Board, last_ply: int) -> None:
     copy_board(board, tree.nodes[ROOT].board)
     forget_moves(tree.nodes[ROOT].history)
     tree.slot.ply, tree.slot.last_ply = 0, last_ply
+    tree.slot.proof_ply, tree.slot.has_threefold = NO_PROOF, False
     for bucket in range(SEEN_BUCKETS):
         tree.slot.seen[bucket] = 0
     _note_position(tree)
@@ -31,6 +37,8 @@ def set_root(tree: Tree, board: Board, last_ply: int) -> None:
 def advance_root(tree: Tree, move: int) -> None:
     """Move the root on by a legal move in the mover's view. The old root becomes history."""
     root = tree.nodes[ROOT]
+    if tree.slot.ply == tree.slot.proof_ply and move != tree.slot.line[0]:
+        tree.slot.proof_ply = NO_PROOF
     play(root.board, move, root.board)
     remember_move(root.history, move, root.history)
     tree.slot.ply += 1
@@ -41,4 +49,4 @@ def advance_root(tree: Tree, move: int) -> None:
 def start_search(tree: Tree, budget: int, explores: bool) -> None:
     """Ask for a search of the root. The tree must have room for `budget` simulations."""
     tree.slot.phase, tree.slot.budget, tree.slot.explores = STARTED, budget, explores
-    tree.slot.allowed_count = 0
+    tree.slot.allowed_count, tree.slot.solving = 0, False

@@ -25,6 +25,8 @@ class SettingsRecord(Protocol):
     sampled_plies: Int64
     leaf_mate_plies: Int64
     root_mate_plies: Int64
+    dfpn_nodes: Int64
+    dfpn_plies: Int64
 
 
 def one_record(fields: type, values: dict[str, Any]) -> NDArray[Any]:

@@ -36,6 +36,7 @@ from kifumill_core.shogi.endings import (
 )
 from kifumill_core.shogi.history import history_key
 from kifumill_core.shogi.leaves import Leaves
+from kifumill_core.shogi.mate import find_mate
 from kifumill_core.shogi.moves import list_moves
 
 
@@ -114,13 +115,6 @@ def proof_of(verdict: int) -> int:
 
 
 @inline
-def recall_leaf(tree: Tree, leaf: Node, cache: Cache) -> bool:
-    """Take the leaf's value and logits from the cache, if they are there."""
-    leaf.value = recall(cache, tree.slot.input_key, leaf.move_count, tree.logits, leaf.first_move)
-    return leaf.value >= 0
-
-
-@inline
 def absorb(tree: Tree, leaf: Node, leaves: Leaves, cache: Cache, cacheable: bool) -> None:
     """Take the network's answer for a leaf."""
     slot, n = tree.slot, leaf.move_count
@@ -140,3 +134,24 @@ def count_evaluation(tree: Tree, leaf: Node, settings: SettingsRecord) -> None:
         else:
             puct.prepare_root(tree, settings)
     back_up(tree, leaf, leaf.value)
+
+
+@inline
+def settle_leaf(
+    tree: Tree, leaf: Node, position: BoardState, settings: SettingsRecord, cache: Cache
+) -> bool:
+    """Back up the leaf that was just examined, if the cache or a mate gives its value.
+
+    Only a position with no mate at the leaves' depth is ever evaluated, and so cached.
+    """
+    slot = tree.slot
+    leaf.value = recall(cache, slot.input_key, leaf.move_count, tree.logits, leaf.first_move)
+    if leaf.value >= 0:
+        count_evaluation(tree, leaf, settings)
+        return True
+    plies = min(settings.leaf_mate_plies, slot.last_ply - slot.ply - leaf.depth)
+    if leaf.depth and find_mate(position, plies):
+        leaf.proof = WON
+        back_up(tree, leaf, 1.0)
+        return True
+    return False

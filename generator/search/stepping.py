@@ -9,7 +9,15 @@ from numba.core import types
 
 from generator.search import gumbel
 from generator.search.cache import Cache
-from generator.search.result import conclude, conclude_with_win
+from generator.search.result import conclude
+from generator.search.root_mates import (
+    SLICE,
+    WAITING_SLICE,
+    Solvers,
+    seek_mate,
+    solve_on,
+    solver_at,
+)
 from generator.search.settings import SettingsRecord
 from generator.search.simulation import (
     absorb,
@@ -17,7 +25,7 @@ from generator.search.simulation import (
     descend,
     examine,
     proof_of,
-    recall_leaf,
+    settle_leaf,
 )
 from generator.search.tree import (
     DONE,
@@ -28,7 +36,7 @@ from generator.search.tree import (
     ROOT,
     SEARCHING,
     STARTED,
-    WON,
+    WAITING,
     Floats,
     Node,
     Tree,
@@ -42,11 +50,11 @@ from kifumill_core.jit import inline, kernel, routine
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.jit.records import Records
 from kifumill_core.shogi.board_state import BoardState, new_board_state
+from kifumill_core.shogi.dfpn import Solver
 from kifumill_core.shogi.encoding import write_leaf
 from kifumill_core.shogi.endings import PLAYING
 from kifumill_core.shogi.history import write_history
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.shogi.mate import find_mate
 
 _new_scratch = stack_array(types.float32, MOVE_ROOM)
 
@@ -91,19 +99,28 @@ def take_answer(
 @inline
 def run_search(
     tree: Tree,
+    solver: Solver,
     settings: SettingsRecord,
     exploration: Floats,
     cache: Cache,
     model: int,
     position: BoardState,
 ) -> None:
-    """Search on until the slot is DONE, or is EVALUATING with its leaf in `position`."""
+    """Search on until the slot is DONE, WAITING, or EVALUATING with its leaf in `position`."""
     slot, root, scratch = tree.slot, tree.nodes[ROOT], _new_scratch()
+    nodes = SLICE
+    if slot.phase == WAITING:
+        slot.phase, nodes = SEARCHING, WAITING_SLICE
+    if slot.solving:
+        solve_on(tree, solver, nodes)
     while slot.phase < EVALUATING:
         if slot.phase == STARTED:
             leaf = _clear_tree(tree)
         elif root.visits > slot.budget or root.proof != OPEN:
-            conclude(tree, settings)
+            if slot.solving:
+                slot.phase = WAITING
+            else:
+                conclude(tree, settings)
             continue
         else:
             leaf = descend(tree, settings, exploration, scratch)
@@ -120,24 +137,13 @@ def run_search(
                 slot.phase, slot.verdict, slot.value = DONE, verdict, proven_value(leaf.proof)
             continue
 
-        # Only a position with no mate at the leaves' depth is ever evaluated, and so cached.
-        cached = recall_leaf(tree, leaf, cache)
-        plies = max(settings.leaf_mate_plies, settings.root_mate_plies if at_root else 0)
-        plies = min(plies, slot.last_ply - slot.ply - leaf.depth)
-        seeks = slot.allowed_count == 0 if at_root else not cached
-        mate = find_mate(position, plies) if seeks else 0
-        if mate and at_root:
-            conclude_with_win(tree, mate)
-        elif mate:
-            leaf.proof = WON
-            back_up(tree, leaf, 1.0)
-        else:
-            if at_root:
-                _plan_search(tree, settings)
-            if cached:
-                count_evaluation(tree, leaf, settings)
-            else:
-                slot.phase = EVALUATING
+        if at_root:
+            seek_mate(tree, solver, settings, position)
+            if slot.phase == DONE:
+                return
+            _plan_search(tree, settings)
+        if not settle_leaf(tree, leaf, position, settings, cache):
+            slot.phase = EVALUATING
 
 
 @inline
@@ -153,6 +159,7 @@ def ask_network(tree: Tree, position: BoardState, leaves: Leaves, row: int, mode
 @kernel
 def step_searches(
     trees: Trees,
+    solvers: Solvers,
     settings: Records[SettingsRecord],
     exploration: Floats,
     cache: Cache,
@@ -173,7 +180,9 @@ def step_searches(
             continue
         if tree.slot.phase == EVALUATING:
             take_answer(tree, settings[0], cache, leaves, model, first_row)
-        run_search(tree, settings[0], exploration, cache, model, position)
+        run_search(
+            tree, solver_at(solvers, index), settings[0], exploration, cache, model, position
+        )
         if tree.slot.phase == EVALUATING:
             ask_network(tree, position, leaves, rows, model)
             rows += 1

@@ -43,6 +43,7 @@ from kifumill_core.jit.records import (
     record_dtype,
 )
 from kifumill_core.shogi.board import BOARD, Board, play
+from kifumill_core.shogi.dfpn import MOST_PLIES
 from kifumill_core.shogi.endings import Trail
 from kifumill_core.shogi.history import History, remember_move
 from kifumill_core.shogi.leaves import HISTORY_PLIES, MAX_MOVES
@@ -58,8 +59,10 @@ NEVER = -1e30
 """The logit of a move that is tried or is padding, and the mean of a padding branch."""
 OPEN, WON, LOST, DRAWN = range(4)
 NO_CANDIDATE, UNKNOWN_CANDIDATE = -1, -2
-IDLE, STARTED, SEARCHING, EVALUATING, DONE = range(5)
-"""A slot's phases. EVALUATING waits for the network, and DONE for the client."""
+IDLE, STARTED, SEARCHING, EVALUATING, WAITING, DONE = range(6)
+"""A slot's phases. EVALUATING waits for the network, WAITING for df-pn, and DONE for the client."""
+NO_PROOF = -3
+"""A `proof_ply` that no ply follows by one or two."""
 
 Floats = NDArray[np.float32]
 
@@ -105,7 +108,7 @@ class Slot(Protocol):
     # The result, for the side to move. `policy` belongs to it too.
     verdict: Int32  # unless it is PLAYING, the game is over at the root and there is no move
     move: UInt16  # in the mover's view
-    wins: Bool  # the move is proven to win, and is the whole policy
+    proven: Bool  # the move comes from the proof of a mate, and is the whole policy
     value: Float32  # NaN if the budget was 0
     # How much of the tree's memory is in use.
     node_count: Int32
@@ -116,12 +119,18 @@ class Slot(Protocol):
     row_offset: Int32
     input_key: Int64
     asked_model: Int64
+    # The search by df-pn.
+    solving: Bool  # it has more to do at this root
+    has_threefold: Bool  # some position up to the root has occurred three times
+    proof_ply: Int32  # the latest ply whose move came from its proof, and was not passed over
+    line_length: Int32  # of `line`, from that ply to the mate
     # Sequential halving.
     survivors: Int32
     passes_left: Int32
     left_in_pass: Int32
     pass_visits: Int32
     allowed: Annotated[MoveList, (np.uint16, MOVE_ROOM)]  # in the mover's view
+    line: Annotated[MoveList, (np.uint16, MOST_PLIES)]  # each move in its mover's view
     # In step with the root's moves.
     root_logits: Annotated[Floats, (np.float32, MOVE_ROOM)]
     noise: Annotated[Floats, (np.float32, MOVE_ROOM)]

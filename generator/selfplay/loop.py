@@ -73,7 +73,7 @@ class SelfPlay:
             opponents,
         )
         slots = math.ceil(games_at_once(worker) / worker.threads)
-        require_memory(play_needs(slots * worker.threads, search.simulations, worker.cache_mb))
+        require_memory(play_needs(slots * worker.threads, search, worker.cache_mb))
         groups = max(2, math.ceil(slots / worker.batch_size))
 
         def finish(game: Game) -> None:

@@ -5,9 +5,20 @@ from typing import Protocol
 from generator.search.cache import Cache
 from generator.search.chance import seed_draws, uniform
 from generator.search.root import advance_root, start_search
+from generator.search.root_mates import Solvers, hold_out, solver_at
 from generator.search.settings import SettingsRecord
 from generator.search.stepping import ask_network, run_search, take_answer
-from generator.search.tree import EVALUATING, IDLE, MOVE_ROOM, ROOT, Floats, Tree, Trees, tree_at
+from generator.search.tree import (
+    DONE,
+    EVALUATING,
+    IDLE,
+    MOVE_ROOM,
+    ROOT,
+    Floats,
+    Tree,
+    Trees,
+    tree_at,
+)
 from generator.selfplay.record import POLICY_ROOM, GameRecord, GameRecords, GameState, record_at
 from generator.selfplay.targets import write_target
 from kifumill_core.jit import inline, kernel, routine
@@ -43,15 +54,15 @@ def _play_move(tree: Tree, record: GameRecord, play: PlaySettings, model: int) -
     """Act on a search's result: make its move, or give the game its verdict."""
     slot, root, game = tree.slot, tree.nodes[ROOT], record.state
     slot.phase, game.verdict = IDLE, slot.verdict
-    if game.verdict == PLAYING and slot.value < game.resign_below:
+    if game.verdict == PLAYING and slot.value < game.resign_below and not slot.proven:
         game.verdict = RESIGNED
     if game.verdict != PLAYING:
         return
     ply, first = record.plies[slot.ply], game.policy_entries
     ply.code, ply.value, ply.model = oriented(slot.move, root.board.turn), slot.value, model
-    ply.full_search, ply.policy_count = slot.wins or slot.explores, 0
+    ply.full_search, ply.policy_count = slot.proven or slot.explores, 0
     codes, weights = record.policy_codes[first:], record.policy_weights[first:]
-    if slot.wins:
+    if slot.proven:
         codes[0], weights[0], ply.policy_count = ply.code, 1, 1
     elif slot.explores:
         ply.policy_count = write_target(
@@ -71,6 +82,7 @@ def _play_move(tree: Tree, record: GameRecord, play: PlaySettings, model: int) -
 @kernel
 def step_games(
     trees: Trees,
+    solvers: Solvers,
     settings: Records[SettingsRecord],
     exploration: Floats,
     cache: Cache,
@@ -90,20 +102,22 @@ def step_games(
     """
     position = new_board_state()
     for index in range(first, end):
-        tree, game = tree_at(trees, index), records.states[index]
+        tree, solver, game = tree_at(trees, index), solver_at(solvers, index), records.states[index]
         if not game.in_play:
             continue
         if tree.slot.phase == EVALUATING:
             take_answer(tree, settings[0], cache, leaves, model, first_row)
         while True:
-            if tree.slot.phase == IDLE:
+            # A mate by df-pn is played out within one step, so no saved game needs its proof.
+            if tree.slot.phase == IDLE and not hold_out(tree):
                 _start_move(tree, game, play[0])
-            run_search(tree, settings[0], exploration, cache, model, position)
-            if tree.slot.phase == EVALUATING:
+            run_search(tree, solver, settings[0], exploration, cache, model, position)
+            if tree.slot.phase != DONE:
                 break
             _play_move(tree, record_at(records, index), play[0], model)
             if game.verdict != PLAYING or game.policy_entries > POLICY_ROOM - MOVE_ROOM:
                 return index, rows
-        ask_network(tree, position, leaves, rows, model)
-        rows += 1
+        if tree.slot.phase == EVALUATING:
+            ask_network(tree, position, leaves, rows, model)
+            rows += 1
     return end, rows

@@ -27,6 +27,8 @@ class SearchResult(msgspec.Struct):
     evals_per_wall_second: float
     cache_hit_rate: float
     moves_per_leaf: float
+    positions_per_second: float
+    """Moves played, by the same clock as `evals_per_second`."""
 
 
 class _TimedPlay:
@@ -72,9 +74,13 @@ def bench_search(
     def cache_hits() -> int:
         return sum(client.games.forest.cache_hits for client in clients)
 
+    def positions() -> int:
+        return sum(client.games.moves_played for client in clients)
+
     with ThreadPoolExecutor(threads) as pool:
         warm = time.perf_counter() + _WARM_UP_SHARE * seconds
         list(pool.map(_TimedPlay.play, clients, [warm] * threads))
+        played = positions()
         hits, cpu, wall = cache_hits(), time.process_time(), time.perf_counter()
         counts = list(pool.map(_TimedPlay.play, clients, [wall + seconds] * threads))
         hits, cpu, wall = cache_hits() - hits, time.process_time() - cpu, time.perf_counter() - wall
@@ -88,6 +94,7 @@ def bench_search(
         evals_per_wall_second=leaves / wall,
         cache_hit_rate=hits / max(1, hits + leaves),
         moves_per_leaf=moves / max(1, leaves),
+        positions_per_second=(positions() - played) / (cpu if threads == 1 else wall),
     )
 
 

@@ -116,7 +116,7 @@ def memory_needs(plan: Plan) -> list[Need]:
         from generator.selfplay.loop import games_at_once
 
         games = games_at_once(config.worker)
-        needs += play_needs(games, config.search.simulations, config.worker.cache_mb, workers)
+        needs += play_needs(games, config.search, config.worker.cache_mb, workers)
     return needs
 
 

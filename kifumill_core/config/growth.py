@@ -22,6 +22,16 @@ def stated_settings(section: Section) -> dict[str, Any]:
     return {name: value for name, value in values if (name, value) not in implied.items()}
 
 
+def without_new_defaults(section: SomeSection) -> SomeSection:
+    """The section with each added setting at its `before` value, unless it was set otherwise."""
+    defaults = type(section)()
+    implied = implied_settings(type(section)).items()
+    unset = {
+        name: old for name, old in implied if getattr(section, name) == getattr(defaults, name)
+    }
+    return msgspec.structs.replace(section, **unset)
+
+
 @cache
 def implied_settings(kind: type[Section]) -> Mapping[str, Any]:
     """What it means that a setting is not stated: its `before` value, if it has one."""

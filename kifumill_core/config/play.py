@@ -48,6 +48,18 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     root_mate_plies: Annotated[
         MatePlies, doc("Depth of the mate search before each move, if deeper than the leaves'.")
     ] = 5
+    dfpn_nodes: Annotated[
+        int,
+        doc(
+            "Most nodes for df-pn's mate search before each move. 0: none.",
+            ge=0,
+            le=10**7,
+            before=0,
+        ),
+    ] = 300
+    dfpn_plies: Annotated[
+        int, doc("The longest mate that df-pn looks for.", ge=1, le=255, before=31)
+    ] = 31
 
 
 class SelfPlaySettings(Section, frozen=True, kw_only=True):

@@ -16,11 +16,12 @@ import psutil
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.config.play import SearchSettings
 from kifumill_core.system.errors import KifumillError
 
 WINDOW_POSITION_BYTES = 402
 # Trees take memory only where they are touched. These are what they reach in self-play.
-_GAME_BYTES, _NODE_BYTES = 48_000, 640
+_GAME_BYTES, _NODE_BYTES, _DFPN_NODE_BYTES = 48_000, 640, 40
 _PROCESS_BYTES = 150 << 20
 """Python, the kernels and the libraries, before any network."""
 _CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
@@ -51,15 +52,17 @@ def window_need(settings: LearnerSettings, positions: int) -> Need:
     return Need(size, f"a window of {positions:,} positions", "learner.max_window")
 
 
-def play_needs(games: int, simulations: int, cache_mb: int, copies: int = 1) -> list[Need]:
+def play_needs(games: int, search: SearchSettings, cache_mb: int, copies: int = 1) -> list[Need]:
     """For `copies` workers or players, each with `games` games in play."""
-    trees = copies * games * (_GAME_BYTES + (simulations + 1) * _NODE_BYTES)
+    trees = copies * games * (_GAME_BYTES + (search.simulations + 1) * _NODE_BYTES)
+    solvers = copies * games * search.dfpn_nodes * _DFPN_NODE_BYTES
     return [
         Need(
             trees,
-            f"{copies * games:,} search trees of {simulations:,} simulations",
+            f"{copies * games:,} search trees of {search.simulations:,} simulations",
             "worker.games or search.simulations",
         ),
+        Need(solvers, "the mate searches", "worker.games or search.dfpn_nodes"),
         Need(copies * cache_mb << 20, "the evaluation cache", "worker.cache_mb"),
     ]
 
@@ -69,7 +72,7 @@ def match_needs(players: Sequence[Config], games: int) -> list[Need]:
     return [
         need
         for player in players
-        for need in play_needs(games, player.search.simulations, player.worker.cache_mb)
+        for need in play_needs(games, player.search, player.worker.cache_mb)
     ]
 
 

@@ -8,6 +8,7 @@ search cannot claim a false mate. Its stack is in the `Solver`, so it can be run
 time. The result depends on the position and the limits alone.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -103,19 +104,22 @@ class Solver(NamedTuple):
     barred: NDArray[np.int64]  # keys of the positions that the game may not reach again
 
 
-def new_solver(plies: int, nodes: int) -> Solver:
-    """Room for searches within these limits. It takes up to 40 bytes a node."""
+def new_solver(plies: int, nodes: int, zeros: Callable[[int, Any], Any] = np.zeros) -> Solver:
+    """Room for searches within these limits. It takes up to 40 bytes a node.
+
+    `zeros` makes each array from its length and its type.
+    """
 
     def records(kind: type, size: int) -> Any:
-        return np.zeros(size, record_dtype(kind))
+        return zeros(size, record_dtype(kind))
 
     return Solver(
         records(Progress, 1),
         records(Frame, plies + 1),
         records(Child, (plies + 1) * MAX_MOVES),
         records(Entry, nodes + 1),
-        np.zeros(2 << nodes.bit_length(), np.int32),
-        np.zeros(_MOST_BARRED, np.int64),
+        zeros(2 << nodes.bit_length(), np.int32),
+        zeros(_MOST_BARRED, np.int64),
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kifumill_core.config.growth import adopt_settings, stated_settings
+from kifumill_core.config.growth import adopt_settings, stated_settings, without_new_defaults
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import Opening
 from kifumill_core.transport import wire
@@ -36,6 +36,15 @@ def encode_assignment(assignment: Assignment) -> bytes:
     """Any release can read the result, as long as it uses nothing that came after that release."""
     sections = stated_settings(assignment.search), stated_settings(assignment.selfplay)
     return wire.encode(_Sent(*sections, assignment.openings, assignment.book))
+
+
+def for_first_release(assignment: Assignment) -> Assignment:
+    """Its workers exit at a setting that they do not know, so a mere default is kept from them."""
+    search, selfplay = (
+        without_new_defaults(assignment.search),
+        without_new_defaults(assignment.selfplay),
+    )
+    return msgspec.structs.replace(assignment, search=search, selfplay=selfplay)
 
 
 def decode_assignment(data: bytes) -> Assignment:

@@ -109,7 +109,7 @@ class CollectorProtocol:
             if len(self._checking) > _MAX_PEERS:
                 del self._checking[next(iter(self._checking))]
         if isinstance(request, wire.Hello) and not request.run:
-            return self._welcome()
+            return self._welcome(request)
         if request.run != self._run.id:
             name = "a worker" if isinstance(request, wire.Audit | wire.AskRoots) else request.worker
             self.refuse(wire.one_line(f"{name}: its spool is of run {request.run}"))
@@ -122,7 +122,7 @@ class CollectorProtocol:
         if isinstance(request, wire.Hello):
             contact.report = request.worker_report()
             self._note_receipt(request.receipt)
-            return self._welcome()
+            return self._welcome(request)
         if not self.is_full:
             self._waiting.append((peer, request))
             self._waiting_bytes += len(request.batch)
@@ -204,10 +204,12 @@ class CollectorProtocol:
             spans += [(wire.GameBatchId(receipt.stream, first), last) for first, last in gaps]
         return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
 
-    def _welcome(self) -> wire.Welcome:
+    def _welcome(self, hello: wire.Hello) -> wire.Welcome:
+        is_first_release = wire.OFFERS_CHECKS not in hello.report
+        assignment = self._files.first_assignment if is_first_release else self._files.assignment
         generation, model = self._files.newest or (0, None)
         trouble = self._pause.reason, self._report.missing_batches
-        return wire.Welcome(self._run.id, self._files.assignment, model, generation, *trouble)
+        return wire.Welcome(self._run.id, assignment, model, generation, *trouble)
 
     def _contact(self, worker: str, now: float) -> WorkerContact:
         name = wire.one_line(worker)

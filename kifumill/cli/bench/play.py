@@ -43,6 +43,7 @@ def search(
     ] = "puct",
     openings: Openings = None,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="Search threads.")] = 1,
+    dfpn: Annotated[bool, typer.Option(help="With df-pn at each root, as in self-play.")] = False,
     seconds: Seconds = 5.0,
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -53,6 +54,7 @@ def search(
         "worker.batch_size=128",
         "selfplay.random_plies=0",
         *(puct if algorithm == "puct" else ()),
+        *(() if dfpn else ["search.dfpn_nodes=0"]),
     ]
     config, starts = _prepare(defaults, overrides, openings)
     from kifumill.bench.search import bench_search

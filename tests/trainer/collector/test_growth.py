@@ -111,7 +111,7 @@ def test_a_newer_setting_reaches_an_older_worker_only_once_it_is_used():
 
 def test_an_older_trainer_means_a_settings_earlier_value_and_not_its_default():
     assert adopt_settings(NewerSearch, {"simulations": 7}) == (
-        NewerSearch(simulations=7, contempt=0.0),
+        NewerSearch(simulations=7, dfpn_nodes=0, contempt=0.0),
         [],
     )
 
@@ -122,12 +122,21 @@ def test_status_names_the_workers_that_ignore_a_setting():
     assert "without search.contempt on node1: upgrade" in older_workers(status).message
 
 
-def test_the_default_assignment_holds_only_what_the_first_release_knows():
+def assignment_for(protocol, hello):
+    offer = protocol.receive(b"", wire.encode(hello), 0).assignment
+    return protocol.receive(b"", wire.encode(wire.Fetch(offer.sha256, 0)), 0).data
+
+
+def test_a_later_worker_gets_the_new_defaults(run, protocol):
+    hello = wire.Hello.of(run.id, "w", None, WorkerReport())
+    assert decode_assignment(assignment_for(protocol, hello)) == DEFAULTS
+
+
+def test_by_default_the_first_release_is_told_only_what_it_knows(run, protocol):
     """It refuses anything else. A new setting needs a `before` value, in its `doc`."""
     first = (SAMPLES / "assignment-1.bin").read_bytes()
-    theirs, ours = (
-        msgspec.msgpack.decode(each[6:]) for each in (first, encode_assignment(DEFAULTS))
-    )
+    offered = assignment_for(protocol, wire.Hello(run.id, "w"))
+    theirs, ours = (msgspec.msgpack.decode(each[6:]) for each in (first, offered))
     assert ours.keys() <= theirs.keys()
     for section in ("search", "selfplay"):
         assert ours[section].keys() == theirs[section].keys()
