@@ -3,6 +3,7 @@
 It plays a legal move that follows from the position, and scores it 100 plus the moves so far. At
 its `go` number MOVES it does FAULT instead: crash, hang, or any other word as its move. With MOVES
 of 0 it does so at every `go`. The file `faulted` in its folder keeps a fault from coming twice.
+With `slow` as its only argument, it sleeps for its byoyomi before each move.
 """
 
 import random
@@ -41,6 +42,7 @@ def main(fault="", at="-1"):
                 sys.exit(1)
             time.sleep(600) if fault == "hang" else print("bestmove", fault, flush=True)
         else:
+            time.sleep(int(rest.split()[-1]) / 1000 if fault == "slow" else 0)
             print("bestmove", answer(position), flush=True)
 
 
