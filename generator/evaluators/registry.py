@@ -17,6 +17,7 @@ from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, pr
 from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import admit_model
+from kifumill_core.model.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.cuda import prepare_gpu, require_torch
@@ -25,8 +26,6 @@ from kifumill_core.system.errors import KifumillError
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
-CHILD_BYTES = 2 << 20
-"""A smaller model is prepared in less time than a child process takes to start."""
 
 _NEXT_PRECISION = {"int8": "fp32", "fp16": "tf32", "tf32": "fp32"}
 

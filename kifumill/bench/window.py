@@ -59,7 +59,7 @@ def keep_up(
 ) -> dict[str, float]:
     """The real learner on a simulated device, while another process stores games.
 
-    `device_busy` counts training steps alone, so checkpoints and validation count as idle.
+    `device_busy` counts training steps alone, so validation counts as idle.
     """
     changes = {"value_horizon": 0, "start_from": ""}
     config = msgspec.structs.replace(

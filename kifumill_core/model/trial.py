@@ -12,6 +12,8 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text
 
 _MOST_SECONDS = 600.0
+CHILD_BYTES = 2 << 20
+"""A smaller model is handled in less time than a child process takes to start."""
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -39,9 +41,21 @@ def read_user_model(path: Path) -> tuple[bytes, Source]:
     raise KifumillError(f"{path}: {fault}")
 
 
-def _read(name: bytes, _: bytes) -> tuple[bytes, str]:
-    from kifumill_core.model.intake import read_model
+def try_model(model: bytes, beside_work: bool) -> None:
+    """`check_model`. `beside_work`, a child does it for a large model, since it holds the GIL."""
+    if beside_work and len(model) > CHILD_BYTES:
+        ask_child(__name__, b"", model, tuple[bytes, str], seconds=_MOST_SECONDS)
+    else:
+        _read(b"", model)
 
+
+def _read(name: bytes, model: bytes) -> tuple[bytes, str]:
+    """A file's checked model and its digest. With no name, it only checks `model`."""
+    from kifumill_core.model.intake import check_model, read_model
+
+    if not name:
+        check_model(model)
+        return b"", ""
     path = Path(os.fsdecode(name))
     try:
         model = read_model(path)

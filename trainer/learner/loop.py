@@ -1,28 +1,28 @@
 """The leader's loop: spells of training, checkpoints, rollbacks, and models to publish.
 
-One thread runs it. Others read games, draw minibatches, play matches and rewrite the report.
+One thread runs it. Others read games, draw minibatches, save, play matches and rewrite the report.
 """
 
 import logging
 import threading
 import time
+from contextlib import suppress
 
 import msgspec
 import numpy as np
 
 from kifumill_core.config import Config
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses
 from trainer.backends.schedule import learning_rate
 from trainer.learner.beginning import Beginning, grown_checkpoint, untrained_weights
-from trainer.learner.checkpoints import Checkpoint, save_checkpoint
+from trainer.learner.checkpoints import Checkpoint
 from trainer.learner.pacing import allowed_steps, spell_steps
-from trainer.learner.process import with_space
-from trainer.learner.publisher import Candidate, Publisher, publishing_gap
+from trainer.learner.publisher import publishing_gap
 from trainer.learner.rank import Rank
+from trainer.learner.saver import Saver
 from trainer.learner.validation import DivergenceError, Validator, mean_losses
 
 _IDLE_SECONDS = 0.1
@@ -35,25 +35,26 @@ log = logging.getLogger(__name__)
 
 
 class Learner:
-    """Decides what every rank does next, and writes all that the run keeps of it."""
+    """Decides what every rank does next, and when to save, publish and go back."""
 
     def __init__(
         self,
-        run: RunFolder,
         config: Config,
         rank: Rank,
         beginning: Beginning,
-        publisher: Publisher,
+        saver: Saver,
         report: LearnerReport,
         stop: threading.Event,
     ) -> None:
-        self._run, self._settings, self._network = run, config.learner, config.network
-        self._rank, self._beginning, self._publisher = rank, beginning, publisher
+        self._settings, self._network = config.learner, config.network
+        self._rank, self._beginning, self._saver = rank, beginning, saver
         self._report, self._stop = report, stop
         self._progress = msgspec.structs.replace(beginning.progress)
         self._good = Checkpoint(beginning.progress, {}, {}, {})
         """What a divergence goes back to. It has no weights until there are samples to train on."""
         self._validator = Validator(config.learner, rank.backend, rank.feed, self._progress.step)
+        self._saved_step = self._progress.step
+        """Of the last checkpoint that went to the saver."""
         self._steps_left: int | None = None
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = no_losses()
@@ -68,22 +69,23 @@ class Learner:
             except DivergenceError as error:
                 self._recover(error)
             self._show_progress()
-        if self._has_unsaved_steps():
-            try:
+        try:
+            if self._has_unsaved_steps():
                 self._checkpoint()
-            except DivergenceError as error:
-                self._recover(error)
-            self._show_progress()
+            self._collect(wait=True)
+        except DivergenceError as error:
+            self._recover(error)
+        self._show_progress()
 
     def _take_turn(self) -> None:
         steps = self._next_steps()
         if steps > 0:
             self._train(steps)
-        self._publisher.tend()
+        self._collect(wait=False)
         if not self._good.weights or self._stop.is_set():
             self._wait()
         elif self._steps_to_model() <= 0:
-            self._offer_model()
+            self._checkpoint(with_model=True)
         elif self._network.larger_at(self._progress.step, self._progress.network):
             self._grow()
         elif time.monotonic() > self._next_checkpoint and self._has_unsaved_steps():
@@ -114,7 +116,7 @@ class Learner:
         self._stop.wait(_IDLE_SECONDS)
 
     def _has_unsaved_steps(self) -> bool:
-        return self._progress.step > self._good.progress.step
+        return self._progress.step > self._saved_step
 
     def _steps_to_model(self) -> int:
         step, offered = self._progress.step, self._progress.offered_step
@@ -143,29 +145,34 @@ class Learner:
                 progress.first_training = mean_losses(self._recent_losses)
         progress.training = mean_losses(self._recent_losses)
 
-    def _checkpoint(self, validate: bool = False) -> bytes:
-        """Save the weights if they are healthy, and return them as a model."""
+    def _checkpoint(self, with_model: bool = False) -> None:
+        """Hand the weights to the saver, if they are healthy."""
+        self._collect(wait=True)
         state, progress = self._rank.backend.state(), self._progress
-        model = self._validator.healthy_model(state, self._good)
-        if validate:
+        self._validator.check_health(state, self._good)
+        if with_model:
+            self._report.state = "publishing"
             self._validator.validate(state.averages, progress)
         progress.rate_scale = min(1.0, progress.rate_scale * _RATE_RECOVERY)
         self._report.message = ""
-        self._good = Checkpoint(msgspec.structs.replace(progress), *state[1:])
-        self._save()
-        return model
-
-    def _save(self) -> None:
-        keep = self._settings.keep_checkpoints
-        with_space(lambda: save_checkpoint(self._run, self._good, keep), self._report, self._stop)
-        self._next_checkpoint = time.monotonic() + self._settings.checkpoint_seconds
-
-    def _offer_model(self) -> None:
-        """The checkpoint comes first: after a kill in between, the restart offers the model."""
-        model, progress = self._checkpoint(validate=True), self._progress
         self._show_progress()
-        self._report.state = "publishing"
-        entry = PublishedModel(
+        checkpoint = Checkpoint(msgspec.structs.replace(progress), *state[1:])
+        if with_model:
+            progress.offered_step = progress.step
+        self._save(checkpoint, self._entry() if with_model else None)
+
+    def _save(self, checkpoint: Checkpoint, entry: PublishedModel | None) -> None:
+        self._saver.start(checkpoint, entry, last=self._steps_left == 0)
+        self._saved_step = checkpoint.progress.step
+        self._next_checkpoint = time.monotonic() + self._settings.checkpoint_seconds
+        self._collect(wait=False)
+
+    def _collect(self, wait: bool) -> None:
+        self._good = self._saver.collect(wait) or self._good
+
+    def _entry(self) -> PublishedModel:
+        progress = self._progress
+        return PublishedModel(
             time=0,
             generation=0,
             step=progress.step,
@@ -178,25 +185,25 @@ class Learner:
             held_out_positions=progress.held_out_positions,
             test=progress.test,
         )
-        candidate = Candidate(model, entry, progress.lineage, progress.kin)
-        self._publisher.offer(candidate, last=self._steps_left == 0)
-        progress.offered_step = progress.step
 
     def _grow(self) -> None:
         self._checkpoint()
+        self._collect(wait=True)
         grown = grown_checkpoint(self._good, self._network)
         self._progress = msgspec.structs.replace(grown.progress)
         self._go_to(grown)
-        self._save()
+        self._save(grown, None)
         self._report.samples_per_second = 0
 
     def _recover(self, error: DivergenceError) -> None:
         cause = f"the learner diverged by step {self._progress.step} ({error})"
+        with suppress(DivergenceError):
+            self._collect(wait=True)
         self._progress = msgspec.structs.replace(
             self._good.progress,
             rate_scale=self._progress.rate_scale * _RATE_CUT,
             divergences=self._progress.divergences + 1,
-            offered_step=self._progress.offered_step,
+            offered_step=min(self._progress.offered_step, self._good.progress.step),
         )
         self._go_to(self._good)
         if self._steps_left == 0:
@@ -208,7 +215,7 @@ class Learner:
         log.warning("%s", self._report.message)
 
     def _go_to(self, checkpoint: Checkpoint) -> None:
-        self._good = checkpoint
+        self._good, self._saved_step = checkpoint, checkpoint.progress.step
         self._rank.restore(checkpoint)
         self._validator.untrained = untrained_weights(checkpoint)
         self._recent_losses.fill(0)

@@ -1,6 +1,6 @@
 """When the learner's model becomes the run's newest.
 
-A match runs on a thread of its own, so training goes on meanwhile. The learner's thread writes.
+A match runs on a thread of its own, so training goes on meanwhile. One thread at a time calls in.
 """
 
 import logging

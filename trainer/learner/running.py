@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import closing
 from typing import NamedTuple
 
 import msgspec
@@ -28,6 +29,7 @@ from trainer.learner.loop import Learner
 from trainer.learner.process import sole_learner, with_space
 from trainer.learner.publisher import GatingMatch, Publisher
 from trainer.learner.rank import Rank
+from trainer.learner.saver import Saver
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +86,12 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
             team.broadcast(msgspec.json.encode(beginning.progress))
             rank = _new_rank(task, beginning.progress)
             publisher = Publisher(run, config, match, report, stop)
-            learner = Learner(run, config, rank, beginning, publisher, report, stop)
+            saver = Saver(run, config.learner.keep_checkpoints, backend, publisher, report, stop)
+            learner = Learner(config, rank, beginning, saver, report, stop)
             if steps is not None:  # a live learner's settings are recorded by its launcher
                 remember_settings(run, config, "train", read_totals(run).games)
             log.info("learning with %s, from step %d", report.device, beginning.progress.step)
-            with rank.working(), publisher.open():
+            with rank.working(), closing(saver), publisher.open():
                 learner.learn(steps)
     except StoppedWhileFullError:
         log.warning("stopped with the disk still full: the next start takes the last checkpoint")

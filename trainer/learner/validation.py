@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.intake import check_model
 from kifumill_core.model.network import HEADS
 from kifumill_core.model.weights import Weights
 from kifumill_core.replay.accuracy import Tally, played_minibatches
 from kifumill_core.run.learner_report import Losses
-from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import Backend, LossSums, State
 from trainer.learner.checkpoints import Checkpoint, Progress
 from trainer.learner.feeds.feed import Feed
@@ -44,8 +42,8 @@ class Validator:
         path, most = Path(settings.test_file), settings.test_samples
         self._test = list(played_minibatches(path, self._rows, most)) if settings.test_file else []
 
-    def healthy_model(self, state: State, earlier: Checkpoint) -> bytes:
-        """The averages as ONNX, if they and the weights are finite and not much worse than before.
+    def check_health(self, state: State, earlier: Checkpoint) -> None:
+        """Raise DivergenceError unless the state is finite, and not much worse than before.
 
         It measures on training positions: on held-out ones, overfitting would look like divergence.
         """
@@ -65,12 +63,6 @@ class Validator:
             before = min(before, loss(self.untrained))
         if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
             raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
-        model = self._backend.export(state.averages)
-        try:
-            check_model(model)
-        except KifumillError:
-            raise DivergenceError("its model fails a trial run") from None
-        return model
 
     def validate(self, weights: Weights, progress: Progress) -> None:
         """Put the held-out losses of these weights, and their test accuracy, in `progress`."""

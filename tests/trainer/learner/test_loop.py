@@ -28,12 +28,33 @@ from kifumill_core.system import files
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
 from trainer.backends.chainer import ChainerBackend
+from trainer.backends.registry import open_backend
 from trainer.learner import process as learner_process
+from trainer.learner import saver
 from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.publisher import publishing_gap
 from trainer.learner.running import run_learner
 
 pytestmark = needs_chainer
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Threads then draw the minibatches and save the checkpoints."""
+
+    def open_as_on_a_gpu(*arguments):
+        backend = open_backend(*arguments)
+        backend.on_gpu = True
+        return backend
+
+    monkeypatch.setattr("trainer.learner.running.open_backend", open_as_on_a_gpu)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def either_way(request):
+    if request.param == "gpu":
+        request.getfixturevalue("as_on_a_gpu")
 
 
 @pytest.fixture
@@ -69,7 +90,7 @@ def live_learner(run, match=None, **changes):
         learning.result()
 
 
-def test_train_publishes_on_schedule_and_at_the_end_and_resumes(run):
+def test_train_publishes_on_schedule_and_at_the_end_and_resumes(run, either_way):
     report = train(run, 12)
     assert (report.step, report.samples, report.state) == (12, 192, "stopped")
     assert run.generations() == [0, 1, 2, 3]
@@ -127,7 +148,9 @@ def test_another_network_size_is_refused_with_the_fix(run):
 @pytest.mark.parametrize(
     ("part", "poison"), [("stem/W", np.nan), ("value/variance", np.inf), ("policy/W", 1000.0)]
 )
-def test_diverged_weights_are_neither_published_nor_saved(run, monkeypatch, part, poison):
+def test_diverged_weights_are_neither_published_nor_saved(
+    run, either_way, monkeypatch, part, poison
+):
     train(run, 5)
     step, steps = ChainerBackend.step, []
 
@@ -156,7 +179,7 @@ def test_train_fails_if_it_ends_diverged_and_recovers_if_given_time(run):
     assert read_learner_report(run).divergences > 2
 
 
-def test_a_full_disk_pauses_the_learner_until_there_is_space(run, monkeypatch):
+def test_a_full_disk_pauses_the_learner_until_there_is_space(run, either_way, monkeypatch):
     full, fsync = threading.Event(), files.os.fsync
 
     def failing_fsync(descriptor):
@@ -174,6 +197,26 @@ def test_a_full_disk_pauses_the_learner_until_there_is_space(run, monkeypatch):
             if space_returns:
                 full.clear()
                 reaches(lambda report: len(run.generations()) > 2 and not report.message)
+
+
+def test_beside_a_gpu_training_goes_on_during_a_save_and_back_if_its_model_fails(
+    run, as_on_a_gpu, monkeypatch
+):
+    verdicts, try_model = [False, True], saver.try_model
+
+    def slow_trial(model, beside_work):
+        if verdicts and verdicts.pop(0):
+            wait_until(lambda: read_learner_report(run).step >= 15)
+            raise KifumillError("it gives NaN")
+        try_model(model, beside_work)
+
+    monkeypatch.setattr(saver, "try_model", slow_trial)
+    monkeypatch.setattr("trainer.learner.loop.spell_steps", lambda *_: 1)
+    monkeypatch.setattr("trainer.learner.loop.publishing_gap", lambda _, at: 6 if at > 5 else 5)
+    report = train(run, 21)
+    assert report.divergences == 1 and 10 <= report.step <= 11
+    assert [entry.step for entry in read_learner_history(run)][:2] == [5, 10]
+    assert load_checkpoint(run).progress.divergences == 1
 
 
 def test_a_users_model_stays_until_it_is_beaten(run):

@@ -1,0 +1,75 @@
+"""Turns healthy weights into a checkpoint on disk and a published model.
+
+That takes seconds for a large network. So beside a GPU a thread does it, one checkpoint at a time,
+while training goes on. The learner goes back only to a checkpoint that has come through here.
+"""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from kifumill_core.model.trial import try_model
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import PublishedModel
+from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.system.errors import KifumillError
+from trainer.backends.protocol import Backend
+from trainer.learner.checkpoints import Checkpoint, save_checkpoint
+from trainer.learner.process import with_space
+from trainer.learner.publisher import Candidate, Publisher
+from trainer.learner.validation import DivergenceError
+
+
+class Saver:
+    """For the learner's thread. It is the only user of the publisher."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        keep: int,
+        backend: Backend,
+        publisher: Publisher,
+        report: LearnerReport,
+        stop: threading.Event,
+    ) -> None:
+        self._run, self._keep, self._backend, self._publisher = run, keep, backend, publisher
+        self._report, self._stop = report, stop
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._saving: Future[Checkpoint] | None = None
+
+    def start(self, checkpoint: Checkpoint, entry: PublishedModel | None, last: bool) -> None:
+        """Save a checkpoint, and with an `entry` offer its model. First `collect` the last."""
+        self._saving = self._thread.submit(self._save, checkpoint, entry, last)
+
+    def collect(self, wait: bool) -> Checkpoint | None:
+        """The checkpoint that was started, once it is saved. Raises what its saving raised.
+
+        It also waits while the disk is full, and on the CPU, where there is no device to keep busy.
+        """
+        saving, saved = self._saving, None
+        if saving:
+            waits = wait or self._report.state == "paused" or not self._backend.on_gpu
+            if not (waits or saving.done()):
+                return None
+            self._saving = None
+            saved = saving.result()
+        self._publisher.tend()
+        return saved
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _save(self, checkpoint: Checkpoint, entry: PublishedModel | None, last: bool) -> Checkpoint:
+        """The checkpoint comes first: after a kill in between, the restart offers the model."""
+        model, progress = self._backend.export(checkpoint.averages), checkpoint.progress
+        try:
+            try_model(model, beside_work=self._backend.on_gpu)
+        except KifumillError as error:
+            raise DivergenceError(f"its model fails a trial run: {error}") from None
+        with_space(
+            lambda: save_checkpoint(self._run, checkpoint, self._keep), self._report, self._stop
+        )
+        if entry:
+            self._publisher.offer(
+                Candidate(model, entry, progress.lineage, progress.kin), last=last
+            )
+        return checkpoint
