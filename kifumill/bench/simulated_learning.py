@@ -26,6 +26,8 @@ class SimulatedBackend:
     ) -> None:
         self._rate, self._on_step = samples_per_second, on_step
         self._ends = deque([0.0], _QUEUED_STEPS)
+        self.measuring: list[tuple[float, float]] = []
+        """The start and end of each spell of validation on the device."""
 
     def restore(self, state: State) -> None:
         weights = state.weights
@@ -42,7 +44,8 @@ class SimulatedBackend:
         return list(steps)
 
     def measure(self, weights: Weights, minibatches: Sequence[Encoded]) -> LossSums:
-        _sleep_until(self._book(_FORWARD_SHARE * sum(each.rows for each in minibatches))[1])
+        self.measuring.append(self._book(_FORWARD_SHARE * sum(each.rows for each in minibatches)))
+        _sleep_until(self._ends[-1])
         return no_losses()
 
     def answer(self, weights: Weights, minibatches: Sequence[Encoded]) -> Iterator[Answers]:

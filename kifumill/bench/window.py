@@ -59,7 +59,7 @@ def keep_up(
 ) -> dict[str, float]:
     """The real learner on a simulated device, while another process stores games.
 
-    `device_busy` counts training steps alone, so validation counts as idle.
+    `device_busy` counts training and validation, and `training_share` the first alone.
     """
     changes = {"value_horizon": 0, "start_from": ""}
     config = msgspec.structs.replace(
@@ -76,9 +76,11 @@ def keep_up(
         ThreadPoolExecutor(1) as thread,
     ):
         run, backend = RunFolder.create(folder), SimulatedBackend(device_rate, note)
-        _store(run, _stamped(games, 0), config.learner.min_window)
+        _store(run, _stamped(games, 0), _first_positions(config.learner))
         learning = thread.submit(run_learner, run, config, -1, stop, backend=backend)
         try:
+            while not (steps or learning.done()):
+                time.sleep(_ARRIVAL_SECONDS)
             task = run.path, games, arrival_rate, origin, seconds + _SETTLING_SECONDS
             first, last, arrived = in_own_process(_arrive, *task)
         finally:
@@ -89,14 +91,22 @@ def keep_up(
     begin = first + _SETTLING_SECONDS
     if not (counted := (start >= begin) & (start < last)).any():
         raise KifumillError("the learner took no step meanwhile: give more --seconds")
+
+    def share(spans: np.ndarray) -> float:
+        return float(np.diff(spans.reshape(-1, 2).clip(begin, last)).sum() / (last - begin))
+
     return {
-        "device_busy": float(
-            (end.clip(begin, last) - start.clip(begin, last)).sum() / (last - begin)
-        ),
+        "training_share": (training := share(np.column_stack([start, end]))),
+        "device_busy": training + share(np.array(backend.measuring)),
         "newest_sample_seconds": float((start - np.maximum.accumulate(newest))[counted].max()),
         "positions_per_second": arrived / (last - first),
         "models": models,
     }
+
+
+def _first_positions(settings: LearnerSettings) -> int:
+    """Enough that the learner takes a step before any more arrive."""
+    return max(settings.min_window, int(settings.batch_size / settings.samples_per_position)) * 2
 
 
 def _stamped(games: Sequence[Game], seconds: float) -> list[Game]:

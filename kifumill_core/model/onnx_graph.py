@@ -34,17 +34,16 @@ class ForeignModelError(KifumillError):
 def to_onnx(folded: Weights) -> bytes:
     """A model file, from the result of `fold_norms`. Equal weights give equal bytes."""
     graph = _Graph(network_of(folded))
-    tensors = [
-        numpy_helper.from_array(graph.onnx_order(name, folded[name]), name)
-        for name in sorted(folded)
-    ]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, PRODUCER, graph.inputs, graph.outputs, tensors),
+        helper.make_graph(graph.nodes, PRODUCER, graph.inputs, graph.outputs),
         producer_name=PRODUCER,
         model_version=ARCHITECTURE,
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
     )
+    for name in sorted(folded):  # only now, since each of those helpers copies all that it gets
+        tensor = numpy_helper.from_array(graph.onnx_order(name, folded[name]), name)
+        model.graph.initializer.append(tensor)
     return model.SerializeToString()
 
 

@@ -12,6 +12,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text
 
 _MOST_SECONDS = 600.0
+_NICENESS = 10
 CHILD_BYTES = 2 << 20
 """A smaller model is handled in less time than a child process takes to start."""
 
@@ -46,7 +47,9 @@ def try_model(model: bytes, beside_work: bool) -> None:
     if beside_work and len(model) > CHILD_BYTES:
         ask_child(__name__, b"", model, tuple[bytes, str], seconds=_MOST_SECONDS)
     else:
-        _read(b"", model)
+        from kifumill_core.model.intake import check_model
+
+        check_model(model)
 
 
 def _read(name: bytes, model: bytes) -> tuple[bytes, str]:
@@ -54,6 +57,7 @@ def _read(name: bytes, model: bytes) -> tuple[bytes, str]:
     from kifumill_core.model.intake import check_model, read_model
 
     if not name:
+        os.nice(_NICENESS)  # the work beside it comes first
         check_model(model)
         return b"", ""
     path = Path(os.fsdecode(name))

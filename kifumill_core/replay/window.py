@@ -21,6 +21,7 @@ from kifumill_core.replay.samples import (
 )
 from kifumill_core.run.memory import WINDOW_POSITION_BYTES, Need, require_memory
 from kifumill_core.shogi.leaves import MAX_MOVES
+from kifumill_core.system.allocator import take_pages
 from kifumill_core.system.errors import KifumillError
 
 _GROWTH = 0.4
@@ -50,19 +51,19 @@ class Window:
         size = capacity * WINDOW_POSITION_BYTES
         require_memory([Need(size, f"a window of {capacity:,} positions", "the window's size")])
         try:
-            # `full` touches every page now, so memory is flat from the start of a run.
             self._ring = Samples(
-                np.full((capacity, POSITION_BYTES), 0, np.uint8),
-                np.full(capacity, 0, np.float32),
-                np.full(capacity, 0, np.float32),
-                np.full(capacity, 0, np.uint16),
-                np.full(capacity, 0, np.int64),
-                np.full((capacity * _POLICY_ENTRIES + MAX_MOVES, 2), 0, np.uint16),
+                np.zeros((capacity, POSITION_BYTES), np.uint8),
+                np.zeros(capacity, np.float32),
+                np.zeros(capacity, np.float32),
+                np.zeros(capacity, np.uint16),
+                np.zeros(capacity, np.int64),
+                np.zeros((capacity * _POLICY_ENTRIES + MAX_MOVES, 2), np.uint16),
             )
         except MemoryError:
             raise KifumillError(
                 f"no memory for a window of {capacity:,} positions: lower learner.max_window"
             ) from None
+        take_pages(self._ring)
 
     def __len__(self) -> int:
         return min(self._added - self._oldest, self.limit)

@@ -80,6 +80,8 @@ class Learner:
     def _take_turn(self) -> None:
         steps = self._next_steps()
         if steps > 0:
+            if self._rank.backend.on_gpu and steps == self._steps_to_model():
+                self._validator.prepare()
             self._train(steps)
         self._collect(wait=False)
         if not self._good.weights or self._stop.is_set():

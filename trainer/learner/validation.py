@@ -1,10 +1,12 @@
 """Judging weights before they are saved or published."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.network import HEADS
 from kifumill_core.model.weights import Weights
 from kifumill_core.replay.accuracy import Tally, played_minibatches
@@ -31,6 +33,13 @@ def _means(sums: LossSums) -> np.ndarray:
     return sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1)
 
 
+def check_finite(checkpoint: Checkpoint) -> None:
+    """Raise DivergenceError over NaN or infinity, which a ReLU can hide from the loss."""
+    for array in (*checkpoint.weights.values(), *checkpoint.averages.values()):
+        if not np.isfinite(array).all():
+            raise DivergenceError("its weights are not finite")
+
+
 class Validator:
     """Measures weights on the leader's own samples, and on `learner.test_file`."""
 
@@ -39,11 +48,12 @@ class Validator:
         self._rng, self._rows = np.random.default_rng(seed), feed.share.of(settings.batch_size)
         self.untrained: Weights = {}
         """What a model is compared with."""
+        self._held_out: Future[list[Encoded]] | None = None
         path, most = Path(settings.test_file), settings.test_samples
         self._test = list(played_minibatches(path, self._rows, most)) if settings.test_file else []
 
     def check_health(self, state: State, earlier: Checkpoint) -> None:
-        """Raise DivergenceError unless the state is finite, and not much worse than before.
+        """Raise DivergenceError if the state's loss is much worse than before, or is no number.
 
         It measures on training positions: on held-out ones, overfitting would look like divergence.
         """
@@ -53,10 +63,6 @@ class Validator:
             shares = [head.weight(self._settings) for head in HEADS]
             return float(_means(self._backend.measure(weights, minibatches)) @ shares)
 
-        if not all(
-            np.isfinite(a).all() for a in (*state.weights.values(), *state.averages.values())
-        ):
-            raise DivergenceError("its weights are not finite")
         now = np.maximum(loss(state.weights), loss(state.averages))
         before = loss(earlier.averages)
         if not earlier.progress.started_from:  # a user's model may be sure of other moves
@@ -64,10 +70,20 @@ class Validator:
         if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
             raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
 
+    def prepare(self) -> None:
+        """Have a thread draw the held-out samples for the next `validate`, if it has not yet."""
+        if self._held_out is None:
+            draw, (rng,) = self._feed.held_out.without_mirroring, self._rng.spawn(1)
+            thread = ThreadPoolExecutor(1, "held out")
+            self._held_out = thread.submit(draw, self._settings.validation_samples, self._rows, rng)
+            thread.shutdown(wait=False)
+
     def validate(self, weights: Weights, progress: Progress) -> None:
         """Put the held-out losses of these weights, and their test accuracy, in `progress`."""
-        samples = self._settings.validation_samples
-        if minibatches := self._feed.held_out.without_mirroring(samples, self._rows, self._rng):
+        self.prepare()
+        assert self._held_out
+        minibatches, self._held_out = self._held_out.result(), None
+        if minibatches:
             progress.held_out_positions = sum(minibatch.rows for minibatch in minibatches)
             progress.first_held_out, progress.held_out = (
                 mean_losses(self._backend.measure(each, minibatches))

@@ -116,6 +116,7 @@ def keep_up(
         return
     print(f"{found['positions_per_second']:,.0f} new positions/s, {found['models']} models")
     print(
-        f"the device trained for {found['device_busy']:.1%} of the time, and its newest sample was "
+        f"the device was {found['device_busy']:.1%} busy and trained for "
+        f"{found['training_share']:.1%} of the time, and its newest sample was "
         f"never over {found['newest_sample_seconds']:.1f} s old"
     )

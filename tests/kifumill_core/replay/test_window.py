@@ -1,5 +1,8 @@
 """The replay window."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -45,6 +48,17 @@ def test_draws_cover_the_newest_samples_up_to_the_limit(mirror, views):
     batch = window.draw(400, np.random.default_rng(0), mirror)
     assert set(batch.search_values) == set(samples.search_values[-10:])
     assert len(np.unique(batch.features, axis=0)) == 10 * views
+
+
+def test_a_large_window_takes_its_memory_at_the_start():
+    """In a new process, which has no freed memory to use again."""
+    script = """if True:
+        import psutil, time
+        from kifumill_core.replay.window import Window
+        before, window = psutil.Process().memory_info().rss, Window(700_000)
+        while psutil.Process().memory_info().rss - before < 270e6:
+            time.sleep(0.02)"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_the_window_takes_everything_at_first_then_grows_ever_more_slowly():
