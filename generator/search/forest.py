@@ -17,8 +17,8 @@ from generator.search.chance import seed_draws
 from generator.search.driver import Group
 from generator.search.result import take_result
 from generator.search.root import advance_root, set_root, start_search
-from generator.search.root_mates import Solvers
-from generator.search.settings import exploration_table, settings_record
+from generator.search.root_mates import Solvers, begin_solving, solver_at
+from generator.search.settings import SettingsRecord, exploration_table, settings_record
 from generator.search.stepping import step_searches
 from generator.search.tree import (
     BRANCH_ROOM,
@@ -33,6 +33,7 @@ from generator.search.tree import (
 )
 from kifumill_core.config.play import SearchSettings
 from kifumill_core.jit import kernel
+from kifumill_core.jit.records import Records
 from kifumill_core.shogi.board import oriented
 from kifumill_core.shogi.dfpn import new_solver
 from kifumill_core.shogi.endings import TRAIL
@@ -86,6 +87,15 @@ def _advance(trees: Trees, index: int, codes: MoveList) -> None:
 
 
 @kernel
+def _recall_proof(
+    trees: Trees, solvers: Solvers, settings: Records[SettingsRecord], index: int
+) -> None:
+    tree = tree_at(trees, index)
+    begin_solving(tree, solver_at(solvers, index), settings[0])
+    tree.slot.recalls = True
+
+
+@kernel
 def _start(trees: Trees, index: int, budget: int, seed: int, allowed: MoveList) -> None:
     tree = tree_at(trees, index)
     seed_draws(tree.slot, seed)
@@ -108,17 +118,27 @@ def signed_seed(seed: int) -> int:
 
 
 class Forest:
-    """`slots` searches of up to `search.simulations` each, in games of up to `max_plies` moves."""
+    """`slots` searches of up to `search.simulations` each, in games of up to `max_plies` moves.
+
+    A tree has room for the most moves that its nodes could have, unless the client watches over a
+    smaller `move_room`.
+    """
 
     def __init__(
-        self, slots: int, search: SearchSettings, max_plies: int, cache_bytes: int
+        self,
+        slots: int,
+        search: SearchSettings,
+        max_plies: int,
+        cache_bytes: int,
+        move_room: int = 0,
     ) -> None:
         nodes = search.simulations + 1
+        moves = move_room or nodes * MOVE_ROOM
         self.trees = Trees(
             slots=np.zeros(slots, SLOT),
             nodes=reserve(slots, nodes, NODE),
-            moves=reserve(slots, nodes * MOVE_ROOM, np.uint16),
-            logits=reserve(slots, nodes * MOVE_ROOM, np.float32),
+            moves=reserve(slots, moves, np.uint16),
+            logits=reserve(slots, moves, np.float32),
             priors=reserve(slots, nodes * BRANCH_ROOM, np.float32),
             visits=reserve(slots, nodes * BRANCH_ROOM, np.float32),
             means=reserve(slots, nodes * BRANCH_ROOM, np.float32),
@@ -152,6 +172,15 @@ class Forest:
         """Move the root on by legal moves, given as Apery codes in real coordinates."""
         self._require_room(self._plies[slot] + len(codes))
         _advance(self.trees, slot, np.array(codes, np.uint16))
+
+    def proof_origin(self, slot: int) -> int | None:
+        """If the slot's game is in the middle of a mate by df-pn, the ply at which it was found."""
+        state = self.trees.slots[slot]
+        return int(state["solved_from"]) if state["ply"] <= state["proof_ply"] + 2 else None
+
+    def recall_proof(self, slot: int) -> None:
+        """The root is another slot's `proof_origin`. After `advance`, that mate is played on."""
+        _recall_proof(*self.memory[:3], slot)
 
     def _require_room(self, plies: int) -> None:
         if plies > self.max_plies:

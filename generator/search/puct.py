@@ -77,17 +77,44 @@ def choose(tree: Tree, node: Node, settings: SettingsRecord, exploration: Floats
 
 
 @inline
+def _most_visited(tree: Tree) -> tuple[int, int]:
+    """Among the root's branches that are not proven to lose: the leader, and its lead in visits."""
+    root = tree.nodes[ROOT]
+    leader, most, second = signed(root.first_branch), 0, 0
+    for branch in range(root.first_branch, root.first_branch + root.branch_count):
+        child = tree.nodes[tree.children[branch]]
+        visits = 0 if child.proof == WON else signed(child.visits)
+        if visits > most:
+            leader = branch
+        most, second = max(most, visits), max(second, min(most, visits))
+    return leader, most - second
+
+
+@inline
+def is_settled(tree: Tree, settings: SettingsRecord) -> bool:
+    """Whether the rest of the budget could not give another move the most visits."""
+    visits = tree.nodes[ROOT].visits
+    left = tree.slot.budget + 1 - visits
+    if left >= visits or tree.slot.ply < settings.sampled_plies:
+        return False
+    return _most_visited(tree)[1] > left
+
+
+@inline
 def conclude(tree: Tree, settings: SettingsRecord, target: Floats) -> int:
     """Fill `target` with the visit counts. Gives the index of the move to play."""
     root, sampling = tree.nodes[ROOT], tree.slot.ply < settings.sampled_plies
     for index in range(root.move_count):
         target[index] = 0.0
     choice, best = best_logit(tree.logits, 0, root.move_count), NEVER
+    least = tree.means[_most_visited(tree)[0]] - settings.sampling_cutoff if sampling else 0.0
     for branch in range(root.first_branch, root.first_branch + root.branch_count):
         child, visits = tree.nodes[tree.children[branch]], np.float64(tree.visits[branch])
         target[child.move_index] = visits
-        # The largest visits / (an exponential variate) is a draw in proportion to the visits.
-        score = visits / -math.log(uniform(tree.slot)) if sampling else visits + tree.means[branch]
+        score = visits + tree.means[branch]
+        if sampling:  # the largest weight / (an exponential variate) is a draw by the weights
+            weight = visits ** (1 / settings.sampling_temperature) * (tree.means[branch] >= least)
+            score = weight / -math.log(uniform(tree.slot))
         score = -1 / (1 + visits) if child.proof == WON else score
         if score > best:
             choice, best = signed(child.move_index), score

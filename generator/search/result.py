@@ -33,9 +33,18 @@ def _search_value(tree: Tree) -> float:
     return weighted / weights if weights else np.float64(root.value)
 
 
+@inline
+def is_searched(tree: Tree, settings: SettingsRecord) -> bool:
+    """Whether the budget is spent, the root is proven, or the search may stop early."""
+    root = tree.nodes[ROOT]
+    if root.visits > tree.slot.budget or root.proof != OPEN:
+        return True
+    return settings.early_stop and not settings.gumbel and puct.is_settled(tree, settings)
+
+
 @routine
 def conclude(tree: Tree, settings: SettingsRecord) -> None:
-    """The budget is spent, or the root is proven."""
+    """Give a slot whose tree `is_searched` its result."""
     slot, root = tree.slot, tree.nodes[ROOT]
     if root.proof == WON:
         for branch in range(root.first_branch, root.first_branch + root.branch_count):

@@ -1,6 +1,6 @@
 """The question that a client puts to the search: a position with its history, and a budget."""
 
-from generator.search.tree import NO_PROOF, ROOT, SEEN_BUCKETS, STARTED, Tree
+from generator.search.tree import NO_PROOF, NOTHING_KEPT, ROOT, SEEN_BUCKETS, STARTED, Tree
 from kifumill_core.jit import inline, routine
 from kifumill_core.shogi.board import Board, board_key, copy_board, play
 from kifumill_core.shogi.board_state import new_board_state, set_state
@@ -21,6 +21,15 @@ def _note_position(tree: Tree) -> None:
         tree.slot.has_threefold |= occurrences >= 3
 
 
+@inline
+def _child_after(tree: Tree, index: int, move: int) -> int:
+    node = tree.nodes[index]
+    for branch in range(node.first_branch, node.first_branch + node.branch_count):
+        if tree.nodes[tree.children[branch]].move == move:
+            return tree.children[branch]
+    return NOTHING_KEPT
+
+
 @routine
 def set_root(tree: Tree, board: Board, last_ply: int) -> None:
     """Start from a position with no history, in a game that is drawn after `last_ply` moves."""
@@ -28,6 +37,7 @@ def set_root(tree: Tree, board: Board, last_ply: int) -> None:
     forget_moves(tree.nodes[ROOT].history)
     tree.slot.ply, tree.slot.last_ply = 0, last_ply
     tree.slot.proof_ply, tree.slot.has_threefold = NO_PROOF, False
+    tree.slot.kept, tree.slot.recalls = NOTHING_KEPT, False
     for bucket in range(SEEN_BUCKETS):
         tree.slot.seen[bucket] = 0
     _note_position(tree)
@@ -39,6 +49,8 @@ def advance_root(tree: Tree, move: int) -> None:
     root = tree.nodes[ROOT]
     if tree.slot.ply == tree.slot.proof_ply and move != tree.slot.line[0]:
         tree.slot.proof_ply = NO_PROOF
+    if tree.slot.kept != NOTHING_KEPT:
+        tree.slot.kept = _child_after(tree, tree.slot.kept, move)
     play(root.board, move, root.board)
     remember_move(root.history, move, root.history)
     tree.slot.ply += 1

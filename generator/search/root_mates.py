@@ -66,6 +66,16 @@ def _play_from_proof(tree: Tree, solver: Solver) -> bool:
 
 
 @routine
+def begin_solving(tree: Tree, solver: Solver, settings: SettingsRecord) -> None:
+    """Set df-pn to work on the root, in place of any proof that it held."""
+    slot, board = tree.slot, tree.nodes[ROOT].board
+    slot.proof_ply, slot.solved_from = NO_PROOF, slot.ply
+    history = slot.ply if slot.has_threefold else 0  # reading it costs its length squared
+    plies = min(settings.dfpn_plies, slot.last_ply - slot.ply)
+    start_solving(solver, board, tree.trail, history, plies, settings.dfpn_nodes)
+
+
+@routine
 def solve_on(tree: Tree, solver: Solver, nodes: int) -> None:
     """Give a slot that is `solving` up to `nodes` more. It is DONE if they find a mate."""
     status = go_on_solving(solver, nodes)
@@ -87,16 +97,14 @@ def seek_mate(tree: Tree, solver: Solver, settings: SettingsRecord, position: Bo
         return
     plies_left = slot.last_ply - slot.ply
     exact = min(max(settings.leaf_mate_plies, settings.root_mate_plies), plies_left)
-    plies = min(settings.dfpn_plies, plies_left)
     mate = find_mate(position, exact)
     if mate:
         conclude_with_win(tree, mate)
-    elif settings.dfpn_nodes and plies > exact:
-        slot.proof_ply = NO_PROOF
-        history = slot.ply if slot.has_threefold else 0  # reading it costs its length squared
-        board = tree.nodes[ROOT].board
-        start_solving(solver, board, tree.trail, history, plies, settings.dfpn_nodes)
+    elif settings.dfpn_nodes and min(settings.dfpn_plies, plies_left) > exact:
+        if not slot.recalls:
+            begin_solving(tree, solver, settings)
         solve_on(tree, solver, SLICE)
+    slot.recalls = False
 
 
 @inline

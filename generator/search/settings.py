@@ -23,6 +23,11 @@ class SettingsRecord(Protocol):
     dirichlet_alpha: Float64
     dirichlet_weight: Float64
     sampled_plies: Int64
+    sampling_temperature: Float64
+    sampling_cutoff: Float64
+    policy_temperature: Float64
+    reuse_tree: Bool
+    early_stop: Bool
     leaf_mate_plies: Int64
     root_mate_plies: Int64
     dfpn_nodes: Int64

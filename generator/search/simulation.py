@@ -42,7 +42,7 @@ from kifumill_core.shogi.moves import list_moves
 
 @inline
 def descend(tree: Tree, settings: SettingsRecord, exploration: Floats, scratch: Floats) -> Node:
-    """A new leaf, or an old one that is proven."""
+    """A new leaf, or an old one that is proven or ASKED."""
     index = signed(ROOT)
     while True:
         node = tree.nodes[index]
@@ -115,11 +115,16 @@ def proof_of(verdict: int) -> int:
 
 
 @inline
-def absorb(tree: Tree, leaf: Node, leaves: Leaves, cache: Cache, cacheable: bool) -> None:
+def absorb(
+    tree: Tree, leaf: Node, settings: SettingsRecord, leaves: Leaves, cache: Cache, cacheable: bool
+) -> None:
     """Take the network's answer for a leaf."""
     slot, n = tree.slot, leaf.move_count
     leaf.value = leaves.values[slot.row]
     copy_logits(leaves.logits, slot.row_offset, tree.logits, leaf.first_move, n)
+    if settings.policy_temperature != 1:
+        for index in range(leaf.first_move, leaf.first_move + n):
+            tree.logits[index] /= settings.policy_temperature
     if cacheable:
         remember(cache, slot.input_key, n, tree.logits, leaf.first_move, leaf.value)
 

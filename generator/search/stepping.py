@@ -9,7 +9,8 @@ from numba.core import types
 
 from generator.search import gumbel
 from generator.search.cache import Cache
-from generator.search.result import conclude
+from generator.search.result import conclude, is_searched
+from generator.search.reuse import keep_tree, keeps_tree
 from generator.search.root_mates import (
     SLICE,
     WAITING_SLICE,
@@ -32,6 +33,7 @@ from generator.search.tree import (
     EVALUATING,
     IDLE,
     MOVE_ROOM,
+    NOTHING_KEPT,
     OPEN,
     ROOT,
     SEARCHING,
@@ -49,7 +51,7 @@ from generator.search.tree import (
 from kifumill_core.jit import inline, kernel, routine
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.jit.records import Records
-from kifumill_core.shogi.board_state import BoardState, new_board_state
+from kifumill_core.shogi.board_state import BoardState, new_board_state, set_state
 from kifumill_core.shogi.dfpn import Solver
 from kifumill_core.shogi.encoding import write_leaf
 from kifumill_core.shogi.endings import PLAYING
@@ -60,11 +62,12 @@ _new_scratch = stack_array(types.float32, MOVE_ROOM)
 
 
 @inline
-def _clear_tree(tree: Tree) -> Node:
+def _clear_tree(tree: Tree, settings: SettingsRecord) -> Node:
     """Leave the root alone in the tree, with its board."""
     slot = tree.slot
     slot.node_count, slot.moves_used, slot.branches_used = 0, 0, 0
     slot.phase, slot.verdict = SEARCHING, PLAYING
+    slot.kept = ROOT if settings.reuse_tree and not slot.allowed_count else NOTHING_KEPT
     return start_node(tree, ROOT, 0)
 
 
@@ -80,6 +83,18 @@ def _plan_search(tree: Tree, settings: SettingsRecord) -> None:
         gumbel.draw_noise(tree, settings.gumbel_noise)
 
 
+@routine
+def _resume_tree(
+    tree: Tree, solver: Solver, settings: SettingsRecord, position: BoardState
+) -> None:
+    """Begin a search whose root an earlier one has visited. `position` is scratch."""
+    keep_tree(tree, settings)
+    tree.slot.phase = SEARCHING
+    set_state(tree.nodes[ROOT].board, position)
+    seek_mate(tree, solver, settings, position)
+    _plan_search(tree, settings)
+
+
 @inline
 def take_answer(
     tree: Tree, settings: SettingsRecord, cache: Cache, leaves: Leaves, model: int, first_row: int
@@ -91,7 +106,7 @@ def take_answer(
     """
     slot = tree.slot
     leaf = tree.nodes[slot.node_count - 1]
-    absorb(tree, leaf, leaves, cache, slot.row >= first_row and slot.asked_model == model)
+    absorb(tree, leaf, settings, leaves, cache, slot.row >= first_row and slot.asked_model == model)
     count_evaluation(tree, leaf, settings)
     slot.phase = SEARCHING
 
@@ -107,7 +122,7 @@ def run_search(
     position: BoardState,
 ) -> None:
     """Search on until the slot is DONE, WAITING, or EVALUATING with its leaf in `position`."""
-    slot, root, scratch = tree.slot, tree.nodes[ROOT], _new_scratch()
+    slot, scratch = tree.slot, _new_scratch()
     nodes = SLICE
     if slot.phase == WAITING:
         slot.phase, nodes = SEARCHING, WAITING_SLICE
@@ -115,8 +130,11 @@ def run_search(
         solve_on(tree, solver, nodes)
     while slot.phase < EVALUATING:
         if slot.phase == STARTED:
-            leaf = _clear_tree(tree)
-        elif root.visits > slot.budget or root.proof != OPEN:
+            if keeps_tree(tree, settings):
+                _resume_tree(tree, solver, settings, position)
+                continue
+            leaf = _clear_tree(tree, settings)
+        elif is_searched(tree, settings):
             if slot.solving:
                 slot.phase = WAITING
             else:

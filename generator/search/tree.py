@@ -57,7 +57,9 @@ SEEN_BUCKETS = 1024
 ROOT = 0
 NEVER = -1e30
 """The logit of a move that is tried or is padding, and the mean of a padding branch."""
-OPEN, WON, LOST, DRAWN = range(4)
+OPEN, WON, LOST, DRAWN, ASKED = range(5)
+"""A node's `proof`. Under virtual loss, a leaf is ASKED while it is with the network."""
+NOTHING_KEPT = -1
 NO_CANDIDATE, UNKNOWN_CANDIDATE = -1, -2
 IDLE, STARTED, SEARCHING, EVALUATING, WAITING, DONE = range(6)
 """A slot's phases. EVALUATING waits for the network, WAITING for df-pn, and DONE for the client."""
@@ -78,7 +80,9 @@ class Node(Protocol):
     tried_prior: Float64
     candidate_prior: Float64
     value: Float32  # the network's
+    prior: Float32  # a copy of its branch's, while the tree is moved
     visits: Int32  # its own evaluation included
+    waiting: Int32  # virtual losses
     parent: Int32
     first_move: Int32
     first_branch: Int32
@@ -114,6 +118,7 @@ class Slot(Protocol):
     node_count: Int32
     moves_used: Int32
     branches_used: Int32
+    kept: Int32  # the node of the last search that has the root's position, or NOTHING_KEPT
     # The leaf that is with the network.
     row: Int32
     row_offset: Int32
@@ -121,6 +126,8 @@ class Slot(Protocol):
     asked_model: Int64
     # The search by df-pn.
     solving: Bool  # it has more to do at this root
+    solved_from: Int32  # the ply of the position at which it began
+    recalls: Bool  # it has begun at an earlier ply, to find this game's proof again
     has_threefold: Bool  # some position up to the root has occurred three times
     proof_ply: Int32  # the latest ply whose move came from its proof, and was not passed over
     line_length: Int32  # of `line`, from that ply to the mate
@@ -247,26 +254,32 @@ def start_node(tree: Tree, parent: int, depth: int) -> Node:
     node = tree.nodes[tree.slot.node_count]
     tree.slot.node_count += 1
     node.parent, node.depth, node.proof, node.candidate = parent, depth, OPEN, UNKNOWN_CANDIDATE
-    node.visits, node.value_sum, node.tried_prior = 0, 0.0, 0.0
+    node.visits, node.waiting, node.value_sum, node.tried_prior = 0, 0, 0.0, 0.0
     node.move_count, node.branch_count, node.refuted = 0, 0, 0
     return node
+
+
+@inline
+def open_branches(tree: Tree, node: Node, size: int) -> None:
+    """Give a node a new block of `size` branches, all of them padding."""
+    first = tree.slot.branches_used
+    for index in range(first, first + size, WIDTH):
+        store(tree.priors, index, spread(0.0))
+        store(tree.visits, index, spread(0.0))
+        store(tree.means, index, spread(NEVER))
+    node.first_branch, tree.slot.branches_used = first, first + size
 
 
 @inline
 def _widen(tree: Tree, node: Node) -> None:
     """Move a node's branches to a block twice the size."""
     used, old, new = node.branch_count, node.first_branch, tree.slot.branches_used
-    size = max(WIDTH, 2 * used)
+    open_branches(tree, node, max(WIDTH, 2 * used))
     for index in range(used):
         tree.priors[new + index] = tree.priors[old + index]
         tree.visits[new + index] = tree.visits[old + index]
         tree.means[new + index] = tree.means[old + index]
         tree.children[new + index] = tree.children[old + index]
-    for index in range(new + used, new + size, WIDTH):
-        store(tree.priors, index, spread(0.0))
-        store(tree.visits, index, spread(0.0))
-        store(tree.means, index, spread(NEVER))
-    node.first_branch, tree.slot.branches_used = new, new + size
 
 
 @inline
@@ -296,6 +309,17 @@ def proven_value(proof: int) -> float:
 
 
 @inline
+def refresh_branch(tree: Tree, node: Node) -> None:
+    """Write the statistics of the branch that leads to a node, its virtual losses included."""
+    branch = np.uint32(tree.nodes[np.uint32(node.parent)].first_branch + node.rank)
+    tree.visits[branch] = visits = node.visits + node.waiting
+    if node.proof in (OPEN, ASKED):
+        tree.means[branch] = (node.visits - node.value_sum) / visits
+    else:
+        tree.means[branch] = 1.0 - proven_value(node.proof)
+
+
+@inline
 def back_up(tree: Tree, leaf: Node, leaf_value: float) -> None:
     """Count a visit on the way to the root, and pass on what a new proof implies."""
     node, value, newly_proven = leaf, np.float64(leaf_value), leaf.visits == 0
@@ -306,14 +330,14 @@ def back_up(tree: Tree, leaf: Node, leaf_value: float) -> None:
             return
         parent = tree.nodes[np.uint32(node.parent)]
         branch = np.uint32(parent.first_branch + node.rank)
-        tree.visits[branch] = node.visits
+        tree.visits[branch], was_open = node.visits, parent.proof == OPEN
         if node.proof == OPEN:
             tree.means[branch] = 1.0 - node.value_sum / node.visits
         else:
             tree.means[branch] = 1.0 - proven_value(node.proof)
-            if newly_proven and node.proof == LOST:
+            if newly_proven and was_open and node.proof == LOST:
                 parent.proof = WON
-            elif newly_proven and node.proof == WON:
+            elif newly_proven and was_open and node.proof == WON:
                 parent.refuted += 1
                 parent.proof = LOST if parent.refuted == parent.move_count else OPEN
-        node, value, newly_proven = parent, 1.0 - value, True
+        node, value, newly_proven = parent, 1.0 - value, was_open

@@ -12,6 +12,7 @@ from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Driver
+from generator.search.forest import Forest
 from generator.selfplay.lobby import Lobby
 from generator.selfplay.opponents import Opponents, OpponentTotals
 from generator.selfplay.resignation import Resignation
@@ -23,6 +24,7 @@ from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.records.game import Game, Opening
 from kifumill_core.run.memory import play_needs, require_memory
+from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.shogi.position import Position
 
@@ -180,3 +182,6 @@ def compile_kernels() -> None:
     play = SelfPlay(*settings, StandIn(), 0, name="", seed=0, on_game=lambda game: None, games=1)
     play.start()
     play.wait()
+    forest = Forest(1, SearchSettings(), 1, 0)
+    forest.set_root(0, START_SFEN, [], 1)
+    forest.recall_proof(0)

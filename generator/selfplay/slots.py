@@ -78,7 +78,11 @@ class GameSlots:
             self._free.append(slot)
             return False
         game, state = start.game, self._records.states[slot]
-        self.forest.set_root(slot, game.start_sfen, game.move_codes, start.last_ply)
+        codes, origin = game.move_codes, start.proof_origin
+        self.forest.set_root(slot, game.start_sfen, codes[:origin], start.last_ply)
+        if origin is not None:
+            self.forest.recall_proof(slot)
+            self.forest.advance(slot, codes[origin:])
         state["in_play"], state["verdict"], state["policy_entries"] = True, PLAYING, 0
         state["seed"], state["resign_below"] = signed_seed(game.seed), start.resign_below
         state["opening_plies"] = start.opening_plies
@@ -139,10 +143,15 @@ class GameSlots:
 
     def _empty_record(self, slot: int) -> None:
         """The slot's game is over, is leaving, or has filled its policy buffer."""
-        start = self._starts[slot]._replace(game=self._game(slot))
+        origin = self.forest.proof_origin(slot)
+        start = self._starts[slot]._replace(game=self._game(slot), proof_origin=origin)
         state, lobby = self._records.states[slot], self._lobby
         if state["verdict"] == PLAYING and slot not in self._leaving:
             self._starts[slot], state["policy_entries"] = start, 0
+            return
+        if state["verdict"] == PLAYING and origin is not None and not start.engine:
+            self._starts[slot] = start  # the mate ends within this step
+            self._leave_after_move(slot)
             return
         state["in_play"] = False
         del self._starts[slot]

@@ -34,6 +34,8 @@ class GameStart(NamedTuple):
     last_ply: int
     """The length at which it is drawn."""
     engine: EngineSide | None = None
+    proof_origin: int | None = None
+    """The ply at which we found the mate that we are playing out against its engine."""
 
     @property
     def waits_for_engine(self) -> bool:

@@ -9,6 +9,7 @@ from generator.matches.model_match import play_match
 from generator.selfplay.loop import compile_kernels
 from kifumill.data.relabel import compiling as relabel
 from kifumill.data.shuffle import job as shuffle
+from kifumill.usi.search import UsiSearch
 from kifumill_core.chainer import sparse_product
 from kifumill_core.config import Config
 from kifumill_core.config.play import SelfPlaySettings
@@ -29,6 +30,7 @@ def compile_all_kernels() -> None:
     shuffle.compile_kernels()
     relabel.compile_kernels()
     defaults = Config()
+    UsiSearch(StandIn(), defaults, batch_size=1, size=1 << 20).load_kernels()
     open_evaluator(random_model(defaults.network, seed=0), defaults.evaluator, -1, batch_size=1)
     buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)
     buffers.put_questions(leaves, 0, 1)

@@ -22,6 +22,8 @@ class Limits:
     """The words after `searchmoves`."""
     ignored: tuple[str, ...] = ()
     """The parts of the command that have no effect, such as `depth 3`."""
+    saves_time: bool = False
+    """The mover has a clock or an increment, so time that it leaves unused is not lost."""
 
 
 def read_limits(words: list[str], turn: str, margin_ms: int) -> Limits:
@@ -43,7 +45,15 @@ def read_limits(words: list[str], turn: str, margin_ms: int) -> Limits:
     if any(numbers[name] or not nodes for name in _TIMES if name in numbers):
         seconds = _milliseconds(numbers, turn[0], margin_ms) / 1000
     open_ended = any(flag in words for flag in _FLAGS)
-    return Limits(nodes, seconds, open_ended, tuple(moves), tuple(ignored))
+    saves_time = any(numbers.get(turn[0] + name) for name in ("time", "inc"))
+    return Limits(nodes, seconds, open_ended, tuple(moves), tuple(ignored), saves_time)
+
+
+def read_mate_limits(words: list[str]) -> Limits:
+    """From the words after a `go` that has `mate`: milliseconds, or else no limit."""
+    rest = [word for word in words if word not in ("mate", "infinite")]
+    seconds = max(0, int(rest.pop(0))) / 1000 if rest and _is_number(rest[0]) else None
+    return Limits(None, seconds, False, ignored=(" ".join(rest),) if rest else ())
 
 
 def _clauses(words: list[str]) -> list[list[str]]:

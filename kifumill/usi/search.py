@@ -4,27 +4,34 @@ import gc
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from generator.evaluators.interface import Evaluator
+from generator.evaluators.interface import IN_FLIGHT, Evaluator, answers_later
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.registry import open_evaluator
-from generator.search.driver import Group, drive_here
-from generator.search.forest import OPEN_PLIES, Forest, SearchResult
+from generator.search.driver import Driver, Group, drive_here
+from generator.search.lone_tree import MOST_BYTES, MOST_GUMBEL_SIMULATIONS, LoneTree
 from generator.search.settings import at_full_strength
-from generator.search.tree import ROOT
-from kifumill.usi.analysis import mating_line, opinion
+from kifumill.usi.analysis import Variation, proof_line, variations
+from kifumill.usi.mates import short_mate, solve_mate
 from kifumill_core.config import Config
-from kifumill_core.config.play import SearchSettings
 from kifumill_core.formats.openings import parse_position
 from kifumill_core.model.trial import read_user_model
+from kifumill_core.run.memory import memory_limit
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position
 
-MOST_NODES = 100_000
 INFO_SECONDS = 0.5
+CPU_BATCH, GPU_BATCH = 16, 256
+TIMED_DFPN_NODES = 100_000
+"""For a search with no node count. `search.dfpn_nodes` is meant for far shorter ones."""
+_KEEPING_RATE = 500e6
+"""A cautious guess at the bytes a second in which a tree is cut down to a new root."""
+_MEASURING_SHARE = 0.1
+"""Of a move's time, after which its speed tells how many simulations the rest can hold."""
 
 
 def read_position(text: str) -> Position:
@@ -41,99 +48,157 @@ def _in_play(position: Position) -> Position:
     return Position(position.sfen()) if position.outcome() else position
 
 
+def tree_bytes(hash_mb: int) -> int:
+    """As much of `USI_Hash` as a tree can use, and as this machine can spare."""
+    return min(hash_mb << 20, MOST_BYTES, memory_limit().size // 2)
+
+
+@dataclass
+class Request:
+    """What one `go` asks for. Another thread may change the `deadline` meanwhile."""
+
+    nodes: int | None = None
+    deadline: float = math.inf
+    """On the monotonic clock."""
+    saves_time: bool = False
+    """Time that this move leaves unused is there for later moves."""
+    only: Sequence[int] = ()
+    """If given, the codes of the legal moves to choose from."""
+    lines: int = 1
+    resign_below: float = 0.0
+    tell: Callable[[str], None] = lambda _: None
+    """Gets the `info` lines."""
+
+
 class _TimedSearch:
-    """The USI client of the search: one root, with the clock read after every evaluation.
+    """The USI client of the search: it reads the clock at every step of a tree that is started."""
 
-    There is no cache, since a step returns only at a miss.
-    """
-
-    def __init__(
-        self,
-        position: Position,
-        search: SearchSettings,
-        deadline: Callable[[], float],
-        tell: Callable[[str], None],
-        only: Sequence[int],
-    ) -> None:
-        last_ply = len(position.move_codes) + OPEN_PLIES
-        self.groups, self._forest = [Group(0, 1)], Forest(1, search, last_ply, 0)
-        self._forest.set_root(0, position.start_sfen, position.move_codes, last_ply)
-        self._forest.start(0, only=only)
-        self._white_moves, self._deadline, self._tell = position.turn == "white", deadline, tell
+    def __init__(self, tree: LoneTree, white_moves: bool, request: Request) -> None:
+        self.groups, self._tree = tree.groups, tree
+        self._white_moves, self._request = white_moves, request
         self._began = self._reported = self._stepped = time.monotonic()
 
-    def run(self, lineup: Lineup) -> SearchResult:
-        drive_here(self, lineup)
-        return self._forest.take_result(0)
-
     def has_work(self) -> bool:
-        return bool(self.groups[0].rows) or not self._forest.finished(self.groups[0])
+        return not self._tree.is_done
 
     def step(self, group: Group, model: int, first_row: int) -> None:
-        now = time.monotonic()
-        if now + 2 * (now - self._stepped) >= self._deadline():
-            self._forest.hurry(0)
-        elif now > self._reported + INFO_SECONDS:
+        if group is self.groups[0]:
+            self._watch_clock()
+        self._tree.step(group, model, first_row)
+
+    def _watch_clock(self) -> None:
+        tree, now = self._tree, time.monotonic()
+        spent, left = now - self._began, self._request.deadline - now
+        if left <= 2 * (now - self._stepped):  # a round of batches may be out, and one may follow
+            tree.hurry()
+        elif self._request.saves_time and spent > _MEASURING_SHARE * (spent + left):
+            tree.allow(1 + int((tree.visits - tree.kept) / spent * left))
+        if now > self._reported + INFO_SECONDS:
             self.report()
             self._reported = now
         self._stepped = now
-        self._forest.step(group, model, first_row)
 
-    def report(self, chosen: str | None = None) -> None:
-        trees, seconds = self._forest.trees, time.monotonic() - self._began
-        score, line = opinion(trees, self._white_moves, chosen)
-        visits = max(1, int(trees.nodes[0, ROOT]["visits"]) - 1)
-        if line:
-            self._tell(
-                f"info depth {len(line)} time {seconds * 1000:.0f} nodes {visits} "
-                f"nps {visits / seconds:.0f} score {score} pv {' '.join(line)}"
+    def report(self, chosen: str | None = None) -> list[Variation]:
+        """Tell the best lines, and give them."""
+        tree, seconds, count = self._tree, time.monotonic() - self._began, self._request.lines
+        lines = variations(tree.trees, self._white_moves, count, chosen)
+        speed = (tree.visits - tree.kept) / seconds
+        effort = f"time {seconds * 1000:.0f} nodes {tree.visits} nps {speed:.0f}"
+        for rank, (score, moves) in enumerate(lines, 1):
+            self._request.tell(
+                f"info {f'multipv {rank} ' * (count > 1)}depth {len(moves)} {effort} "
+                f"hashfull {min(1000, int(1000 * tree.fill))} score {score} pv {' '.join(moves)}"
             )
+        return lines
 
 
 class UsiSearch:
-    """A loaded model that answers one `go` at a time."""
+    """A loaded model that answers one `go` at a time, with a tree of about `size` bytes.
 
-    def __init__(self, evaluator: Evaluator, search: SearchSettings) -> None:
-        self.description = evaluator.description
-        self._lineup, self._search = Lineup(evaluator), at_full_strength(search)
+    It evaluates up to `batch_size` leaves at once. A GPU gets further batches while it works.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, config: Config, batch_size: int, size: int, gpu: int = -1
+    ) -> None:
+        self.description, self.size = evaluator.description, size
+        self._evaluator, self._config, self._batch_size = evaluator, config, batch_size
+        self._search, self._gpu = at_full_strength(config.search), gpu
+        self._threaded = gpu >= 0 or answers_later(evaluator)
+        dfpn_nodes = self._search.dfpn_nodes
+        self._timed_dfpn_nodes = dfpn_nodes and max(dfpn_nodes, TIMED_DFPN_NODES)
+        search = replace(self._search, dfpn_nodes=self._timed_dfpn_nodes)
+        groups = IN_FLIGHT + 1 if self._threaded else 1
+        self._tree = LoneTree(search, size, config.worker.cache_mb << 20, groups, batch_size)
 
     @classmethod
-    def load(cls, model: Path, config: Config, gpu: int) -> "UsiSearch":
-        """With every kernel that a move needs loaded, so that the first is as quick as any."""
+    def load(cls, model: Path, config: Config, gpu: int, batch_size: int, size: int) -> "UsiSearch":
+        """Ready for a first move that is as quick as any. A `batch_size` of 0 suits the device."""
         checked, _ = read_user_model(model)
-        searcher = cls(open_evaluator(checked, config.evaluator, gpu, 1), config.search)
-        shuffle = " 5i5h 5a5b 5h5i 5b5a" * 3
-        position = read_position(f"sfen {START_SFEN} moves{shuffle}")
-        searcher.best_move(position, 4, lambda: math.inf, lambda _: None)
+        batch_size = batch_size or (GPU_BATCH if gpu >= 0 else CPU_BATCH)
+        evaluator = open_evaluator(checked, config.evaluator, gpu, batch_size)
+        searcher = cls(evaluator, config, batch_size, size, gpu)
+        searcher.load_kernels()
         gc.freeze()  # a full collection of the libraries' objects would stall a move
         return searcher
 
-    def best_move(
-        self,
-        position: Position,
-        nodes: int | None,
-        deadline: Callable[[], float],
-        tell: Callable[[str], None],
-        resign_below: float = 0.0,
-        only: Sequence[int] = (),
-    ) -> str:
-        """A move, `resign` or `win`. `tell` gets the `info` lines.
+    def load_kernels(self) -> None:
+        """Use each kernel that a move or `go mate` needs."""
+        position = read_position(f"sfen {START_SFEN} moves{' 5i5h 5a5b 5h5i 5b5a' * 3}")
+        self._run(position, Request(nodes=4), gumbel=False)
+        self._tree.forget()
+        solve_mate(Position("8k/9/6G2/9/6R2/9/9/9/K8 b - 1"), 1 << 20, lambda: True, print)
 
-        The deadline is on the monotonic clock, and may change. `only` is as for `Forest.start`.
-        """
+    def resized(self, size: int) -> "UsiSearch":
+        """The same model, with an empty tree of about `size` bytes."""
+        return UsiSearch(self._evaluator, self._config, self._batch_size, size, self._gpu)
+
+    def best_moves(self, position: Position, request: Request) -> list[str]:
+        """A move, `resign` or `win`. After a move comes the reply to ponder on, if there is one."""
         if outcome := position.outcome(declare=True):
-            return "win" if outcome.ending == "declaration" else "resign"
-        if not only and (line := mating_line(position.sfen())):
-            tell(f"info depth {len(line)} score mate {len(line)} pv {' '.join(line)}")
-            return line[0]
-        # Gumbel plans for a known number of simulations. PUCT can stop after any.
-        settings = replace(
-            self._search,
-            simulations=min(nodes or MOST_NODES, MOST_NODES),
-            algorithm=self._search.algorithm if nodes else "puct",
+            return ["win" if outcome.ending == "declaration" else "resign"]
+        if request.only or not (mate := short_mate(position.sfen())):
+            # Gumbel plans for a known number of simulations. PUCT can stop after any.
+            plans = 0 < (request.nodes or 0) <= MOST_GUMBEL_SIMULATIONS
+            search = self._run(position, request, plans and self._search.algorithm == "gumbel")
+            if not self._tree.is_mating:
+                return self._choose(search, request)
+            mate = proof_line(self._tree.trees, position.turn == "white")
+        request.tell(f"info depth {len(mate)} score mate {len(mate)} pv {' '.join(mate)}")
+        return mate[:1]  # pondering on a wrong reply would lose the proof
+
+    def _choose(self, search: _TimedSearch, request: Request) -> list[str]:
+        result = self._tree.take_result()
+        move = move_to_usi(result.move)
+        if self._tree.fill >= 1:
+            request.tell("info string the tree is full: raise USI_Hash")
+        lines = search.report(move)
+        if result.value < request.resign_below:
+            return ["resign"]
+        return lines[0].moves[:2] if lines and lines[0].moves[0] == move else [move]
+
+    def _run(self, position: Position, request: Request, gumbel: bool) -> _TimedSearch:
+        tree, lineup = self._tree, Lineup(self._evaluator)
+        if tree.fill * self.size / _KEEPING_RATE > max(0.01, request.deadline - time.monotonic()):
+            tree.forget()
+        tree.start(
+            position,
+            request.nodes,
+            gumbel=gumbel,
+            dfpn_nodes=self._search.dfpn_nodes if request.nodes else self._timed_dfpn_nodes,
+            early_stop=request.saves_time or self._search.early_stop,
+            only=request.only,
         )
-        search = _TimedSearch(position, settings, deadline, tell, only)
-        result = search.run(self._lineup)
-        move = None if result.value < resign_below else move_to_usi(result.move)
-        search.report(move)
-        return move or "resign"
+        search = _TimedSearch(tree, position.turn == "white", request)
+        try:
+            if self._threaded:
+                driver = Driver([search], lineup, self._batch_size)
+                driver.start()
+                driver.wait()
+            else:
+                drive_here(search, lineup)
+        except BaseException:
+            tree.forget()
+            raise
+        self._evaluator = lineup.in_use.evaluator  # which may now have a higher precision
+        return search

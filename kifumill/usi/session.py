@@ -8,36 +8,21 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
-from kifumill.usi.limits import Limits, read_limits
+from kifumill.usi.limits import Limits, read_limits, read_mate_limits
+from kifumill.usi.options import Options
 from kifumill_core.config import Config
 from kifumill_core.system.errors import KifumillError, brief
 
 if TYPE_CHECKING:
-    from kifumill.usi.search import UsiSearch
+    from kifumill.usi.search import Request, UsiSearch
     from kifumill_core.shogi.position import Position
 
 
-class Spin(NamedTuple):
-    """A whole-number option, from 0 to `most`."""
-
-    default: int
-    most: int
-
-
-SPINS = {
-    "TimeMargin": Spin(150, 60_000),  # ms of each move's time that are left unused
-    "NodesLimit": Spin(0, 100_000),
-    "ResignPermille": Spin(0, 1000),
-}
-
-
-_NO_PATH = "<empty>"
-"""A GUI may send back only the first word of a default, so a path is never offered as one."""
-_LONGEST_PATH = 4096
 LONGEST_COMMAND = 1 << 20
 """In bytes."""
 
@@ -45,22 +30,22 @@ LONGEST_COMMAND = 1 << 20
 @dataclass
 class _Go:
     limits: Limits
-    deadline: float = math.inf
+    request: "Request"
     may_answer: threading.Event = field(default_factory=threading.Event)
 
     def start_clock(self, now: float) -> None:
         if self.limits.seconds is not None:
-            self.deadline = min(self.deadline, now + self.limits.seconds)
+            self.request.deadline = min(self.request.deadline, now + self.limits.seconds)
         self.may_answer.set()
 
 
 class Session:
-    """One engine for one GUI. `write` sends the GUI a line."""
+    """One GUI's commands. `write` gets each line of the answers."""
 
     def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
-        self._model, self._config, self._gpu, self._write = model, config, gpu, write
-        self._given_model = model
-        self._spins = {name: spin.default for name, spin in SPINS.items()}
+        self._options, self._config, self._gpu, self._write = Options(model), config, gpu, write
+        self._loaded_as: tuple[Path, int] | None = None  # the model and the batch size
+        self._hash_mb = 0  # that the searcher was last given
         self._searcher: UsiSearch | None = None
         self._position = "startpos"
         self._search: tuple[_Go, threading.Thread] | None = None
@@ -95,47 +80,40 @@ class Session:
     def _introduce(self, _: list[str]) -> None:
         self._tell("id name kifumill")
         self._tell("id author kifumill")
-        self._tell(f"option name Model type filename default {_NO_PATH}")
-        for name, spin in SPINS.items():
-            self._tell(f"option name {name} type spin default {spin.default} min 0 max {spin.most}")
+        for line in self._options.offers():
+            self._tell(line)
         self._tell("usiok")
 
     def _set_option(self, words: list[str]) -> None:
-        name, _, value = " ".join([*words[1:], ""]).partition(" value ")
-        name, value = name.strip(), value.strip()
-        if name == "Model" and ("\0" in value or len(value) > _LONGEST_PATH):
-            self._tell(
-                f"info string Model stays {self._model}: "
-                f"give a path with no NUL, of up to {_LONGEST_PATH} characters"
-            )
-        elif name == "Model":
-            model = self._given_model if value in ("", _NO_PATH) else Path(value)
-            if model != self._model:
-                self._model, self._searcher = model, None
-        elif name in SPINS:
-            most = SPINS[name].most
-            if value.isdecimal() and len(value) < 10 and int(value) <= most:
-                self._spins[name] = int(value)
-            else:
-                self._tell(f"info string {name} stays {self._spins[name]}: give 0 to {most}")
-        elif not name.startswith("USI_"):  # GUIs send USI_Hash and USI_Ponder to every engine
-            self._tell(f"info string unknown option {brief(name)}")
+        if complaint := self._options.set(words):
+            self._tell(f"info string {complaint}")
 
     def _get_ready(self, _: list[str]) -> None:
         self._loaded()
         self._tell("readyok")
 
     def _loaded(self) -> "UsiSearch":
-        if self._searcher is None:
-            from kifumill.arena.sides import find_model
-            from kifumill.usi.search import UsiSearch
+        """The searcher that the options ask for. A search in progress keeps its own."""
+        from kifumill.arena.sides import find_model
+        from kifumill.usi.search import UsiSearch, tree_bytes
 
-            try:
-                self._searcher = UsiSearch.load(find_model(self._model), self._config, self._gpu)
-            except (KifumillError, OSError) as error:
-                self._tell(f"info string {error}")  # a GUI shows no stderr
-                raise
-            self._tell(f"info string {self._searcher.description}")
+        wanted = self._options.model, self._options.spins["BatchSize"]
+        hash_mb = self._options.spins["USI_Hash"]
+        if self._searcher and (wanted, hash_mb) == (self._loaded_as, self._hash_mb):
+            return self._searcher
+        if (size := tree_bytes(hash_mb)) < hash_mb << 20:
+            self._tell(f"info string USI_Hash is cut to {size >> 20} MB")
+        try:
+            if self._searcher and wanted == self._loaded_as:
+                self._searcher = self._searcher.resized(size)
+            else:
+                self._searcher, model = None, find_model(wanted[0])  # which frees the device first
+                self._searcher = UsiSearch.load(model, self._config, self._gpu, wanted[1], size)
+                self._tell(f"info string {self._searcher.description}")
+        except (KifumillError, OSError) as error:
+            self._tell(f"info string {error}")  # a GUI shows no stderr
+            raise
+        self._loaded_as, self._hash_mb = wanted, hash_mb
         return self._searcher
 
     def _set_position(self, words: list[str]) -> None:
@@ -145,20 +123,30 @@ class Session:
         asked = time.monotonic()
         self._stop()
         searcher, position = self._loaded(), self._read_position()
-        if "mate" in words:
-            self._solve(position)
-            return
-        turn = position.turn if position else "black"
-        search = _Go(read_limits(words, turn, self._spins["TimeMargin"]))
-        for clause in search.limits.ignored:
+        turn, margin = position.turn if position else "black", self._options.spins["TimeMargin"]
+        limits = read_mate_limits(words) if "mate" in words else read_limits(words, turn, margin)
+        for clause in limits.ignored:
             self._tell(f"info string go ignores {brief(clause)}")
-        if not search.limits.open_ended:
+        search = _Go(limits, self._request(limits, position))
+        if not limits.open_ended:
             search.start_clock(asked)
-        thread = threading.Thread(
-            target=self._search_and_answer, args=(searcher, position, search), daemon=True
-        )
+        answer = self._solve if "mate" in words else self._search_and_answer
+        thread = threading.Thread(target=answer, args=(searcher, position, search), daemon=True)
         self._search = search, thread
         thread.start()
+
+    def _request(self, limits: Limits, position: "Position | None") -> "Request":
+        from kifumill.usi.search import Request
+
+        spins = self._options.spins
+        return Request(
+            nodes=min(filter(None, (limits.nodes, spins["NodesLimit"])), default=None),
+            saves_time=limits.saves_time,
+            only=self._legal_among(limits.moves, position) if position and limits.moves else (),
+            lines=spins["MultiPV"],
+            resign_below=spins["ResignPermille"] / 1000,
+            tell=self._tell,
+        )
 
     def _read_position(self) -> "Position | None":
         from kifumill.usi.search import read_position
@@ -169,29 +157,34 @@ class Session:
             self._tell(f"info string bad position: {error}")
             return None
 
-    def _solve(self, position: "Position | None") -> None:
-        """`nomate` would claim a proof, and a longer mate may exist."""
-        from kifumill.usi.analysis import mating_line
+    def _solve(self, searcher: "UsiSearch", position: "Position | None", search: _Go) -> None:
+        from kifumill.usi.mates import solve_mate
 
-        line = mating_line(position.sfen()) if position else []
-        self._tell(f"checkmate {' '.join(line) or 'timeout'}")
+        def go_on() -> bool:
+            return time.monotonic() < search.request.deadline
+
+        answer = "timeout"
+        with self._reporting_failure():
+            if position:
+                answer = solve_mate(position, searcher.size, go_on, self._tell)
+        self._tell(f"checkmate {answer}")
 
     def _search_and_answer(
         self, searcher: "UsiSearch", position: "Position | None", search: _Go
     ) -> None:
-        move = "resign"
-        nodes = min(filter(None, (search.limits.nodes, self._spins["NodesLimit"])), default=None)
-        resign_below = self._spins["ResignPermille"] / 1000
-        try:
+        moves = ["resign"]
+        with self._reporting_failure():
             if position:
-                only = self._legal_among(search.limits.moves, position)
-                move = searcher.best_move(
-                    position, nodes, lambda: search.deadline, self._tell, resign_below, only
-                )
+                moves = searcher.best_moves(position, search.request)
+        search.may_answer.wait()
+        self._tell(f"bestmove {' ponder '.join(moves) if self._options.ponders else moves[0]}")
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # whatever failed, the GUI is waiting for an answer
             self._tell(f"info string the search failed: {' '.join(str(error).split())}")
-        search.may_answer.wait()
-        self._tell(f"bestmove {move}")
 
     def _legal_among(self, moves: tuple[str, ...], position: "Position") -> list[int]:
         legal = dict(zip(position.legal_moves(), position.legal_codes(), strict=True))
@@ -206,7 +199,7 @@ class Session:
     def _stop(self, _: object = None) -> None:
         if self._search:
             search, thread = self._search
-            search.deadline = -math.inf
+            search.request.deadline = -math.inf
             search.may_answer.set()
             thread.join()
         self._search = None

@@ -44,6 +44,30 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     sampled_plies: Annotated[
         int, doc("PUCT: first plies whose move is drawn by visit count.", ge=0, le=10_000)
     ] = 30
+    sampling_temperature: Annotated[
+        float,
+        doc("PUCT: that draw weighs a move by visits^(1 / this).", ge=0.05, le=100, before=1.0),
+    ] = 1.0
+    sampling_cutoff: Annotated[
+        float,
+        doc(
+            "PUCT: most that a drawn move's Q lies below the most visited one's.",
+            ge=0,
+            le=1,
+            before=1.0,
+        ),
+    ] = 1.0
+    reuse_tree: Annotated[
+        bool,
+        doc("PUCT: keep the tree under the move. Its visits count as simulations.", before=False),
+    ] = False
+    early_stop: Annotated[
+        bool, doc("PUCT: stop once no other move could get the most visits.", before=False)
+    ] = False
+    policy_temperature: Annotated[
+        float,
+        doc("The network's logits are divided by this, at every node.", ge=0.1, le=10, before=1.0),
+    ] = 1.0
     leaf_mate_plies: Annotated[MatePlies, doc("Depth of the mate search at each leaf.")] = 3
     root_mate_plies: Annotated[
         MatePlies, doc("Depth of the mate search before each move, if deeper than the leaves'.")

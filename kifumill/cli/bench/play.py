@@ -1,4 +1,4 @@
-"""`kifumill bench search`, `feed` and `worker`."""
+"""`kifumill bench search`, `feed`, `usi` and `worker`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -93,6 +93,31 @@ def feed(
     )
     if config.selfplay.opponent:
         text += f"\n{result.opponent_moves:,} moves by opponents"
+    _show(result, as_json, text)
+
+
+@commands.command()
+def usi(
+    openings: Openings = None,
+    seconds: Annotated[float, typer.Option(min=0.01, max=60, help="Time for each move.")] = 1.0,
+    device_share: Annotated[
+        float, typer.Option(min=0.01, max=100, help="The device's speed, over the search's.")
+    ] = 0.6,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """The USI engine's leaves a second on a simulated device, against one thread of self-play."""
+    puct = ['search.algorithm="puct"', "search.simulations=800", "selfplay.random_plies=0"]
+    sizes = ["worker.batch_size=256", "worker.games=768"]
+    config, starts = _prepare([*puct, *sizes], overrides, openings)
+    from kifumill.bench.usi import bench_usi
+
+    result = bench_usi(config, starts, seconds, device_share)
+    text = (
+        f"the engine: {result.evals_per_second:,.0f} leaves/s, {result.ratio:.0%} of self-play's "
+        f"{result.selfplay_evals_per_second:,.0f} ({result.ratios[0]:.0%} to "
+        f"{result.ratios[-1]:.0%}), on a device of {result.device_evals_per_second:,.0f}"
+    )
     _show(result, as_json, text)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Group
 from generator.search.forest import Forest
+from generator.search.tree import OPEN, WON
 from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStart
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
@@ -71,3 +72,26 @@ def root_visits(forest):
     root = forest.trees.nodes[0, 0]
     visits = forest.trees.visits[0, root["first_branch"] :][: root["branch_count"]]
     return sorted(visits.astype(int).tolist(), reverse=True)
+
+
+def assert_sound_tree(trees):
+    """Slot 0's nodes and branches agree, and no virtual loss is left."""
+    nodes = trees.nodes[0, : trees.slots["node_count"][0]]
+    assert not nodes["waiting"].any() and nodes["visits"].all()
+    assert nodes["branch_count"].sum() == len(nodes) - 1
+    for index in np.flatnonzero(nodes["branch_count"]):
+        node = nodes[index]
+        branches = node["first_branch"] + np.arange(node["branch_count"])
+        children = nodes[trees.children[0, branches]]
+        assert (children["parent"] == index).all()
+        assert (children["depth"] == node["depth"] + 1).all()
+        assert np.array_equal(trees.visits[0, branches], children["visits"])
+        assert np.array_equal(
+            trees.moves[0, node["first_move"] + children["move_index"]], children["move"]
+        )
+        assert node["refuted"] == (children["proof"] == WON).sum() or node["proof"] == WON
+        if node["proof"] == OPEN:
+            assert node["visits"] == 1 + children["visits"].sum()
+        means = 1 - children["value_sum"] / children["visits"]
+        is_open = children["proof"] == OPEN
+        assert np.allclose(trees.means[0, branches][is_open], means[is_open], atol=1e-6)

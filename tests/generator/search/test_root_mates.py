@@ -67,6 +67,23 @@ def test_the_proof_answers_any_defence_without_the_network(mates):
         assert position.outcome() == (Position(sfen).turn, "mate")
 
 
+def test_a_game_that_changes_slots_finds_its_proof_again(mates):
+    rng = random.Random(0)
+    for sfen, nodes in mates.items():
+        forest, position = started(sfen, simulations=1, dfpn_nodes=nodes), Position(sfen)
+        position.push(search(forest).move)
+        forest.advance(0, position.move_codes)
+        assert forest.proof_origin(0) == 0
+        position.push(rng.choice(position.legal_moves()))
+        forest.set_root(0, sfen, [], 320)
+        assert forest.proof_origin(0) is None
+        forest.recall_proof(0)
+        forest.advance(0, position.move_codes)
+        forest.start(0)
+        assert search(forest).value == 1
+        assert position.find_mate(5) or forest.proof_origin(0) == 0
+
+
 def test_no_mate_is_claimed_beyond_the_move_limit(mates):
     endings = set()
     for sfen in mates:

@@ -211,3 +211,13 @@ def test_a_stop_does_not_wait_for_a_thinking_engine(start):
     play.stop()
     assert play.wait(0)
     assert len(play.unfinished()) == 8
+
+
+def test_a_long_mate_is_played_out_against_an_engine_and_beside_one(start):
+    root = parse_position("sfen 8k/9/6G2/9/6R2/9/9/9/K8 b - 1")
+    selfplay = {"opponent_side": "white", "random_plies": 0}
+    games = finish(*start(share=0.5, games=30, openings=[root], selfplay=selfplay))
+    assert {bool(engine_side(game)) for game in games} == {True, False}
+    for game in games:
+        assert (game.ending, game.winner) == ("mate", "black")
+        assert (game.search_values[::2] == 1).all()

@@ -1,4 +1,5 @@
 import io
+import json
 import queue
 import shlex
 import subprocess
@@ -8,8 +9,10 @@ import threading
 import cshogi
 import pytest
 from cshogi import CSA
+from typer.testing import CliRunner
 
 from kifumill.arena.sides import find_side
+from kifumill.cli import app
 from kifumill.usi.session import LONGEST_COMMAND, Session, read_commands
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
@@ -19,6 +22,8 @@ from kifumill_core.system.errors import KifumillError
 MATE_IN_3 = "sfen 9/4k4/9/4P4/9/9/9/9/4K4 b 2G2r2b2g4s4n4l17p 1"
 MATED = "sfen 4k4/4G4/4P4/9/9/9/9/9/4K4 w - 1"
 DECLARABLE = "sfen RBGGSS+N+N+L/RBK6/9/9/9/9/9/9/7k1 b 2P 1"
+LONG_MATE = "sfen 8k/9/6G2/9/6R2/9/9/9/K8 b - 1"
+HARD = "sfen +R6nl/4ggks1/7p1/p1pp1p3/3n2p1p/PPP1PP3/3P5/1SGK3+n1/LN1R4L b 2BSL3Pgs2p 81"
 REPEATED = "startpos moves" + " 5i5h 5a5b 5h5i 5b5a" * 3
 
 
@@ -104,7 +109,69 @@ def test_a_mate_is_shown_to_its_end(ask):
     assert " score mate 3 " in heard[-2]
     assert assert_playable(MATE_IN_3, heard).is_game_over()
     assert len(ask("go mate 1000", until="checkmate")[-1].split()) == 4
-    assert ask("position startpos", "go mate 1000", until="checkmate") == ["checkmate timeout"]
+    assert ask("position startpos", "go mate 1000", until="checkmate") == ["checkmate nomate"]
+
+
+def test_a_long_mate_is_shown_and_played(ask):
+    (answer,) = ask(f"position {LONG_MATE}", "go mate infinite", until="checkmate")
+    line = answer.split()[1:]
+    board = cshogi.Board()
+    board.set_position(f"{LONG_MATE} moves {' '.join(line)}")
+    assert len(line) >= 7 and board.is_game_over()
+    for go in ("nodes 2", "byoyomi 5000"):
+        heard = ask(f"go {go}")
+        assert " score mate " in heard[-2]
+        assert assert_playable(LONG_MATE, heard).is_game_over()
+
+
+def test_a_mate_search_ends_by_its_clock_by_stop_or_when_its_table_is_full(ask):
+    timeout = ["checkmate timeout"]
+    assert ask(f"position {HARD}", "go mate 20", until="checkmate") == timeout
+    assert ask("go mate infinite", "isready", until="readyok") == ["readyok"]
+    assert ask("stop", until="checkmate") == timeout
+    heard = ask("setoption name USI_Hash value 1", "go mate infinite", until="checkmate")
+    assert "raise USI_Hash" in heard[0] and heard[1:] == timeout
+
+
+def figure(line, name):
+    words = line.split()
+    return int(words[words.index(name) + 1])
+
+
+def test_the_tree_fills_its_hash_and_is_kept_for_the_move_that_it_ponders_on(ask):
+    options = ["setoption name USI_Hash value 1", "setoption name USI_Ponder value true"]
+    full, info, answer = ask(*options, "position startpos", "go byoyomi 100000")[-3:]
+    assert "the tree is full" in full and figure(info, "hashfull") == 1000
+    _, move, word, reply = answer.split()
+    assert [word, move, reply] == ["ponder", *info.partition(" pv ")[2].split()[:2]]
+    assert figure(ask(f"position startpos moves {move} {reply}", "go btime 0")[-2], "nodes") > 1
+    heard = ask("setoption name USI_Ponder value false", "position startpos", "go btime 0")
+    assert figure(heard[-2], "nodes") == 1 and len(heard[-1].split()) == 2
+    ask("setoption name USI_Hash value 1024", "isready", until="readyok")
+
+
+@pytest.mark.parametrize("go", ["nodes 64", "byoyomi 250"])
+def test_multipv_gives_that_many_lines_best_first(ask, go):
+    *lines, answer = ask("setoption name MultiPV value 3", "position startpos", f"go {go}")[-4:]
+    ask("setoption name MultiPV value 1", "isready", until="readyok")
+    assert [figure(line, "multipv") for line in lines] == [1, 2, 3]
+    moves = [line.partition(" pv ")[2].split()[0] for line in lines]
+    assert len(set(moves)) == 3 and answer == f"bestmove {moves[0]}"
+    for line, move in zip(lines, moves, strict=True):
+        assert_playable("startpos", [line, f"bestmove {move}"])
+
+
+def test_a_move_that_is_settled_leaves_time_on_the_clock(ask):
+    heard = ask("position startpos", "go btime 0 binc 3150 searchmoves 7g7f")
+    assert figure(heard[-2], "time") < 2700
+
+
+def test_bench_usi_counts_the_leaves_of_both():
+    sizes = ["--set", "worker.batch_size=16", "--set", "worker.games=48"]
+    result = CliRunner().invoke(app, ["bench", "usi", "--json", "--seconds", "0.1", *sizes])
+    figures = json.loads(result.stdout)
+    for name in ("evals_per_second", "selfplay_evals_per_second"):
+        assert 0 < figures[name] < 1.2 * figures["device_evals_per_second"]
 
 
 @pytest.mark.parametrize(("go", "end"), [("infinite", "stop"), ("ponder byoyomi 10", "ponderhit")])
