@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Two PyTorch ranks on the CPU against one, with a core each: `kifumill train` on the same file.
 
-Both take the same steps on minibatches of the same size. The speed is that between the first model
-and the last, so it leaves out the start, and includes the last checkpoint and its validation.
+Both take the same steps on minibatches of the same size. The speed is the median of what the
+learner reports each second, so it leaves out the start, and the validation that rank 0 does alone.
 """
 
 import argparse
@@ -11,19 +11,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import Losses
+from kifumill_core.run.learner_report import Losses, read_learner_report
 
 
 def train(ranks: int, options: argparse.Namespace, seed: int) -> tuple[float, Losses | None]:
     """Samples a second, and the held-out losses."""
     with tempfile.TemporaryDirectory(prefix="kifumill-ranks-") as folder:
-        settings = ["learner.backend=torch", "learner.validation_samples=512"]
+        settings = ["learner.backend=torch", "learner.batch_size=128"]
         settings += [f"network.{size}" for size in ("blocks=4", "channels=64", f"seed={seed}")]
-        settings.append(f"learner.publish_steps={options.steps // 2}")
+        settings.append(f"learner.publish_steps={options.steps}")
         command = [
             sys.executable,
             "-m",
@@ -37,15 +37,21 @@ def train(ranks: int, options: argparse.Namespace, seed: int) -> tuple[float, Lo
         command += [f"--steps={options.steps}", f"--gpus={','.join(['-1'] * ranks)}"]
         command += [f"--set={setting}" for setting in (*settings, *options.set)]
         one_core = os.environ | {"OMP_NUM_THREADS": "1"}
-        subprocess.run(command, env=one_core, check=True, capture_output=True)
-        first, *_, last = read_learner_history(RunFolder.open(folder))
-    return (last.samples - first.samples) / (last.time - first.time), last.held_out
+        run, speeds = RunFolder.create(folder), []
+        with subprocess.Popen(command, env=one_core, stdout=subprocess.DEVNULL) as training:
+            while training.poll() is None:
+                time.sleep(1)
+                if (report := read_learner_report(run)) and report.state == "training":
+                    speeds += [report.samples_per_second] * (report.step > 1)
+        if training.returncode or not (report := read_learner_report(run)):
+            sys.exit("the training failed")
+    return statistics.median(speeds), report.held_out
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="hcpe, hcpe3 or PSV")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     options, ratios = parser.parse_args(), []

@@ -16,7 +16,7 @@ from trainer.backends.protocol import Backend
 from trainer.learner.checkpoints import Checkpoint, save_checkpoint
 from trainer.learner.process import with_space
 from trainer.learner.publisher import Candidate, Publisher
-from trainer.learner.validation import DivergenceError, check_finite
+from trainer.learner.validation import DivergenceError
 
 
 class Saver:
@@ -60,7 +60,6 @@ class Saver:
 
     def _save(self, checkpoint: Checkpoint, entry: PublishedModel | None, last: bool) -> Checkpoint:
         """The checkpoint comes first: after a kill in between, the restart offers the model."""
-        check_finite(checkpoint)
         model, progress = self._backend.export(checkpoint.averages), checkpoint.progress
         try:
             try_model(model, beside_work=self._backend.on_gpu)

@@ -33,13 +33,6 @@ def _means(sums: LossSums) -> np.ndarray:
     return sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1)
 
 
-def check_finite(checkpoint: Checkpoint) -> None:
-    """Raise DivergenceError over NaN or infinity, which a ReLU can hide from the loss."""
-    for array in (*checkpoint.weights.values(), *checkpoint.averages.values()):
-        if not np.isfinite(array).all():
-            raise DivergenceError("its weights are not finite")
-
-
 class Validator:
     """Measures weights on the leader's own samples, and on `learner.test_file`."""
 
@@ -53,7 +46,7 @@ class Validator:
         self._test = list(played_minibatches(path, self._rows, most)) if settings.test_file else []
 
     def check_health(self, state: State, earlier: Checkpoint) -> None:
-        """Raise DivergenceError if the state's loss is much worse than before, or is no number.
+        """Raise DivergenceError unless the state is finite, and not much worse than before.
 
         It measures on training positions: on held-out ones, overfitting would look like divergence.
         """
@@ -63,6 +56,9 @@ class Validator:
             shares = [head.weight(self._settings) for head in HEADS]
             return float(_means(self._backend.measure(weights, minibatches)) @ shares)
 
+        for array in (*state.weights.values(), *state.averages.values()):
+            if not np.isfinite(array).all():  # a ReLU can hide that from the loss
+                raise DivergenceError("its weights are not finite")
         now = np.maximum(loss(state.weights), loss(state.averages))
         before = loss(earlier.averages)
         if not earlier.progress.started_from:  # a user's model may be sure of other moves
