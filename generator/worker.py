@@ -144,6 +144,7 @@ class Worker:
         self._goal, self._book = goal, book
         self._feed: RootFeed | None = None
         self._opponents: OpponentPool | None = None
+        self._opponent_fault = ""  # as last logged
         self._loader = ModelLoader(self._load)
         atexit.register(self._loader.settle, DRAIN_SECONDS)
         self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
@@ -162,6 +163,7 @@ class Worker:
             self._uplink.check()
             self._follow_settings()
             self._follow_models()
+            self._log_opponent_fault()
             if self._playing is None:
                 self._start_play()
             elif self._playing[0].wait(0) or self._can_fill_empty_slots:
@@ -280,10 +282,14 @@ class Worker:
     def _follow_opponents(self, assignment: Assignment) -> None:
         self.dismiss_opponents()
         engines, refusal = allowed_opponents(assignment.selfplay, self._config)
-        if refusal:
-            log.warning("playing without an opponent: %s", refusal)
         # Even an empty pool counts the saved games whose engine is gone.
         self._opponents = OpponentPool(engines, self._config.worker, refusal)
+
+    def _log_opponent_fault(self) -> None:
+        fault = self._opponents.totals().fault if self._opponents else ""
+        if fault and fault != self._opponent_fault:
+            log.warning("playing without an opponent: %s", fault)
+        self._opponent_fault = fault
 
     def _follow_book(self, assignment: Assignment) -> None:
         once = assignment.selfplay.opening_order == "once"

@@ -194,8 +194,6 @@ class OpponentPool:
 
     def _give_rest(self, engine: _Engine, fault: str) -> None:
         if not self._closed.is_set():
-            if not engine.fault:
-                log.warning("%s", fault)
             engine.fault, engine.rests_until = fault, time.monotonic() + REST_SECONDS
 
 

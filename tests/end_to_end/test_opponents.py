@@ -24,6 +24,7 @@ def test_a_worker_runs_its_trainers_engine_only_if_its_own_config_names_it(kifum
     wary = kifumill("worker", TINY, "--connect", address)
     wary.until(lambda: status_of(run).games and "does not allow" in warnings(run), "a warning")
     assert wary.stop() == 0, wary.output
+    assert wary.output.count("playing without an opponent") == 1
     assert not (tmp_path / "faulted").exists()
     assert not any(map(engine_side, read_games(run)))
 
@@ -40,3 +41,10 @@ def test_generate_counts_a_crash_and_gives_up_on_an_engine_that_never_moves(kifu
     always = kifumill("generate", TINY, "--dir", run, "--games", 10**6, *against("5e5e", 0))
     assert always.wait() == 2
     assert "keeps failing" in always.output.splitlines()[-1]
+
+
+def test_generate_refuses_an_engine_that_does_not_start_in_one_line(kifumill, run):
+    options = "--dir", run, "--games", 1, "--set", "selfplay.opponent=usi:./missing"
+    missing = kifumill("generate", TINY, *options)
+    assert missing.wait() == 2
+    assert missing.output.count("cannot start ./missing") == 1
