@@ -107,14 +107,19 @@ def conclude(tree: Tree, settings: SettingsRecord, target: Floats) -> int:
     for index in range(root.move_count):
         target[index] = 0.0
     choice, best = best_logit(tree.logits, 0, root.move_count), NEVER
-    least = tree.means[_most_visited(tree)[0]] - settings.sampling_cutoff if sampling else 0.0
+    leader, lead = _most_visited(tree)
+    least_mean = tree.means[leader] - settings.sampling_cutoff
+    second = tree.visits[leader] - lead
+    is_close = tree.visits[leader] < second * settings.close_call_ratio
     for branch in range(root.first_branch, root.first_branch + root.branch_count):
         child, visits = tree.nodes[tree.children[branch]], np.float64(tree.visits[branch])
         target[child.move_index] = visits
         score = visits + tree.means[branch]
         if sampling:  # the largest weight / (an exponential variate) is a draw by the weights
-            weight = visits ** (1 / settings.sampling_temperature) * (tree.means[branch] >= least)
-            score = weight / -math.log(uniform(tree.slot))
+            weight = visits ** (1 / settings.sampling_temperature)
+            score = weight * (tree.means[branch] >= least_mean) / -math.log(uniform(tree.slot))
+        elif is_close:
+            score = visits * (visits >= second) / -math.log(uniform(tree.slot))
         score = -1 / (1 + visits) if child.proof == WON else score
         if score > best:
             choice, best = signed(child.move_index), score

@@ -25,6 +25,7 @@ class SettingsRecord(Protocol):
     sampled_plies: Int64
     sampling_temperature: Float64
     sampling_cutoff: Float64
+    close_call_ratio: Float64
     policy_temperature: Float64
     reuse_tree: Bool
     early_stop: Bool
@@ -55,5 +56,10 @@ def exploration_table(search: SearchSettings) -> NDArray[np.float32]:
 def at_full_strength(search: SearchSettings) -> SearchSettings:
     """Without what self-play does for variety or thrift."""
     return replace(
-        search, gumbel_noise=0.0, dirichlet_weight=0.0, sampled_plies=0, full_search_share=1.0
+        search,
+        gumbel_noise=0.0,
+        dirichlet_weight=0.0,
+        sampled_plies=0,
+        close_call_ratio=1.0,
+        full_search_share=1.0,
     )

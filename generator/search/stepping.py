@@ -9,6 +9,7 @@ from numba.core import types
 
 from generator.search import gumbel
 from generator.search.cache import Cache
+from generator.search.lookahead import look_ahead
 from generator.search.result import conclude, is_searched
 from generator.search.reuse import keep_tree, keeps_tree
 from generator.search.root_mates import (
@@ -193,6 +194,7 @@ def step_searches(
     """
     position, rows = new_board_state(), 0
     for index in range(first, end):
+        look_ahead(trees, index, end)
         tree = tree_at(trees, index)
         if tree.slot.phase == IDLE:
             continue

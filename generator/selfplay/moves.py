@@ -4,6 +4,7 @@ from typing import Protocol
 
 from generator.search.cache import Cache
 from generator.search.chance import seed_draws, uniform
+from generator.search.lookahead import look_ahead
 from generator.search.root import advance_root, start_search
 from generator.search.root_mates import Solvers, hold_out, solver_at
 from generator.search.settings import SettingsRecord
@@ -102,6 +103,7 @@ def step_games(
     """
     position = new_board_state()
     for index in range(first, end):
+        look_ahead(trees, index, end)
         tree, solver, game = tree_at(trees, index), solver_at(solvers, index), records.states[index]
         if not game.in_play:
             continue

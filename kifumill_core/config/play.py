@@ -57,6 +57,15 @@ class SearchSettings(Section, frozen=True, kw_only=True):
             before=1.0,
         ),
     ] = 1.0
+    close_call_ratio: Annotated[
+        float,
+        doc(
+            "PUCT: later, draw between the top two if their visits are nearer than this.",
+            ge=1,
+            le=100,
+            before=1.0,
+        ),
+    ] = 1.0
     reuse_tree: Annotated[
         bool,
         doc("PUCT: keep the tree under the move. Its visits count as simulations.", before=False),

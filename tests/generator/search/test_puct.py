@@ -171,3 +171,14 @@ def test_a_drawn_move_follows_the_temperature_and_the_cutoff():
     means = forest.trees.means[0, branches]
     near = means >= means[forest.trees.visits[0, branches].argmax()] - 0.01
     assert len(draws(sampling_cutoff=0.01)[0]) == near.sum() < len(means)
+
+
+def test_a_close_call_is_drawn_between_the_two_most_visited_moves():
+    def moves(ratio):
+        options = {"simulations": 150, "close_call_ratio": ratio, **QUIET}
+        return {search(started(seed=seed, **options), hashed).move for seed in range(12)}
+
+    search(forest := started(simulations=150, **QUIET), hashed)
+    first, second, third, *_ = root_visits(forest)
+    assert first > second > third
+    assert [len(moves(first / second + margin)) for margin in (-0.01, 0.01)] == [1, 2]
