@@ -37,13 +37,18 @@ _SETTLING_SECONDS = 2.0
 
 
 def fill_speed(games: Sequence[Game], positions: int) -> dict[str, float]:
-    """How fast a restarted learner fills a window of so many samples, by one core's time."""
+    """How fast a restarted learner fills a window of so many samples, by one core's time.
+
+    The window has its memory before the clock starts.
+    """
     settings = LearnerSettings(min_window=positions, max_window=positions)
     with tempfile.TemporaryDirectory(prefix="kifumill-window-") as folder:
         run = RunFolder.create(folder)
         _store(run, games, int(positions / (1 - settings.held_out)))
         LiveFeed(run, LearnerSettings(max_window=1), FeedState(), Share()).refresh()  # warms up
-        feed, started = LiveFeed(run, settings, FeedState(), Share()), time.process_time()
+        feed = LiveFeed(run, settings, FeedState(), Share())
+        feed.training.paging.join()
+        started = time.process_time()
         while not feed.refresh():
             pass
         seconds = time.process_time() - started

@@ -63,7 +63,8 @@ class Window:
             raise KifumillError(
                 f"no memory for a window of {capacity:,} positions: lower learner.max_window"
             ) from None
-        take_pages(self._ring)
+        self.paging = take_pages(self._ring)
+        """Ends once the system has given the window all its memory."""
 
     def __len__(self) -> int:
         return min(self._added - self._oldest, self.limit)

@@ -23,11 +23,11 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def take_pages(arrays: Sequence[np.ndarray]) -> None:
+def take_pages(arrays: Sequence[np.ndarray]) -> threading.Thread:
     """Back new arrays with real memory, so that a process does not grow as it fills them.
 
-    Gigabytes take many seconds, so a thread takes them. The arrays may be used meanwhile. Where the
-    system has no such call, pages come as they are used.
+    Gigabytes take many seconds, so the thread that is returned may still be taking them. The arrays
+    may be used meanwhile. Where the system has no such call, pages come as they are used.
     """
 
     def take() -> None:
@@ -38,7 +38,8 @@ def take_pages(arrays: Sequence[np.ndarray]) -> None:
             for address in range(start - start % mmap.PAGESIZE, end, _SLICE_BYTES):
                 madvise(address, min(_SLICE_BYTES, end - address), _MADV_POPULATE_WRITE)
 
+    thread = threading.Thread(target=take, name="pages", daemon=True)
+    thread.start()
     if sum(array.nbytes for array in arrays) <= _AT_ONCE_BYTES:
-        take()
-    else:
-        threading.Thread(target=take, name="pages", daemon=True).start()
+        thread.join()
+    return thread
