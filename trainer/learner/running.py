@@ -109,7 +109,7 @@ def _new_rank(task: _Task, progress: Progress) -> Rank:
 def _new_feed(task: _Task, progress: Progress) -> Feed:
     settings, share = task.config.learner, Share(task.team.rank, task.team.size)
     if task.data:
-        return FileFeed(task.data, settings, progress.feed, share)
+        return FileFeed(task.data, settings, progress.feed, share, progress.network.seed)
     live = task.steps is None
     capacity = settings.max_window if live else archive_capacity(task.run, settings)
     require_memory([window_need(settings, share.of(capacity))])

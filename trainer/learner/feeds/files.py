@@ -45,8 +45,14 @@ class TeacherData(NamedTuple):
 
 class FileFeed(Feed):
     def __init__(
-        self, data: TeacherData, settings: LearnerSettings, state: FeedState, share: Share
+        self,
+        data: TeacherData,
+        settings: LearnerSettings,
+        state: FeedState,
+        share: Share,
+        seed: int,
     ) -> None:
+        self._seed = seed
         super().__init__(settings, share, _RECENT_SAMPLES * share.ranks)
         self._files, self._state = [open_teacher_file(p, data.scale) for p in data.paths], state
         self._firsts = np.cumsum([0, *(file.blocks for file in self._files)])
@@ -90,13 +96,15 @@ class FileFeed(Feed):
         while barren < 2 * self._blocks:
             epoch, start = divmod(done, self._blocks)
             end = min(start + _STRETCH_BLOCKS * self.share.ranks, self._blocks)
-            shift = np.random.default_rng(epoch).integers(self._blocks)
+            shift = np.random.default_rng([self._seed, epoch]).integers(self._blocks)
             blocks = (self._in_strides(start, end) + shift) % self._blocks
             blocks = blocks[~self._is_held_out(blocks)]
             if len(blocks) >= self.share.ranks:  # or each rank takes the few that there are
                 blocks = blocks[self.share.rank :: self.share.ranks]
             samples, done = self._read(blocks), done + end - start
-            order = np.random.default_rng([done, self.share.rank]).permutation(samples.rows)
+            order = np.random.default_rng([self._seed, done, self.share.rank]).permutation(
+                samples.rows
+            )
             barren = 0 if samples.rows else barren + end - start
             if samples.rows:
                 yield done, take(samples, order)

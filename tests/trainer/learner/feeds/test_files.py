@@ -48,7 +48,7 @@ def stored(path):
 
 def drawn(paths, rows, state=None, share=Share(), **changes):  # noqa: B008
     settings = tiny_config(**{"held_out": 0, "mirror": False, **changes}).learner
-    feed = FileFeed(TeacherData(paths), settings, state or FeedState(), share)
+    feed = FileFeed(TeacherData(paths), settings, state or FeedState(), share, seed=0)
     with feed.reading(threading.Event()):
         minibatches = [feed.draw(12, np.random.default_rng(0)) for _ in range(rows // 12)]
     return [
