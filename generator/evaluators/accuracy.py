@@ -83,6 +83,7 @@ def sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
 
 
 def device_failure(description: str, error: Exception) -> KifumillError:
+    """The error to show when the evaluator of this description raised `error`."""
     return KifumillError(
         f"{description} failed ({one_line(error)}): "
         "lower worker.batch_size if memory ran out, or run `kifumill doctor`"
@@ -90,6 +91,7 @@ def device_failure(description: str, error: Exception) -> KifumillError:
 
 
 def drift(reference: Answers, other: Answers) -> Drift:
+    """How far `other` lies from `reference`, on the same positions."""
     with np.errstate(invalid="ignore", over="ignore"):
         wanted, given = _log_policy(reference), _log_policy(other)
         kl = (np.exp(wanted) * (wanted - given)).sum() / len(reference.values)

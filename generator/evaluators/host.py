@@ -107,10 +107,12 @@ def _take_answers(
 
 
 def history_input(spec: ModelSpec, features: NDArray[np.uint8]) -> Tensors:
+    """The `history` input of packed rows, (rows, 16), if the model reads one."""
     return {HISTORY: history_of(features).astype(np.int32)} if spec.reads_history else {}
 
 
 def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
+    """Turns up to `rows` packed rows into the model's inputs, in buffers that it reuses."""
     board = np.zeros((rows, BOARD_PLANES, 9, 9), np.float32)
     hands = np.zeros((rows, spec.hand_planes, 9, 9), np.float32)
 

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelLoader:
+    """Turns models into evaluators in the background, while the last one plays on."""
+
     def __init__(self, load: Callable[[bytes], Evaluator]) -> None:
         self._load = load
         self._next: tuple[bytes, int] | None = None

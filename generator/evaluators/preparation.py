@@ -26,6 +26,8 @@ _NICENESS = 10
 
 
 class Order(msgspec.Struct, frozen=True):
+    """How a model is to be checked and converted."""
+
     settings: EvaluatorSettings
     precision: str
     gpu: int
@@ -76,6 +78,7 @@ def prepare(order: Order, model: bytes, checked: CheckedModel | None = None) -> 
 
 
 def prepare_in_child(order: Order, model: bytes) -> Prepared:
+    """Check and convert an ONNX model in a child process, clear of this one's GIL."""
     return ask_child(__name__, order, model, Prepared)
 
 

@@ -51,6 +51,7 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
 
 
 def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
+    """The precision to try first, with `auto` resolved for this device."""
     if settings.precision != "auto":
         return settings.precision
     if gpu >= 0:

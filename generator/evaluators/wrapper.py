@@ -29,6 +29,7 @@ VALUES = "packed:values"
 
 
 def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx.ModelProto:
+    """The model with packed `rows` as its input, and `moves` gathered logits as its policy."""
     before = [
         # TensorRT casts uint8 to floats alone.
         helper.make_node("Cast", [FEATURES], ["packed:floats"], to=TensorProto.FLOAT),

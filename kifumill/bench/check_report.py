@@ -41,6 +41,8 @@ class PlayTrial(msgspec.Struct, frozen=True):
 
 
 class CheckReport(DeviceReport, kw_only=True):
+    """What `bench check` measured, and what failed."""
+
     software: dict[str, str]
     gflop_a_position: float
     peak_tflops: dict[str, float]
@@ -54,6 +56,7 @@ class CheckReport(DeviceReport, kw_only=True):
 
 
 def print_check(report: CheckReport) -> None:
+    """Print the speeds, each back end's verdict and the trials of play."""
     print_reports([report])
     peaks = ", ".join(f"{name} {rate:.3g}" for name, rate in report.peak_tflops.items())
     print(f"\nTFLOP/s of a large matrix product: {peaks or 'not measured'}")

@@ -22,6 +22,8 @@ THREAD_LOAD = 0.6
 
 
 class Speed(msgspec.Struct, frozen=True):
+    """The measured rates of one back end, precision and batch size on one device."""
+
     device: str
     backend: str
     precision: str
@@ -32,6 +34,8 @@ class Speed(msgspec.Struct, frozen=True):
 
 
 class Recommendation(msgspec.Struct, frozen=True):
+    """The settings that suit one device."""
+
     choice: Speed
     threads: int
     threads_needed: int
@@ -39,6 +43,8 @@ class Recommendation(msgspec.Struct, frozen=True):
 
 
 class DeviceReport(msgspec.Struct, kw_only=True):
+    """One machine's speeds, as `bench devices --save` stores them."""
+
     format: int = REPORT_FORMAT
     machine: str
     cores: int
@@ -52,6 +58,7 @@ class DeviceReport(msgspec.Struct, kw_only=True):
 
 
 def recommend(speeds: Sequence[Speed], search_rate: float, cores: int) -> list[Recommendation]:
+    """For each device, the smallest batch near its peak, and the threads to feed it."""
     devices = dict.fromkeys(speed.device for speed in speeds)
     gpus = len(devices.keys() - {"CPU"})
     spare_cores = max(1, cores // max(gpus, 1) - 1)  # each worker also has an evaluator thread
@@ -67,6 +74,7 @@ def recommend(speeds: Sequence[Speed], search_rate: float, cores: int) -> list[R
 
 
 def read_report(path: Path) -> DeviceReport:
+    """A report that `bench devices --save` wrote."""
     try:
         return decode_stored(read_text(path), DeviceReport, REPORT_FORMAT, path)
     except DamagedFileError as error:
@@ -76,6 +84,7 @@ def read_report(path: Path) -> DeviceReport:
 
 
 def print_reports(reports: Sequence[DeviceReport]) -> None:
+    """Print one table of all machines' speeds, and then each one's summary."""
     Console(width=10_000).print(_speed_table(reports))  # never cut a figure to fit
     for report in reports:
         print(*_summary(report), sep="\n")

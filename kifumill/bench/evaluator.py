@@ -30,6 +30,8 @@ _RECENT_POSITIONS = 5000
 
 
 class EvaluatorResult(msgspec.Struct):
+    """An evaluator's speed and accuracy against plain fp32 ONNX Runtime."""
+
     evaluator: str
     batch_size: int
     evals_per_second: float
@@ -45,6 +47,7 @@ class EvaluatorResult(msgspec.Struct):
 def calls_per_second(
     call: Callable[[], object], seconds: float, clock: Callable[[], float] = time.perf_counter
 ) -> float:
+    """The rate of `call` over at least `seconds`, after one call to warm up."""
     call()
     calls, start = 0, clock()
     while True:
@@ -55,6 +58,7 @@ def calls_per_second(
 
 
 def recent_games(path: Path) -> list[Game]:
+    """A run's latest games, enough to calibrate and to measure accuracy."""
     run = RunFolder.open(path)
     batches = read_game_batches(run, cursor_before(run, _RECENT_POSITIONS))
     games = [game for batch in batches for game in batch.games]

@@ -37,6 +37,8 @@ _POLL_SECONDS = 0.1
 
 
 class FeedResult(msgspec.Struct):
+    """How full a worker kept a simulated device while models were swapped."""
+
     search_evals_per_second: float
     evals_per_second: float
     device_busy: float
@@ -52,6 +54,8 @@ class FeedResult(msgspec.Struct):
 
 
 class WorkerResult(msgspec.Struct):
+    """A whole worker's speed against that of its bare evaluator."""
+
     evaluator: str
     evals_per_second: float
     bare_evals_per_second: float

@@ -32,6 +32,8 @@ _PATIENCE_MS = 120_000  # the first batch may have to wait for the kernels to co
 
 
 class IngestSpeed(NamedTuple):
+    """How fast a collector checked, stored and acknowledged games."""
+
     positions_per_second: float
     """By the wall clock or by the process's CPU time, sender included, whichever is longer."""
     bytes_per_position: float
@@ -47,6 +49,7 @@ def dense_games(count: int = 64, plies: int = 160) -> list[Game]:
 
 
 def latest_games(path: Path) -> list[Game]:
+    """The games of a run's last 20,000 positions or so."""
     run = RunFolder.open(path)
     games = [
         game for each in read_game_batches(run, cursor_before(run, 20_000)) for game in each.games
@@ -57,6 +60,7 @@ def latest_games(path: Path) -> list[Game]:
 
 
 def measure_ingest(games: Sequence[Game], seconds: float) -> IngestSpeed:
+    """Send the games to a real collector on loopback, over and over, for `seconds`."""
     starts = range(0, len(games), _GAMES_A_BATCH)
     batches = [encode_game_batch(games[start : start + _GAMES_A_BATCH]) for start in starts]
     with tempfile.TemporaryDirectory(prefix="kifumill-ingest-") as folder:

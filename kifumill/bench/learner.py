@@ -31,6 +31,7 @@ def random_games(seed: int = 0) -> list[Game]:
 
 
 def random_samples(seed: int = 0) -> Samples:
+    """Training samples from random games."""
     return game_samples(random_games(seed))
 
 
@@ -62,6 +63,7 @@ def interleaved_rates(
 
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """The median of the ratios of two series, round by round."""
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 

@@ -12,6 +12,8 @@ from kifumill_core.shogi.position import Position
 
 
 class MateResult(NamedTuple):
+    """What df-pn made of a set of positions."""
+
     positions: int
     mates: int
     confirmed: int
@@ -55,6 +57,7 @@ def is_proven(search: MateSearch, position: Position, plies: int, proven: dict[s
 
 
 def bench_mate(problems: Sequence[Opening], plies: int, nodes: int, confirm: bool) -> MateResult:
+    """Search each problem once, within the limits, and confirm the mates if asked."""
     search, statuses, used, confirmed, seconds = MateSearch(plies, nodes), [], 0, 0, 0.0
     search.solve(Position().boards, Position().trail())  # loads the kernels
     for problem in problems:

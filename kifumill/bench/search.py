@@ -18,6 +18,8 @@ _WARM_UP_SHARE = 0.1
 
 
 class SearchResult(msgspec.Struct):
+    """The speed of self-play with the stand-in network."""
+
     algorithm: str
     simulations: int
     threads: int

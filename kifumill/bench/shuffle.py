@@ -18,6 +18,8 @@ _BLOCK = 1 << 16
 
 
 class ShuffleSpeed(NamedTuple):
+    """The speed of one whole shuffle."""
+
     records_per_second: float
     """Records read, by wall time, until the output is safely on disk."""
     records_per_cpu_second: float

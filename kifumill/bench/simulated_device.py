@@ -12,6 +12,8 @@ COPY_SHARE = 0.35 / 1.3
 
 
 class Usage(NamedTuple):
+    """How well the simulated device was fed."""
+
     busy: float
     """The compute's working time over wall time, so every late wake-up counts as idle."""
     longest_pause: float

@@ -22,6 +22,8 @@ ROUNDS = 5
 
 
 class UsiResult(msgspec.Struct):
+    """The USI engine's leaves a second against self-play's, on one simulated device."""
+
     evals_per_second: float
     selfplay_evals_per_second: float
     device_evals_per_second: float

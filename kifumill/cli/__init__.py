@@ -68,6 +68,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. An error that the user can mend is one line, and status 2."""
     try:
         app(prog_name="kifumill")
     except (KifumillError, OSError) as error:

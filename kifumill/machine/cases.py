@@ -32,10 +32,12 @@ Result = TypeVar("Result")
 
 
 class OutOfTime(KifumillError):
-    pass
+    """A measurement did not fit in the time that was left."""
 
 
 class Case(NamedTuple):
+    """One way to run a network: a device, a back end and a precision."""
+
     gpu: int
     backend: Backend
     precision: Precision
@@ -110,6 +112,7 @@ def drift_from_cpu(case: Case, model: bytes) -> Drift:
 
 
 def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> bool:
+    """Whether a case's drift from the CPU's answers is within the limit for its precision."""
     if case.precision == "fp32":
         return loss.largest <= fp32_tolerance
     limits = EvaluatorSettings()

@@ -21,6 +21,7 @@ from kifumill_core.shogi.leaves import new_leaves
 
 
 def compile_all_kernels() -> None:
+    """Fill the kernel cache, so that no command has to compile on its first use."""
     compile_kernels()
     play_match(StandIn(), StandIn(), Config(selfplay=SelfPlaySettings(max_plies=6)), 1, 0)
     game_histories(np.zeros(0, np.uint16), [])

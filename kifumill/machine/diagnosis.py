@@ -34,6 +34,7 @@ class Finding(NamedTuple):
 
 
 def examine_machine() -> Iterator[Finding]:
+    """The findings of `doctor`, each as soon as it is known."""
     yield Finding("Python", "ok", f"{platform.python_version()} in {sys.prefix}")
     yield Finding("CPU", "ok", cpu_name())
     checks: list[tuple[str, Callable[[], Finding], str]] = [
@@ -94,6 +95,7 @@ def try_back_ends(gpu: int) -> Iterator[Finding]:
 
 
 def cpu_name() -> str:
+    """The CPU's model name, or failing that its architecture."""
     with suppress(OSError):
         if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return name[1]

@@ -158,6 +158,7 @@ def install_torch() -> None:
 
 
 def installed_version(package: str) -> str | None:
+    """A distribution's version, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -45,6 +45,7 @@ def elo_chart(curve: Sequence[Rating], size: Size = LARGE) -> str:
 
 
 def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value"]) -> str:
+    """One head's training and held-out loss by step, as SVG. Empty with no data."""
     models = evenly([model for model in history if model.training], _MOST_POINTS)
     if not models:
         return ""
@@ -59,6 +60,7 @@ def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value
 
 
 def accuracy_chart(history: Sequence[PublishedModel]) -> str:
+    """Accuracy on the test file by step, as SVG. Empty with no data."""
     models = evenly([model for model in history if model.test], _MOST_POINTS)
     if not models:
         return ""
@@ -73,6 +75,7 @@ def accuracy_chart(history: Sequence[PublishedModel]) -> str:
 
 
 def throughput_chart(throughput: Throughput) -> str:
+    """All workers' positions a second over the run, as SVG. Empty with no data."""
     if not throughput.workers:
         return ""
     edges = np.cumsum([0, *throughput.seconds])
@@ -88,6 +91,7 @@ def throughput_chart(throughput: Throughput) -> str:
 
 
 def length_chart(lengths: Sequence[int]) -> str:
+    """A histogram of games' plies, as SVG. Empty with no data."""
     if not lengths:
         return ""
     # An even width, or wins for Black and for White, which alternate, would draw a comb.

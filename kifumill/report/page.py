@@ -40,6 +40,7 @@ _LISTED_CHANGES = 200
 
 
 def write_report(run: RunFolder, path: Path) -> None:
+    """Write the run's report to an HTML file, whole or not at all."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise KifumillError(f"--out {path}: give the name of a file that ends in .html")
     page = render_report(run).encode()
@@ -53,6 +54,7 @@ def write_report(run: RunFolder, path: Path) -> None:
 
 
 def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
+    """The report's HTML. Its statistics come from `sampled_games` spread over the run."""
     counts = count_games(spread_games(run, sampled_games))
     overview, throughput = read_overview(run), read_throughput(run)
     script = _asset("board.js")

@@ -13,6 +13,8 @@ OPENING_PLIES = 4
 
 
 class Line(NamedTuple):
+    """A start position and the first moves from it."""
+
     start_sfen: str
     """Empty for the usual start."""
     moves: str
@@ -20,6 +22,8 @@ class Line(NamedTuple):
 
 @dataclass
 class Results:
+    """Counts of games by who won."""
+
     games: int = 0
     black: int = 0
     white: int = 0
@@ -34,6 +38,8 @@ class Results:
 
 @dataclass
 class GameStatistics:
+    """What the report shows of a sample of games."""
+
     results: Results = field(default_factory=Results)
     lengths: list[int] = field(default_factory=list)
     endings: dict[str, Results] = field(default_factory=lambda: defaultdict(Results))
@@ -44,6 +50,7 @@ class GameStatistics:
 
 
 def count_games(games: Iterable[Game]) -> GameStatistics:
+    """Results, lengths, endings and openings, in one pass over the games."""
     counts = GameStatistics()
     for game in games:
         if counts.first_game is None:

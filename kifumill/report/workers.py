@@ -11,6 +11,8 @@ _TRACE_STEPS = 80
 
 
 class WorkerRow(NamedTuple):
+    """One worker's line in the report."""
+
     name: str
     positions: int
     rate: float
@@ -20,6 +22,7 @@ class WorkerRow(NamedTuple):
 
 
 def worker_rows(throughput: Throughput) -> list[WorkerRow]:
+    """A row for each worker that has played, by name."""
     named = sorted((printable(name), counts) for name, counts in throughput.workers.items())
     if any(throughput.others):
         named.append(("(earlier workers, together)", throughput.others))

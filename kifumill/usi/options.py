@@ -8,6 +8,8 @@ from kifumill_core.system.errors import brief
 
 
 class Spin(NamedTuple):
+    """A USI option that takes a whole number."""
+
     default: int
     least: int
     most: int

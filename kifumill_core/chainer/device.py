@@ -25,6 +25,8 @@ _FIRST_TF32_CAPABILITY = 80
 
 @dataclass(frozen=True)
 class ChainerDevice:
+    """Where Chainer computes, and with which layers and precision."""
+
     gpu: int = -1
     cudnn: bool = False
     """Use Chainer's own layers, which call cuDNN, and not Winograd. They are slow on a CPU."""

@@ -17,6 +17,8 @@ Variable = Any
 
 
 class Layers(Protocol):
+    """One way to convolve and normalise boards, each in its own layout."""
+
     def arrange(self, squares: Array, dtype: type) -> Variable:
         """A board from an array of (81, batch, channels)."""
 

@@ -14,6 +14,7 @@ from kifumill_core.system.errors import KifumillError
 
 
 def chainer_installed() -> bool:
+    """Whether Chainer can be found, without importing it."""
     return importlib.util.find_spec("chainer") is not None
 
 

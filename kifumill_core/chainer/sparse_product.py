@@ -70,4 +70,5 @@ class SparseProduct:
 
 
 def compile_kernels() -> None:
+    """Put this module's kernels in the cache."""
     SparseProduct(np.eye(_TERMS), np.eye(_TERMS)).apply(np.zeros(_TERMS, np.float32))

@@ -67,6 +67,7 @@ def transform_kernel(kernel: Array) -> Array:
 
 
 def convolve(board: Array, transformed_kernel: Array) -> Array:
+    """A 3x3 convolution of (81, batch, in) by a transformed kernel, giving (81, batch, out)."""
     return _transform(_OUTPUT, _transform(_INPUT, board, 25) @ transformed_kernel, 9, 9)
 
 

@@ -13,6 +13,8 @@ from kifumill_core.config.worker import WorkerSettings
 
 
 class Config(Section, frozen=True, kw_only=True):
+    """Every setting, by its section of the config file."""
+
     search: SearchSettings = msgspec.field(default_factory=SearchSettings)
     selfplay: SelfPlaySettings = msgspec.field(default_factory=SelfPlaySettings)
     worker: WorkerSettings = msgspec.field(default_factory=WorkerSettings)

@@ -6,6 +6,8 @@ from kifumill_core.config.section import Section, doc
 
 
 class DeliverySettings(Section, frozen=True, kw_only=True):
+    """`[delivery]`: how games get from a worker to the trainer."""
+
     keys: Annotated[
         str, doc("A folder made by `kifumill keys`. Empty: no encryption, so loopback only.")
     ] = ""
@@ -28,6 +30,8 @@ class DeliverySettings(Section, frozen=True, kw_only=True):
 
 
 class StorageSettings(Section, frozen=True, kw_only=True):
+    """`[storage]`: how much room a run's shards and logs may take."""
+
     shard_mb: Annotated[float, doc("A shard is closed at this size.", gt=0, le=4096)] = 64.0
     keep_gb: Annotated[
         float, doc("Delete the oldest shards beyond this size. 0: delete nothing.", ge=0, le=1e9)

@@ -9,6 +9,8 @@ Precision = Literal["auto", "fp32", "tf32", "fp16", "int8"]
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
+    """`[evaluator]`: what runs the network for the search."""
+
     backend: Annotated[
         Backend, doc("What runs the network. tensorrt is ONNX Runtime's TensorRT provider.")
     ] = "onnxruntime"

@@ -13,6 +13,8 @@ _Stage = Annotated[list[int], msgspec.Meta(min_length=3, max_length=3)]
 
 
 class NetworkSettings(Section, frozen=True, kw_only=True):
+    """`[network]`: the shape and the first weights of the network."""
+
     blocks: Annotated[int, doc("Residual blocks.", ge=1, le=_MOST_BLOCKS)] = 2
     channels: Annotated[int, doc("Channels in each block.", ge=4, le=_MOST_CHANNELS)] = 32
     global_pooling: Annotated[
@@ -54,6 +56,8 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
 
 
 class LearnerSettings(Section, frozen=True, kw_only=True):
+    """`[learner]`: how the network is trained and published."""
+
     enabled: Annotated[
         bool, doc("Off: the trainer only collects games and serves models put in RUN/inbox.")
     ] = True

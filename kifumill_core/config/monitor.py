@@ -6,6 +6,8 @@ from kifumill_core.config.section import Section, doc
 
 
 class MonitorSettings(Section, frozen=True, kw_only=True):
+    """`[monitor]`: the run's history and metrics."""
+
     seconds: Annotated[
         float, doc("Time between readings for the history and the metrics.", ge=0.05, le=3600)
     ] = 10.0

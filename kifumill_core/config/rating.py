@@ -6,6 +6,8 @@ from kifumill_core.config.section import Section, doc
 
 
 class RatingSettings(Section, frozen=True, kw_only=True):
+    """`[rating]`: the matches behind the Elo curve."""
+
     share: Annotated[
         float,
         doc("Most of one core's time, and of a GPU's, that rating may take. 0: none.", ge=0, le=1),

@@ -6,6 +6,8 @@ from kifumill_core.config.section import Section, doc
 
 
 class WorkerSettings(Section, frozen=True, kw_only=True):
+    """`[worker]`: one worker's threads, batches and memory."""
+
     threads: Annotated[int, doc("Search threads.", ge=1, le=1024)] = 1
     batch_size: Annotated[int, doc("Positions in a network batch.", ge=1, le=16384)] = 16
     games: Annotated[

@@ -53,6 +53,8 @@ class ModelSpec(NamedTuple):
 
 
 class CheckedModel(NamedTuple):
+    """A model that has passed every check, with its layout."""
+
     proto: onnx.ModelProto
     spec: ModelSpec
     session: onnxruntime.InferenceSession

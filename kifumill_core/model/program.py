@@ -41,6 +41,8 @@ class Step(msgspec.Struct):
 
 
 class Program(NamedTuple):
+    """A model's graph as a list of steps."""
+
     steps: list[Step]
     """In running order, from the model's inputs to `OUTPUTS`."""
     constants: dict[str, np.ndarray]

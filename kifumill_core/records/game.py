@@ -83,6 +83,8 @@ class Game:
 
 
 class Opening(msgspec.Struct, frozen=True):
+    """Where a game starts."""
+
     sfen: str
     moves: tuple[int, ...] = ()
     """Legal moves from `sfen`, as Apery codes. Play starts after them."""

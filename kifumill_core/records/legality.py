@@ -33,6 +33,8 @@ _new_code_set = stack_array(types.boolean, _CODES)
 
 
 class PackedGame(NamedTuple):
+    """A replayed game's positions and labels, each from the side to move's point of view."""
+
     positions: NDArray[np.uint8]  # (plies, PACKED_BYTES): the position before each move
     move_labels: NDArray[np.uint16]
     policy_labels: NDArray[np.uint16]  # in step with the game's policy_codes

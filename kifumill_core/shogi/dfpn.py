@@ -62,6 +62,8 @@ class Entry(Protocol):
 
 
 class Child(Protocol):
+    """One move of a node on the path, with its proof and disproof numbers."""
+
     key: Int64
     proof: Int32
     disproof: Int32
@@ -83,6 +85,8 @@ class Frame(Protocol):
 
 
 class Progress(Protocol):
+    """The state of a search, which can be left and taken up again."""
+
     status: Int32
     entry_count: Int32
     depth: Int32

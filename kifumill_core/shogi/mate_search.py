@@ -42,6 +42,7 @@ def _line(solver: Solver, boards: Boards, line: Any) -> int:
 
 
 def check_limits(plies: int, nodes: int) -> None:
+    """Refuse a depth or a node budget that the mate search cannot take."""
     if not 1 <= plies <= MOST_PLIES:
         raise KifumillError(f"mate search covers 1 to {MOST_PLIES} plies, not {plies}")
     if not 1 <= nodes <= MOST_NODES:

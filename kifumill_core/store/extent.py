@@ -52,6 +52,7 @@ class _Losses(msgspec.Struct):
 
 
 def extent_folder(run: RunFolder) -> Path:
+    """The folder that records how far the run's shards have reached."""
     return run.path / "extent"
 
 

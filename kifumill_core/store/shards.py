@@ -14,6 +14,7 @@ from kifumill_core.system.files import try_lock, write_atomic
 
 
 def shard_path(run: RunFolder, number: int) -> Path:
+    """The file of the shard with this number, whether or not it exists."""
     return run.shards / f"{number:06d}.kms"
 
 
@@ -65,6 +66,7 @@ def scan_shard(path: Path, start: int = 0, *, batches: bool = True) -> Iterator[
 
 
 def lock_path(run: RunFolder) -> Path:
+    """The file whose lock a process holds while it writes to the shards."""
     return run.shards / "write.lock"
 
 

@@ -27,6 +27,8 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 class Gpu(NamedTuple):
+    """A GPU as its driver describes it."""
+
     name: str
     memory_mb: int
     capability: tuple[int, int]

@@ -12,6 +12,7 @@ class KifumillError(ValueError):
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether the error says that a disk or a quota has no room."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 

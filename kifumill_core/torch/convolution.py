@@ -24,11 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def plain(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry) -> Tensor:
+    """relu(convolution + bias + skip) on (batch, channels, 9, 9), as separate operations."""
     y = functional.conv2d(x, kernel, bias, *how)
     return (y if skip is None else y + skip).relu_()
 
 
 def by_cudnn(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry) -> Tensor:
+    """The same as `plain`, in one call of cuDNN."""
     if skip is None:
         return torch.cudnn_convolution_relu(x, kernel, bias, *how, 1)
     skip = skip.expand(_shape(x, kernel, how)).contiguous(memory_format=torch.channels_last)
@@ -38,6 +40,7 @@ def by_cudnn(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: 
 def by_cudnn_on_zeros(
     x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry
 ) -> Tensor:
+    """The same as `by_cudnn`, with zeros in place of a missing skip."""
     return by_cudnn(x, kernel, bias, x.new_zeros(()) if skip is None else skip, how)
 
 

@@ -18,6 +18,8 @@ from kifumill_core.torch.operators import LISTS, OPERATORS
 
 
 class TorchGraph:
+    """Runs a model's steps with PyTorch."""
+
     def __init__(
         self,
         steps: Sequence[Step],

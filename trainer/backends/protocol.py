@@ -21,6 +21,7 @@ ILLEGAL_LOGIT = -1e9
 
 
 def no_losses() -> LossSums:
+    """Sums to which no minibatch has added yet: (heads, 2)."""
     return np.zeros((len(HEADS), 2))
 
 

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Progress(msgspec.Struct, kw_only=True):
+    """All that a checkpoint holds beside its arrays."""
+
     format: int = CHECKPOINT_FORMAT
     lineage: str
     """Drawn when a network starts to learn, or grows. Its models carry it."""
@@ -58,6 +60,8 @@ class Progress(msgspec.Struct, kw_only=True):
 
 
 class Checkpoint(NamedTuple):
+    """All that a learner needs to go on."""
+
     progress: Progress
     weights: Weights
     moments: Weights
@@ -78,6 +82,7 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    """The bytes of a checkpoint's file, a NumPy archive of plain arrays."""
     arrays: dict[str, Any] = {
         "progress": np.frombuffer(msgspec.json.encode(checkpoint.progress), np.uint8),
         **{f"weights/{name}": array for name, array in checkpoint.weights.items()},

@@ -41,6 +41,7 @@ class _Served(msgspec.Struct):
 
 
 def watch_inbox(run: RunFolder, config: Config, stop: threading.Event) -> None:
+    """Publish the models that arrive in the run's inbox, until `stop` is set."""
     inbox, newest = Inbox(run, config.learner.keep_models), NewestModel(run)
     pause = Pause("publishing from the inbox")
     while not stop.is_set():
@@ -78,6 +79,8 @@ class NewestModel:
 
 
 class Inbox:
+    """A run's inbox, and the record of which of its files have been served."""
+
     def __init__(self, run: RunFolder, keep_models: int) -> None:
         self._run, self._keep_models = run, keep_models
         self._ledger = run.path / "inbox.json"

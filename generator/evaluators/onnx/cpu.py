@@ -41,6 +41,7 @@ def open_on_cpu(
     batch_size: int,
     threads: int,
 ) -> HostEvaluator:
+    """An evaluator of `graph`. A `stem` that is not empty stands in for its first layer."""
     forward = functools.partial(new_session(graph, threads=threads).run, OUTPUTS)
     new_feeder = Stem(**stem).feeder if stem else plane_feeder
     return HostEvaluator(forward, new_feeder, spec, batch_size, f"{_NAME}, {precision}")
@@ -49,5 +50,6 @@ def open_on_cpu(
 def open_int8(
     model: CheckedModel, calibration: Leaves, batch_size: int, threads: int
 ) -> HostEvaluator:
+    """An evaluator of the model in int8, with ranges from the `calibration` positions."""
     graph, stem = convert_to_int8(model, calibration)
     return open_on_cpu(graph, stem, model.spec, "int8", batch_size, threads)

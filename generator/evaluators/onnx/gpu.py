@@ -36,6 +36,7 @@ def convert_for_gpu(
 def open_on_gpu(
     wrapped: bytes, settings: EvaluatorSettings, precision: str, gpu: int
 ) -> BoundEvaluator:
+    """An evaluator of a model that `wrap` has given packed inputs and gathered logits."""
     if tensorrt := settings.backend == "tensorrt":
         session = _tensorrt_session(wrapped, gpu, precision, settings.engine_cache_mb)
     else:

@@ -20,6 +20,7 @@ _HEAVY_OPERATORS = {"Conv", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "LS
 
 
 def cuda_providers(gpu: int, precision: str) -> Providers:
+    """ONNX Runtime's providers and their options for this GPU and precision."""
     tensor_cores = "0" if precision == "fp32" else "1"
     options = {
         "device_id": str(gpu),

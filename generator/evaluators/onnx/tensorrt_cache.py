@@ -20,6 +20,8 @@ from kifumill_core.system.files import sync_folder, try_lock, write_atomic
 
 
 class EngineCache:
+    """TensorRT's engines on disk, bounded in size and shared by processes."""
+
     def __init__(self, root: Path, limit_bytes: int, toolchain: str) -> None:
         """`toolchain` names all that an engine depends on but the model: GPU, versions, options."""
         self._entries, self._locks = root / "engines", root / "locks"

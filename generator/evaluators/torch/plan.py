@@ -18,6 +18,8 @@ _ALIGNMENT = 128
 
 
 class Plan(msgspec.Struct, frozen=True):
+    """A model's steps, and where its weights lie in one flat array."""
+
     spec: ModelSpec
     steps: list[Step]
     planes: tuple[int, int]

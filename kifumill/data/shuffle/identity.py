@@ -105,6 +105,7 @@ def identify(steps: Steps, row: Bytes, words: Words, identity: Words) -> bool:
 
 @inline
 def same_identity(first: Words, second: Words) -> bool:
+    """Whether two identities are of the same position."""
     differences = 0
     for word in range(WORDS):
         differences |= first[word] ^ second[word]
@@ -113,6 +114,7 @@ def same_identity(first: Words, second: Words) -> bool:
 
 @inline
 def hash_identity(identity: Words, seed: int) -> int:
+    """A 64-bit hash, which differs with the seed."""
     return mix(
         mix(mix(seed, identity[0]), mix(identity[1], identity[2])), mix(identity[3], identity[4])
     )

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Format(NamedTuple):
+    """A format of fixed-size records, with one position in each."""
+
     name: str
     record_bytes: int
     codec: Codec
@@ -35,6 +37,8 @@ FORMATS = {
 
 
 class Input(NamedTuple):
+    """A file to be shuffled."""
+
     path: Path
     formats: frozenset[str]
     """The names of the formats that it holds. Only an archive can hold several."""

@@ -42,6 +42,8 @@ _new_squares = stack_array(types.uint8, 81)
 
 
 class Filters(NamedTuple):
+    """The seed, and which records a shuffle drops."""
+
     seed: int
     unique: bool
     skip_checks: bool
@@ -60,6 +62,7 @@ class Entries(NamedTuple):
 
 
 def new_entries(count: int) -> Entries:
+    """Zeroed room for `count` entries, seen as words and as bytes."""
     words = np.zeros((count, ENTRY_WORDS), np.int64)
     return Entries(words, words.view(np.uint8))
 

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class State(msgspec.Struct):
+    """How far a shuffle has come, so that the same command can go on with it."""
+
     format: int
     job: str
     """A hash of the options, and of the inputs' names, sizes and times."""
@@ -34,6 +36,8 @@ class State(msgspec.Struct):
 
 
 class WorkFolder:
+    """The hidden folder beside the output, which holds an unfinished shuffle."""
+
     def __init__(self, out: Path) -> None:
         self.path = out.with_name(f".{out.name}.shuffle")
 

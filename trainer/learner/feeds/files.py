@@ -44,6 +44,8 @@ class TeacherData(NamedTuple):
 
 
 class FileFeed(Feed):
+    """Minibatches straight from teacher files, in an order that `seed` decides."""
+
     def __init__(
         self,
         data: TeacherData,

@@ -49,6 +49,8 @@ class _Gap(NamedTuple):
 
 
 class LiveFeed(Feed):
+    """Minibatches from a window of a live run's newest samples."""
+
     def __init__(
         self, run: RunFolder, settings: LearnerSettings, state: FeedState, share: Share
     ) -> None:
