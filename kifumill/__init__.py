@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kifumill_core.store.reader import read_games
     from kifumill_core.system.errors import KifumillError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "Engine",
