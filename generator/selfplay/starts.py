@@ -86,7 +86,7 @@ class GameStarter:
         with self._lock:
             if self._has_started_enough():
                 return None
-            if saved := self._next_saved():
+            if (saved := self._next_saved()) is not None:  # a game with no move is falsy
                 game, threshold, random_plies = carry_on(saved, self._search, self._selfplay)
             else:
                 threshold, random_plies = self.resignation.threshold, self._selfplay.random_plies

@@ -10,8 +10,9 @@ from generator.selfplay.stats import PlayStats
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.formats.openings import parse_position
-from kifumill_core.records.game import NO_MODEL
+from kifumill_core.records.game import NO_MODEL, unsearched_game
 from kifumill_core.records.legality import check_game
+from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
 
@@ -133,6 +134,11 @@ def test_stopped_games_go_on_exactly_as_they_would_have():
     assert sorted(content(finished + resumed)) == sorted(
         content(games_of(games=len(finished + saved), selfplay=DEFAULTS))
     )
+
+
+def test_a_game_that_was_saved_before_its_first_move_is_played():
+    saved = unsearched_game("7" * 32, START_SFEN, [])
+    assert [game.id for game in games_of(resumed=[saved], games=1)] == [saved.id]
 
 
 def test_a_saved_game_past_a_lowered_move_limit_ends_there():
