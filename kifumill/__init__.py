@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kifumill.api.engine import Answer, Engine
     from kifumill.api.generating import generate
     from kifumill_core.records.game import Game
-    from kifumill_core.replay.minibatches import Minibatch, batches
+    from kifumill_core.replay.minibatches import Minibatch, ValuedMinibatch, batches
     from kifumill_core.shogi.position import Outcome, Position
     from kifumill_core.store.reader import read_games
     from kifumill_core.system.errors import KifumillError
@@ -25,6 +25,7 @@ __all__ = [
     "Minibatch",
     "Outcome",
     "Position",
+    "ValuedMinibatch",
     "batches",
     "generate",
     "read_games",
@@ -38,6 +39,7 @@ _HOMES = {
     "Minibatch": "kifumill_core.replay.minibatches",
     "Outcome": "kifumill_core.shogi.position",
     "Position": "kifumill_core.shogi.position",
+    "ValuedMinibatch": "kifumill_core.replay.minibatches",
     "batches": "kifumill_core.replay.minibatches",
     "generate": "kifumill.api.generating",
     "read_games": "kifumill_core.store.reader",

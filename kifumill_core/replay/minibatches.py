@@ -54,6 +54,19 @@ class Minibatch(NamedTuple):
     """(batch, 16): the latest moves, newest first, as 1 + the label for their player, or 0."""
     valid: NDArray[np.bool_]
     """(batch,): False for the repeated samples that pad a remainder."""
+
+
+class ValuedMinibatch(NamedTuple):
+    """A `Minibatch` and one more field. Programs unpack a `Minibatch`, so that one cannot grow."""
+
+    input1: NDArray[np.float32]
+    input2: NDArray[np.float32]
+    policy: NDArray[np.float32]
+    legal: NDArray[np.bool_]
+    result: NDArray[np.float32]
+    search_value: NDArray[np.float32]
+    history: NDArray[np.int32]
+    valid: NDArray[np.bool_]
     value: NDArray[np.float32]
     """(batch,): what the learner trains its value on, NaN if there is nothing."""
 
@@ -70,10 +83,11 @@ def batches(
     loader: tuple[int, int] = (0, 1),
     entering_king: bool = False,
     newest: int | None = None,
+    value_target: bool = False,
     search_value_share: float = _LEARNER.search_value_share,
     value_horizon: float = _LEARNER.value_horizon,
     score_scale: float = SCALE,
-) -> Iterator[Minibatch]:
+) -> Iterator[Minibatch | ValuedMinibatch]:
     """One pass over the training positions, each once, in bounded memory.
 
     run: a run's folder or an hcpe, hcpe3 or PSV file, or a list of them from oldest to newest.
@@ -86,6 +100,7 @@ def batches(
     loader: (index, count). Each of `count` loader processes gets its own share of the games.
     entering_king: whether `input2` has dlshogi's entering-king planes.
     newest: how many of the newest samples to give, over all loaders. None gives all.
+    value_target: whether to give a `ValuedMinibatch`, whose `value` is the learner's target.
     search_value_share, value_horizon: as the learner's settings, for `value`.
     score_scale: a file's score s is a chance of 1 / (1 + exp(-s / score_scale)).
     """
@@ -101,13 +116,14 @@ def batches(
     shape = (batch_size,) if stack is None else (stack, batch_size)
     hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
     groups = _groups(parts, batch_size * (stack or 1), shuffle, rng)
-    return (
+    minibatches = (
         _minibatch(
             part, valid, rng.random(part.rows) < 0.5 * mirror, hand_planes, search_value_share
         )
         for group in groups
         for part, valid in _fit(group, shape, remainder)
     )
+    return (each if value_target else Minibatch(*each[:-1]) for each in minibatches)
 
 
 def _check_arguments(
@@ -199,7 +215,7 @@ def _minibatch(
     mirrored: NDArray[np.bool_],
     hand_planes: int,
     search_share: float,
-) -> Minibatch:
+) -> ValuedMinibatch:
     encoded = encode(samples, mirrored)
     input1 = np.empty((samples.rows, BOARD_PLANES, 9, 9), np.float32)
     input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
@@ -209,4 +225,4 @@ def _minibatch(
     value = encoded._replace(search_values=ahead).value_targets(float(search_share))
     history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
     columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel(), value]
-    return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))
+    return ValuedMinibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

@@ -38,6 +38,11 @@ def test_every_name_takes_its_arguments_in_order(name):
         assert all(each.name in arguments or each.default is not each.empty for each in now)
 
 
+@pytest.mark.parametrize("name", ["Minibatch", "Outcome"])
+def test_a_tuple_unpacks_into_as_many_fields(name):
+    assert list(getattr(kifumill, name)._fields) == RELEASED["python"][name]
+
+
 def test_the_manuals_way_to_draw_the_elo_curve(tmp_path):
     from kifumill.ratings.history import read_ratings
     from kifumill.report.charts import elo_chart

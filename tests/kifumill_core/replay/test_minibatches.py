@@ -153,8 +153,14 @@ def test_the_value_is_the_learners_target(run):
     games = list(kifumill.read_games(run))
     samples = game_samples(games, LearnerSettings().value_horizon)
     wanted = encode(samples, np.zeros(SAMPLES, np.bool_)).value_targets(0.8)
-    np.testing.assert_array_equal(next(kifumill.batches(run, SAMPLES, shuffle=0)).value, wanted)
-    plain = next(kifumill.batches(run, SAMPLES, value_horizon=0, search_value_share=1))
+    valued = next(kifumill.batches(run, SAMPLES, shuffle=0, value_target=True))
+    np.testing.assert_array_equal(valued.value, wanted)
+    without = next(kifumill.batches(run, SAMPLES, shuffle=0))
+    assert len(without) == 8
+    np.testing.assert_equal(valued._asdict(), without._asdict() | {"value": wanted})
+    plain = next(
+        kifumill.batches(run, SAMPLES, value_target=True, value_horizon=0, search_value_share=1)
+    )
     np.testing.assert_array_equal(plain.value, plain.search_value)
 
 
