@@ -23,8 +23,9 @@ def compile_kernels() -> None:
         unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]), full_search=np.ones(1, bool)
     )
     with tempfile.TemporaryDirectory() as scratch:
-        for name, write in (("a.hcpe", write_hcpe), ("b.hcpe3", write_hcpe3)):
-            Path(scratch, name).write_bytes(write(game, parse_sfen(START_SFEN)))
+        files = [Path(scratch, "a.hcpe"), Path(scratch, "b.hcpe3")]
+        for file, write in zip(files, (write_hcpe, write_hcpe3), strict=True):
+            file.write_bytes(write(game, parse_sfen(START_SFEN)))
         for simulations in (0, 1):
-            job = Relabel([Path(scratch)], Path(scratch, "out"), Config(), simulations, True)
+            job = Relabel(files, Path(scratch, "out"), Config(), simulations, True)
             relabel_with(job, Ensemble([StandIn()]))
