@@ -34,6 +34,8 @@ WORKER_ROUNDS = 21
 DEVICE_SHARE = 0.6
 """The simulated device's rate, as a share of the search's."""
 _POLL_SECONDS = 0.1
+_WARM_STEPS = 80
+"""Leaves of each game before the clock starts. Games that begin together all ask df-pn at once."""
 
 
 class FeedResult(msgspec.Struct):
@@ -117,11 +119,14 @@ def bench_feed(config: Config, openings: Sequence[Opening], seconds: float) -> F
     first, loader = load(models[0]), ModelLoader(functools.partial(load, beside_play=True))
     loaded = f"{config.network.blocks}x{config.network.channels}, {first.description}"
     groups = max(1, games_at_once(worker) // worker.threads // worker.batch_size)
-    rate = bench_search(config, openings, worker.threads, seconds / 2, groups).evals_per_second
+    search = bench_search(config, openings, worker.threads, seconds / 2, groups, _WARM_STEPS)
+    rate = search.evals_per_second
     device = SimulatedDevice(worker.batch_size / (DEVICE_SHARE * rate))
     with _spooling_play(config, OnSimulatedDevice(device, first), openings) as play:
         del first
         play.wait(seconds / 10)
+        while play.stats().evaluations < _WARM_STEPS * games_at_once(worker):
+            play.wait(_POLL_SECONDS)
         before, start, swaps = play.stats(), time.perf_counter(), 0
         while time.perf_counter() < start + seconds:
             swaps += 1

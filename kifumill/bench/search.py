@@ -56,9 +56,17 @@ class _TimedPlay:
 
 
 def bench_search(
-    config: Config, openings: Sequence[Opening], threads: int, seconds: float, groups: int = 1
+    config: Config,
+    openings: Sequence[Opening],
+    threads: int,
+    seconds: float,
+    groups: int = 1,
+    warm_steps: int = 0,
 ) -> SearchResult:
-    """Each thread plays `groups` groups of `worker.batch_size` games."""
+    """Each thread plays `groups` groups of `worker.batch_size` games.
+
+    Each group takes `warm_steps` more steps before the clock starts.
+    """
     search, selfplay, worker = config.search, config.selfplay, config.worker
     starter = GameStarter(search, selfplay, "bench", 0, openings)
     slots, clients = groups * worker.batch_size, []
@@ -71,7 +79,8 @@ def bench_search(
         for slot in range(slots):
             games.fill(slot)
         clients.append(_TimedPlay(games))
-        clients[-1].play(0.0)  # loads the kernels
+        for _ in range(1 + warm_steps):  # the first loads the kernels
+            clients[-1].play(0.0)
 
     def cache_hits() -> int:
         return sum(client.games.forest.cache_hits for client in clients)
