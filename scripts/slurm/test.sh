@@ -111,7 +111,8 @@ start_cluster
 for node in node1 node2; do await "$node" node_is "$node" idle; done
 kifumill keys keys
 small=("$here/../../configs/cluster.toml" --gpu -1 --keys keys)
-while read -r setting; do small+=(--set "$setting"); done < <(grep -v "^#" "$here/../tiny.toml")
+settings=$(grep -v "^#" "$here/../checks/tiny.toml")
+while read -r setting; do small+=(--set "$setting"); done <<<"$settings"
 workers=$(sbatch --parsable --nodes=2 --ntasks-per-node=1 "$here/workers.sbatch" "${small[@]}" --connect run)
 trainer=$(sbatch --parsable --nodelist=node1 "$here/trainer.sbatch" "${small[@]}" --dir run)
 await_play 2
