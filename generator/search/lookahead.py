@@ -6,30 +6,19 @@ of misses. Each link is fetched one slot earlier than the next, so none is waite
 
 from typing import Any
 
-from llvmlite import ir
-from numba.core import types
-
 from generator.search.tree import EVALUATING, NODE, ROOT, Node, Trees
 from kifumill_core.jit import inline
-from kifumill_core.jit.primitives import BYTE, WORD, ArrayValue, call_llvm, primitive
+from kifumill_core.jit.primitives import prefetch_byte
 
 _LINE = 64
 _NODE_BYTES = NODE.itemsize
-
-
-@primitive(types.void)
-def _fetch_byte(builder: Any, array: ArrayValue, offset: Any) -> None:
-    """It may lie outside the array, since a prefetch never faults."""
-    address = builder.gep(array.pointer(WORD(0), BYTE), [offset])
-    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
 
 
 @inline
 def _fetch(array: Any, first: int, size: int) -> None:
     """`size` bytes, from item `first` on."""
     for offset in range(0, size + _LINE - 1, _LINE):
-        _fetch_byte(array, first * array.itemsize + offset)
+        prefetch_byte(array, first * array.itemsize + offset)
 
 
 @inline

@@ -132,10 +132,18 @@ def stack_array(item: Any, length: int) -> Callable[[], Any]:
     return allocate
 
 
+def _emit_prefetch(builder: Any, address: Any) -> None:
+    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+
+
 @primitive(types.void)
 def prefetch(builder: Any, array: ArrayValue, index: Any) -> None:
     """Start fetching an item into the CPU's cache."""
-    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
-    call_llvm(
-        builder, "llvm.prefetch.p0", ir.VoidType(), array.pointer(index, BYTE), read, keep, data
-    )
+    _emit_prefetch(builder, array.pointer(index, BYTE))
+
+
+@primitive(types.void)
+def prefetch_byte(builder: Any, array: ArrayValue, offset: Any) -> None:
+    """The same for a byte. It may lie outside the array, since a prefetch never faults."""
+    _emit_prefetch(builder, builder.gep(array.pointer(WORD(0), BYTE), [offset]))
