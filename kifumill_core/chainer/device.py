@@ -1,4 +1,4 @@
-"""Where Chainer computes: NumPy on the CPU, or CuPy on a GPU with or without cuDNN.
+"""Where Chainer computes: compiled kernels on the CPU, or CuPy with or without cuDNN.
 
 Importing this module does not import Chainer, because CUDA's libraries must be loaded first.
 """
@@ -31,6 +31,8 @@ class ChainerDevice:
     cudnn: bool = False
     """Use Chainer's own layers, which call cuDNN, and not Winograd. They are slow on a CPU."""
     precision: Precision = "fp32"
+    compiled: bool = False
+    """Use the CPU's kernels. Without them, NumPy takes the steps that a GPU would."""
 
     @classmethod
     def open(cls, gpu: int, cudnn: bool = True, precision: Precision = "fp32") -> Self:
@@ -38,7 +40,7 @@ class ChainerDevice:
         if gpu < 0:
             import_chainer()
             reuse_freed_memory()
-            return cls()
+            return cls(compiled=True)
         from kifumill_core.system.cuda import prepare_gpu
 
         prepare_gpu(gpu)
@@ -76,6 +78,10 @@ class ChainerDevice:
 
     @property
     def layers(self) -> "Layers":
+        if self.compiled:
+            from kifumill_core.chainer.compiled import CompiledLayers
+
+            return CompiledLayers()
         from kifumill_core.chainer.layers import CudnnLayers, WinogradLayers
 
         return CudnnLayers() if self.cudnn else WinogradLayers()

@@ -1,7 +1,7 @@
 """Batch norm, a skip connection and ReLU as one node, for boards of (9, 9, batch, channels).
 
 On a GPU it takes seven kernels forward and seven backward. Sums run over the 81 squares first and
-then over the batch, because both NumPy and CuPy are several times slower to sum many short rows.
+then over the batch, because CuPy is several times slower to sum many short rows.
 """
 
 from typing import Any
@@ -19,11 +19,6 @@ chainer = import_chainer()
 
 def _rows(board: Array) -> Array:
     return board.reshape(SQUARES, -1, board.shape[-1])
-
-
-def _for_rows(by_channel: Array, rows: Array) -> Array:
-    """NumPy is slow to broadcast along a short axis. In a fused kernel that costs nothing."""
-    return np.tile(by_channel, (rows.shape[1], 1)) if isinstance(rows, np.ndarray) else by_channel
 
 
 def _channel_sums(rows: Array, times: Array | None = None) -> Array:
@@ -95,15 +90,10 @@ def _board_grad(
     return grad
 
 
-def _zero(rows: Array) -> Array:
-    """NumPy's maximum is faster against a row than against a scalar."""
-    return np.zeros_like(rows[0]) if isinstance(rows, np.ndarray) else rows.dtype.type(0)
-
-
 def shift_relu(board: Array, bias: Array, skip: Array | None) -> Array:
     """relu(board + bias + skip), in place."""
     rows = _rows(board)
-    _add_relu(rows, _zero(rows), _for_rows(bias, rows), *([] if skip is None else [_rows(skip)]))
+    _add_relu(rows, rows.dtype.type(0), bias, *([] if skip is None else [_rows(skip)]))
     return rows.reshape(board.shape)
 
 
@@ -118,24 +108,22 @@ class NormRelu(FunctionNode):
         rows, count = _rows(board), board.size // len(gamma)
         self.share, unbiased_share = (board.dtype.type(1 / n) for n in (count, count - 1))
         sums = _channel_sums(rows)
-        self.centred = _centre(rows, _for_rows(sums, rows), self.share)
+        self.centred = _centre(rows, sums, self.share)
         squares = _channel_sums(self.centred, self.centred)
-        self.inverse_deviation, scale = _update_statistics(
+        self.inverse_deviation, self.scale = _update_statistics(
             *self.running, sums, squares, gamma, self.share, unbiased_share
         )
-        self.scale = _for_rows(scale, rows)
-        addends = _for_rows(beta, rows), *map(_rows, skip)
-        self.output = _scale_relu(self.centred, _zero(rows), self.scale, *addends)
+        addends = beta, *map(_rows, skip)
+        self.output = _scale_relu(self.centred, rows.dtype.type(0), self.scale, *addends)
         return (self.output.reshape(board.shape),)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
         shape = output_grads[0].shape
         passed = _through_relu(_rows(output_grads[0].array), self.output)
         beta_grad = _channel_sums(passed)
-        gamma_grad, *terms = _channel_grads(
+        gamma_grad, slope, offset = _channel_grads(
             _channel_sums(passed, self.centred), beta_grad, self.inverse_deviation, self.share
         )
-        slope, offset = (_for_rows(term, passed) for term in terms)
         board_grad = _board_grad(passed, self.centred, slope, offset, self.scale)
         grads = (board_grad.reshape(shape), gamma_grad, beta_grad, passed.reshape(shape))
         return [chainer.Variable(grads[index]) for index in wanted]

@@ -1,4 +1,4 @@
-"""The network's layers in two memory layouts: Winograd's, and the one that cuDNN takes.
+"""The network's layers on a GPU, in two memory layouts: Winograd's, and the one that cuDNN takes.
 
 Boards are Chainer variables. A `*_folded` method is for inference and passes no gradient.
 """
@@ -10,6 +10,7 @@ from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.chainer.winograd import Array, WinogradConvolution, convolve, transform_kernel
 from kifumill_core.model.layers import SQUARES
 from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON
+from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
 
 chainer = import_chainer()
 F = chainer.functions
@@ -19,8 +20,8 @@ Variable = Any
 class Layers(Protocol):
     """One way to convolve and normalise boards, each in its own layout."""
 
-    def arrange(self, squares: Array, dtype: type) -> Variable:
-        """A board from an array of (81, batch, channels)."""
+    def arrange(self, features: Array, dtype: type) -> Variable:
+        """What the first convolution reads, from packed positions."""
 
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         """By a kernel of (3, 3, in, out)."""
@@ -49,11 +50,20 @@ class Layers(Protocol):
         """(batch, channels * 81), a channel's squares together."""
 
 
+def _unpack(features: Array) -> Array:
+    """The board's planes as (81, batch, 62)."""
+    xp, rows = chainer.backend.get_array_module(features), len(features)
+    planes = features[:, :HAND_OFFSET].reshape(rows, BOARD_PLANES, PLANE_BYTES)
+    by_byte = xp.ascontiguousarray(planes.transpose(2, 0, 1))
+    squares = (by_byte[:, None] >> xp.arange(8, dtype=xp.uint8)[:, None, None]) & 1
+    return squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES]
+
+
 class WinogradLayers:
     """Boards are (9, 9, batch, channels)."""
 
-    def arrange(self, squares: Array, dtype: type) -> Variable:
-        return chainer.as_variable(squares.astype(dtype).reshape(9, 9, *squares.shape[1:]))
+    def arrange(self, features: Array, dtype: type) -> Variable:
+        return chainer.as_variable(_unpack(features).astype(dtype).reshape(9, 9, -1, BOARD_PLANES))
 
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         return WinogradConvolution().apply((board, kernel))[0]
@@ -89,8 +99,8 @@ class WinogradLayers:
 class CudnnLayers:
     """Boards are (batch, channels, 9, 9). These are Chainer's own functions."""
 
-    def arrange(self, squares: Array, dtype: type) -> Variable:
-        planes = squares.transpose(1, 2, 0).astype(dtype, order="C")
+    def arrange(self, features: Array, dtype: type) -> Variable:
+        planes = _unpack(features).transpose(1, 2, 0).astype(dtype, order="C")
         return chainer.as_variable(planes.reshape(*planes.shape[:2], 9, 9))
 
     def convolve(self, board: Variable, kernel: Variable) -> Variable:

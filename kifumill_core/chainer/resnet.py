@@ -9,10 +9,10 @@ from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.recurrent import read_history
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.model.flat import FlatLayout
-from kifumill_core.model.layers import BOARD, SQUARES, Convolution, Dense, Planes
+from kifumill_core.model.layers import BOARD, Convolution, Dense, Planes
 from kifumill_core.model.network import network_of
 from kifumill_core.model.weights import NORM_PARTS, Weights
-from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, HISTORY_OFFSET, PLANE_BYTES
+from kifumill_core.shogi.leaves import HAND_OFFSET, HISTORY_OFFSET
 
 Made = dict[str, Any]
 """Chainer variables by name: the inputs, and what each layer so far has given."""
@@ -99,11 +99,8 @@ class ResNet:
         """The board's planes, and one number (batch, 57 or 119) for each constant plane."""
         xp, rows, dtype = self._device.xp, len(features), self._device.dtype
         shifts = xp.arange(8, dtype=xp.uint8)
-        planes = features[:, :HAND_OFFSET].reshape(rows, BOARD_PLANES, PLANE_BYTES)
-        by_byte = xp.ascontiguousarray(planes.transpose(2, 0, 1))
-        squares = (by_byte[:, None] >> shifts[:, None, None]) & 1
         hands = (features[:, HAND_OFFSET:HISTORY_OFFSET, None] >> shifts) & 1
         return {
-            BOARD: self._layers.arrange(squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES], dtype),
+            BOARD: self._layers.arrange(features, dtype),
             "hands": hands.reshape(rows, -1)[:, : self.description.hand_planes].astype(dtype),
         }

@@ -1,4 +1,4 @@
-"""A padded 3x3 convolution of a 9x9 board by Winograd's F(3, 3), on NumPy or CuPy.
+"""A padded 3x3 convolution of a 9x9 board by Winograd's F(3, 3), for a GPU.
 
 The board is exactly 3x3 tiles of 3x3 outputs. Each tile takes 25 multiplies for a pair of channels
 in place of 81. Boards are (9, 9, batch, channels), and tiles (25, 9 * batch, channels), so that
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from kifumill_core.chainer.setup import import_chainer
-from kifumill_core.chainer.sparse_product import SparseProduct
 
 chainer = import_chainer()
 FunctionNode: Any = chainer.FunctionNode
@@ -25,7 +24,7 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-def _board_transform(tile: np.ndarray) -> SparseProduct:
+def _board_transform(tile: np.ndarray) -> np.ndarray:
     """A (5, width) transform along both axes of each tile: 81 squares to (5, 5, 3, 3) values."""
     width = tile.shape[1]
     padding = (width - 3) // 2
@@ -34,13 +33,13 @@ def _board_transform(tile: np.ndarray) -> SparseProduct:
         padded[:, index, 3 * index : 3 * index + width] = tile
     line = padded.reshape(15, -1)[:, padding : padding + 9]
     points_first = np.arange(225).reshape(5, 3, 5, 3).transpose(0, 2, 1, 3).ravel()
-    return SparseProduct(np.kron(line, np.eye(9)), np.kron(np.eye(15), line)[points_first])
+    return np.kron(line, line)[points_first]
 
 
 _KERNEL = np.kron(_evaluation(3), _evaluation(3))
 _INPUT = _board_transform(np.linalg.inv(_evaluation(5)).T.round(12))
 _OUTPUT_GRAD = _board_transform(_evaluation(3))
-_INPUT_GRAD, _OUTPUT = _INPUT.transposed(), _OUTPUT_GRAD.transposed()
+_INPUT_GRAD, _OUTPUT = _INPUT.T, _OUTPUT_GRAD.T
 _on_device: dict[tuple[int, str, Any], Array] = {}
 
 
@@ -53,11 +52,8 @@ def _beside(constant: np.ndarray, array: Array) -> Array:
     return _on_device[key]
 
 
-def _transform(product: SparseProduct, source: Array, *leading: int) -> Array:
-    if isinstance(source, np.ndarray) and source.dtype == np.float32:
-        result = product.apply(source)
-    else:
-        result = _beside(product.dense, source) @ source.reshape(product.dense.shape[1], -1)
+def _transform(matrix: np.ndarray, source: Array, *leading: int) -> Array:
+    result = _beside(matrix, source) @ source.reshape(matrix.shape[1], -1)
     return result.reshape(*leading, -1, source.shape[-1])
 
 

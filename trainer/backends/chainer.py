@@ -128,9 +128,13 @@ class ChainerBackend:
         functions, xp = import_chainer().functions, self._device.xp
         if isinstance(head.loss, SoftmaxLoss):
             choices = head.loss.target(minibatch, self._settings)
+            count = choices.target_count
+            if self._device.compiled:
+                from kifumill_core.chainer.sparse_loss import SparseCrossEntropy
+
+                return lambda x: SparseCrossEntropy(choices).apply((x,))[0], count
             wanted = choices.probabilities(xp)
             penalty = (~choices.allowed(xp)).astype(np.float32) * ILLEGAL_LOGIT
-            count = choices.target_count
             return lambda x: -functions.sum(functions.log_softmax(x + penalty) * wanted), count
         targets = head.loss.target(minibatch, self._settings).reshape(minibatch.rows, -1)
         known = ~np.isnan(targets)

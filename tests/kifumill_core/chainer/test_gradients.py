@@ -6,6 +6,8 @@ import pytest
 from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.model.weights import NORM_DECAY
 from tests.games import random_game
 from tests.learning import RECURRENT, encoded, needs_chainer, rough_weights
 
@@ -48,27 +50,43 @@ def test_fused_norm_gradients_match_finite_differences(skips):
     assert_matches_finite_differences(norm, [board, (3,), (3,), *[board] * skips])
 
 
-@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(1, 1, 1), (3, 5, 7), (9, 62, 32)])
-def test_the_compiled_transforms_match_the_matrix_products_that_a_gpu_uses(batch, inputs, outputs):
+def direct_convolution(board, kernel):
+    """Chainer's own, on boards of (batch, 9, 9, channels)."""
+    planes, taps = board.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1)
+    return import_chainer().functions.convolution_2d(planes, taps, pad=1).transpose(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs"), [(1, 1, 1), (3, 5, 7), (6, 32, 32), (9, 62, 48), (4, 192, 192)]
+)
+def test_the_compiled_convolution_and_its_gradients_match_chainers_own(batch, inputs, outputs):
     rng = np.random.default_rng(1)
-    shapes = (9, 9, batch, inputs), (3, 3, inputs, outputs), (9, 9, batch, outputs)
+    shapes = (batch, 9, 9, inputs), (3, 3, inputs, outputs), (batch, 9, 9, outputs)
     doubles = [rng.standard_normal(shape) for shape in shapes]
     singles = [array.astype(np.float32) for array in doubles]
-    convolve = ChainerDevice().layers.convolve
-    (expected, expected_grads), (found, grads) = (
-        gradients(convolve, arrays[:2], arrays[2]) for arrays in (doubles, singles)
-    )
+    expected, expected_grads = gradients(direct_convolution, doubles[:2], doubles[2])
+    found, grads = gradients(ChainerDevice.open(-1).layers.convolve, singles[:2], singles[2])
     for ours, reference in zip([found, *grads], [expected, *expected_grads], strict=True):
         assert ours.dtype == np.float32
         np.testing.assert_allclose(ours, reference, atol=3e-5 * abs(reference).max())
 
 
-def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers():
-    weights = rough_weights(RECURRENT)
+def test_the_compiled_norm_keeps_a_small_variance_about_a_large_mean():
+    boards = (1000 + np.random.default_rng(0).standard_normal((8, 9, 9, 3))).astype(np.float32)
+    norm = [np.full(3, start, np.float32) for start in (1, 0, 0, 0)]
+    ChainerDevice.open(-1).layers.norm_relu(boards, norm, None)
+    expected = boards.astype(np.float64).var((0, 1, 2), ddof=1)
+    np.testing.assert_allclose(norm[3], (1 - NORM_DECAY) * expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("settings", [RECURRENT, NetworkSettings()])
+def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers(settings, compiled):
+    weights = rough_weights(settings)
     features = encoded(random_game(1, 60)).features[::10]
     direction = np.random.default_rng(0).standard_normal((len(features), 2187), np.float32)
     found = []
-    for device in (ChainerDevice(), ChainerDevice(cudnn=True)):
+    for device in (ChainerDevice(compiled=compiled), ChainerDevice(cudnn=True)):
         network = ResNet(weights, device)
         policy, value = network(features).values()
         functions = import_chainer().functions

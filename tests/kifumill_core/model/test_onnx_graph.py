@@ -55,7 +55,7 @@ def test_a_random_model_needs_no_chainer():
 
 @needs_chainer
 def test_the_published_model_computes_what_the_training_network_does(monkeypatch):
-    monkeypatch.setattr("kifumill_core.chainer.fused_norm.NORM_DECAY", 0.0)
+    monkeypatch.setattr("kifumill_core.chainer.compiled.NORM_DECAY", 0.0)
     features = leaves_with_history(ROWS).features
     network = ResNet(rough_weights(RECURRENT), ChainerDevice.open(-1))
     policy, value = network(features).values()  # its statistics become the running ones
@@ -65,12 +65,12 @@ def test_the_published_model_computes_what_the_training_network_does(monkeypatch
 
 
 @needs_chainer
-@pytest.mark.parametrize("cudnn", [False, True])
+@pytest.mark.parametrize("layers", [{}, {"cudnn": True}, {"compiled": True}])
 @pytest.mark.parametrize("network", [PLAIN, RECURRENT])
 @pytest.mark.parametrize("rows", [1, 2, ROWS])
-def test_chainer_agrees_with_onnx_runtime(cudnn, network, rows):
+def test_chainer_agrees_with_onnx_runtime(layers, network, rows):
     model, leaves = to_onnx(fold_norms(rough_weights(network))), leaves_with_history(rows + 1)
-    evaluator = ChainerModel(model, ChainerDevice(cudnn=cudnn))
+    evaluator = ChainerModel(model, ChainerDevice(**layers))
     evaluator.evaluate(leaves, rows)
     assert evaluator.reads_history == (network is RECURRENT)
     logits, values = run_onnx(model, leaves.features[:-1])
