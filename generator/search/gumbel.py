@@ -67,7 +67,8 @@ def _weigh(tree: Tree, node: Node, settings: SettingsRecord) -> tuple[float, flo
     untried = (node.value + (node.visits - 1) * weighted / max(priors, 1e-300)) / node.visits
     factor = (settings.q_visit_offset + most_visits) * settings.q_scale
     if settings.q_rescale:
-        factor /= max(max(high, untried) - min(low, untried), _NARROWEST_SPAN)
+        span = max(high, untried) - min(low, untried)
+        factor /= max(span, settings.q_span_floor, _NARROWEST_SPAN)
     return untried, factor
 
 

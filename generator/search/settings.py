@@ -18,6 +18,7 @@ class SettingsRecord(Protocol):
     q_visit_offset: Float64
     q_scale: Float64
     q_rescale: Bool
+    q_span_floor: Float64
     gumbel_noise: Float64
     fpu_reduction: Float64
     dirichlet_alpha: Float64

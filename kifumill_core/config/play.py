@@ -31,6 +31,10 @@ class SearchSettings(Section, frozen=True, kw_only=True):
         float, doc("Gumbel: scale of Q. mctx has 0.1 with rescaling, the paper 1.", gt=0, le=100)
     ] = 0.3
     q_rescale: Annotated[bool, doc("Gumbel: stretch each node's Q values to span 0 to 1.")] = True
+    q_span_floor: Annotated[
+        float,
+        doc("Gumbel: a narrower span of Q is stretched no more than this.", ge=0, le=1, before=0.0),
+    ] = 0.0
     gumbel_noise: Annotated[
         float, doc("Gumbel: scale of the root noise. 0 always plays the same move.", ge=0, le=100)
     ] = 1.0
