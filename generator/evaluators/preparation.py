@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from generator.evaluators.accuracy import Answers, sound_answers
+from generator.evaluators.compiled.packing import pack_network
 from generator.evaluators.onnx.cpu import convert_to_int8, open_fp32
 from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.torch.plan import Plan, convert_for_torch
@@ -20,7 +21,7 @@ from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.child import ask_child, serve
 from kifumill_core.system.errors import KifumillError
 
-LOSSY = ("int8", "fp16")
+LOSSY = ("int8", "int16", "fp16")
 """The precisions whose answers are compared with fp32's."""
 _NICENESS = 10
 
@@ -47,7 +48,7 @@ class Prepared(msgspec.Struct):
     plan: Plan | None = None
     """For PyTorch."""
     arrays: dict[str, np.ndarray] = {}
-    """PyTorch's or Chainer's weights, or int8's first layer."""
+    """Numba's, PyTorch's or Chainer's weights, or int8's first layer."""
     reference: list[np.ndarray] = []
     """The columns of fp32's `Answers` to the trial, for a lossy precision."""
     refusal: str = ""
@@ -70,8 +71,11 @@ def prepare(order: Order, model: bytes, checked: CheckedModel | None = None) -> 
         prepared.arrays = {"weights": weights}
     else:
         try:
-            graph, prepared.arrays = _convert_for_onnx_runtime(order, checked)
-            prepared.graph = graph.SerializeToString()
+            if order.precision == "int16":
+                prepared.arrays = pack_network(from_onnx(model))
+            else:
+                graph, prepared.arrays = _convert_for_onnx_runtime(order, checked)
+                prepared.graph = graph.SerializeToString()
         except KifumillError as error:
             prepared.refusal = str(error)
     return prepared

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
+from generator.evaluators.compiled.forward import CompiledModel
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
 from generator.evaluators.onnx.gpu import open_on_gpu
@@ -16,7 +17,9 @@ from generator.evaluators.onnx.providers import require_libraries
 from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
 from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.jit.wide import has_pair_products
 from kifumill_core.model.intake import admit_model
+from kifumill_core.model.onnx_graph import is_exported_here
 from kifumill_core.model.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import Leaves
@@ -27,7 +30,7 @@ CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
 
-_NEXT_PRECISION = {"int8": "fp32", "fp16": "tf32", "tf32": "fp32"}
+_NEXT_PRECISION = {"int8": "fp32", "int16": "fp32", "fp16": "tf32", "tf32": "fp32"}
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,10 @@ log = logging.getLogger(__name__)
 def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     """Raise if these settings cannot run on this device. It needs no model."""
     precision = chosen_precision(settings, gpu)
+    if settings.backend == "numba" or precision == "int16":
+        if gpu >= 0 or not has_pair_products():
+            raise KifumillError('the back end "numba" needs a CPU with AVX2: use "auto"')
+        return
     if gpu < 0 and settings.backend == "tensorrt":
         raise KifumillError('evaluator.backend "tensorrt" needs a GPU: give one, or "onnxruntime"')
     if precision not in (("fp32", "int8") if gpu < 0 else ("fp32", "tf32", "fp16")):
@@ -51,12 +58,12 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
 
 
 def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
-    """The precision to try first, with `auto` resolved for this device."""
+    """The precision to try first, with `auto` resolved for this device and any model."""
     if settings.precision != "auto":
         return settings.precision
     if gpu >= 0:
         return "fp16"
-    return "int8" if settings.backend == "onnxruntime" else "fp32"
+    return {"auto": "int8", "onnxruntime": "int8", "numba": "int16"}.get(settings.backend, "fp32")
 
 
 def open_evaluator(
@@ -75,7 +82,14 @@ def open_evaluator(
     """
     check_device(settings, gpu)
     request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
+    may_compile = gpu < 0 and settings.cpu_threads == 1 and has_pair_products()
+    if _is_automatic(settings) and may_compile and is_exported_here(model):
+        return _open_from(request, "int16")
     return _open_from(request, chosen_precision(settings, gpu))
+
+
+def _is_automatic(settings: EvaluatorSettings) -> bool:
+    return settings.backend == settings.precision == "auto"
 
 
 class _Request(NamedTuple):
@@ -97,6 +111,9 @@ def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
     try:
         evaluator: Any = _open_at(request, precision)
     except _PrecisionError as error:
+        if precision == "int16" and _is_automatic(request.settings):
+            log.debug("not int16: %s", error)
+            return _open_from(request, "int8")
         if higher is None:
             raise KifumillError(str(error)) from None
         return _open_from(request, higher, cause or f"not {precision}: {error}")
@@ -120,7 +137,7 @@ def _open_at(request: _Request, precision: str) -> Evaluator:
     order = Order(settings, precision, gpu, batch_size, list(trial), list(calibration))
     if beside_play and len(model) > CHILD_BYTES:
         prepared = prepare_in_child(order, model)
-    elif (settings.backend, precision) == ("onnxruntime", "fp32") and gpu < 0:
+    elif settings.backend not in ("chainer", "torch") and precision == "fp32" and gpu < 0:
         exact = open_fp32(admit_model(model, settings.cpu_threads), batch_size)
         sound_answers(exact, trial)
         return exact
@@ -136,6 +153,8 @@ def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
     settings, precision, gpu = order.settings, order.precision, order.gpu
     if prepared.refusal:
         raise KifumillError(prepared.refusal)
+    if precision == "int16":
+        return CompiledModel(prepared.arrays)
     if settings.backend == "chainer":
         from generator.evaluators import chainer
 

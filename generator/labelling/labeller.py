@@ -31,9 +31,9 @@ def labelling_config(path: Path | None, overrides: Sequence[str], gpu: int) -> C
 
 
 def open_models(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
-    """One model, or the mean of several. Labels are kept, so the CPU uses int8 only if told to."""
+    """One model, or the mean of several. Labels are kept, so it uses integers only if told to."""
     settings = config.evaluator
-    if gpu < 0 and settings.precision == "auto":
+    if gpu < 0 and settings.precision == "auto" and settings.backend != "numba":
         settings = replace(settings, precision="fp32")
     members = [open_evaluator(model, settings, gpu, config.worker.batch_size) for model in models]
     return members[0] if len(members) == 1 else Ensemble(members)

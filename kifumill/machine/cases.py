@@ -18,6 +18,7 @@ from generator.evaluators.registry import check_device, open_evaluator
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.config.evaluator import Backend, EvaluatorSettings, Precision
 from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.jit.wide import has_pair_products
 from kifumill_core.model.initial import random_weights
 from kifumill_core.model.intake import one_line
 from kifumill_core.model.onnx_graph import to_onnx
@@ -78,7 +79,8 @@ def cases_for(gpu: int) -> list[Case]:
     """Those that a run is likeliest to use come first."""
     if gpu < 0:
         on_cpu: list[tuple[Backend, Precision]]
-        on_cpu = [("onnxruntime", "fp32"), ("onnxruntime", "int8"), ("chainer", "fp32")]
+        on_cpu = [("numba", "int16")] if has_pair_products() else []
+        on_cpu += [("onnxruntime", "fp32"), ("onnxruntime", "int8"), ("chainer", "fp32")]
         on_cpu += [("torch", "fp32")] if torch_installed(gpu) else []
         return [Case(gpu, *case) for case in on_cpu]
     return [

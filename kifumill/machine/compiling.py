@@ -10,9 +10,10 @@ from generator.selfplay.loop import compile_kernels
 from kifumill.data.relabel import compiling as relabel
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.search import UsiSearch
-from kifumill_core.chainer import sparse_product
 from kifumill_core.config import Config
+from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.play import SelfPlaySettings
+from kifumill_core.cpu import compiling as cpu
 from kifumill_core.formats import screening
 from kifumill_core.model.initial import random_model
 from kifumill_core.replay import teacher_files
@@ -27,12 +28,13 @@ def compile_all_kernels() -> None:
     game_histories(np.zeros(0, np.uint16), [])
     teacher_files.compile_kernels()
     screening.compile_kernels()
-    sparse_product.compile_kernels()
+    cpu.compile_kernels()
     shuffle.compile_kernels()
     relabel.compile_kernels()
     defaults = Config()
     UsiSearch(StandIn(), defaults, batch_size=1, size=1 << 20).load_kernels()
-    open_evaluator(random_model(defaults.network, seed=0), defaults.evaluator, -1, batch_size=1)
+    for evaluator in (defaults.evaluator, EvaluatorSettings(backend="onnxruntime")):
+        open_evaluator(random_model(defaults.network, seed=0), evaluator, -1, batch_size=1)
     buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)
     buffers.put_questions(leaves, 0, 1)
     buffers.take_answers(leaves, 0, 1)

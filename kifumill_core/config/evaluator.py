@@ -4,21 +4,23 @@ from typing import Annotated, Literal
 
 from kifumill_core.config.section import Section, doc
 
-Backend = Literal["onnxruntime", "tensorrt", "chainer", "torch"]
-Precision = Literal["auto", "fp32", "tf32", "fp16", "int8"]
+Backend = Literal["auto", "numba", "onnxruntime", "tensorrt", "chainer", "torch"]
+Precision = Literal["auto", "fp32", "tf32", "fp16", "int16", "int8"]
+_INTEGER_BACKENDS = {"int8": "onnxruntime", "int16": "numba"}
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
     """`[evaluator]`: what runs the network for the search."""
 
     backend: Annotated[
-        Backend, doc("What runs the network. tensorrt is ONNX Runtime's TensorRT provider.")
-    ] = "onnxruntime"
+        Backend, doc("What runs the network. auto: numba wherever it can, and else onnxruntime.")
+    ] = "auto"
     precision: Annotated[
-        Precision, doc("auto is fp16 on a GPU, and on the CPU int8 with onnxruntime, else fp32.")
+        Precision, doc("auto is fp16 on a GPU, and on the CPU the back end's fastest.")
     ] = "auto"
     max_policy_kl: Annotated[
-        float, doc("A model falls back from int8 or fp16 if its mean KL is larger.", ge=0, le=10)
+        float,
+        doc("A model falls back from integers or fp16 if its mean KL is larger.", ge=0, le=10),
     ] = 0.01
     max_value_error: Annotated[
         float, doc("It also falls back if its values move more, on average.", ge=0, le=1)
@@ -32,5 +34,10 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     ] = 2048
 
     def __post_init__(self) -> None:
-        if self.precision == "int8" and self.backend != "onnxruntime":
-            raise ValueError(f'precision "int8" needs backend "onnxruntime", not "{self.backend}"')
+        needed = _INTEGER_BACKENDS.get(self.precision, self.backend)
+        if self.backend not in ("auto", needed):
+            raise ValueError(
+                f'precision "{self.precision}" needs backend "{needed}", not "{self.backend}"'
+            )
+        if self.backend == "numba" and self.precision not in ("auto", "int16"):
+            raise ValueError(f'backend "numba" has precision "int16", not "{self.precision}"')

@@ -47,6 +47,12 @@ def to_onnx(folded: Weights) -> bytes:
     return model.SerializeToString()
 
 
+def is_exported_here(model: bytes) -> bool:
+    """Whether a file begins as those of `to_onnx` do. Only `from_onnx` can be sure of the rest."""
+    header = onnx.ModelProto(ir_version=_IR_VERSION, producer_name=PRODUCER)
+    return model.startswith(header.SerializeToString())
+
+
 def from_onnx(model: bytes) -> Weights:
     """The folded weights of a model that `to_onnx` wrote. Any other is a ForeignModelError."""
     try:
@@ -62,7 +68,7 @@ def from_onnx(model: bytes) -> Weights:
     graph = _Graph(network_of(arrays)) if {"stem/W", "hand/W", "block0a/W"} <= set(arrays) else None
     if graph is None or not graph.matches(proto.graph):
         raise ForeignModelError(
-            "Chainer runs only networks that this kifumill made: use ONNX Runtime for this model"
+            "this back end runs only networks that this kifumill made: use ONNX Runtime"
         )
     return {name: np.array(graph.our_order(name, each), order="C") for name, each in arrays.items()}
 

@@ -25,7 +25,7 @@ def evaluator(
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time in all.")] = 10.0,
     as_json: AsJson = False,
 ) -> None:
-    """The CPU evaluator against plain fp32 ONNX Runtime, and what int8 costs in accuracy."""
+    """The CPU evaluator against plain fp32 ONNX Runtime, and what its integers cost in accuracy."""
     import msgspec
 
     from kifumill.bench.evaluator import bench_evaluator, recent_games

@@ -1,0 +1,130 @@
+"""Our own int16 kernels, against ONNX Runtime in fp32."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from generator.evaluators import registry
+from generator.evaluators.accuracy import answer, drift, trial_leaves
+from generator.evaluators.compiled.forward import CompiledModel
+from generator.evaluators.compiled.packing import pack_network
+from generator.evaluators.registry import check_device, open_evaluator
+from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.jit.wide import has_pair_products
+from kifumill_core.model.initial import random_model
+from kifumill_core.model.onnx_graph import from_onnx, to_onnx
+from kifumill_core.model.weights import fold_norms
+from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET
+from kifumill_core.system.errors import KifumillError
+from tests.learning import RECURRENT, TINY, rough_weights
+from tests.models import foreign_model, plain_answers
+
+pytestmark = pytest.mark.skipif(not has_pair_products(), reason="needs a CPU with AVX2")
+
+
+@pytest.fixture
+def leaves():
+    return trial_leaves((), 24, seed=9)
+
+
+def opened(model, **settings):
+    return open_evaluator(model, EvaluatorSettings(**settings), -1, 16)
+
+
+def assert_agrees(folded, leaves):
+    wanted = plain_answers(to_onnx(folded), leaves)
+    found = answer(CompiledModel(pack_network(folded)), leaves)
+    assert abs(found.logits - wanted.logits).max() < 0.01 * abs(wanted.logits).max()
+    np.testing.assert_allclose(found.values, wanted.values, atol=0.003)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        NetworkSettings(),
+        NetworkSettings(blocks=1, channels=5, entering_king=True),
+        NetworkSettings(blocks=3, channels=40, global_pooling=False),
+        NetworkSettings(blocks=5, channels=16),
+        NetworkSettings(blocks=2, channels=192),
+    ],
+)
+def test_every_shape_of_network_agrees(network, leaves):
+    assert_agrees(fold_norms(rough_weights(network)), leaves)
+
+
+def test_a_model_of_the_first_release_agrees(leaves):
+    sample = Path(__file__).parents[2] / "data/formats/model-1.onnx"
+    assert_agrees(from_onnx(sample.read_bytes()), leaves)
+
+
+@pytest.mark.parametrize("pattern", [np.ones(9), [1, 0, 0] * 3, [1, 0, 0, 1, 0, 1, 0, 0, 1]])
+def test_the_largest_sums_do_not_overflow(pattern, leaves):
+    """Weights of one sign, and every plane set on the squares that a transform adds together."""
+    folded = fold_norms(rough_weights(NetworkSettings(blocks=1, channels=32)))
+    folded["stem/W"][:] = 0.01 * (pattern[1] or np.pad([[1]], 1)[..., None, None])
+    for name in ("block0a/W", "block0b/W"):
+        folded[name][:] = 0.01
+    for name in ("hand/W", "stem/b", "value/W"):
+        folded[name][:] = 0
+    plane = np.packbits(np.outer(pattern, pattern).ravel() > 0, bitorder="little")
+    leaves.features[:, :HAND_OFFSET] = np.tile(plane, BOARD_PLANES)
+    assert_agrees(folded, leaves)
+
+
+def test_a_board_of_zeros_and_a_dead_channel_are_no_trouble(leaves):
+    folded = fold_norms(rough_weights())
+    folded["block0a/b"][:], folded["stem/W"][..., 0], folded["block0b/W"][..., 1] = -1e6, 0, 0
+    assert_agrees(folded, leaves)
+
+
+def test_a_row_does_not_depend_on_the_others_and_no_other_is_written(leaves):
+    evaluator = opened(to_onnx(fold_norms(rough_weights())))
+    whole = answer(evaluator, leaves)
+    leaves.features[:4], leaves.logits[:], leaves.values[:] = 0, 99, 99
+    evaluator.evaluate(leaves, 5)
+    fifth = slice(*leaves.offsets[4:6])
+    assert leaves.logits[fifth].tolist() == whole.logits[fifth].tolist()
+    assert leaves.values[4:].tolist() == [whole.values[4], *[99] * 19]
+    assert leaves.logits[fifth.stop] == 99
+
+
+def test_by_default_the_kernels_take_just_what_they_can(caplog):
+    ours = random_model(TINY, 0)
+    assert opened(ours).description == "Numba on the CPU, int16"
+    others = [
+        opened(random_model(RECURRENT, 0)),
+        opened(foreign_model().SerializeToString()),
+        opened(ours, cpu_threads=2),
+        opened(ours, backend="onnxruntime"),
+        opened(ours, precision="int8"),
+    ]
+    assert {each.description for each in others} == {"ONNX Runtime on the CPU, int8"}
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("settings", [{"backend": "numba"}, {"precision": "int16"}])
+def test_asked_for_by_name_they_say_why_a_model_is_not_theirs(settings, leaves):
+    model = random_model(RECURRENT, 0)
+    evaluator = opened(model, **settings)
+    assert evaluator.fallback == "runs in fp32, not int16: the kernels have no LSTM"
+    assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 1e-5
+
+
+def test_a_model_that_drifts_too_far_runs_in_fp32():
+    evaluator = opened(to_onnx(fold_norms(rough_weights())), max_value_error=0)
+    assert evaluator.description == "ONNX Runtime on the CPU, fp32"
+
+
+def test_without_avx2_onnx_runtime_plays_and_the_kernels_are_refused(monkeypatch):
+    monkeypatch.setattr(registry, "has_pair_products", lambda: False)
+    assert opened(random_model(TINY, 0)).description.startswith("ONNX Runtime")
+    with pytest.raises(KifumillError, match="needs a CPU with AVX2"):
+        check_device(EvaluatorSettings(backend="numba"), -1)
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("numba", "fp32"), ("torch", "int16")])
+def test_the_kernels_and_int16_go_together(backend, precision):
+    with pytest.raises(ValueError, match="int16"):
+        EvaluatorSettings(backend=backend, precision=precision)
