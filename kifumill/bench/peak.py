@@ -12,7 +12,7 @@ from kifumill.bench.evaluator import calls_per_second
 from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.layers import SQUARES, Dense
-from kifumill_core.model.network import describe
+from kifumill_core.model.network import HEADS, describe
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.cuda import torch_installed
 
@@ -24,7 +24,7 @@ _SECONDS = 0.5
 def flops_a_position(network: NetworkSettings) -> int:
     """A multiply and an add for each use of a weight, as direct convolutions take."""
     uses = 2 * 4 * network.history_units**2 * HISTORY_PLIES  # two matrices for each gate
-    for layer in describe(network).layers:
+    for layer in describe(network, [head for head in HEADS if head.exported]).layers:
         uses += math.prod(layer.shape) * (1 if isinstance(layer, Dense) else SQUARES)
         if side := layer.side:
             uses += side.inputs * layer.outputs * (SQUARES if side.rows == "hands" else 1)

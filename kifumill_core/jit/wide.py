@@ -138,6 +138,11 @@ def no_sums(builder: Any) -> Any:
 def pair_products(builder: Any, pairs: ArrayValue, at: Any, table: ArrayValue, start: Any) -> Any:
     """The dot products of one pair of int16 with sixteen pairs. Ask `has_pair_products` first."""
     pair = builder.load(pairs.pointer(at, _INT32, 2), align=2)
+    if has_wide_registers():
+        pairs_type = ir.VectorType(_SHORTS.element, 2 * WIDTH)
+        others = builder.load(table.pointer(start, pairs_type, 2 * WIDTH), align=2)
+        repeated = builder.bitcast(_repeat(builder, pair, WIDTH), pairs_type)
+        return call_llvm(builder, "llvm.x86.avx512.pmaddw.d.512", _SUMS, repeated, others)
     repeated, halves = builder.bitcast(_repeat(builder, pair, WIDTH // 2), _SHORTS), []
     for index in (start, builder.add(start, start.type(WIDTH))):
         others = builder.load(table.pointer(index, _SHORTS, WIDTH), align=2)
@@ -147,5 +152,14 @@ def pair_products(builder: Any, pairs: ArrayValue, at: Any, table: ArrayValue, s
 
 def has_pair_products() -> bool:
     """Whether kernels are compiled for a CPU with AVX2."""
+    return _compiles_for("avx2")
+
+
+def has_wide_registers() -> bool:
+    """Whether that CPU has AVX-512, whose 32 registers each hold sixteen floats."""
+    return _compiles_for("avx512bw")
+
+
+def _compiles_for(feature: str) -> bool:
     *_, features = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
-    return "+avx2" in features.split(",")
+    return f"+{feature}" in features.split(",")

@@ -7,6 +7,12 @@ from numpy.typing import NDArray
 
 from kifumill_core.shogi.leaves import POLICY_LABELS
 
+LEAD_PLIES = (0, 2, 8)
+"""How far ahead of a sample its material lead is known."""
+NO_LEAD = -128
+"""Stands for a lead after the record's end."""
+_PAWNS_A_LOGIT = np.array([12, 12, 4, 6], np.float32)
+
 
 class Choices(NamedTuple):
     """For each sample, a distribution over some outputs. An index is row * outputs + output."""
@@ -22,6 +28,12 @@ class Choices(NamedTuple):
     def target_count(self) -> int:
         """The rows that have a target."""
         return round(self.weights.sum(dtype=np.float64))
+
+    def softened(self, temperature: float) -> "Choices":
+        """With each weight raised to the power of 1 / `temperature`."""
+        powers, rows = self.weights ** np.float32(1 / temperature), self.indices // self.shape[1]
+        totals = np.maximum(np.bincount(rows, powers), 1)  # at least 1 in a row with a target
+        return self._replace(weights=(powers / totals[rows]).astype(np.float32))
 
     def allowed(self, xp: Any = np) -> Any:
         """Booleans of `shape`, built by NumPy or CuPy."""
@@ -45,6 +57,7 @@ class Encoded(NamedTuple):
     policy_weights: NDArray[np.float32]
     results: NDArray[np.float32]  # (rows,): 1, 0.5 or 0
     search_values: NDArray[np.float32]  # (rows,)
+    leads: NDArray[np.int8]  # (rows, 3): in pawns, at each of `LEAD_PLIES`, or `NO_LEAD`
 
     @property
     def rows(self) -> int:
@@ -68,3 +81,9 @@ class Encoded(NamedTuple):
         """(rows,): the result and the search value mixed, or the one that exists, or NaN."""
         mixed = (1 - search_share) * self.results + search_share * self.search_values
         return np.where(np.isnan(mixed), np.fmax(self.results, self.search_values), mixed)
+
+    def material_targets(self) -> NDArray[np.float32]:
+        """(rows, 4): the two later leads and their changes from now, squashed to chances."""
+        leads = np.where(self.leads == NO_LEAD, np.float32("nan"), self.leads)
+        logits = np.hstack([leads[:, 1:], leads[:, 1:] - leads[:, :1]]) / _PAWNS_A_LOGIT
+        return 1 / (1 + np.exp(-logits))

@@ -26,15 +26,21 @@ def random_weights(settings: NetworkSettings, seed: int) -> Weights:
             if (side := layer.side) and side.rows == rows:
                 draw(side.matrix, (side.inputs, layer.outputs), side.gain)
 
-    for layer in network.layers:
-        draw(f"{layer.name}/W", layer.shape, 1.0 if isinstance(layer, Convolution) else layer.gain)
-        weights |= _vectors(layer)
-        draw_sides("hands", [layer])
-    # Options draw last, so that networks with and without them share their other weights.
-    draw_sides("mean", network.layers[::-1])
+    def draw_layers(layers: list[Layer]) -> None:
+        for layer in layers:
+            gain = 1.0 if isinstance(layer, Convolution) else layer.gain
+            draw(f"{layer.name}/W", layer.shape, gain)
+            weights.update(_vectors(layer))
+            draw_sides("hands", [layer])
+        draw_sides("mean", layers[::-1])
+
+    # Options and training's own heads draw last, so that they change no other weight of a seed.
+    last = network.training_layers()
+    draw_layers([layer for layer in network.layers if layer not in last])
     if network.history_units:
         weights |= _lstm_weights(network.history_units, rng)
         draw_sides("history", network.layers)
+    draw_layers(last)
     return weights
 
 

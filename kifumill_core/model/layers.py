@@ -115,7 +115,7 @@ class SigmoidLoss(NamedTuple):
 
 
 class Head(NamedTuple):
-    """One thing that the network predicts. A model gives it as the output `output_NAME`."""
+    """One thing that the network predicts."""
 
     name: str
     layers: Callable[[Trunk], list[Layer]]
@@ -123,3 +123,5 @@ class Head(NamedTuple):
     loss: SoftmaxLoss | SigmoidLoss
     weight: Callable[[LearnerSettings], float] = lambda _: 1.0
     """Of its loss, in the sum that training lowers."""
+    exported: bool = True
+    """Whether a model gives it, as the output `output_NAME`. If not, only checkpoints hold it."""

@@ -33,16 +33,21 @@ from kifumill_core.shogi.leaves import (
 
 _HEAD_GAIN = 0.1
 """Small heads start the policy near uniform and the value near one half."""
+_POLICY_PLANES = POLICY_LABELS // SQUARES
+_SOFT_TEMPERATURE = 4.0
 
 
 def _policy_layers(trunk: Trunk) -> list[Layer]:
     side = trunk.history("history/policy", _HEAD_GAIN)
-    planes = POLICY_LABELS // SQUARES
-    return [Planes("policy", trunk.name, trunk.channels, planes, _HEAD_GAIN, side)]
+    return [Planes("policy", trunk.name, trunk.channels, _POLICY_PLANES, _HEAD_GAIN, side)]
+
+
+def _hidden_units(trunk: Trunk) -> int:
+    return max(32, trunk.channels)
 
 
 def _value_layers(trunk: Trunk) -> list[Layer]:
-    planes, units = max(2, trunk.channels // 8), max(32, trunk.channels)
+    planes, units = max(2, trunk.channels // 8), _hidden_units(trunk)
     side = trunk.history("history/value", 0.5)
     return [
         Convolution("value", trunk.name, trunk.channels, planes, size=1),
@@ -58,6 +63,22 @@ HEADS = [
         _value_layers,
         SigmoidLoss(lambda minibatch, learner: minibatch.value_targets(learner.search_value_share)),
         weight=lambda learner: learner.value_weight,
+    ),
+    # The search's target is nearly one move. This one also teaches how the others rank.
+    Head(
+        "soft_policy",
+        lambda trunk: [Planes("soft", trunk.name, trunk.channels, _POLICY_PLANES, _HEAD_GAIN)],
+        SoftmaxLoss(lambda minibatch, _: minibatch.moves.softened(_SOFT_TEMPERATURE)),
+        weight=lambda _: 2.0,
+        exported=False,
+    ),
+    # A game has one result but many exchanges, so this gives the value's layers more to learn from.
+    Head(
+        "material",
+        lambda trunk: [Dense("material", "hidden", _hidden_units(trunk), 4, _HEAD_GAIN)],
+        SigmoidLoss(lambda minibatch, _: minibatch.material_targets()),
+        weight=lambda learner: learner.value_weight,
+        exported=False,
     ),
 ]
 
@@ -77,6 +98,14 @@ class Network(NamedTuple):
     def is_board(self, source: str) -> bool:
         """Whether the layer of this name gives a board, and not rows."""
         return any(each.name == source and isinstance(each, Convolution) for each in self.layers)
+
+    def training_layers(self) -> list[Layer]:
+        """Those that no exported head needs."""
+        needed = {last for head, last in self.outputs if head.exported}
+        for layer in reversed(self.layers):
+            if layer.name in needed:
+                needed.add(layer.source)
+        return [layer for layer in self.layers if layer.name not in needed]
 
     def spent_layers(self) -> list[list[str]]:
         """For each layer, those that it is the last to read, whose memory can then be freed."""

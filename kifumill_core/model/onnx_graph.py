@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kifumill_core.model.layers import BOARD, Convolution, Dense, Layer, Planes, SigmoidLoss
 from kifumill_core.model.network import Network, network_of
-from kifumill_core.model.weights import ONNX_GATES, Weights
+from kifumill_core.model.weights import ONNX_GATES, Weights, without_training_heads
 from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_PLIES
 from kifumill_core.system.errors import KifumillError
 
@@ -33,6 +33,7 @@ class ForeignModelError(KifumillError):
 
 def to_onnx(folded: Weights) -> bytes:
     """A model file, from the result of `fold_norms`. Equal weights give equal bytes."""
+    folded = without_training_heads(folded)
     graph = _Graph(network_of(folded))
     model = helper.make_model(
         helper.make_graph(graph.nodes, PRODUCER, graph.inputs, graph.outputs),

@@ -28,6 +28,17 @@ ONNX_GATES = [0, 3, 1, 2]
 """Where our LSTM has ONNX's gates i, o, f, c."""
 
 
+def without_training_heads(weights: Weights) -> Weights:
+    """The weights that a model holds."""
+    layers = network_of(weights).training_layers()
+    names = {layer.name for layer in layers} | {each.side.matrix for each in layers if each.side}
+    return {
+        name: array
+        for name, array in weights.items()
+        if names.isdisjoint((name, name.partition("/")[0]))
+    }
+
+
 def fold_norms(weights: Weights) -> Weights:
     """The same function at inference, without batch norm."""
     folded = dict(weights)

@@ -23,6 +23,7 @@ class Samples(NamedTuple):
     positions: NDArray[np.uint8]  # (rows, POSITION_BYTES): the packed board, then its latest moves
     results: NDArray[np.float32]  # 1, 0.5 or 0
     search_values: NDArray[np.float32]
+    leads: NDArray[np.int8]  # (rows, 3), as in `Encoded`
     policy_counts: NDArray[np.uint16]  # at least 1
     policy_starts: NDArray[np.int64]  # a row's first entry in `policy`, which wraps around
     policy: NDArray[np.uint16]  # (entries, 2): label and weight
@@ -51,10 +52,10 @@ def game_samples(games: Sequence[Game], value_horizon: float = 0) -> Samples:
 
 def as_samples(unrolled: Unrolled) -> Samples:
     """The same rows, in the form that a window keeps."""
-    boards, histories, results, values, counts, policy = unrolled
+    boards, histories, results, values, leads, counts, policy = unrolled
     packed = boards.view(np.uint8).reshape(-1, PACKED_BYTES)
     positions = np.hstack([packed, histories.view(np.uint8)])
-    return Samples(positions, results, values, counts, _starts(counts), policy)
+    return Samples(positions, results, values, leads, counts, _starts(counts), policy)
 
 
 def newest(samples: Samples, rows: int) -> Samples:
@@ -74,6 +75,7 @@ def take(samples: Samples, rows: NDArray[np.integer]) -> Samples:
         samples.positions.take(rows, axis=0),
         samples.results[rows],
         samples.search_values[rows],
+        samples.leads.take(rows, axis=0),
         counts,
         starts,
         samples.policy.take(entries % len(samples.policy), axis=0),
@@ -103,6 +105,7 @@ def encode(samples: Samples, mirrored: NDArray[np.bool_]) -> Encoded:
         weights / np.repeat(np.maximum(np.add.reduceat(weights, samples.policy_starts), 1), counts),
         samples.results,
         samples.search_values,
+        samples.leads,
     )
 
 

@@ -21,6 +21,7 @@ from kifumill_core.formats.imported import ImportedGame
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import HCPE, PSV, LegalRecords, legal_records
 from kifumill_core.jit import kernel, signed
+from kifumill_core.model.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
 from kifumill_core.replay.samples import Samples, as_samples, game_samples
 from kifumill_core.replay.unrolling import Unrolled
@@ -183,7 +184,8 @@ def _single_positions(records: LegalRecords) -> Samples:
     _face_the_mover(boards, records.turns, records.moves, policy)
     results = np.where(records.turns, 1 - black_results, black_results)
     histories, counts = np.zeros((rows, HISTORY_PLIES), np.uint16), np.ones(rows, np.uint16)
-    return as_samples(Unrolled(boards, histories, results, records.values, counts, policy))
+    leads = np.full((rows, len(LEAD_PLIES)), NO_LEAD, np.int8)
+    return as_samples(Unrolled(boards, histories, results, records.values, leads, counts, policy))
 
 
 @kernel

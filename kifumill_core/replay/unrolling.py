@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, kernel, signed
+from kifumill_core.model.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.board import (
@@ -27,6 +28,7 @@ from kifumill_core.shogi.board import (
 from kifumill_core.shogi.encoding import label_of
 from kifumill_core.shogi.history import forget_moves, remember_move
 from kifumill_core.shogi.leaves import HISTORY_PLIES, MAX_MOVES
+from kifumill_core.shogi.material import material_gain, material_lead
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.shogi.pieces import ENEMY, GOLD, KING, LAST_SQUARE, ROOK
@@ -49,6 +51,7 @@ class _Games(NamedTuple):
     offsets: NDArray[np.int32]  # plies + 1 entries a game, from 0 in each
     policy_codes: NDArray[np.uint16]
     policy_weights: NDArray[np.uint16]
+    leads: NDArray[np.int64]  # scratch: the mover's material lead at each ply of one game
 
 
 class Unrolled(NamedTuple):
@@ -58,6 +61,7 @@ class Unrolled(NamedTuple):
     histories: NDArray[np.uint16]  # (rows, HISTORY_PLIES)
     results: NDArray[np.float32]
     values: NDArray[np.float32]
+    leads: NDArray[np.int8]  # (rows, 3), as in `Encoded`
     policy_counts: NDArray[np.uint16]
     policy: NDArray[np.uint16]  # (entries, 2): label and weight
 
@@ -87,6 +91,18 @@ def _look_ahead(games: _Games, game: int, first: int, later_share: float) -> Non
         games.values[first + ply] = 1 - mean if white else mean
 
 
+@inline
+def _fill_leads(games: _Games, first: int, plies: int, row: int, out: Unrolled) -> None:
+    """For one game's rows. A single position says nothing of what follows."""
+    for ply in range(plies):
+        if games.full_search[first + ply]:
+            for column, ahead in enumerate(LEAD_PLIES):
+                is_known = plies > 1 and ply + ahead <= plies
+                lead = max(-127, min(127, games.leads[ply + ahead])) if is_known else NO_LEAD
+                out.leads[row, column] = lead
+            row += 1
+
+
 @kernel
 def _unroll(games: _Games, later_share: float, history: Any, out: Unrolled) -> tuple[int, int]:
     """Gives the index of the first unsound game or -1, and the number of policy entries."""
@@ -96,6 +112,7 @@ def _unroll(games: _Games, later_share: float, history: Any, out: Unrolled) -> t
         if later_share:
             _look_ahead(games, game, first, later_share)
         forget_moves(history)
+        games.leads[0], first_row = material_lead(board), row
         for ply in range(first, first + games.plies[game]):
             turn, code = signed(board.turn), signed(games.codes[ply])
             move = oriented(code, turn)
@@ -121,8 +138,11 @@ def _unroll(games: _Games, later_share: float, history: Any, out: Unrolled) -> t
                 out.policy_counts[row] = max(1, high - low)
                 row, entry = row + 1, entry + max(1, high - low)
             if is_sound:
+                lead = games.leads[ply - first] + material_gain(board, move)
+                games.leads[ply - first + 1] = -lead
                 remember_move(history, move, history)
                 play(board, move, board)
+        _fill_leads(games, first, games.plies[game], first_row, out)
         first += games.plies[game]
         first_entry += games.offsets[first + game]
     return -1, entry
@@ -142,6 +162,7 @@ def unroll(games: Sequence[Game], value_horizon: float) -> Unrolled:
         np.empty((rows, HISTORY_PLIES), np.uint16),
         np.empty(rows, np.float32),
         np.empty(rows, np.float32),
+        np.empty((rows, len(LEAD_PLIES)), np.int8),
         np.empty(rows, np.uint16),
         np.empty((len(columns.policy_codes) + rows, 2), np.uint16),
     )
@@ -170,4 +191,5 @@ def _columns(games: Sequence[Game]) -> _Games:
         joined("policy_offsets", np.int32),
         joined("policy_codes", np.uint16),
         joined("policy_weights", np.uint16),
+        np.empty(1 + max(map(len, games), default=0), np.int64),
     )

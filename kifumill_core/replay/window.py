@@ -10,7 +10,7 @@ from bisect import bisect_left
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.model.encoded import LEAD_PLIES, Encoded
 from kifumill_core.replay.samples import (
     POSITION_BYTES,
     Samples,
@@ -55,6 +55,7 @@ class Window:
                 np.zeros((capacity, POSITION_BYTES), np.uint8),
                 np.zeros(capacity, np.float32),
                 np.zeros(capacity, np.float32),
+                np.zeros((capacity, len(LEAD_PLIES)), np.int8),
                 np.zeros(capacity, np.uint16),
                 np.zeros(capacity, np.int64),
                 np.zeros((capacity * _POLICY_ENTRIES + MAX_MOVES, 2), np.uint16),

@@ -19,7 +19,7 @@ from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.config.play import SearchSettings
 from kifumill_core.system.errors import KifumillError
 
-WINDOW_POSITION_BYTES = 402
+WINDOW_POSITION_BYTES = 405
 # Trees take memory only where they are touched. These are what they reach in self-play.
 _GAME_BYTES, _NODE_BYTES, _DFPN_NODE_BYTES = 48_000, 640, 40
 _PROCESS_BYTES = 150 << 20

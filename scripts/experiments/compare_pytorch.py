@@ -26,7 +26,8 @@ from kifumill.bench.learner import (
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.initial import random_weights
-from kifumill_core.model.network import settings_of
+from kifumill_core.model.layers import Head, SoftmaxLoss
+from kifumill_core.model.network import HEADS, settings_of
 from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES
@@ -39,7 +40,8 @@ class TorchNetwork:
         self.blocks = settings_of(weights).blocks
         self.tensors = {}
         for name, array in weights.items():
-            tensor = torch.tensor(array[None, None] if name in ("policy/W", "value/W") else array)
+            is_pointwise = name in ("policy/W", "value/W", "soft/W")
+            tensor = torch.tensor(array[None, None] if is_pointwise else array)
             if tensor.ndim == 4:
                 tensor = tensor.permute(3, 2, 0, 1).clone(memory_format=memory_format)
             self.tensors[name] = tensor.requires_grad_(not name.endswith(STATISTICS))
@@ -58,7 +60,12 @@ class TorchNetwork:
         policy = self.convolve("policy", trunk).flatten(1) + tensors["policy/b"]
         value = self.norm("value", self.convolve("value", trunk)).relu_().flatten(1)
         hidden = torch.addmm(tensors["hidden/b"], value, tensors["hidden/W"]).relu_()
-        return policy, torch.addmm(tensors["outcome/b"], hidden, tensors["outcome/W"]).flatten()
+        outcome, material = (
+            torch.addmm(tensors[f"{layer}/b"], hidden, tensors[f"{layer}/W"])
+            for layer in ("outcome", "material")
+        )
+        soft = self.convolve("soft", trunk).flatten(1) + tensors["soft/b"]
+        return policy, outcome, soft, material
 
     def convolve(self, layer: str, board: torch.Tensor) -> torch.Tensor:
         kernel = self.tensors[f"{layer}/W"]
@@ -67,6 +74,22 @@ class TorchNetwork:
     def norm(self, layer: str, board: torch.Tensor) -> torch.Tensor:
         parts = (self.tensors[f"{layer}/{part}"] for part in (*STATISTICS, "gamma", "beta"))
         return functional.batch_norm(board, *parts, training=True, momentum=1 - NORM_DECAY)
+
+
+def head_loss(
+    head: Head, batch: Encoded, settings: LearnerSettings, illegal: torch.Tensor
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from the head's logits to its summed loss."""
+    if isinstance(head.loss, SoftmaxLoss):
+        wanted = torch.tensor(head.loss.target(batch, settings).probabilities())
+        return lambda logits: functional.cross_entropy(
+            logits.masked_fill(illegal, -1e9), wanted, reduction="sum"
+        )
+    targets = torch.tensor(head.loss.target(batch, settings)).reshape(batch.rows, -1)
+    chances, known = targets.nan_to_num(), (~targets.isnan()).float()
+    return lambda logits: functional.binary_cross_entropy_with_logits(
+        logits, chances, known, reduction="sum"
+    )
 
 
 def torch_step(
@@ -79,9 +102,7 @@ def torch_step(
     unpack_planes(batch.features, input1, input2)
     board = torch.tensor(input1).contiguous(memory_format=memory_format)
     hands, illegal = torch.tensor(input2[:, :, 0, 0]), torch.tensor(~batch.legal())
-    policy = torch.tensor(batch.policy())
-    share = settings.search_value_share
-    chances = torch.tensor(batch.value_targets(share))
+    losses = [head_loss(head, batch, settings, illegal) for head in HEADS]
     network = TorchNetwork(weights, memory_format)
     parameters = [tensor for tensor in network.tensors.values() if tensor.requires_grad]
     groups = [
@@ -91,9 +112,8 @@ def torch_step(
     optimizer = torch.optim.AdamW(groups, settings.learning_rate / 10, fused=True)
 
     def step() -> float:
-        logits, value = network(board, hands)
-        loss = functional.cross_entropy(logits.masked_fill(illegal, -1e9), policy)
-        loss = loss + functional.binary_cross_entropy_with_logits(value, chances)
+        outputs = zip(HEADS, losses, network(board, hands), strict=True)
+        loss = sum(head.weight(settings) * of(logits) for head, of, logits in outputs) / rows
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
@@ -107,7 +127,8 @@ def compare(network: NetworkSettings, settings: LearnerSettings, seconds: float)
     weights, samples = random_weights(network, 0), random_samples()
     rows = settings.batch_size
     batch = filled_window(samples, samples.rows).draw(rows, np.random.default_rng(0), mirror=True)
-    our_loss = fresh_backend(network, settings, -1).step(batch, 0.0)[:, 0].sum() / rows
+    our_losses = fresh_backend(network, settings, -1).step(batch, 0.0)[:, 0] / rows
+    our_loss = our_losses @ [head.weight(settings) for head in HEADS]
     formats = (torch.channels_last, torch.contiguous_format)
     steps = [torch_step(weights, batch, settings, memory_format) for memory_format in formats]
     for step in steps:

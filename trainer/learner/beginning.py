@@ -54,11 +54,11 @@ class Beginning:
         saved, model, self._saved, self._model = self._saved, self._model, None, None
         if saved:
             return saved._replace(progress=self.progress)
+        weights, graph = random_weights(self.progress.network, self.progress.network.seed), b""
         if model:
             rows, rng = CALIBRATION_ROWS, np.random.default_rng(0)
-            weights, graph = model.trainable(window.draw(rows, rng, mirror=False).features)
-        else:
-            weights, graph = random_weights(self.progress.network, self.progress.network.seed), b""
+            given, graph = model.trainable(window.draw(rows, rng, mirror=False).features)
+            weights = given if graph else weights | given  # no model holds training's own heads
         return Checkpoint(self.progress, weights, {}, weights, graph)
 
     def _read_model(self, path: Path, config: Config) -> StartingModel:
@@ -98,7 +98,8 @@ def untrained_weights(checkpoint: Checkpoint) -> Weights:
     """Weights that know nothing: the seed's, or zeros for a network with a graph of its own."""
     if checkpoint.graph:
         return {name: np.zeros_like(array) for name, array in checkpoint.weights.items()}
-    return random_weights(checkpoint.progress.network, checkpoint.progress.network.seed)
+    weights = random_weights(checkpoint.progress.network, checkpoint.progress.network.seed)
+    return {name: weights[name] for name in checkpoint.weights}  # which may lack some heads
 
 
 def _new_lineage() -> str:

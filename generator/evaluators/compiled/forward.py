@@ -28,6 +28,7 @@ from kifumill_core.jit.primitives import stack_array
 from kifumill_core.jit.wide import (
     WIDTH,
     Wide,
+    has_wide_registers,
     largest,
     load,
     maximum,
@@ -46,6 +47,8 @@ from kifumill_core.shogi.leaves import HAND_OFFSET, Leaves
 
 _LEVELS = LARGEST_SHORT // GROWTH
 _EVEN_SQUARES = SQUARES + 1
+_AT_ONCE = TILES if has_wide_registers() else 5
+"""The tiles whose sums fit in the registers."""
 _new_frame = stack_array(types.int16, FRAME)
 _new_short_middle = stack_array(types.int16, MIDDLE)
 _new_middle = stack_array(types.float32, MIDDLE)
@@ -132,24 +135,34 @@ def _multiply_tiles(
     scale: Wide,
     products: Floats,
     to: int,
-    five: bool,
+    count: int,
 ) -> None:
-    """One point of five tiles or of four, in registers."""
-    a = b = c = d = e = no_sums()
+    """One point of four, five or nine tiles, in registers."""
+    a = b = c = d = e = f = g = h = i = no_sums()
     for pair in range(channels >> 1):
         here, there = at + 2 * pair, start + 2 * WIDTH * pair
         a = a + pair_products(tiles, here, kernels, there)
         b = b + pair_products(tiles, here + channels, kernels, there)
         c = c + pair_products(tiles, here + 2 * channels, kernels, there)
         d = d + pair_products(tiles, here + 3 * channels, kernels, there)
-        if five:
+        if count > 4:
             e = e + pair_products(tiles, here + 4 * channels, kernels, there)
+        if count > 5:
+            f = f + pair_products(tiles, here + 5 * channels, kernels, there)
+            g = g + pair_products(tiles, here + 6 * channels, kernels, there)
+            h = h + pair_products(tiles, here + 7 * channels, kernels, there)
+            i = i + pair_products(tiles, here + 8 * channels, kernels, there)
     store(products, to, to_floats(a) * scale)
     store(products, to + WIDTH, to_floats(b) * scale)
     store(products, to + 2 * WIDTH, to_floats(c) * scale)
     store(products, to + 3 * WIDTH, to_floats(d) * scale)
-    if five:
+    if count > 4:
         store(products, to + 4 * WIDTH, to_floats(e) * scale)
+    if count > 5:
+        store(products, to + 5 * WIDTH, to_floats(f) * scale)
+        store(products, to + 6 * WIDTH, to_floats(g) * scale)
+        store(products, to + 7 * WIDTH, to_floats(h) * scale)
+        store(products, to + 8 * WIDTH, to_floats(i) * scale)
 
 
 @routine
@@ -170,9 +183,10 @@ def _convolve(network: Packed, scratch: _Scratch, layer: int, source: Floats, to
             panel = (layer * channels + channel) * POINTS + point * WIDTH
             scale, start = load(network.kernel_scales, panel) * spread(step), panel * channels
             at, to = point * TILES * channels, point * TILES * WIDTH
-            _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, True)
-            at, to = at + 5 * channels, to + 5 * WIDTH
-            _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, False)
+            _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, _AT_ONCE)
+            if _AT_ONCE < TILES:
+                at, to = at + 5 * channels, to + 5 * WIDTH
+                _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, 4)
         gather_board(products, 0, TILES * WIDTH, middle, scratch.branch, channel, channels)
 
 

@@ -53,3 +53,16 @@ def test_with_level_values_moves_are_drawn_from_the_policy():
     moves = [search(started(seed=seed, simulations=2), evaluate).move for seed in range(2000)]
     shares = sorted((moves.count(move) / 2000 for move in set(moves)), reverse=True)
     np.testing.assert_allclose(shares, [0.6, 0.3, 0.1], atol=0.035)
+
+
+@pytest.mark.parametrize(("floor", "logits"), [(0, 5.1), (0.001, 5.1), (0.1, 0.51)])
+def test_a_span_of_q_below_the_floor_is_stretched_only_as_the_floor_would_be(floor, logits):
+    values = iter([0.5, 0.495, 0.505])  # the root's, then its two children's
+
+    def evaluate(leaves, rows):
+        leaves.logits[:600], leaves.values[0] = -30, next(values)
+        leaves.logits[:2] = 0
+
+    forest = started(simulations=2, considered_moves=2, q_span_floor=floor)
+    second, first = sorted(search(forest, evaluate).policy)[-2:]
+    assert np.log(first / second) == pytest.approx(logits, rel=0.01)

@@ -10,7 +10,7 @@ from kifumill.bench.check_report import CheckReport, PlayTrial
 from kifumill.bench.device_report import read_report
 from kifumill.bench.peak import flops_a_position
 from kifumill.cli import app
-from kifumill.machine.cases import Case, OutOfTime, in_own_process
+from kifumill.machine.cases import Case, OutOfTime, cases_for, in_own_process
 from kifumill_core.config.learning import NetworkSettings
 from tests.learning import needs_torch
 
@@ -37,11 +37,11 @@ def played(monkeypatch):
 def test_every_back_end_is_proved_and_the_fastest_plays(tmp_path, played):
     status, report = check(tmp_path)
     assert (status, report.failures, report.skipped) == (0, [], [])
-    assert [proof.agrees for proof in report.proofs] == [True] * 4
+    assert [proof.agrees for proof in report.proofs] == [True] * len(cases_for(-1))
     backend, *_, precision = max(report.proofs, key=lambda each: each.evals_per_second).case.split()
     wanted = {f"evaluator.backend={backend}", f"evaluator.precision={precision}"}
     assert [wanted <= set(settings) for settings in played] == [True, True]
-    assert len(read_report(tmp_path / "check.json").speeds) == 4
+    assert len(read_report(tmp_path / "check.json").speeds) == len(report.proofs) >= 4
 
 
 def test_a_back_end_with_wrong_answers_fails_the_check_and_does_not_play(
@@ -70,7 +70,7 @@ def test_a_case_that_hangs_is_ended():
 def test_a_real_run_is_watched_and_stopped():
     settings = ["learner.enabled=false", "rating.share=0", "selfplay.max_plies=10"]
     trial = gpu_check.play_trial(None, settings, -1, seconds=6)
-    assert trial.device.endswith("int8") and trial.evals_per_second > 0
+    assert trial.device.endswith(("int16", "int8")) and trial.evals_per_second > 0
     assert trial.games > 0 and 0 < trial.device_busy <= 1
 
 

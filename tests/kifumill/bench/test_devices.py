@@ -72,7 +72,7 @@ def test_every_case_on_the_cpu_is_measured_and_saved(tmp_path, monkeypatch):
     assert report.skipped == [] and len(report.recommendations) == 1
     assert [speed.batch_size for speed in report.speeds] == [2, 4] * len(cases_for(-1))
     trained = {speed.backend for speed in report.speeds if speed.training_samples_per_second}
-    assert trained == {case.backend for case in cases_for(-1)} - {"onnxruntime"}
+    assert trained == {case.backend for case in cases_for(-1)} - {"onnxruntime", "numba"}
 
 
 @pytest.mark.parametrize(

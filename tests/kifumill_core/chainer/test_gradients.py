@@ -88,9 +88,9 @@ def test_the_winograd_network_trains_as_the_one_built_of_chainers_own_layers(set
     found = []
     for device in (ChainerDevice(compiled=compiled), ChainerDevice(cudnn=True)):
         network = ResNet(weights, device)
-        policy, value = network(features).values()
-        functions = import_chainer().functions
-        (functions.sum(policy * direction) + functions.sum(value)).backward()
+        policy, value, soft, material = network(features).values()
+        total = import_chainer().functions.sum
+        (total((policy + soft) * direction) + total(value) + total(material)).backward()
         grads = {f"grad {name}": tensor.grad for name, tensor in network.parameters().items()}
         found.append({"policy": policy.array, "value": value.array, **grads, **network.weights()})
     ours, chainers = found

@@ -15,8 +15,10 @@ from kifumill_core.model.initial import random_model, random_weights
 from kifumill_core.model.layers import SQUARES, Convolution, Dense, Head, SigmoidLoss
 from kifumill_core.model.network import HEADS, settings_of
 from kifumill_core.model.onnx_graph import from_onnx
+from kifumill_core.model.weights import without_training_heads
 from kifumill_core.run.learner_report import read_learner_report
 from tests.learning import TINY, needs_chainer, needs_torch, run_with_games, tiny_config
+from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.running import run_learner
 
 MOBILITY = Head(
@@ -46,7 +48,7 @@ def add_head():
     ],
 )
 def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, digest):
-    weights = random_weights(settings, seed=3)
+    weights = without_training_heads(random_weights(settings, seed=3))
     data = b"".join(name.encode() + weights[name].tobytes() for name in sorted(weights))
     assert hashlib.sha256(data).hexdigest().startswith(digest)
     assert settings_of(weights) == settings
@@ -74,6 +76,23 @@ def test_one_more_head_is_trained_reported_exported_and_played(tmp_path, add_hea
         for name in ("onnxruntime", "chainer")
     )
     assert drift(by_onnx, by_chainer).largest < 1e-4
+
+
+@needs_chainer
+def test_training_heads_are_learned_and_saved_but_are_in_no_model(tmp_path):
+    run = run_with_games(tmp_path)
+    run_learner(run, tiny_config(publish_steps=100), -1, threading.Event(), steps=30)
+
+    report, model = read_learner_report(run), run.model(1).read_bytes()
+    for head in ("soft_policy", "material"):
+        assert report.training.others[head] < report.first_training.others[head]
+    outputs = onnxruntime.InferenceSession(model).get_outputs()
+    assert [each.name for each in outputs] == ["output_policy", "output_value"]
+    layers = [
+        {name.partition("/")[0] for name in weights}
+        for weights in (load_checkpoint(run).weights, from_onnx(model))
+    ]
+    assert layers[0] - layers[1] == {"soft", "material"}
 
 
 @needs_chainer

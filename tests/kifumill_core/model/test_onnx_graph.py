@@ -16,7 +16,7 @@ from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_model
 from kifumill_core.model.intake import ModelSpec, check_model
 from kifumill_core.model.onnx_graph import from_onnx, to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.model.weights import fold_norms, without_training_heads
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.playouts import sample_leaves
@@ -58,7 +58,7 @@ def test_the_published_model_computes_what_the_training_network_does(monkeypatch
     monkeypatch.setattr("kifumill_core.chainer.compiled.NORM_DECAY", 0.0)
     features = leaves_with_history(ROWS).features
     network = ResNet(rough_weights(RECURRENT), ChainerDevice.open(-1))
-    policy, value = network(features).values()  # its statistics become the running ones
+    policy, value, *_ = network(features).values()  # its statistics become the running ones
     logits, values = run_onnx(to_onnx(fold_norms(network.weights())), features)
     np.testing.assert_allclose(logits, policy.array, atol=2e-3)
     np.testing.assert_allclose(values, 1 / (1 + np.exp(-value.array)), atol=1e-3)
@@ -92,7 +92,7 @@ def test_a_recurrent_model_is_valid_and_both_of_its_heads_heed_the_order_of_move
 @pytest.mark.parametrize("network", [PLAIN, RECURRENT])
 def test_weights_come_back_from_onnx_unchanged(network):
     folded = fold_norms(rough_weights(network))
-    np.testing.assert_equal(from_onnx(to_onnx(folded)), folded)
+    np.testing.assert_equal(from_onnx(to_onnx(folded)), without_training_heads(folded))
 
 
 def test_the_stored_sample_still_loads():
@@ -101,7 +101,7 @@ def test_the_stored_sample_still_loads():
 
 
 def test_a_model_is_known_by_what_it_computes_and_not_by_the_names_of_its_nodes():
-    folded = fold_norms(rough_weights(RECURRENT))
+    folded = without_training_heads(fold_norms(rough_weights(RECURRENT)))
     model = onnx.load_model_from_string(to_onnx(folded))
     renamed = onnx.compose.add_prefix(
         model, "x", rename_inputs=False, rename_outputs=False, rename_initializers=False

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from cshogi.dlshogi import make_move_label
 
+from kifumill_core.model.encoded import NO_LEAD, Choices
+from kifumill_core.records.game import unsearched_game
 from kifumill_core.replay.samples import concatenate, encode, game_samples, take
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.notation import move_from_usi
@@ -102,3 +104,54 @@ def test_samples_split_and_join_without_loss():
     samples = game_samples([random_game(0, 20)])
     parts = [take(samples, rows) for rows in np.split(np.arange(20), [7, 7])]
     np.testing.assert_equal(concatenate(parts), samples)
+
+
+WORTH = {"P": 1, "L": 3, "N": 4, "S": 5, "G": 6, "B": 8, "R": 10, "K": 0}
+WORTH |= {"+P": 7, "+L": 6, "+N": 6, "+S": 6, "+B": 10, "+R": 12}
+
+
+def blacks_lead(board):
+    squares, _, hands, _ = board.sfen().split()
+    pieces = [("", each) for each in re.findall(r"\+?[a-zA-Z]", squares)]
+    pieces += re.findall(r"(\d*)([a-zA-Z])", hands)
+    return sum(int(n or 1) * WORTH[p.upper()] * (1 if p.isupper() else -1) for n, p in pieces)
+
+
+def test_material_leads_are_those_counted_on_later_boards():
+    games, expected = [random_game(seed, plies) for seed, plies in ((0, 200), (1, 5), (2, 150))], []
+    games[0].full_search[::3] = False
+    for game in games:
+        board, leads = cshogi.Board(), [0]
+        for move in game.moves:
+            board.push_usi(move)
+            leads.append(blacks_lead(board))
+        for ply in np.flatnonzero(game.full_search).tolist():
+            later = [leads[ply + ahead :][:1] for ahead in (0, 2, 8)]
+            expected.append([(-1) ** ply * each[0] if each else NO_LEAD for each in later])
+    assert game_samples(games).leads.tolist() == expected
+    assert len({lead for lead, *_ in expected}) > 20
+
+
+def test_a_lead_starts_from_the_games_own_position_and_stays_within_a_byte():
+    moves = [move_from_usi(move) for move in ("5i5h", "5a5b")]
+    for hand, lead in (("Rb2p", 0), ("G3p", 3), ("2R2B4G4S4N4L18P", 126)):
+        game = unsearched_game("0" * 32, f"4k4/9/9/9/9/9/9/9/4K4 b {hand} 1", moves)
+        game.full_search[:] = True
+        assert game_samples([game]).leads.tolist()[0] == [lead, lead, NO_LEAD]
+    game = unsearched_game("0" * 32, "4k4/9/9/9/9/9/9/+P8/4K4 b 2R2B4G4S4N4L17P 1", moves)
+    game.full_search[:] = True
+    assert game_samples([game]).leads[:, 0].tolist() == [127, -127]
+
+
+def test_the_material_targets_are_later_leads_and_their_changes():
+    leads = np.int8([[0, 12, -12], [-120, 120, NO_LEAD]])
+    targets = encoded(random_game(0, 2))._replace(leads=leads).material_targets()
+    logits = np.array([[1, -1, 3, -2], [10, np.nan, 60, np.nan]])
+    np.testing.assert_allclose(targets, 1 / (1 + np.exp(-logits)), rtol=1e-6)
+    assert np.isnan(encoded(random_game(0, 1)).material_targets()).all()
+
+
+def test_a_softened_target_keeps_each_rows_order_and_sum():
+    indices, weights = np.array([0, 2, 3, 7]), np.float32([16 / 17, 1 / 17, 0, 1])
+    soft = Choices((3, 3), np.arange(9), indices, weights).softened(4).probabilities()
+    np.testing.assert_allclose(soft, [[2 / 3, 0, 1 / 3], [0, 0, 0], [0, 1, 0]], rtol=1e-6)

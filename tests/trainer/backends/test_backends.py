@@ -41,14 +41,16 @@ def test_the_rate_warms_up_then_halves_down_to_its_floor():
 
 def test_an_indifferent_network_pays_the_log_of_the_number_of_legal_moves(start):
     weights, minibatch = random_weights(TINY, 0), encoded(random_game(0, 20))
-    weights["policy/W"][:] = weights["outcome/W"][:] = 0
-    expected = [[np.log(minibatch.legal().sum(axis=1)).sum(), 20], [20 * np.log(2), 20]]
+    for layer in ("policy", "outcome", "soft", "material"):
+        weights[f"{layer}/W"][:] = 0
+    policy, leads = [np.log(minibatch.legal().sum(axis=1)).sum(), 20], 2 * (19 + 13)
+    expected = [policy, [20 * np.log(2), 20], policy, [leads * np.log(2), leads]]
     np.testing.assert_allclose(
         start(weights, SETTINGS).measure(weights, [minibatch]), expected, rtol=1e-5
     )
 
 
-def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone(start):
+def test_records_with_only_a_move_teach_that_move_and_leave_the_outcome_alone(start):
     settings, weights = LearnerSettings(weight_decay=0), random_weights(TINY, 0)
     training, minibatch = (
         start(weights, settings),
@@ -57,7 +59,7 @@ def test_records_with_only_a_move_teach_that_move_and_leave_the_value_head_alone
     losses = [training.step(minibatch, 0.03) for _ in range(40)]
     assert losses[-1][0, 0] < 0.2 * losses[0][0, 0]
     assert losses[-1][1].tolist() == [0, 0]
-    np.testing.assert_array_equal(training.state().weights["hidden/W"], weights["hidden/W"])
+    np.testing.assert_array_equal(training.state().weights["outcome/W"], weights["outcome/W"])
 
 
 def test_a_position_without_a_move_teaches_only_the_value(start):
@@ -70,7 +72,7 @@ def test_a_position_without_a_move_teaches_only_the_value(start):
     training, others = start(weights, settings), random_game(1, 5)
     mixed = training.measure(weights, [encoded(position, others, position)])
     np.testing.assert_allclose(mixed[0], training.measure(weights, [encoded(others)])[0], rtol=1e-5)
-    assert mixed[:, 1].tolist() == [5, 7]
+    assert mixed[:, 1].tolist() == [5, 7, 5, 8]
     losses = [training.step(encoded(position, position), 0.01) for _ in range(20)]
     assert losses[-1][0].tolist() == [0, 0] and losses[-1][1, 0] < 0.8 * losses[0][1, 0]
     np.testing.assert_array_equal(training.state().weights["policy/W"], weights["policy/W"])

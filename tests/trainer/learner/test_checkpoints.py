@@ -10,6 +10,7 @@ import pytest
 
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_weights
+from kifumill_core.model.weights import without_training_heads
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import Losses, read_learner_report
@@ -96,7 +97,7 @@ def test_the_stored_samples_still_load(run):
     shutil.copy(SAMPLES / "learner-history-1.jsonl", run.path / "history/learner.jsonl")
     assert [entry.step for entry in read_learner_history(run)] == [5]
     checkpoint, report = load_checkpoint(run), read_learner_report(run)
-    expected = random_weights(checkpoint.progress.network, 0)
+    expected = without_training_heads(random_weights(checkpoint.progress.network, 0))
     assert {name: array.shape for name, array in checkpoint.weights.items()} == {
         name: array.shape for name, array in expected.items()
     }
