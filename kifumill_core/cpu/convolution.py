@@ -68,9 +68,8 @@ def _spread_boards(boards: Floats, first: int, count: int, inputs: int, tiles: F
     for board in range(count):
         for channel in range(0, inputs, WIDTH):
             start = (first + board) * SQUARES * inputs + channel
-            spread_board(
-                boards, start, inputs, middle, tiles, board * TILES * inputs + channel, step
-            )
+            at = board * TILES * inputs + channel
+            spread_board(boards, start, inputs, middle, tiles, at, step, inputs)
 
 
 @kernel

@@ -52,16 +52,23 @@ def _spread_line(
 
 @routine
 def spread_board(
-    board: Any, start: int, channels: int, middle: Any, tiles: Any, at: int, point_step: int
+    board: Any,
+    start: int,
+    channels: int,
+    middle: Any,
+    tiles: Any,
+    at: int,
+    point_step: int,
+    tile_step: int,
 ) -> None:
-    """From a convolution's input to its points. Tiles lie `channels` apart."""
+    """From a convolution's input to its points."""
     for file in range(9):
         first = start + 9 * file * channels
         _spread_line(board, first, channels, middle, file * _FILE, WIDTH, 5 * WIDTH)
     for tile in range(3):
         for point in range(5):
-            first, to = (5 * tile + point) * WIDTH, at + point * point_step + tile * channels
-            _spread_line(middle, first, _FILE, tiles, to, 5 * point_step, 3 * channels)
+            first, to = (5 * tile + point) * WIDTH, at + point * point_step + tile * tile_step
+            _spread_line(middle, first, _FILE, tiles, to, 5 * point_step, 3 * tile_step)
 
 
 @inline

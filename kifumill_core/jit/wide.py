@@ -1,6 +1,6 @@
 """Sixteen of a network's channels at once: as float32, as int16, or as int32 sums of products.
 
-Each kind takes `+` and `-` with its own kind, and floats take `*`. `load` and `store` go by the
+Floats and int16 take `+` and `-` with their own kind, and floats take `*`. `load` and `store` go by the
 type of their array, which must be flat and writable. Integers wrap around.
 """
 
@@ -8,7 +8,7 @@ import operator
 from typing import Any
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import types
 from numba.extending import models, register_model
 
@@ -36,9 +36,8 @@ register_model(_WideType)(
 define(operator.add, _floats, ir.IRBuilder.fadd, _floats, _floats)
 define(operator.sub, _floats, ir.IRBuilder.fsub, _floats, _floats)
 define(operator.mul, _floats, ir.IRBuilder.fmul, _floats, _floats)
-for _kind in (_shorts, _sums):
-    define(operator.add, _kind, ir.IRBuilder.add, _kind, _kind)
-    define(operator.sub, _kind, ir.IRBuilder.sub, _kind, _kind)
+define(operator.add, _shorts, ir.IRBuilder.add, _shorts, _shorts)
+define(operator.sub, _shorts, ir.IRBuilder.sub, _shorts, _shorts)
 
 
 def load(array: Any, index: int) -> Wide:
@@ -130,24 +129,30 @@ def to_shorts(builder: Any, floats: Any) -> Any:
 
 @primitive(_sums)
 def no_sums(builder: Any) -> Any:
-    """Zeros, to add `pair_products` to."""
+    """Zeros, for `add_pair_products`."""
     return _SUMS(None)
 
 
 @primitive(_sums)
-def pair_products(builder: Any, pairs: ArrayValue, at: Any, table: ArrayValue, start: Any) -> Any:
-    """The dot products of one pair of int16 with sixteen pairs. Ask `has_pair_products` first."""
+def add_pair_products(
+    builder: Any, sums: Any, pairs: ArrayValue, at: Any, table: ArrayValue, start: Any
+) -> Any:
+    """Add the dot products of one pair of int16 with sixteen. Ask `has_pair_products` first."""
     pair = builder.load(pairs.pointer(at, _INT32, 2), align=2)
     if has_wide_registers():
-        pairs_type = ir.VectorType(_SHORTS.element, 2 * WIDTH)
-        others = builder.load(table.pointer(start, pairs_type, 2 * WIDTH), align=2)
-        repeated = builder.bitcast(_repeat(builder, pair, WIDTH), pairs_type)
-        return call_llvm(builder, "llvm.x86.avx512.pmaddw.d.512", _SUMS, repeated, others)
+        others = builder.load(table.pointer(start, _SUMS, 2 * WIDTH), align=2)
+        # LLVM would split its intrinsic for this instruction in two, which halves the speed.
+        binding.initialize_native_asmparser()
+        kind, operands = (
+            ir.FunctionType(_SUMS, [_SUMS] * 3),
+            (_repeat(builder, pair, WIDTH), others),
+        )
+        return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, *operands], False)
     repeated, halves = builder.bitcast(_repeat(builder, pair, WIDTH // 2), _SHORTS), []
     for index in (start, builder.add(start, start.type(WIDTH))):
         others = builder.load(table.pointer(index, _SHORTS, WIDTH), align=2)
         halves.append(call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _HALF, repeated, others))
-    return builder.shuffle_vector(*halves, _SUMS(list(range(WIDTH))))
+    return builder.add(sums, builder.shuffle_vector(*halves, _SUMS(list(range(WIDTH)))))
 
 
 def has_pair_products() -> bool:
@@ -156,8 +161,8 @@ def has_pair_products() -> bool:
 
 
 def has_wide_registers() -> bool:
-    """Whether that CPU has AVX-512, whose 32 registers each hold sixteen floats."""
-    return _compiles_for("avx512bw")
+    """Whether that CPU has AVX-512 with VNNI, whose 32 registers each hold sixteen floats."""
+    return _compiles_for("avx512vnni")
 
 
 def _compiles_for(feature: str) -> bool:

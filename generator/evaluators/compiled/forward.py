@@ -28,13 +28,13 @@ from kifumill_core.jit.primitives import stack_array
 from kifumill_core.jit.wide import (
     WIDTH,
     Wide,
+    add_pair_products,
     has_wide_registers,
     largest,
     load,
     maximum,
     multiply_add,
     no_sums,
-    pair_products,
     spread,
     spread_item,
     store,
@@ -59,7 +59,7 @@ class _Scratch(NamedTuple):
     trunk: Floats
     branch: Floats
     levels: Shorts
-    tiles: Shorts
+    tiles: Shorts  # (25, panels, 9, 16)
     inputs: Floats  # of `_add_product`
     sums: Floats
 
@@ -139,19 +139,20 @@ def _multiply_tiles(
 ) -> None:
     """One point of four, five or nine tiles, in registers."""
     a = b = c = d = e = f = g = h = i = no_sums()
-    for pair in range(channels >> 1):
-        here, there = at + 2 * pair, start + 2 * WIDTH * pair
-        a = a + pair_products(tiles, here, kernels, there)
-        b = b + pair_products(tiles, here + channels, kernels, there)
-        c = c + pair_products(tiles, here + 2 * channels, kernels, there)
-        d = d + pair_products(tiles, here + 3 * channels, kernels, there)
-        if count > 4:
-            e = e + pair_products(tiles, here + 4 * channels, kernels, there)
-        if count > 5:
-            f = f + pair_products(tiles, here + 5 * channels, kernels, there)
-            g = g + pair_products(tiles, here + 6 * channels, kernels, there)
-            h = h + pair_products(tiles, here + 7 * channels, kernels, there)
-            i = i + pair_products(tiles, here + 8 * channels, kernels, there)
+    for channel in range(0, channels, WIDTH):
+        for pair in range(0, WIDTH, 2):
+            here, there = at + channel * TILES + pair, start + (channel + pair) * WIDTH
+            a = add_pair_products(a, tiles, here, kernels, there)
+            b = add_pair_products(b, tiles, here + WIDTH, kernels, there)
+            c = add_pair_products(c, tiles, here + 2 * WIDTH, kernels, there)
+            d = add_pair_products(d, tiles, here + 3 * WIDTH, kernels, there)
+            if count > 4:
+                e = add_pair_products(e, tiles, here + 4 * WIDTH, kernels, there)
+            if count > 5:
+                f = add_pair_products(f, tiles, here + 5 * WIDTH, kernels, there)
+                g = add_pair_products(g, tiles, here + 6 * WIDTH, kernels, there)
+                h = add_pair_products(h, tiles, here + 7 * WIDTH, kernels, there)
+                i = add_pair_products(i, tiles, here + 8 * WIDTH, kernels, there)
     store(products, to, to_floats(a) * scale)
     store(products, to + WIDTH, to_floats(b) * scale)
     store(products, to + 2 * WIDTH, to_floats(c) * scale)
@@ -175,8 +176,9 @@ def _convolve(network: Packed, scratch: _Scratch, layer: int, source: Floats, to
         store(scratch.levels, index, to_shorts(multiply_add(load(source, index), steps, half)))
     short_middle, middle, products = _new_short_middle(), _new_middle(), _new_products()
     for channel in range(0, channels, WIDTH):
+        at, step_of_points = channel * TILES, TILES * channels
         spread_board(
-            scratch.levels, channel, channels, short_middle, tiles, channel, TILES * channels
+            scratch.levels, channel, channels, short_middle, tiles, at, step_of_points, WIDTH
         )
     for channel in range(0, channels, WIDTH):
         for point in range(POINTS):
@@ -185,7 +187,7 @@ def _convolve(network: Packed, scratch: _Scratch, layer: int, source: Floats, to
             at, to = point * TILES * channels, point * TILES * WIDTH
             _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, _AT_ONCE)
             if _AT_ONCE < TILES:
-                at, to = at + 5 * channels, to + 5 * WIDTH
+                at, to = at + 5 * WIDTH, to + 5 * WIDTH
                 _multiply_tiles(tiles, at, channels, kernels, start, scale, products, to, 4)
         gather_board(products, 0, TILES * WIDTH, middle, scratch.branch, channel, channels)
 
