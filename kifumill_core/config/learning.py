@@ -87,8 +87,8 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         str, doc("An ONNX model whose weights a new learner goes on from. Empty: random ones.")
     ] = ""
 
-    batch_size: Annotated[int, doc("Samples in a minibatch, over all GPUs.", ge=2, le=65_536)] = 64
-    learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.004
+    batch_size: Annotated[int, doc("Samples in a minibatch, over all GPUs.", ge=2, le=65_536)] = 128
+    learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.008
     warmup_steps: Annotated[int, doc("Steps over which the rate climbs to its peak.", ge=0)] = 30
     halving_steps: Annotated[int, doc("Steps in which the rate then halves.", ge=1)] = 20_000
     rate_floor: Annotated[
@@ -110,8 +110,9 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         doc("Plies ahead over which that search value is averaged. 0: its own.", ge=0, le=10_000),
     ] = 16
     value_weight: Annotated[
-        float, doc("Weight of the value loss beside the policy loss.", ge=0, le=100)
-    ] = 1.0
+        float,
+        doc("Weight of the value's and the material's losses, beside the policy's.", ge=0, le=100),
+    ] = 2.0
 
     samples_per_position: Annotated[
         float, doc("Most samples trained on for each new position.", gt=0, le=1e6)
@@ -137,10 +138,10 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         int, doc("Most positions of that file to use. Each takes 1.5 KB.", ge=1, le=10_000_000)
     ] = 65_536
 
-    publish_steps: Annotated[int, doc("Steps between models early in a run.", ge=1)] = 150
+    publish_steps: Annotated[int, doc("Steps between models early in a run.", ge=1)] = 100
     max_publish_steps: Annotated[
         int, doc("The gap between models grows, as a fifth of all steps so far, to this.", ge=1)
-    ] = 1000
+    ] = 500
     checkpoint_seconds: Annotated[
         float, doc("Longest time between checkpoints. Each model brings one too.", gt=0, le=86_400)
     ] = 300.0

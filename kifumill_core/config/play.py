@@ -23,7 +23,7 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     ] = 8
     considered_moves: Annotated[
         int, doc("Gumbel: root moves that enter sequential halving.", ge=1, le=593)
-    ] = 16
+    ] = 8
     q_visit_offset: Annotated[
         float, doc("Gumbel: Q is weighted by this plus the largest visit count.", ge=0, le=1e4)
     ] = 50.0
@@ -34,7 +34,7 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     q_span_floor: Annotated[
         float,
         doc("Gumbel: a narrower span of Q is stretched no more than this.", ge=0, le=1, before=0.0),
-    ] = 0.0
+    ] = 0.15
     gumbel_noise: Annotated[
         float, doc("Gumbel: scale of the root noise. 0 always plays the same move.", ge=0, le=100)
     ] = 1.0

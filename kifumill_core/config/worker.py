@@ -9,7 +9,7 @@ class WorkerSettings(Section, frozen=True, kw_only=True):
     """`[worker]`: one worker's threads, batches and memory."""
 
     threads: Annotated[int, doc("Search threads.", ge=1, le=1024)] = 1
-    batch_size: Annotated[int, doc("Positions in a network batch.", ge=1, le=16384)] = 16
+    batch_size: Annotated[int, doc("Positions in a network batch.", ge=1, le=16384)] = 32
     games: Annotated[
         int, doc("Games in play at once. 0: enough to keep batches full.", ge=0, le=262_144)
     ] = 0
