@@ -1,7 +1,7 @@
 """Sixteen of a network's channels at once: as float32, as int16, or as int32 sums of products.
 
-Floats and int16 take `+` and `-` with their own kind, and floats take `*`. `load` and `store` go by the
-type of their array, which must be flat and writable. Integers wrap around.
+Floats and int16 take `+` and `-` with their own kind, and floats take `*`. `load` and `store` go
+by the type of their array, which must be flat and writable. Integers wrap around.
 """
 
 import operator

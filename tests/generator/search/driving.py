@@ -17,7 +17,8 @@ from kifumill_core.records.game import unsearched_game
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi, move_to_usi
 
-PLAIN = {"full_search_share": 1.0, "q_scale": 0.1, "q_rescale": True, "dfpn_nodes": 0}
+MCTX = {"considered_moves": 16, "q_scale": 0.1, "q_rescale": True, "q_span_floor": 0.0}
+PLAIN = {"full_search_share": 1.0, "dfpn_nodes": 0, **MCTX}
 
 
 def started(sfen=START_SFEN, moves=(), seed=0, *, cache=0, max_plies=320, **settings):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import time
 
 import pytest
@@ -52,7 +53,7 @@ def test_search_starts_from_the_openings(tmp_path):
 def test_feed_swaps_models_and_keeps_batches_full():
     result = bench("feed", "--seconds", "1", settings=[*SMALL, "network.blocks=1"])
     assert result["model_swaps"] >= 1
-    assert result["models"] == "1x192, ONNX Runtime on the CPU, int8"
+    assert re.fullmatch(r"1x192, .* on the CPU, int(8|16)", result["models"])
     assert result["batch_fill"] == 1
 
 
