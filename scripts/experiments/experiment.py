@@ -1,6 +1,6 @@
 """`make experiment`: train with Gumbel and with PUCT for 30 minutes each, and measure both.
 
-It needs two idle cores, Debian's fairy-stockfish and gpsshogi, and about 80 minutes. Finished
+It needs two idle cores, Debian's fairy-stockfish and gpsshogi, and about 90 minutes. Finished
 steps are kept in --dir and not repeated. Each long run is also judged as a soak.
 """
 
@@ -30,7 +30,7 @@ from scripts.experiments.trials import (
 )
 
 PUCT_SIMULATIONS = (16, 64, 200)
-LADDER = ("fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1")
+LADDER = ("fairy-skill-minus20", "fairy-skill0", "fairy-300", "fairy-1000", "gps-1", "gps-2")
 GAMES, SHORT_RUN_GAMES, TARGET_RUNG_GAMES, LADDER_GAMES = 200, 80, 100, 30
 EQUAL_SIMULATIONS, LADDER_SIMULATIONS = 32, 200
 NETWORKS = ("", "network.seed=1", "network.global_pooling=false", "network.history_units=32")
@@ -123,7 +123,7 @@ def main() -> None:
         result = match(last, rival, matches / f"puct-by-{search}", GAMES, EQUAL_SIMULATIONS, *both)
         print(f"against {recipe}, both searching by {search}: {in_words(result)}", flush=True)
 
-    climb("last", last, matches, long_rungs=LADDER[:1])
+    climb("last", last, matches, long_rungs=LADDER[-2:])
     climb("first", first, matches)
     compare_networks(models.parent, folder / "networks")
 
