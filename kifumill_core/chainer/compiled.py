@@ -118,7 +118,7 @@ class _AddToSquares(FunctionNode):
 
 class _BoardMean(FunctionNode):
     def forward(self, inputs: tuple[Floats]) -> tuple[Floats]:
-        return (_over_squares(inputs[0]) / SQUARES,)
+        return (_over_squares(inputs[0]) / np.float32(SQUARES),)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Variable]) -> list[Variable]:
         rows = output_grads[0].array / SQUARES

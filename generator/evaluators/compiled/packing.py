@@ -52,7 +52,7 @@ def pack_network(folded: Weights) -> dict[str, np.ndarray]:
     kernels, scales = zip(*(_integer_kernel(folded[f"{each}/W"]) for each in layers), strict=True)
     pools = [folded[name] for each in layers if (name := f"{each}/pool") in folded]
     value = widened(folded["value/W"], 0, 1)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "filters": filters,
         "filter_scales": filter_scales,
         "hands": widened(folded["hand/W"], 1),

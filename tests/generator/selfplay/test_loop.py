@@ -68,18 +68,18 @@ def resigned(games):
 
 
 def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
-    first, again, other = (games_of(seed=seed, games=150, selfplay=DEFAULTS) for seed in (1, 1, 2))
+    first, again, other = (games_of(seed=seed, games=250, selfplay=DEFAULTS) for seed in (1, 1, 2))
     assert content(first) == content(again)
     assert resigned(first) > 10
-    assert len({game.id for game in first + other}) == 300
-    assert len({tuple(game.moves) for game in first + other}) == 300
+    assert len({game.id for game in first + other}) == 500
+    assert len({tuple(game.moves) for game in first + other}) == 500
 
 
 def test_threads_and_batches_change_only_where_a_game_is_resigned():
     """A game's threshold comes from the games that had finished when it began."""
     few, many = (
         {game.id: game for game in games_of(games=150, selfplay=DEFAULTS, worker=worker)}
-        for worker in ({}, {"threads": 3, "batch_size": 40, "games": 120})
+        for worker in ({"batch_size": 16}, {"threads": 3, "batch_size": 40, "games": 120})
     )
     assert few.keys() == many.keys()
     assert resigned(few.values()) > resigned(many.values())
@@ -186,7 +186,7 @@ def test_a_device_error_ends_play_and_keeps_the_games():
     play, _ = start(Failing(), worker={"threads": 4})
     with pytest.raises(RuntimeError, match="fell off"):
         play.wait(300)
-    assert len(play.unfinished()) == 64
+    assert len(play.unfinished()) == 128
 
 
 def test_a_pause_holds_play_and_a_paused_worker_can_stop():
