@@ -23,7 +23,9 @@ SETTINGS = """
     network.blocks=1 network.channels=8 evaluator.precision=fp32 search.algorithm=gumbel
     search.simulations=8 search.full_search_share=1 selfplay.max_plies=100 learner.batch_size=64
     learner.held_out=0.25 learner.validation_samples=10000 learner.publish_steps=1000
+    search.q_span_floor=0
 """
+"""Under a floor, a random network's small differences in value give nearly even targets."""
 
 
 def policy_loss(model, config, batch):

@@ -7,10 +7,11 @@ from generator.evaluators.ensemble import Ensemble
 from generator.evaluators.standin import StandIn
 from generator.labelling.blocks import Block, Labels, without_history
 from generator.labelling.labeller import Labeller, labelling_config
+from kifumill_core.config.schema import as_toml
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.system.errors import KifumillError
-from tests.generator.search.driving import search, started
+from tests.generator.search.driving import MCTX, search, started
 
 SFENS = (Path(__file__).parents[2] / "data" / "positions.sfen").read_text().splitlines()[:300]
 ROOTS = without_history(np.concatenate([read_board(sfen)[0] for sfen in SFENS]))
@@ -45,7 +46,7 @@ def test_threads_batches_and_blocks_change_no_label_and_no_order(simulations, op
 
 
 def test_each_label_is_that_of_a_search_of_its_own():
-    got = labels(simulations=20, settings=["search.q_scale=0.1"])
+    got = labels(simulations=20, settings=[f"search.{key}={as_toml(MCTX[key])}" for key in MCTX])
     for row, sfen in enumerate(SFENS[:40]):
         alone = search(started(sfen, simulations=20, gumbel_noise=0.0))
         assert (move_to_usi(int(got.moves[row])), got.values[row]) == alone[:2]

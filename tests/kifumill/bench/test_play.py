@@ -69,4 +69,4 @@ def test_worker_spools_its_games():
     tiny = ["network.blocks=1", "network.channels=8", "search.simulations=1"]
     result = bench("worker", "--seconds", "0.5", settings=[*SMALL, *tiny, "selfplay.max_plies=2"])
     assert result["games_spooled"] > 0
-    assert "ONNX Runtime" in result["evaluator"]
+    assert "on the CPU" in result["evaluator"]

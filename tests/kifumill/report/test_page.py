@@ -163,6 +163,6 @@ def test_the_page_has_the_settings_their_changes_and_each_models_file(run):
     remember_settings(run, load_config(None, [f"selfplay.openings={HOSTILE}"]), "run", games=0)
     publish_model(run, b"model", "user", Source(HOSTILE, "ab" * 32))
     page = Page(render_report(run))
-    assert re.search(r"learner.learning_rate\s+0.00123\s+0.004", page.text)
+    assert re.search(r"learner.learning_rate\s+0.00123\s+0.008", page.text)
     assert "ab" * 32 in page.text and page.text.count("<img src=x") == 3
     assert "img" not in dict(page.tags) and "\x1b" not in page.text

@@ -50,7 +50,7 @@ def test_a_start_without_its_options_warns_of_each_and_says_how_to_go_back(run, 
     assert start(run, "trainer") == load_config(run.config)
     expected = [
         'search.algorithm from "puct" to "gumbel"',
-        "learner.learning_rate from 1e-05 to 0.004",
+        "learner.learning_rate from 1e-05 to 0.008",
     ]
     assert changes(run) == [expected]
     assert caplog.messages[:2] == [f"this start changes {change}" for change in expected]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.model.encoded import NO_LEAD
 from kifumill_core.model.initial import random_weights
 from tests import learning
 from tests.games import random_game
@@ -99,8 +100,9 @@ def test_gradients_are_clipped(start):
 
 def test_only_matrices_decay(start):
     weights, minibatch = rough_weights(), encoded(moves_only(random_game(0, 8)))
+    minibatch.leads[:] = NO_LEAD
     training = start(weights, LearnerSettings(weight_decay=0.5))
-    training.step(minibatch, 0.1)  # with no value target, decay is all that moves the value head
+    training.step(minibatch, 0.1)  # with no target, decay is all that moves the value head
     np.testing.assert_allclose(
         training.state().weights["hidden/W"], 0.95 * weights["hidden/W"], 1e-6
     )

@@ -111,7 +111,7 @@ def test_a_newer_setting_reaches_an_older_worker_only_once_it_is_used():
 
 def test_an_older_trainer_means_a_settings_earlier_value_and_not_its_default():
     assert adopt_settings(NewerSearch, {"simulations": 7}) == (
-        NewerSearch(simulations=7, dfpn_nodes=0, contempt=0.0),
+        NewerSearch(simulations=7, dfpn_nodes=0, q_span_floor=0.0, contempt=0.0),
         [],
     )
 

@@ -87,7 +87,7 @@ def test_our_own_model_is_trained_from_just_what_it_answers(backend):
     np.testing.assert_allclose(first, measured, rtol=1e-3)
     minibatch, weights = encoded(random_game(0, 40), random_game(1, 40)), rough_weights(ENTERING)
     original = start(weights, LearnerSettings()).measure(weights, [minibatch])
-    np.testing.assert_allclose(measured, original, rtol=1e-4)
+    np.testing.assert_allclose(measured[:2], original[:2], rtol=1e-4)  # a model's two heads
 
 
 @needs_torch
