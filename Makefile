@@ -59,7 +59,7 @@ soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat
 fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
 	"$(BIN)/python" scripts/checks/fuzz.py $(ARGS)
 
-experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (80 minutes)
+experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (90 minutes)
 	"$(BIN)/python" scripts/experiments/experiment.py $(ARGS)
 
 many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector

@@ -16,7 +16,6 @@ import numpy as np
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.config.loading import load_config
 from kifumill_core.model.weights import Weights
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_report import Accuracy, Losses
@@ -122,28 +121,17 @@ def check_network(run: RunFolder, checkpoint: Checkpoint, config: Config) -> Non
         network = msgspec.structs.replace(
             network, blocks=saved.blocks, channels=saved.channels, growth=[]
         )
-    differing = {
-        key: value
+    needed = [
+        f"network.{key} = {str(value).lower()}"
         for key, value in msgspec.structs.asdict(saved).items()
         if key not in ("seed", "first_model", "growth") and value != getattr(network, key)
-    }
-    if not differing:
-        return
-    needed = " and ".join(
-        f"network.{key} = {str(value).lower()}" for key, value in differing.items()
-    )
-    # The first release's cpu.toml had the default sizes, and its runs go on under today's.
-    default, built_in = NetworkSettings(), load_config().network
-    if all(
-        (value, getattr(network, key)) == (getattr(default, key), getattr(built_in, key))
-        for key, value in differing.items()
-    ):
-        log.warning("this run's network keeps %s: network.growth can enlarge it", needed)
-        return
-    raise KifumillError(
-        f"this run's network has {needed}: set that (network.growth can then enlarge it), "
-        f"or move {run.checkpoints} away to learn a new one from the same games"
-    )
+    ]
+    if needed:
+        raise KifumillError(
+            f"this run's network has {' and '.join(needed)}: set that "
+            "(network.growth can then enlarge it), "
+            f"or move {run.checkpoints} away to learn a new one from the same games"
+        )
 
 
 def check_foreign_network(config: Config) -> None:

@@ -21,10 +21,8 @@ def test_shipped_configs_load(name):
     assert load_config(ROOT / "configs" / f"{name}.toml").worker.batch_size >= 256
 
 
-def test_the_built_in_config_is_the_cpu_file_and_differs_from_the_defaults_in_three_settings():
-    assert load_config() == load_config(ROOT / "configs" / "cpu.toml") != Config()
-    defaults = ["network.blocks=2", "network.channels=32", "learner.halving_steps=20_000"]
-    assert load_config(None, defaults) == Config()
+def test_the_built_in_config_is_the_cpu_file_and_holds_the_defaults():
+    assert load_config() == load_config(ROOT / "configs" / "cpu.toml") == Config()
 
 
 def test_the_reference_matches_the_settings():

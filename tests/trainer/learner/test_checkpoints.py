@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.config.loading import load_config
 from kifumill_core.model.initial import random_weights
 from kifumill_core.model.weights import without_training_heads
 from kifumill_core.run.folder import RunFolder
@@ -17,13 +16,7 @@ from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import Losses, read_learner_report
 from kifumill_core.system.errors import KifumillError
 from tests.learning import needs_chainer, needs_torch, run_with_games, tiny_config
-from trainer.learner.checkpoints import (
-    Checkpoint,
-    Progress,
-    check_network,
-    load_checkpoint,
-    save_checkpoint,
-)
+from trainer.learner.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
 from trainer.learner.running import run_learner
 
 SAMPLES = Path(__file__).parents[2] / "data/formats"
@@ -111,14 +104,3 @@ def test_the_stored_samples_still_load(run):
     assert checkpoint.progress.step == report.step == 5
     assert checkpoint.progress.held_out == report.held_out
     assert checkpoint.moments["stem/W/v"].shape == expected["stem/W"].shape
-
-
-@pytest.mark.parametrize("settings", [[], ["network.blocks=2"], ["network.channels=32"]])
-def test_a_run_of_the_first_releases_built_in_config_goes_on_under_todays(run, caplog, settings):
-    check_network(run, save(run, 1), load_config(None, settings))
-    assert "this run's network keeps network." in caplog.text
-
-
-def test_a_size_that_the_user_chose_must_still_be_the_checkpoints(run):
-    with pytest.raises(KifumillError, match=r"has network\.blocks = 2 and network\.channels = 32"):
-        check_network(run, save(run, 1), load_config(None, ["network.blocks=4"]))
