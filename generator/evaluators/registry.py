@@ -17,7 +17,7 @@ from generator.evaluators.onnx.providers import require_libraries
 from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
 from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.jit.wide import has_pair_products
+from kifumill_core.jit.wide import has_pair_products, has_wide_registers
 from kifumill_core.model.intake import admit_model
 from kifumill_core.model.onnx_graph import is_exported_here
 from kifumill_core.model.trial import CHILD_BYTES
@@ -30,6 +30,8 @@ CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
 
+_VNNI_MOST_BYTES = 2 << 20
+"""With VNNI, ONNX Runtime's int8 gains on our kernels as models grow, and draws level at 4x64."""
 _NEXT_PRECISION = {"int8": "fp32", "int16": "fp32", "fp16": "tf32", "tf32": "fp32"}
 
 log = logging.getLogger(__name__)
@@ -83,7 +85,8 @@ def open_evaluator(
     check_device(settings, gpu)
     request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
     may_compile = gpu < 0 and settings.cpu_threads == 1 and has_pair_products()
-    if _is_automatic(settings) and may_compile and is_exported_here(model):
+    is_faster = len(model) <= _VNNI_MOST_BYTES or not has_wide_registers()
+    if _is_automatic(settings) and may_compile and is_faster and is_exported_here(model):
         return _open_from(request, "int16")
     return _open_from(request, chosen_precision(settings, gpu))
 

@@ -13,7 +13,7 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     """`[evaluator]`: what runs the network for the search."""
 
     backend: Annotated[
-        Backend, doc("What runs the network. auto: numba wherever it can, and else onnxruntime.")
+        Backend, doc("What runs the network. auto: numba where that is faster, else onnxruntime.")
     ] = "auto"
     precision: Annotated[
         Precision, doc("auto is fp16 on a GPU, and on the CPU the back end's fastest.")

@@ -104,6 +104,15 @@ def test_by_default_the_kernels_take_just_what_they_can(caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize(
+    ("has_vnni", "blocks", "library"), [(False, 6, "Numba"), (True, 4, "Numba"), (True, 6, "ONNX")]
+)
+def test_with_vnni_a_large_model_is_left_to_onnx_runtime(monkeypatch, has_vnni, blocks, library):
+    monkeypatch.setattr(registry, "has_wide_registers", lambda: has_vnni)
+    model = random_model(NetworkSettings(blocks=blocks, channels=64), 0)
+    assert opened(model).description.startswith(library)
+
+
 @pytest.mark.parametrize("settings", [{"backend": "numba"}, {"precision": "int16"}])
 def test_asked_for_by_name_they_say_why_a_model_is_not_theirs(settings, leaves):
     model = random_model(RECURRENT, 0)
