@@ -164,6 +164,8 @@ def bench_worker(
     rounds: list[tuple[WorkerReport, float]] = []
     with _spooling_play(config, sampled, openings) as play:
         play.wait(turn)
+        while not play.stats().batches:
+            play.wait(turn)
         for _ in range(WORKER_ROUNDS):
             before = play.stats()
             play.wait(turn / 2)
