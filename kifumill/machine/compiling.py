@@ -21,9 +21,15 @@ from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import new_leaves
 
 
+def compile_searches() -> None:
+    """The kernels of the rules, of self-play's search and of the USI engine's."""
+    compile_kernels()
+    UsiSearch(StandIn(), Config(), batch_size=1, size=1 << 20).load_kernels()
+
+
 def compile_all_kernels() -> None:
     """Fill the kernel cache, so that no command has to compile on its first use."""
-    compile_kernels()
+    compile_searches()
     play_match(StandIn(), StandIn(), Config(selfplay=SelfPlaySettings(max_plies=6)), 1, 0)
     game_histories(np.zeros(0, np.uint16), [])
     teacher_files.compile_kernels()
@@ -32,7 +38,6 @@ def compile_all_kernels() -> None:
     shuffle.compile_kernels()
     relabel.compile_kernels()
     defaults = Config()
-    UsiSearch(StandIn(), defaults, batch_size=1, size=1 << 20).load_kernels()
     for evaluator in (defaults.evaluator, EvaluatorSettings(backend="onnxruntime")):
         open_evaluator(random_model(defaults.network, seed=0), evaluator, -1, batch_size=1)
     buffers, leaves = Buffers(1, np.zeros, reads_history=False), new_leaves(1)
