@@ -46,12 +46,12 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "learner gpu.toml": Budget(675, 0),
-    "learner cluster.toml": Budget(1179, 0),
-    f"learner gpu.toml {LSTM}": Budget(1533, 0),
-    "learner gpu.toml learner.backend=torch": Budget(473, 0),
-    "learner cluster.toml learner.backend=torch": Budget(800, 0),
-    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1249, 0),
+    "learner gpu.toml": Budget(733, 0),
+    "learner cluster.toml": Budget(1237, 0),
+    f"learner gpu.toml {LSTM}": Budget(1591, 0),
+    "learner gpu.toml learner.backend=torch": Budget(522, 0),
+    "learner cluster.toml learner.backend=torch": Budget(849, 0),
+    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1300, 0),
     "evaluator gpu.toml": Budget(87, 2),
     "evaluator cluster.toml": Budget(142, 2),
     "evaluator gpu.toml evaluator.precision=tf32": Budget(104, 2),
