@@ -50,7 +50,8 @@ def test_two_workers_feed_a_trainer_whose_models_come_back(kifumill, run, tmp_pa
     summary = launcher.output.partition("\ntime")[2]
     assert f"{len(games):,} in {run}/shards" in summary
     assert re.search(r"latest.onnx\n(.*\n)?.*positions/s, batch fill \d+%", summary)
-    assert re.search(r"training loss +policy [\d.]+, value [\d.]+.* -> policy", summary)
+    losses = r"policy [\d.]+, value [\d.]+, soft_policy [\d.]+, material [\d.]+"
+    assert re.search(rf"training loss +{losses} -> policy", summary)
 
     status = kifumill("status", run, "--json")
     assert status.wait() == 0

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from generator.evaluators.standin import StandIn
 from kifumill.bench.simulated_device import SimulatedDevice
 from kifumill.cli import app
+from kifumill_core.jit.wide import has_pair_products
 
 SMALL = ["worker.batch_size=8", "worker.games=32", "worker.cache_mb=1"]
 
@@ -69,4 +70,4 @@ def test_worker_spools_its_games():
     tiny = ["network.blocks=1", "network.channels=8", "search.simulations=1"]
     result = bench("worker", "--seconds", "0.5", settings=[*SMALL, *tiny, "selfplay.max_plies=2"])
     assert result["games_spooled"] > 0
-    assert "on the CPU" in result["evaluator"]
+    assert ("Numba" if has_pair_products() else "ONNX Runtime") in result["evaluator"]

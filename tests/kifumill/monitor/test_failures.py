@@ -11,9 +11,7 @@ import pytest
 
 from kifumill.monitor import overview
 from kifumill.monitor.overview import read_overview
-from kifumill_core.config import Config
-from kifumill_core.config.play import SearchSettings
-from kifumill_core.config.worker import WorkerSettings
+from kifumill_core.config.loading import load_config
 from kifumill_core.run.collector_report import CollectorReport, write_collector_report
 from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.settings_history import remember_settings
@@ -107,8 +105,8 @@ def test_games_that_were_cut_from_a_shard_show(run):
 
 
 def test_status_shows_the_settings_and_their_last_change(run):
-    remember_settings(run, Config(search=SearchSettings(algorithm="puct")), "run", games=0)
-    remember_settings(run, Config(worker=WorkerSettings(threads=3)), "run", games=0)
+    remember_settings(run, load_config(None, ["search.algorithm=puct"]), "run", games=0)
+    remember_settings(run, load_config(None, ["worker.threads=3"]), "run", games=0)
     text = status(run)
     assert "gumbel, 32 simulations; network 2x32, learning rate 0.008; worker.threads=3" in text
     assert 'search.algorithm from "puct" to "gumbel", worker.threads from 1 to 3' in text
