@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Sequence
 
 import msgspec
-import psutil
 
 from generator.evaluators.accuracy import trial_leaves
 from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
@@ -22,6 +21,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.model.initial import random_model
 from kifumill_core.model.intake import one_line
+from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import load_library, prepare_gpu, visible_gpus
 from kifumill_core.system.errors import KifumillError
 
@@ -120,9 +120,3 @@ def case_training_speed(
     """Samples a second, or None where the learner has no such mode."""
     settings = case_learner(case, size)
     return None if settings is None else training_speed(network, settings, case.gpu, seconds)
-
-
-def usable_cores() -> int:
-    """Those that this process may use, which under Slurm is not all."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()

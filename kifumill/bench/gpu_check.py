@@ -14,7 +14,7 @@ from generator.evaluators.accuracy import Answers, Drift, answer, drift, trial_l
 from generator.evaluators.registry import open_evaluator
 from kifumill.bench.check_report import CheckReport, PlayTrial, Proof
 from kifumill.bench.device_report import Speed, recommend
-from kifumill.bench.devices import case_learner, case_training_speed, evaluation_speed, usable_cores
+from kifumill.bench.devices import case_learner, case_training_speed, evaluation_speed
 from kifumill.bench.learner import first_losses
 from kifumill.bench.peak import flops_a_position, peak_tflops
 from kifumill.bench.play_trial import play_trial
@@ -26,6 +26,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.config.loading import load_config
+from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
 from kifumill.launch.children import Children
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
@@ -27,6 +25,7 @@ from kifumill_core.run.settings_history import (
     remember_settings,
 )
 from kifumill_core.store.reader import read_totals
+from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.logs import log_to_file
@@ -158,7 +157,8 @@ def _plan_children(plan: Plan, children_lock: BinaryIO) -> list[Child]:
         children.append(Child(f"worker {number}", job, config.evaluator.cpu_threads, children_lock))
     if config.learner.enabled:
         job = Job("learner", config, folder, plan.learner_gpu)
-        children.append(Child("learner", job, learner_threads(plan, _cores()), children_lock))
+        threads = learner_threads(plan, usable_cores())
+        children.append(Child("learner", job, threads, children_lock))
     if config.rating.share > 0:
         job = Job("rater", config, folder, plan.learner_gpu)
         children.append(Child("rater", job, 1, children_lock))
@@ -172,11 +172,6 @@ def learner_threads(plan: Plan, cores: int) -> int:
     on_gpu, on_cpu = plan.config.worker.threads, plan.config.evaluator.cpu_threads
     taken = sum(on_gpu if gpu >= 0 else max(on_gpu, on_cpu) for gpu in plan.worker_gpus)
     return max(1, min(8, (cores - taken) // (len(plan.config.learner.gpus) or 1)))
-
-
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
 
 
 def _keep_going(

@@ -1,7 +1,6 @@
 """A learner on several devices of this machine: a process for each. They live and die together."""
 
 import logging
-import os
 import signal
 import tempfile
 import threading
@@ -15,6 +14,7 @@ from kifumill.launch.job import Job, Place
 from kifumill.launch.restarts import TRY_AGAIN, USER_MISTAKE, LearnerRestarts
 from kifumill.launch.supervisor import STOP_SECONDS, Child, describe_death
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 
 _ROUND_SECONDS = 0.05
@@ -35,7 +35,7 @@ class Ending(NamedTuple):
 def run_ranks(job: Job, stop: threading.Event) -> Ending:
     """Do a learner's job with a rank for each of `learner.gpus`, once. None outlives the call."""
     gpus = job.config.learner.gpus
-    threads = 1 if gpus[0] >= 0 else min(_MOST_THREADS, len(os.sched_getaffinity(0)) // len(gpus))
+    threads = 1 if gpus[0] >= 0 else min(_MOST_THREADS, usable_cores() // len(gpus))
     with tempfile.TemporaryDirectory(prefix="kifumill-ranks-") as folder:
         ranks = []
         for rank, gpu in enumerate(gpus):
