@@ -7,6 +7,7 @@ PYTHON ?= $(shell for name in python3.11 python3.13 python3; do \
 	&& echo $$name && break; done)
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint requirements.txt
+CUDA ?= 12 13
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
 NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX
@@ -37,8 +38,10 @@ lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-stub-check: $(STUB_VENV)/.installed  ## Check the GPU paths on stub CUDA libraries (needs gcc, 8 GB)
-	"$(STUB_VENV)/bin/python" scripts/checks/stub_cuda/check.py $(ARGS)
+stub-check: $(CUDA:%=$(STUB_VENV)-%/.installed)  ## Check the GPU paths on stubs of CUDA 12 and 13 (needs gcc, 16 GB)
+	status=0; for cuda in $(CUDA); do \
+		"$(STUB_VENV)-$$cuda/bin/python" scripts/checks/stub_cuda/check.py $(ARGS) || status=1; \
+	done; exit $$status
 
 gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh needs on an offline node
 	rm -rf wheels
@@ -46,7 +49,7 @@ gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh
 		--only-binary :all: --python-version $(NODE_PYTHON) $(NODE_PACKAGES) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 	$(INSTALL) --target wheels/build 'setuptools>=70.1,<81'
-	PYTHONPATH=wheels/build "$(BIN)/python" -m pip wheel --quiet --constraint requirements.txt \
+	PYTHONPATH="$(CURDIR)/wheels/build" "$(BIN)/python" -m pip wheel --quiet --constraint requirements.txt \
 		--wheel-dir wheels --no-deps --no-build-isolation --use-pep517 chainer
 	rm -r wheels/build
 
@@ -85,10 +88,12 @@ $(VENV)/.tools: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev]'
 	@touch "$@"
 
-# The stubs are built with CUDA's crt headers, which come with nvcc.
-$(STUB_VENV)/.installed: pyproject.toml requirements.txt kifumill/machine/install.py
-	"$(PYTHON)" -m venv "$(STUB_VENV)"
-	"$(STUB_VENV)/bin/python" -m pip install --quiet --constraint requirements.txt --editable . \
-		'nvidia-cuda-nvcc-cu12==12.8.*'
-	"$(STUB_VENV)/bin/kifumill" setup --gpu --torch --cuda 12
+# The stubs are built with CUDA's crt headers, which came with nvcc until CUDA 13.
+STUB_HEADERS_12 := nvidia-cuda-nvcc-cu12==12.8.*
+STUB_HEADERS_13 := nvidia-cuda-crt==13.0.*
+$(STUB_VENV)-%/.installed: pyproject.toml requirements.txt kifumill/machine/install.py
+	"$(PYTHON)" -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --quiet --constraint requirements.txt --editable . \
+		'$(STUB_HEADERS_$*)'
+	"$(@D)/bin/kifumill" setup --gpu --torch --cuda $*
 	@touch "$@"
