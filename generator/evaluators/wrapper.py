@@ -2,14 +2,18 @@
 
 Every shape is fixed. The wrapper uses only Cast, Flatten, Gather and Reshape, which mean the same
 in every opset that a model may have, and which TensorRT takes: it has no bit operations.
-A recurrent model keeps its history input.
+A recurrent model keeps its history input. The value's sigmoid is left to the host, because
+TensorRT chooses each layer's type itself, and fp16 is too coarse for it.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from kifumill_core.model.intake import HISTORY, ModelSpec
+from kifumill_core.model.value_logit import value_logit
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
     FEATURE_BYTES,
@@ -24,12 +28,18 @@ MOVES = "packed:moves"
 """int32 (moves,): indices into the flattened policy"""
 LOGITS = "packed:logits"
 """float32 (moves,)"""
+VALUE_LOGITS = "packed:value_logits"
+"""float32 (rows,): the values before their sigmoid"""
 VALUES = "packed:values"
-"""float32 (rows,)"""
+"""float32 (rows,): in place of VALUE_LOGITS, for a model that does not end in a sigmoid"""
 
 
 def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx.ModelProto:
     """The model with packed `rows` as its input, and `moves` gathered logits as its policy."""
+    logit = value_logit(
+        {name: (node.op_type, node.input) for node in model.graph.node for name in node.output}
+    )
+    values = VALUE_LOGITS if logit else VALUES
     before = [
         # TensorRT casts uint8 to floats alone.
         helper.make_node("Cast", [FEATURES], ["packed:floats"], to=TensorProto.FLOAT),
@@ -42,11 +52,12 @@ def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx
     after = [
         helper.make_node("Reshape", ["output_policy", "packed:flat"], ["packed:policy"]),
         helper.make_node("Gather", ["packed:policy", MOVES], [LOGITS]),
-        helper.make_node("Reshape", ["output_value", "packed:flat"], [VALUES]),
+        helper.make_node("Cast", [logit or "output_value"], ["packed:value"], to=TensorProto.FLOAT),
+        helper.make_node("Reshape", ["packed:value", "packed:flat"], [values]),
     ]
     history = helper.make_tensor_value_info(HISTORY, TensorProto.INT32, [rows, HISTORY_PLIES])
     graph = helper.make_graph(
-        [*before, *model.graph.node, *after],
+        _needed([*before, *model.graph.node, *after], {LOGITS, values}),
         "packed",
         [
             helper.make_tensor_value_info(FEATURES, TensorProto.UINT8, [rows, FEATURE_BYTES]),
@@ -55,7 +66,7 @@ def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx
         ],
         [
             helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, [moves]),
-            helper.make_tensor_value_info(VALUES, TensorProto.FLOAT, [rows]),
+            helper.make_tensor_value_info(values, TensorProto.FLOAT, [rows]),
         ],
         [*model.graph.initializer, *_tables(spec.hand_planes)],
         sparse_initializer=model.graph.sparse_initializer,
@@ -69,6 +80,19 @@ def plane_bits(hand_planes: int) -> tuple[np.ndarray, np.ndarray]:
     board = np.arange(BOARD_PLANES, dtype=np.int32)[:, None, None] * 8 * PLANE_BYTES
     hands = np.arange(hand_planes, dtype=np.int32)[:, None, None] + 8 * HAND_OFFSET
     return board + squares, np.tile(hands, (9, 9))
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> Sequence[onnx.NodeProto]:
+    """ONNX Runtime also runs the nodes that lead to no output."""
+    if any(attribute.HasField("g") for node in nodes for attribute in node.attribute):
+        return nodes  # a subgraph reads outer tensors without naming them as inputs
+    makers = {name: node for node in nodes for name in node.output if name}
+    wanted, waiting = set(outputs), list(outputs)
+    while waiting:  # not one pass backwards: the conversion to fp16 leaves the nodes out of order
+        if node := makers.get(waiting.pop()):
+            waiting += set(node.input) - wanted
+            wanted.update(filter(None, node.input))
+    return [node for node in nodes if not wanted.isdisjoint(node.output)]
 
 
 def _tables(hand_planes: int) -> list[TensorProto]:

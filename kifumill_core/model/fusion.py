@@ -4,7 +4,7 @@
                                 with zeros to multiples of 8 channels, as tensor cores need.
                                 `channels` is the count before that, and `skip` may be left out
     Swish(x)                    x * sigmoid(x)
-    Chance(x)                   the value's sigmoid, in float32 at any precision
+    Chance(x)                   the value's sigmoid as a column, in float32 at any precision
 
 Batch norm is folded into the weights, so a fused program cannot be trained.
 """
@@ -15,6 +15,7 @@ import numpy as np
 
 from kifumill_core.model.intake import OUTPUTS
 from kifumill_core.model.program import Program, Step, pruned
+from kifumill_core.model.value_logit import value_logit
 
 CHANNEL_MULTIPLE = 8
 
@@ -35,7 +36,22 @@ def fuse(program: Program) -> Program:
     for step in fusion.steps:
         if step.op == "FusedConv":
             fusion.pad(step)
-    return pruned(Program(fusion.steps, fusion.constants))
+    return pruned(_with_chance(Program(fusion.steps, fusion.constants)))
+
+
+def _with_chance(program: Program) -> Program:
+    """The value comes straight from its logit. Steps that read the old sigmoid still get that."""
+    makers = {name: (step.op, step.inputs) for step in program.steps for name in step.outputs}
+    if (logit := value_logit(makers)) is None:
+        return program
+    value, steps = OUTPUTS[1], []
+    for step in program.steps:
+        inputs, outputs = (
+            [f"{value}:rounded" if name == value else name for name in names]
+            for names in (step.inputs, step.outputs)
+        )
+        steps.append(Step(step.op, inputs, outputs, step.attributes))
+    return Program([*steps, Step("Chance", [logit], [value])], program.constants)
 
 
 class _Fusion:
@@ -54,7 +70,6 @@ class _Fusion:
             "Add": self._add,
             "Relu": self._relu,
             "Mul": self._swish,
-            "Sigmoid": self._chance,
         }.get(step.op)
         if rewrite and only in ("", step.op) and (merged := rewrite(step)):
             self.steps = [each for each in self.steps if each is not merged]
@@ -137,7 +152,3 @@ class _Fusion:
             if maker and maker.op == "Sigmoid" and maker.inputs == [source]:
                 return Step("Swish", [source], step.outputs)
         return None
-
-    def _chance(self, step: Step) -> Step | None:
-        last = step.outputs == [OUTPUTS[1]] and self._readers[OUTPUTS[1]] == 1
-        return Step("Chance", step.inputs, step.outputs) if last else None

@@ -161,7 +161,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "BatchNormalization": _norm,
     "Cast": _cast,
-    "Chance": lambda x: x.float().sigmoid(),
+    "Chance": lambda x: x.float().sigmoid().reshape(-1, 1),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, value: value.reshape(()).expand(shape),

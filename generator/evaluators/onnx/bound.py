@@ -1,20 +1,23 @@
-"""The evaluator for a wrapped model: two runs of one session at a time, each on its own buffers.
+"""The evaluator for a wrapped model: two lanes, each with its own session, thread and buffers.
 
-A run of ONNX Runtime blocks its thread, and takes a CUDA stream of its own. So each of two lanes
-has a thread, and one lane's copies overlap the other's compute.
+A run of ONNX Runtime blocks its thread, and takes a CUDA stream of its own, so one lane's copies
+overlap the other's compute. They cannot share a session: Einsum, Expand and Softmax take scratch
+memory that belongs to no stream, and the other lane could be given it while it is still in use.
 """
 
 import functools
 import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import OrtDevice, OrtValueVector
 
+from generator.evaluators.accuracy import device_failure
 from generator.evaluators.host import Buffers, move_capacity, spans
 from generator.evaluators.interface import IN_FLIGHT, Wait
-from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUES
+from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUE_LOGITS
 from kifumill_core.model.intake import HISTORY
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.system.cuda import pinned_zeros, use_gpu
@@ -23,8 +26,10 @@ from kifumill_core.system.cuda import pinned_zeros, use_gpu
 class _Lane:
     def __init__(self, session: onnxruntime.InferenceSession, gpu: int) -> None:
         shapes = {value.name: value.shape for value in session.get_inputs()}
+        _, values = (value.name for value in session.get_outputs())
+        self.reads_history, self._takes_sigmoid = HISTORY in shapes, values == VALUE_LOGITS
         zeros = functools.partial(pinned_zeros, gpu) if gpu >= 0 else np.zeros
-        self._buffers = buffers = Buffers(shapes[FEATURES][0], zeros, HISTORY in shapes)
+        self._buffers = buffers = Buffers(shapes[FEATURES][0], zeros, self.reads_history)
         inputs = {FEATURES: buffers.features, MOVES: buffers.moves, HISTORY: buffers.history}
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # errors reach the user as exceptions
@@ -33,7 +38,7 @@ class _Lane:
             options,
             list(shapes),
             _in_place([inputs[name] for name in shapes]),
-            [LOGITS, VALUES],
+            [LOGITS, values],
             _in_place([buffers.logits, buffers.values]),
             [OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)] * 2,
         )
@@ -45,21 +50,32 @@ class _Lane:
         for first, end in spans(leaves, rows, room, move_capacity(room)):
             buffers.put_questions(leaves, first, end)
             self._run()  # returns once the outputs are here
+            if self._takes_sigmoid:
+                with np.errstate(over="ignore"):
+                    buffers.values[:] = 1 / (1 + np.exp(-buffers.values))
             buffers.take_answers(leaves, first, end)
 
 
 class BoundEvaluator:
     """With `gpu` -1 the same code runs on the CPU, which is how it is tested."""
 
-    def __init__(self, session: onnxruntime.InferenceSession, gpu: int, description: str) -> None:
+    def __init__(
+        self, new_session: Callable[[], onnxruntime.InferenceSession], gpu: int, description: str
+    ) -> None:
+        """Making a session holds the GIL. Play goes on between the two, during the first's run."""
         self.description = description
-        self.reads_history = any(value.name == HISTORY for value in session.get_inputs())
-        self._lanes = itertools.cycle([_Lane(session, gpu) for _ in range(IN_FLIGHT)])
+        if gpu >= 0:
+            use_gpu(gpu)
+        lanes = [self._warm(_Lane(new_session(), gpu)) for _ in range(IN_FLIGHT)]
+        self.reads_history, self._lanes = lanes[0].reads_history, itertools.cycle(lanes)
 
-    def warm_up(self) -> None:
-        """Each lane's first run makes its stream and handles, and takes its memory."""
-        for wait in [self.submit(new_leaves(1), 1) for _ in range(IN_FLIGHT)]:
-            wait()
+    def _warm(self, lane: _Lane) -> _Lane:
+        """A lane's first run makes its stream and handles, and takes its memory."""
+        try:
+            lane.thread.submit(lane.evaluate, new_leaves(1), 1).result()
+        except Exception as error:  # the runtime's errors share no base class
+            raise device_failure(self.description, error) from error
+        return lane
 
     def submit(self, leaves: Leaves, rows: int) -> Wait:
         lane = next(self._lanes)

@@ -2,15 +2,20 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
-from generator.evaluators.accuracy import device_failure
 from generator.evaluators.host import move_capacity
 from generator.evaluators.onnx.bound import BoundEvaluator
-from generator.evaluators.onnx.providers import cuda_providers, device_session, tensorrt_providers
+from generator.evaluators.onnx.providers import (
+    Providers,
+    cuda_providers,
+    device_session,
+    tensorrt_providers,
+)
 from generator.evaluators.onnx.tensorrt_builder import build_in_child
 from generator.evaluators.onnx.tensorrt_cache import EngineCache
 from generator.evaluators.wrapper import wrap
@@ -37,17 +42,16 @@ def open_on_gpu(
     wrapped: bytes, settings: EvaluatorSettings, precision: str, gpu: int
 ) -> BoundEvaluator:
     """An evaluator of a model that `wrap` has given packed inputs and gathered logits."""
-    if tensorrt := settings.backend == "tensorrt":
-        session = _tensorrt_session(wrapped, gpu, precision, settings.engine_cache_mb)
-    else:
-        session = device_session(wrapped, cuda_providers(gpu, precision))
+    tensorrt = settings.backend == "tensorrt"
     description = f"ONNX Runtime, {'TensorRT' if tensorrt else 'CUDA'} on GPU {gpu}, {precision}"
-    evaluator = BoundEvaluator(session, gpu, description)
-    try:
-        evaluator.warm_up()
-    except Exception as error:  # the runtime's errors share no base class
-        raise device_failure(description, error) from error
-    return evaluator
+
+    def bind(providers: Providers) -> BoundEvaluator:
+        return BoundEvaluator(lambda: device_session(wrapped, providers), gpu, description)
+
+    if not tensorrt:
+        return bind(cuda_providers(gpu, precision))
+    with _tensorrt_engine(wrapped, gpu, precision, settings.engine_cache_mb) as folder:
+        return bind(tensorrt_providers(gpu, precision, folder))
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -57,9 +61,10 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     return convert_float_to_float16(model, keep_io_types=True)
 
 
-def _tensorrt_session(
+def _tensorrt_engine(
     model: bytes, gpu: int, precision: str, cache_mb: int
-) -> onnxruntime.InferenceSession:
+) -> AbstractContextManager[Path]:
+    """The folder of the model's engine. It is built once, and every lane's session loads it."""
     toolchain = (
         prepare_gpu(gpu),
         tensorrt_version(),
@@ -73,5 +78,4 @@ def _tensorrt_session(
         log.info("building a TensorRT engine: the first of its shape can take minutes")
         build_in_child(model, tensorrt_providers(gpu, precision, folder))
 
-    with cache.engine(model, build) as folder:
-        return device_session(model, tensorrt_providers(gpu, precision, folder))
+    return cache.engine(model, build)

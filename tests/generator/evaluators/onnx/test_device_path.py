@@ -9,6 +9,7 @@ import pytest
 
 from generator.evaluators import registry
 from generator.evaluators.accuracy import answer, drift, trial_leaves
+from generator.evaluators.interface import IN_FLIGHT
 from generator.evaluators.onnx import gpu, providers
 from generator.evaluators.onnx.bound import BoundEvaluator, move_capacity
 from generator.evaluators.onnx.providers import CPU, CUDA, TENSORRT, device_session
@@ -28,7 +29,7 @@ def wrapped(model, rows):
 
 
 def bound(model, rows):
-    return BoundEvaluator(device_session(wrapped(model, rows), [(CPU, {})]), -1, "")
+    return BoundEvaluator(lambda: device_session(wrapped(model, rows), [(CPU, {})]), -1, "")
 
 
 @pytest.mark.parametrize(
@@ -107,17 +108,31 @@ def test_the_gpu_and_precision_that_are_set_reach_every_session(sessions, backen
     settings = EvaluatorSettings(backend=backend, precision=precision)
     evaluator = registry.open_evaluator(model.SerializeToString(), settings, 3, 8)
     assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).policy_kl < 1e-3
-    assert len(sessions) == (2 if backend == "tensorrt" else 1)  # the engine's build comes first
+    assert len(sessions) == IN_FLIGHT + (backend == "tensorrt")  # one a lane, and one build
     for graph, options in sessions:
         assert (next(iter(options)) == TENSORRT) == (backend == "tensorrt")
         assert {each["device_id"] for each in options.values()} == {"3"}
         assert arithmetic(graph, options) == precision
 
 
+def test_no_session_is_run_by_two_threads(monkeypatch):
+    runs, run = set(), onnxruntime.InferenceSession.run_with_ortvaluevector
+
+    def noted(session, *arguments):
+        runs.add((session, threading.current_thread()))
+        return run(session, *arguments)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_ortvaluevector", noted)
+    evaluator = bound(foreign_model(), 4)
+    for wait in [evaluator.submit(sample_leaves(4), 4) for _ in range(5)]:
+        wait()
+    assert len(runs) == len(dict(runs)) == IN_FLIGHT
+
+
 def test_a_model_that_fp16_spoils_gets_a_session_in_tf32(sessions):
     settings = EvaluatorSettings(precision="fp16", max_policy_kl=1e-12)
     evaluator = registry.open_evaluator(foreign_model().SerializeToString(), settings, 0, 8)
-    assert [arithmetic(*session) for session in sessions] == ["fp16", "tf32"]
+    assert [arithmetic(*session) for session in sessions] == ["fp16", "fp16", "tf32", "tf32"]
     assert evaluator.fallback.startswith("runs in tf32, not fp16")
 
 
