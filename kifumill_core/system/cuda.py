@@ -24,6 +24,7 @@ TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
 _NO_DEVICE = 100
 _OLDEST_DRIVERS = {12: 525, 13: 580}
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 
 
 class Gpu(NamedTuple):
@@ -159,8 +160,12 @@ def _describe(gpu: int) -> Gpu:
 
 @functools.cache
 def _context(gpu: int) -> ctypes.c_void_p:
-    """The primary context, which CUDA's runtime uses too."""
+    """The primary context, which CUDA's runtime uses too. A thread that waits in it sleeps.
+
+    By default it would spin, and each run of ONNX Runtime ends in such a wait.
+    """
     device = _ask(ctypes.c_int, "cuDeviceGet", gpu)
+    _call("cuDevicePrimaryCtxSetFlags_v2", device, _BLOCKING_SYNC)  # also once it is active
     return ctypes.c_void_p(_ask(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", device))
 
 

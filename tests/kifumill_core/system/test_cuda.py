@@ -13,7 +13,7 @@ from kifumill_core.system.errors import KifumillError
 
 class Driver:
     def __init__(self, gpus=2, version=12080, init_status=0):
-        self.current = None
+        self.current, self.flags = None, {}
         self.cuInit = lambda flags: init_status
         self.cuDriverGetVersion = self._answering(lambda: version)
         self.cuDeviceGetCount = self._answering(lambda: gpus)
@@ -30,6 +30,10 @@ class Driver:
             return 0
 
         return call
+
+    def cuDevicePrimaryCtxSetFlags_v2(self, device, flags):
+        self.flags[device] = flags
+        return 0
 
     def cuCtxSetCurrent(self, context):
         assert isinstance(context, ctypes.c_void_p)  # a bare int would be cut to 32 bits
@@ -57,6 +61,12 @@ def test_a_gpu_is_found_by_its_index(with_driver):
     assert driver.current is None
     cuda.use_gpu(1)
     assert driver.current == 2**40 + 11
+
+
+def test_a_thread_that_waits_for_a_gpu_sleeps(with_driver):
+    driver = with_driver()
+    cuda.use_gpu(1)
+    assert driver.flags == {11: 4}  # CU_CTX_SCHED_BLOCKING_SYNC
 
 
 @pytest.mark.parametrize(
