@@ -47,9 +47,8 @@ class ChainerDevice:
         cuda = import_chainer().backends.cuda
         try:
             cuda.check_cuda_available()
-            with cuda.Device(gpu) as device:
-                float(cuda.cupy.ones(2).sum())  # compiles and runs a kernel
-                capability = int(device.compute_capability)
+            capability = int(_select(gpu).compute_capability)
+            float(cuda.cupy.ones(2).sum())  # compiles and runs a kernel
         except Exception as error:  # CuPy's errors share no base class
             cause = " ".join(str(error).split())[-200:]
             raise KifumillError(
@@ -88,7 +87,10 @@ class ChainerDevice:
 
     def to_host(self, array: Any) -> np.ndarray:
         """A NumPy copy. On a GPU it waits for the work that makes the array."""
-        return np.array(array) if self.gpu < 0 else array.get()
+        if self.gpu < 0:
+            return np.array(array)
+        _select(self.gpu)
+        return array.get()
 
     def to_host_later(self, *arrays: Any) -> Callable[[], Sequence[np.ndarray]]:
         """Queue copies to pinned memory, within `active`. The result waits for them."""
@@ -102,8 +104,8 @@ class ChainerDevice:
         done.record()
 
         def wait() -> Sequence[np.ndarray]:
-            with cuda.Device(self.gpu):
-                done.synchronize()
+            _select(self.gpu)
+            done.synchronize()
             return copies
 
         return wait
@@ -116,9 +118,8 @@ class ChainerDevice:
             if self.gpu < 0:
                 yield
                 return
-            cuda = chainer.backends.cuda
+            cuda, device = chainer.backends.cuda, _select(self.gpu)
             with (
-                cuda.Device(self.gpu) as device,
                 chainer.using_config("autotune", True),
                 chainer.using_config("use_cudnn", "auto" if self.cudnn else "never"),
             ):
@@ -126,3 +127,14 @@ class ChainerDevice:
                 mode = _CUBLAS_TF32_MATH if self.precision == "tf32" else _CUBLAS_DEFAULT_MATH
                 cuda.cublas.setMathMode(device.cublas_handle, mode)
                 yield
+
+
+def _select(gpu: int) -> Any:
+    """Make a GPU this thread's own for good, and give CuPy's `Device` for it.
+
+    Chainer and CuPy enter `with Device(n)` around most calls, and leaving it selects the GPU that
+    the thread had before. On a new thread that is GPU 0, and selecting it takes memory there.
+    """
+    device = import_chainer().backends.cuda.Device(gpu)
+    device.use()
+    return device
