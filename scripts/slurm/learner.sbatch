@@ -19,11 +19,23 @@
 LEADER=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export LEADER PORT=$((20000 + SLURM_JOB_ID % 10000))
 
-# torchrun starts a rank for each of the node's GPUs, and passes TERM on to them.
+# torchrun starts a rank for each of the node's GPUs. It kills them 30 s after it gets TERM, and
+# PyTorch 2.10 and 2.11 lack TORCH_ELASTIC_SHUTDOWN_TIMEOUT to change that. A second TERM ends it at
+# once. So it ignores TERM, and the ranks get that from here, with all the job's time left to save.
 task() {
-    exec torchrun --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" \
-        --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" --master-addr="$LEADER" --master-port="$PORT" \
-        --no-python kifumill learner --set learner.backend=torch "$@"
+    trap '' TERM
+    torchrun --signals-to-handle=SIGHUP --nnodes="$SLURM_JOB_NUM_NODES" \
+        --node-rank="$SLURM_NODEID" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
+        --master-addr="$LEADER" --master-port="$PORT" \
+        --no-python kifumill learner --set learner.backend=torch "$@" &
+    local agent=$! told=
+    trap 'told=yes' TERM
+    while kill -0 "$agent" 2>/dev/null; do
+        # Again and again, since a rank that is only starting does not hear it.
+        [[ $told ]] && pkill -TERM --parent "$agent"
+        sleep 1
+    done
+    wait "$agent"
 }
 
 # Slurm sends TERM to the tasks itself, and we only have to outlive them.
