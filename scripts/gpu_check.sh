@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Proves a GPU in under eight minutes: each back end against the CPU, its speed, and the whole loop.
+# Proves a GPU in under eight minutes: each back end against the CPU, its speed, and the commands.
 # It runs from this checkout and needs no network. docs/gpu.md says what the node must have.
-# The result goes to devices-HOST.json in the current folder.
+# The result goes to devices-HOST.json in the current folder, and its log to devices-HOST.log.
 #
 # Usage: scripts/gpu_check.sh [GPU_ID [options for `kifumill bench check`]]
 set -euo pipefail
@@ -31,5 +31,6 @@ done
     echo "kifumill cannot start: run 'kifumill setup --gpu', or bring 'make gpu-wheels'" >&2
     exit 2
 }
+echo "the kernels were ready after $SECONDS s" >&2
 "$python" -P -m kifumill bench check "$config" --gpu "$gpu" --save "devices-$(uname -n).json" \
     --limit $((limit > SECONDS ? limit - SECONDS : 1)) "$@"

@@ -4,13 +4,21 @@ A CUDA fault spoils its process, and CUDA's libraries read their settings only o
 shared a process would spoil each other.
 """
 
+import faulthandler
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
+import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import NamedTuple, TypeVar
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
+
+import psutil
 
 from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
 from generator.evaluators.interface import Evaluator, fallback_of
@@ -25,9 +33,14 @@ from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import fold_norms
 from kifumill_core.system.cuda import torch_installed
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.logs import start_logging
+from kifumill_core.system.signals import die_with_parent
 
 FP32_TOLERANCE = 1e-4
 _PARITY_ROWS = 64
+_DYING_SECONDS = 10.0
+"""A killed process that is stuck in a driver is not waited for any longer."""
+_CRASHED = "its process crashed"
 
 Result = TypeVar("Result")
 
@@ -122,17 +135,76 @@ def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> b
 
 
 def in_own_process(
-    function: Callable[..., Result], *arguments: object, seconds: float | None = None
+    function: Callable[..., Result],
+    *arguments: object,
+    seconds: float | None = None,
+    log: Path | None = None,
 ) -> Result:
-    """Any failure comes back as a KifumillError, and so do a crash and running over `seconds`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Any failure comes back as a KifumillError, and so do a crash and running over `seconds`.
+
+    No process that it starts outlives the call. What they print is added to `log`, and so is the
+    traceback of a failure, a crash or a hang.
+    """
+    context, call = multiprocessing.get_context("spawn"), pickle.dumps((function, arguments))
+    deadline = None if seconds is None else time.monotonic() + seconds
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(theirs, call, deadline, log))
+    with ours:
+        with theirs:
+            child.start()
+        assert child.pid
         try:
-            child = pool.submit(os.getpid).result()
-            return pool.submit(function, *arguments).result(seconds)
-        except BrokenProcessPool:
-            raise KifumillError("its process crashed") from None
-        except TimeoutError:
-            os.kill(child, signal.SIGKILL)
-            raise OutOfTime(f"it did not end within {seconds:.0f} s") from None
-        except Exception as error:  # the back ends' errors share no base class
-            raise KifumillError(one_line(error)) from None
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if not wait([ours, child.sentinel], left):
+                raise OutOfTime(f"it did not end within {seconds:.0f} s")
+            fault, result = ours.recv() if ours.poll() else (_CRASHED, None)
+        except EOFError:
+            fault = _CRASHED
+        finally:
+            _kill_tree(child.pid)
+            child.join(_DYING_SECONDS)
+    if fault is not None:
+        raise KifumillError(fault)
+    return cast(Result, result)
+
+
+def _answer(parent: Connection, call: bytes, deadline: float | None, log: Path | None) -> None:
+    """The child's whole life. It sends why it failed or None, and the result."""
+    os.setsid()  # its session then names its descendants, orphans too
+    die_with_parent()
+    if log:
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        start_logging()
+        faulthandler.enable()
+        if deadline:
+            faulthandler.dump_traceback_later(max(0.01, deadline - time.monotonic() - 0.5))
+    try:
+        function, arguments = pickle.loads(call)  # only now, so that a failed import is logged
+        reply = None, function(*arguments)
+    except Exception as error:  # the back ends' errors share no base class
+        if log:
+            traceback.print_exception(_with_causes(error))
+        reply = one_line(error), None
+    sys.stdout.flush()
+    parent.send(reply)
+
+
+def _with_causes(error: BaseException) -> BaseException:
+    """Undo each `from None`, which spares a user the library's own error."""
+    link: BaseException | None = error
+    while link:
+        link.__suppress_context__ = False
+        link = link.__context__
+    return error
+
+
+def _kill_tree(leader: int) -> None:
+    tree = {leader}
+    with suppress(psutil.Error):
+        tree |= {each.pid for each in psutil.Process(leader).children(recursive=True)}
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if pid in tree or os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)

@@ -99,27 +99,39 @@ def check(
     ] = "",
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 2.0,
     loop_seconds: Annotated[
-        float, typer.Option(min=1, max=3600, help="Time for the whole loop.")
+        float, typer.Option(min=1, max=3600, help="The longest that a run may play.")
     ] = 60.0,
     limit: Annotated[
-        float, typer.Option(min=1, help="Seconds in all. Back ends that do not fit are listed.")
-    ] = 390.0,
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save as JSON.")] = None,
+        float, typer.Option(min=1, help="Seconds in all. A case that does not fit is a failure.")
+    ] = 450.0,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WORDS", help="The cases with all these in their names. Repeatable."),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save as JSON after each case, with a .log beside it."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prove a device: each back end against the CPU, its speed, and then the whole loop.
+    """Prove a device: each back end against the CPU, its speed, and the commands that use it.
 
-    The exit status is 1 if something that is installed fails.
+    The exit status is 1 if something that is installed fails, or had to be skipped.
     """
-    from kifumill.bench.check_report import print_check
-    from kifumill.bench.gpu_check import check_gpu
+    from kifumill.bench.check.order import Order
+    from kifumill.bench.check.report import print_check
+    from kifumill.bench.check.runner import run_check
+    from kifumill_core.config.loading import load_config
     from kifumill_core.system.logs import start_logging
 
     _require_folder(save)
     start_logging()
-    sizes = _numbers("--batch-sizes", batch_sizes, range(1, 16385))
-    report = check_gpu(config, overrides or [], gpu, sizes, seconds, loop_seconds, limit)
-    _show_and_save(report, None if as_json else lambda: print_check(report), save)
+    settings, sizes = overrides or [], _numbers("--batch-sizes", batch_sizes, range(1, 16385))
+    order = Order(
+        load_config(config, settings), config, settings, gpu, sizes, seconds, loop_seconds
+    )
+    report = run_check(order, only or [], limit, save)
+    _show_and_save(report, None if as_json else lambda: print_check(report), None)
     if report.failures:
         raise typer.Exit(1)
 

@@ -115,7 +115,9 @@ def _in_this_process(
     pieces: Sequence[Piece],
     report: Callable[[Report], None],
 ) -> None:
-    relabel_pieces(pieces, Labeller(load(), job.config, job.simulations, gpu), report)
+    evaluator = load()
+    log.info("relabelling with %s", evaluator.description)
+    relabel_pieces(pieces, Labeller(evaluator, job.config, job.simulations, gpu), report)
 
 
 def _in_child(

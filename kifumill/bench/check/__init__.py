@@ -1,0 +1,1 @@
+"""`bench check`: proves a device within a time limit, at the config's own sizes."""

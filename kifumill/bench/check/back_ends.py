@@ -1,0 +1,72 @@
+"""What an evaluator or a learner gives on the device, and what it should give, from the CPU."""
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+from generator.evaluators.accuracy import Answers, answer, trial_leaves
+from generator.evaluators.registry import open_evaluator
+from kifumill.bench.check.order import Order
+from kifumill.bench.devices import evaluation_speed
+from kifumill.bench.learner import first_losses, training_speed
+from kifumill.machine.cases import Case, cases_for, lively_model
+from kifumill.machine.diagnosis import examine_machine
+from kifumill_core.chainer.setup import chainer_installed
+from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.system.cores import usable_cores
+from kifumill_core.system.errors import KifumillError
+
+_SMALL_NETWORK = NetworkSettings(history_units=16)
+"""For comparing training with the CPU's. It has every kind of layer."""
+
+
+def survey(order: Order) -> tuple[dict[str, str], dict[Case, str]]:
+    """The software's versions, and for each back end that is not installed, what it lacks."""
+    software, lacks = {finding.subject: finding.detail for finding in examine_machine()}, {}
+    for case in {*cases_for(order.gpu), Case(order.gpu, "torch", "fp32")}:
+        try:
+            case.require()
+        except KifumillError as error:
+            lacks[case] = str(error)
+    return software, lacks
+
+
+def reference_threads() -> int:
+    """The references share the cores with each other, and with the first cases."""
+    return max(1, min(8, usable_cores() // 4))
+
+
+def evaluate(order: Order, case: Case) -> tuple[Answers, dict[int, float]]:
+    """The answers to one batch, and the evaluations a second by batch size."""
+    model, rows = lively_model(order.config.network), order.config.worker.batch_size
+    evaluator = case.open(model, rows)
+    answers = answer(evaluator, trial_leaves((), rows, seed=2))
+    rates = {rows: evaluation_speed(evaluator, rows, order.seconds)}
+    for size in sorted(set(order.batch_sizes) - {rows}):
+        rates[size] = evaluation_speed(case.open(model, size), size, order.seconds)
+    return answers, rates
+
+
+def cpu_answers(order: Order) -> Answers:
+    """To the batch of `evaluate`, from ONNX Runtime in fp32."""
+    exact = EvaluatorSettings(
+        backend="onnxruntime", precision="fp32", cpu_threads=reference_threads()
+    )
+    evaluator = open_evaluator(lively_model(order.config.network), exact, -1, 16)
+    return answer(evaluator, trial_leaves((), order.config.worker.batch_size, seed=2))
+
+
+def learn(order: Order, settings: LearnerSettings) -> tuple[NDArray[np.float64], float]:
+    """A small network's first losses, and the samples a second with the config's network."""
+    with threadpool_limits(1):
+        losses = np.array(first_losses(_SMALL_NETWORK, settings, order.gpu))
+    return losses, training_speed(order.config.network, settings, order.gpu, order.seconds)
+
+
+def cpu_losses(order: Order) -> NDArray[np.float64]:
+    """Those of `learn`, in fp32: from Chainer, unless only PyTorch is installed."""
+    rows = order.config.learner.batch_size
+    exact = LearnerSettings(batch_size=rows, backend="chainer" if chainer_installed() else "torch")
+    with threadpool_limits(reference_threads()):
+        return np.array(first_losses(_SMALL_NETWORK, exact, -1))

@@ -1,0 +1,153 @@
+"""Takes the chosen cases in turn within the time limit, and saves the report after each."""
+
+import logging
+import platform
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from kifumill.bench.check.cases import Cases, Step
+from kifumill.bench.check.gauge import Gauge
+from kifumill.bench.check.order import Order
+from kifumill.bench.check.processes import Processes
+from kifumill.bench.check.report import CheckReport, Outcome, State
+from kifumill.bench.peak import flops_a_position
+from kifumill.machine.cases import OutOfTime
+from kifumill.machine.diagnosis import cpu_name
+from kifumill_core.model.intake import one_line
+from kifumill_core.system.cores import usable_cores
+from kifumill_core.system.cuda import prepare_gpu
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import write_atomic
+
+_LEAST_CASE_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+def run_check(order: Order, only: Sequence[str], limit: float, save: Path | None) -> CheckReport:
+    """`limit` is in seconds. Without `save`, a failed case's log goes to standard error."""
+    with tempfile.TemporaryDirectory(
+        prefix="kifumill-check-", ignore_cleanup_errors=True
+    ) as scratch:
+        log_path = _log_beside(save) if save else Path(scratch, "log")
+        processes = Processes(order, Path(scratch), log_path, limit)
+        cases = Cases(order, _blank_report(order), processes)
+        asked = {words: matching(cases.steps, words) for words in only}
+        log_path.write_bytes(b"")
+        _Check(cases, processes, Gauge(order.gpu), save).run(asked)
+    return cases.report
+
+
+def matching(steps: Sequence[Step], words: str) -> list[Step]:
+    """Those whose names hold all the words. Raises if there is none."""
+    wanted = words.lower().split()
+    found = [step for step in steps if all(word in step.name.lower() for word in wanted)]
+    if not (wanted and found):
+        names = ", ".join(step.name for step in steps)
+        raise KifumillError(f"--only {words!r} matches no case: give words from one of {names}")
+    return found
+
+
+def _log_beside(save: Path) -> Path:
+    return save.with_name(f"{save.name.removesuffix('.json')}.log")
+
+
+def _blank_report(order: Order) -> CheckReport:
+    gpu, network = order.gpu, order.config.network
+    return CheckReport(
+        machine=platform.node(),
+        cores=usable_cores(),
+        devices={"CPU": cpu_name()} if gpu < 0 else {f"GPU {gpu}": prepare_gpu(gpu).name},
+        network=f"{network.blocks}x{network.channels}",
+        search_evals_per_second=0.0,
+        speeds=[],
+        skipped=[],
+        recommendations=[],
+        software={},
+        gflop_a_position=flops_a_position(network) / 1e9,
+        peak_tflops={},
+        proofs=[],
+        worker=None,
+        loop=None,
+        failures=[],
+        seconds=0.0,
+    )
+
+
+class _Check:
+    def __init__(self, cases: Cases, processes: Processes, gauge: Gauge, save: Path | None) -> None:
+        self._cases, self._processes, self._gauge, self._path = cases, processes, gauge, save
+        self._report, self._started = cases.report, time.monotonic()
+        self._idle_mb = gauge.memory_mb()
+        if self._idle_mb is None and "CPU" not in self._report.devices:
+            self._report.skipped.append("GPU memory: the driver's libnvidia-ml.so.1 gives none")
+
+    def run(self, asked: dict[str, list[Step]]) -> None:
+        """`asked` holds the cases of each `--only`. With none, all are run."""
+        names = {step.name for steps in asked.values() for step in steps}
+        chosen = [step for step in self._cases.steps if step.name in names or not asked]
+        outcomes = {step.name: Outcome(step.name) for step in chosen}
+        self._report.cases = list(outcomes.values())
+        self._save()
+        self._cases.prepare(chosen)
+        for step in chosen:
+            self._take(step, outcomes[step.name])
+            self._save()
+        for words, steps in asked.items():
+            if all(outcomes[step.name].state == "not installed" for step in steps):
+                self._report.failures.append(f"--only {words!r} asks for what is not installed")
+        self._cases.take_survey(wait=True)
+        self._save()
+
+    def _take(self, step: Step, outcome: Outcome) -> None:
+        if self._processes.seconds_left < _LEAST_CASE_SECONDS:
+            self._fail(outcome, "no time", "there was no time left, so raise --limit")
+        elif lack := self._cases.lack_of(step):
+            outcome.state = "not installed"
+            self._report.skipped.append(f"{step.name}: {lack}")
+        else:
+            outcome.state, began = "running", time.monotonic()
+            self._save()
+            log.info("%s ...", step.name)
+            log_start = self._processes.note(f"==== {step.name}")
+            with self._gauge.watching_memory() as readings:
+                self._attempt(step, outcome)
+            outcome.seconds = time.monotonic() - began
+            if readings and self._idle_mb is not None:
+                outcome.gpu_memory_mb = max(0, max(readings) - self._idle_mb)
+            verdict = f"{step.name}: {outcome.state} in {outcome.seconds:.0f} s"
+            self._processes.note(f"==== {verdict}\n")
+            if outcome.state != "passed" and not self._path:
+                print(self._processes.log_from(log_start), file=sys.stderr)
+            log.info("%s", verdict)
+
+    def _attempt(self, step: Step, outcome: Outcome) -> None:
+        try:
+            step.run()
+            outcome.state = "passed"
+        except OutOfTime as error:
+            advice = ", so raise --limit" * (self._processes.seconds_left <= 0)
+            self._fail(outcome, "timed out", f"{error}{advice}")
+        except KifumillError as error:
+            self._fail(outcome, "failed", str(error))
+        except Exception as error:  # one case's odd result must not cost the rest
+            self._processes.note(traceback.format_exc())
+            self._fail(outcome, "failed", one_line(error))
+
+    def _fail(self, outcome: Outcome, state: State, reason: str) -> None:
+        outcome.state = state
+        self._report.failures.append(failure := f"{outcome.name}: {reason}")
+        self._processes.note(failure)
+        log.error("%s", failure)
+
+    def _save(self) -> None:
+        self._cases.sum_up()
+        self._report.seconds = time.monotonic() - self._started
+        if self._path:
+            write_atomic(self._path, msgspec.json.format(msgspec.json.encode(self._report)) + b"\n")
