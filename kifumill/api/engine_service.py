@@ -10,8 +10,10 @@ from generator.labelling.labeller import Labeller, labelling_config, open_models
 from kifumill.api.engine import EngineOrder, Reply, Request
 from kifumill.api.settings import path_from
 from kifumill.arena.sides import find_model
+from kifumill.data.relabel.compiling import relabel_parts
 from kifumill_core.formats.usi_lines import parse_usi_line
 from kifumill_core.model.trial import read_user_model
+from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.shogi.position import Position
@@ -81,6 +83,7 @@ def _serve(parent: Parent) -> None:
         request = parent.receive(Request)
         if (simulations := request.simulations) not in labellers:
             labellers = {0: labellers[0]} if 0 in labellers else {}
+            compile_ahead(relabel_parts(simulations, order.gpu))
             labellers[simulations] = Labeller(evaluator, config, simulations, order.gpu)
         parent.send(_answer(request, labellers[simulations]))
 

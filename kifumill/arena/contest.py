@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from generator.evaluators.registry import open_evaluator
+from generator.matches.compiling import match_parts
 from generator.matches.model_match import games_in_play
 from generator.matches.model_player import ModelPlayer
 from generator.matches.openings import draw_openings
@@ -20,6 +21,7 @@ from kifumill_core.config import Config
 from kifumill_core.model.trial import read_user_model
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import Opening
+from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.memory import match_needs, require_memory
 from kifumill_core.store.writer import GameWriter
@@ -63,6 +65,10 @@ def play_contest(
         match_needs([side.config for side in (contest.a, contest.b) if side.model], at_once)
     )
     ended: list[Played] = []
+    if contest.a.model or contest.b.model:
+        compile_ahead(match_parts(contest.gpu), stop)
+        if stop.is_set():
+            return ended
     with ExitStack() as stack:
         sides = [_players(side, contest, at_once, stop, stack) for side in (contest.a, contest.b)]
         writer = GameWriter(RunFolder.create(contest.folder))

@@ -6,7 +6,11 @@ from pathlib import Path
 
 from kifumill.arena.gating import gating_match
 from kifumill.launch.job import Job, Place
+from kifumill_core.cpu import compiling as cpu
+from kifumill_core.replay import teacher_files
+from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.compiling import use_features
 from kifumill_core.system.cuda import require_torch
 from kifumill_core.system.signals import stop_on_signals
 from trainer.learner.feeds.files import TeacherData
@@ -16,6 +20,8 @@ from trainer.learner.running import run_learner
 def learn_here(job: Job) -> None:
     """Until its steps are taken, or a signal comes. Call it from the main thread."""
     config, team = job.config, None
+    layers = [cpu.compile_kernels] if job.gpu < 0 else []
+    compile_ahead([teacher_files.compile_kernels, *layers, use_features])  # a signal still exits
     with ExitStack() as stack:
         if job.place:
             config.learner.check_ranks(job.place.ranks)

@@ -53,6 +53,9 @@ def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -
 
 def rate_run(run: RunFolder, config: Config, gpu: int, models: int, stop: threading.Event) -> None:
     """See that `models` of the kept models are rated, evenly spaced up to the newest."""
+    from generator.matches.compiling import match_parts  # a run's start need not wait for these
+    from kifumill_core.run.compilers import compile_ahead
+
     later = run.generations()[1:]
     if not later:
         raise KifumillError(f"{run.path} has fewer than two models: train it first")
@@ -60,6 +63,7 @@ def rate_run(run: RunFolder, config: Config, gpu: int, models: int, stop: thread
     chosen = [later[(index + 1) * len(later) // count - 1] for index in range(count)]
     with _lock(run):
         for generation in _unrated(run, chosen):
+            compile_ahead(match_parts(gpu), stop)
             if not stop.is_set():
                 _rate(run, config, gpu, generation, lambda: not stop.is_set())
 

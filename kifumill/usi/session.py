@@ -77,6 +77,9 @@ class Session:
         with self._writing:
             self._write(line.replace("\0", "?"))  # which would end the line for a GUI in C
 
+    def _remark(self, text: str) -> None:
+        self._tell(f"info string {text}")
+
     def _introduce(self, _: list[str]) -> None:
         self._tell("id name kifumill")
         self._tell("id author kifumill")
@@ -95,7 +98,9 @@ class Session:
     def _loaded(self) -> "UsiSearch":
         """The searcher that the options ask for. A search in progress keeps its own."""
         from kifumill.arena.sides import find_model
+        from kifumill.usi.compiling import engine_parts
         from kifumill.usi.search import UsiSearch, tree_bytes
+        from kifumill_core.run.compilers import compile_ahead
 
         wanted = self._options.model, self._options.spins["BatchSize"]
         hash_mb = self._options.spins["USI_Hash"]
@@ -108,6 +113,7 @@ class Session:
                 self._searcher = self._searcher.resized(size)
             else:
                 self._searcher, model = None, find_model(wanted[0])  # which frees the device first
+                compile_ahead(engine_parts(self._gpu), tell=self._remark)
                 self._searcher = UsiSearch.load(model, self._config, self._gpu, wanted[1], size)
                 self._tell(f"info string {self._searcher.description}")
         except (KifumillError, OSError) as error:

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 
 from kifumill_core.jit.cache import cache_on_disk
+from kifumill_core.jit.linking import RoutineCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +25,7 @@ _FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrappe
 def kernel(function: Function) -> Function:
     """A compiled function that Python may call. It is cached on disk with all that it calls."""
     dispatcher = numba.njit(**_FLAGS)(function)
-    cache_on_disk(dispatcher)
+    cache_on_disk(dispatcher, is_kernel=True)
     return cast(Function, dispatcher)
 
 
@@ -44,7 +45,9 @@ def pasted(function: Function) -> Function:
 
 
 def _private(function: Callable[..., Any], forceinline: bool) -> Any:
-    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=forceinline)(function)
+    flags = {**_FLAGS, "no_cpython_wrapper": True, "forceinline": forceinline}
+    dispatcher = numba.njit(**flags, pipeline_class=RoutineCompiler)(function)
+    cache_on_disk(dispatcher, is_kernel=False)
     template = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, kws: template([_widest(arg) for arg in args], kws)
     return dispatcher

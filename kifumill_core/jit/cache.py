@@ -1,167 +1,132 @@
-"""Where compiled kernels are kept.
+"""How compiled functions are kept on disk.
 
 Numba's own cache misses an edit to a callee in another file, and is not safe for many writers.
-Here a module's kernels live in a folder named by a hash of its source, of every kifumill source
-that it imports, and of the CPU and compiler. A lock lets one process compile while others wait.
-The folder is under the user's cache, so a read-only install works.
+Here a module's functions live in a folder named by a hash of its source, of every kifumill source
+that it imports, and of the CPU and compiler. Routines are kept as well as kernels, and each has a
+lock, so processes that compile side by side do no work twice.
 """
 
-import ast
 import fcntl
 import functools
 import hashlib
+import itertools
 import logging
-import os
+import secrets
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import numpy as np
-from numba.core import caching
+from numba.core import bytecode, caching, compiler
 from numba.core.compiler_lock import global_compiler_lock
 
-_ROOT = Path(__file__).resolve().parents[2]
-_locked: set[Path] = set()  # guarded by Numba's compiler lock
+from kifumill_core.jit.folders import cache_folders, cache_root
+from kifumill_core.jit.linking import callable_by_kernels, restored_routine, stored_routine
+from kifumill_core.jit.sources import source_digest
+
+__all__ = ["cache_on_disk", "cache_root", "folder_of", "kernels_in_use"]
+
+kernels_in_use: set[Path] = set()
+"""The index of each kernel that this process has loaded or compiled, within a cache folder."""
 
 log = logging.getLogger(__name__)
 
-
-@functools.cache
-def cache_root() -> Path:
-    """The first writable of $KIFUMILL_CACHE, the user's cache and a private temporary folder."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    wanted = Path(os.environ.get("KIFUMILL_CACHE") or Path(user_cache, "kifumill"))
-    for folder in (wanted, Path(tempfile.gettempdir(), f"kifumill-{os.getuid()}")):
-        with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-            if folder == wanted or folder.stat().st_uid == os.getuid():  # it holds code
-                return folder
-    return Path(tempfile.mkdtemp(prefix="kifumill-"))
-
-
-def source_digest(path: Path, root: Path = _ROOT) -> str:
-    """A hash of a module and of what it imports, directly or not, from the packages in `root`."""
-    sources: dict[Path, bytes] = {}
-    waiting = [path]
-    while waiting:
-        if (current := waiting.pop()) not in sources:
-            sources[current] = current.read_bytes()
-            waiting += _imported_files(sources[current], current, root)
-    return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
+# Numba tells functions of one name apart by this count, and we link code from many processes.
+bytecode.FunctionIdentity._unique_ids = itertools.count(secrets.randbits(48))
 
 
 @functools.cache
-def _imported_files(source: bytes, path: Path, root: Path) -> list[Path]:
-    """The modules and packages under `root` that the module at `path` names in any import."""
-    modules: list[Path] = []
-    for statement in _statements(ast.parse(source)):
-        if isinstance(statement, ast.Import):
-            for alias in statement.names:  # `import a.b` also binds `a`
-                parts = alias.name.split(".")
-                modules += (root.joinpath(*parts[: depth + 1]) for depth in range(len(parts)))
-        elif isinstance(statement, ast.ImportFrom):
-            package = path.parents[statement.level - 1] if statement.level else root
-            module = package.joinpath(*(statement.module or "").split("."))
-            modules += [module, *(module / alias.name for alias in statement.names)]
-    files = (file for name in modules for file in (name.with_suffix(".py"), name / "__init__.py"))
-    return [file for file in files if file.is_file()]
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """Every statement, at any depth. Expressions hold no import, and are most of a tree."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield child
-            yield from _statements(child)
-
-
-@functools.cache
-def _folder(source: str) -> Path:
+def folder_of(source: str) -> Path:
+    """Where, within a cache folder, the module in that file keeps what it has compiled."""
     cpu = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
-    build = (cpu, numba.__version__, np.__version__, sys.version, numba.config.BOUNDSCHECK)
-    key = hashlib.sha256(f"{source_digest(Path(source))}{build}".encode()).hexdigest()[:20]
-    return cache_root() / "kernels" / f"{Path(source).stem}-{key}"
+    versions = (numba.__version__, llvmlite.__version__, np.__version__, sys.version)
+    build = f"{source_digest(Path(source))}{cpu}{versions}{numba.config.BOUNDSCHECK}"
+    return Path("kernels", f"{Path(source).stem}-{hashlib.sha256(build.encode()).hexdigest()[:20]}")
 
 
-class _Locator(caching._CacheLocator):
-    def __init__(self, function: Any, source: str) -> None:
-        self._py_file, self._line = source, function.__code__.co_firstlineno
-        self._path = _folder(source)
+class _Stored:
+    """One function's compiled forms, by their arguments' types. Numba's compiler lock guards it."""
 
-    @classmethod
-    def from_function(cls, function: Any, source: str) -> "_Locator":
-        return cls(function, source)
+    def __init__(self, dispatcher: Any, is_kernel: bool) -> None:
+        self._dispatcher, self._is_kernel = dispatcher, is_kernel
+        code = dispatcher.py_func.__code__
+        self._name = f"{dispatcher.py_func.__qualname__}-{code.co_firstlineno}"
+        if "<locals>" in self._name:
+            raise TypeError(
+                f"{self._name} is stored by name: give each closure its own __qualname__"
+            )
+        self._folder = folder_of(code.co_filename)  # now, before the file can be edited
 
-    def get_cache_path(self) -> str:
-        return str(self._path)
+    @global_compiler_lock
+    def compile(self, arguments: tuple[Any, ...]) -> Any:
+        """Stands in for the dispatcher's own method, and like it gives the entry point."""
+        dispatcher = self._dispatcher
+        if arguments not in dispatcher.overloads:
+            compiled = self._load(arguments) or self._make(arguments)
+            if self._is_kernel:
+                kernels_in_use.add(self._folder / f"{self._name}.nbi")
+                dispatcher.add_overload(compiled)
+            else:
+                dispatcher.overloads[arguments] = compiled = callable_by_kernels(compiled)
+            context = dispatcher.targetctx
+            context.insert_user_function(compiled.entry_point, compiled.fndesc, [compiled.library])
+        return dispatcher.overloads[arguments].entry_point
 
-    def get_source_stamp(self) -> int:
-        return 0  # the folder's name already says which source this is
+    def _files(self, root: Path) -> Any:
+        return caching.IndexDataCacheFile(str(root / self._folder), self._name, source_stamp=0)
 
-    def get_disambiguator(self) -> str:
-        return str(self._line)
+    def _load(self, arguments: tuple[Any, ...]) -> Any:
+        """It needs no lock, since files appear whole."""
+        restore = compiler.CompileResult._rebuild if self._is_kernel else restored_routine
+        for root in cache_folders():
+            with suppress(Exception):  # a file torn by a power cut can fail in any way
+                if stored := self._files(root).load(arguments):
+                    compiled = restore(self._dispatcher.targetctx, *stored)
+                    if compiled.signature.args == arguments:  # a mended index reuses file names
+                        return compiled
+        return None
 
-
-class _Implementation(caching.CompileResultCacheImpl):
-    _locator_classes = (_Locator,)
-
-
-class _Cache(caching.FunctionCache):
-    _impl_class = _Implementation
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            compiled = super().load_overload(signature, context)
-        except Exception:  # a file torn by a power cut can fail in any way: compile it again
-            with suppress(OSError):
-                self.flush()
-            compiled = None
-        if compiled is None:
+    def _make(self, arguments: tuple[Any, ...]) -> Any:
+        if self._dispatcher.is_compiling:  # it would wait for its own lock
+            raise TypeError(f"{self._name} calls itself: compiled code may not recurse")
+        lock = cache_root() / self._folder / f"{self._name}.lock"
+        with self._dispatcher._compiling_counter, _sole_writer(lock):
+            if compiled := self._load(arguments):  # another process made it while we waited
+                return compiled
             _announce_compiling()
-        return compiled
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # a full disk costs the next start some time, nothing more
-            super().save_overload(signature, compiled)
+            compiled = self._dispatcher._compiler.compile(arguments, None)
+            if compiled.library.has_dynamic_globals:
+                raise TypeError(f"{self._name} holds an address: pass large arrays as arguments")
+            stored = compiled._reduce() if self._is_kernel else stored_routine(compiled)
+            files = self._files(cache_root())
+            with suppress(OSError):  # a full disk costs the next start some time, nothing more
+                try:
+                    files.load(None)
+                except Exception:  # the index is torn
+                    files.flush()
+                files.save(arguments, stored)
+            return compiled
 
 
 @functools.cache
 def _announce_compiling() -> None:
-    log.info("compiling kernels for this CPU: this happens once, and can take a minute or two")
+    log.info("compiling kernels for this CPU, which happens once")
 
 
 @contextmanager
-def _sole_writer(folder: Path) -> Iterator[None]:
-    """Nested locks follow the order of imports, so they cannot deadlock."""
-    if folder in _locked:
+def _sole_writer(lock: Path) -> Iterator[None]:
+    """Nested locks go from caller to callee, and nothing recurses, so they cannot deadlock."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # no space, or a file system without locks
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(lock.open("ab")), fcntl.LOCK_EX)
         yield
-        return
-    lock = None
-    with suppress(OSError):  # no space, or a file system without locks
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("ab")
-        fcntl.flock(lock, fcntl.LOCK_EX)
-    _locked.add(folder)
-    try:
-        yield
-    finally:
-        _locked.remove(folder)
-        if lock is not None:
-            lock.close()
 
 
-def cache_on_disk(dispatcher: Any) -> None:
-    """Make a Numba dispatcher keep its machine code in its module's folder."""
-    dispatcher._cache = _Cache(dispatcher.py_func)
-    folder, compile_unlocked = Path(dispatcher._cache.cache_path), dispatcher.compile
-
-    def compile_locked(signature: Any) -> Any:
-        with global_compiler_lock, _sole_writer(folder):
-            return compile_unlocked(signature)
-
-    dispatcher.compile = compile_locked
+def cache_on_disk(dispatcher: Any, *, is_kernel: bool) -> None:
+    """Make a Numba dispatcher keep a kernel's machine code, or a routine's LLVM code."""
+    dispatcher.compile = _Stored(dispatcher, is_kernel).compile

@@ -23,6 +23,7 @@ from generator.labelling.labeller import Labeller, open_models
 from generator.search.settings import at_full_strength
 from kifumill.arena.sides import find_model
 from kifumill.data.progress import OnProgress, no_progress
+from kifumill.data.relabel.compiling import relabel_parts
 from kifumill.data.relabel.device import DeviceOrder
 from kifumill.data.relabel.outputs import Counts, Output, Piece
 from kifumill.data.relabel.pieces import Report, relabel_pieces
@@ -31,6 +32,7 @@ from kifumill.data.relabel.recipe import Recipe
 from kifumill_core.config import Config
 from kifumill_core.formats.scores import CERTAIN, SCALE
 from kifumill_core.model.trial import read_user_model
+from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.service import Service
 from kifumill_core.system.text import as_text
@@ -93,6 +95,7 @@ def relabel(
         check_device(job.config.evaluator, gpus[0])
     loaded = sorted(read_user_model(find_model(path))[0] for path in models)
     outputs = plan_outputs(inputs, job.out, job.recipe(loaded))
+    compile_ahead(relabel_parts(job.simulations, max(gpus)))
     if len(gpus) == 1:
         load = partial(open_models, loaded, job.config, gpus[0])
         return _make_outputs(job, outputs, [partial(_in_this_process, job, load, gpus[0])], show)

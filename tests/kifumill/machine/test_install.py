@@ -1,5 +1,4 @@
 import re
-import subprocess
 import sys
 
 import pytest
@@ -99,21 +98,3 @@ def test_a_second_cuda_is_refused_before_anything_is_installed(commands, monkeyp
 def test_a_failed_installer_is_named():
     with pytest.raises(KifumillError, match=r"exit\(3\)'` failed"):
         install._run([sys.executable, "-c", "exit(3)"])
-
-
-UNCOMPILED = """
-import importlib, pathlib, re
-from kifumill.machine.compiling import compile_all_kernels
-compile_all_kernels()
-for package in ("kifumill", "kifumill_core", "generator", "trainer"):
-    for path in pathlib.Path(package).rglob("*.py"):
-        for name in re.findall(r"^@kernel\\ndef (\\w+)", path.read_text("utf-8"), re.M):
-            module = importlib.import_module(".".join(path.with_suffix("").parts))
-            if "bench" not in path.parts and not getattr(module, name).signatures:
-                print(path, name)
-"""
-
-
-def test_setup_compiles_every_kernel(pytestconfig):
-    command = [sys.executable, "-c", UNCOMPILED]
-    assert subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True) == ""

@@ -4,74 +4,75 @@ import sys
 
 import pytest
 
-from kifumill_core.jit.cache import source_digest
+from kifumill_core.jit import routine
 
 PROGRAM = """
-import logging
-from kifumill_core.jit import kernel
+import sys
+from numba.core import event
+from kifumill_core.jit import inline, kernel, routine
+
+@routine
+def half(x):
+    return x // 2
+
+@inline
+def whole(x):
+    return half(2 * x)
+
+@routine
+def twice(x):
+    return 2 * whole(x)
 
 @kernel
 def double(x):
-    return 2 * x
+    return twice(x)
 
-logging.basicConfig(level="INFO")
-print(double(21))
+@kernel
+def triple(x):
+    return twice(x) + half(2 * x)
+
+with event.install_recorder("numba:run_pass") as passes:
+    print(globals()[sys.argv[1]](21), *{each.data["qualname"] for _, each in passes.buffer})
 """
+ALL = ["double", "half", "twice", "whole"]
+# Root may write anywhere, until it gives that right up.
+AS_ANY_USER = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
 
 
-def start(folder, cache):
+def start(folder, kernel="double", prefix=()):
     (folder / "program.py").exists() or (folder / "program.py").write_text(PROGRAM)
-    return subprocess.Popen(
-        [sys.executable, folder / "program.py"],
-        env=os.environ | {"KIFUMILL_CACHE": str(cache), "TMPDIR": str(folder)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    places = {"KIFUMILL_CACHE": str(folder / "cache"), "XDG_CACHE_HOME": str(folder / "home")}
+    command = [*prefix, sys.executable, folder / "program.py", kernel]
+    return subprocess.Popen(command, env=os.environ | places, stdout=subprocess.PIPE, text=True)
 
 
 def compiled(process):
-    output, errors = process.communicate()
-    assert output == "42\n", errors
-    return "compiling" in errors
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "from generator.inner.bottom import X",
-        "from generator.inner import (  # (a comment)\n    bottom as b,\n)",
-        "import os, generator.inner.bottom",
-        "from . import bottom",
-        "from .bottom import *",
-        "from ..inner.bottom import X",
-        "try:\n    pass\nexcept ImportError:\n    from .bottom import X",
-        "def load():\n    from .bottom import X",
-    ],
-)
-def test_an_edit_to_an_indirect_import_changes_the_key(tmp_path, statement):
-    package = tmp_path / "generator"
-    (package / "inner").mkdir(parents=True)
-    (package / "top.py").write_text("from generator.inner import middle\n")
-    (package / "inner/middle.py").write_text(statement)
-    (package / "inner/bottom.py").write_text("X = 1\n")
-    before = source_digest(package / "top.py", tmp_path)
-    (package / "inner/unrelated.py").write_text("X = 2\n")
-    assert source_digest(package / "top.py", tmp_path) == before
-    (package / "inner/bottom.py").write_text("X = 2\n")
-    assert source_digest(package / "top.py", tmp_path) != before
+    """Which of the program's functions it compiled."""
+    answer, *names = process.communicate()[0].split()
+    assert answer == {"double": "42", "triple": "63"}[process.args[-1]]
+    return sorted({*ALL, "triple"}.intersection(names))
 
 
 def test_one_of_many_starters_compiles_and_a_torn_cache_heals(tmp_path):
-    processes = [start(tmp_path, tmp_path / "cache") for _ in range(3)]
-    assert sum(map(compiled, processes)) == 1
+    processes = [start(tmp_path) for _ in range(3)]
+    assert sorted(map(compiled, processes)) == [[], [], ALL]
     for file in (tmp_path / "cache").rglob("*.nb?"):
         file.write_bytes(file.read_bytes()[:20])
-    assert compiled(start(tmp_path, tmp_path / "cache"))
-    assert not compiled(start(tmp_path, tmp_path / "cache"))
+    assert compiled(start(tmp_path)) == ALL
+    assert compiled(start(tmp_path)) == []
 
 
-def test_an_unwritable_cache_falls_back_to_a_temporary_one(tmp_path):
-    (tmp_path / "file").touch()
-    assert compiled(start(tmp_path, tmp_path / "file" / "cache"))
-    assert list(tmp_path.glob("kifumill-*/kernels/program-*/*.nbc"))
+def test_a_read_only_cache_is_read_and_what_it_lacks_goes_to_the_users(tmp_path):
+    assert compiled(start(tmp_path)) == ALL
+    subprocess.run(["chmod", "-R", "a-w", tmp_path / "cache"], check=True)
+    if subprocess.run(["env", *AS_ANY_USER, "test", "!", "-w", tmp_path / "cache"]).returncode:
+        pytest.skip("setpriv cannot take away root's right to write")
+    assert compiled(start(tmp_path, "double", AS_ANY_USER)) == []
+    assert compiled(start(tmp_path, "triple", AS_ANY_USER)) == ["triple"]  # and no routine again
+    assert [file.name[:6] for file in (tmp_path / "home").rglob("*.nbc")] == ["triple"]
+    assert compiled(start(tmp_path, "triple", AS_ANY_USER)) == []
+
+
+def test_closures_may_not_share_a_name():
+    with pytest.raises(TypeError, match="its own __qualname__"):
+        routine(lambda: 1)
