@@ -7,6 +7,8 @@ PYTHON ?= $(shell for name in python3.11 python3.13 python3; do \
 	&& echo $$name && break; done)
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint requirements.txt
+# With WHEEL=FILE, the environment gets that wheel and not this folder.
+PACKAGE = $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
 CUDA ?= 12 13
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
@@ -29,8 +31,8 @@ run: setup  ## Play and learn on the CPU for three minutes, in runs/demo
 	"$(BIN)/kifumill" run configs/cpu.toml --dir runs/demo --duration 3m
 
 test: $(VENV)/.tools setup  ## Run the tests, then the kernels' again with bounds checks
-	"$(BIN)/pytest" -q -n 2
-	NUMBA_BOUNDSCHECK=1 "$(BIN)/pytest" -q -n 2 $(KERNEL_TESTS)
+	"$(BIN)/pytest" -q -n 2 $(ARGS)
+	NUMBA_BOUNDSCHECK=1 "$(BIN)/pytest" -q -n 2 $(or $(ARGS),$(KERNEL_TESTS))
 
 lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/ruff" check .
@@ -81,11 +83,11 @@ $(VENV)/pyvenv.cfg:
 	"$(PYTHON)" -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
 
 $(VENV)/.installed: pyproject.toml requirements.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable .
+	$(INSTALL) $(call PACKAGE,)
 	@touch "$@"
 
 $(VENV)/.tools: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) $(call PACKAGE,[dev])
 	@touch "$@"
 
 # The stubs are built with CUDA's crt headers, which came with nvcc until CUDA 13.
