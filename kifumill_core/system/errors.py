@@ -1,6 +1,12 @@
 """The error that a user can put right."""
 
 import errno
+import re
+
+_NO_MEMORY = re.compile(
+    "out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation|ALLOC(ATION)?_FAILED|can't allocate mem"
+)
+"""As CUDA's driver, its runtime, cuBLAS, cuDNN and PyTorch say it, each in a RuntimeError."""
 
 
 class KifumillError(ValueError):
@@ -14,6 +20,13 @@ class KifumillError(ValueError):
 def is_disk_full(error: BaseException) -> bool:
     """Whether the error says that a disk or a quota has no room."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the error says that the host or a GPU has no memory left."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    )
 
 
 def brief(text: str, most: int = 80) -> str:
