@@ -20,6 +20,7 @@ from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import DrawnRoots, RootSupply, UnusedRoots
 from generator.selfplay.stats import PlayStats
+from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.formats.openings import book_of
 from kifumill_core.model.trial import read_user_model
@@ -74,11 +75,14 @@ class GenerateJob:
         self._engines = own_opponents(config.selfplay)
         self._book = book_of(config.selfplay)
         self._once = config.selfplay.opening_order == "once"
-        games = games_at_once(config.worker)
+        games = games_at_once(config.worker.at_most(gpu))
         require_memory(play_needs(games, config.search, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         remember_settings(self.run, config, "generate", read_totals(self.run).games)
         compile_kernels()
+        self._worker = with_measured_threads(
+            config.worker, config.search, config.selfplay, self._evaluator, gpu
+        )
         self._writer = GameWriter(self.run, config.storage)
         self._finished: deque[Game] = deque()
         self._pause = Pause("play")
@@ -108,7 +112,7 @@ class GenerateJob:
             play = SelfPlay(
                 self._config.search,
                 self._config.selfplay,
-                self._config.worker,
+                self._worker,
                 self._evaluator,
                 self._generation,
                 name=_worker_name(seed),

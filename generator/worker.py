@@ -34,8 +34,10 @@ from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import DrawnRoots
+from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.formats.openings import OpeningBook
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
@@ -66,12 +68,13 @@ def run_worker(
     games: int | None = None,
     positions: int | None = None,
     book: OpeningBook | None = None,
+    cores: int | None = None,
 ) -> bool:
     """Play for the trainer at `target` (an address or a run folder) until `stop`.
 
     It returns by itself once `games` games or `positions` trainable positions are acknowledged, or
     the trainer has no start position left. False if `stop` came before such a goal. `book` takes
-    the place of the trainer's start positions.
+    the place of the trainer's start positions. `cores` is its share, if it has not all of them.
     """
     check_device(config.evaluator, gpu)
     own_opponents(config.selfplay)  # to refuse a mistake now
@@ -87,7 +90,7 @@ def run_worker(
     with spool, Uplink(target, spool, config.delivery, name) as uplink:
         log_to_file(spool.folder / "worker.log", config.storage.log_mb)
         log.info("worker %s spools to %s", name, spool.folder)
-        worker = Worker(config, gpu, name, spool, uplink, goal, book, shared_run)
+        worker = Worker(config, gpu, name, spool, uplink, goal, book, shared_run, cores)
         try:
             worker.play(stop)
         finally:
@@ -137,8 +140,11 @@ class Worker:
         goal: Goal,
         book: OpeningBook | None,
         shared_run: RunFolder | None = None,
+        cores: int | None = None,
     ) -> None:
-        self._shared_run = shared_run
+        self._shared_run, self._cores = shared_run, cores
+        self._measured: WorkerSettings | None = None
+        """Its own settings, with the threads that the trainer's search needs."""
         self._config, self._gpu, self._name = config, gpu, name
         self._spool, self._uplink = spool, uplink
         self._goal, self._book = goal, book
@@ -275,7 +281,7 @@ class Worker:
                 "playing without the trainer's %s, which this kifumill does not know: upgrade it",
                 ", ".join(assignment.ignored),
             )
-        self._assignment = assignment
+        self._assignment, self._measured = assignment, None
         self._follow_book(assignment)
         self._follow_opponents(assignment)
 
@@ -303,7 +309,8 @@ class Worker:
         elif assignment.book:
             timer = RetryTimer(self._config.delivery.resend_seconds, random.Random())
             names = self._spool.run_id, self._spool.id, assignment.book
-            self._feed = RootFeed(*names, once, games_at_once(self._config.worker), timer)
+            games = games_at_once(self._config.worker.at_most(self._gpu, self._cores))
+            self._feed = RootFeed(*names, once, games, timer)
             self._feed.keep_only(self._unfinished)
         self._uplink.feed_roots(self._feed)
 
@@ -323,14 +330,17 @@ class Worker:
             if not self._feed.is_ready:
                 return
             self._feed.has_refused = False
+        rules = self._assignment.search, self._assignment.selfplay
+        self._measured = self._measured or with_measured_threads(
+            self._config.worker, *rules, self._model[0], self._gpu, self._cores
+        )
         own = DrawnRoots(self._book) if self._book else None
         resumed, self._unfinished = self._unfinished, []
         if resumed and not self._goal.games:
             log.info("playing on %d unfinished games", len(resumed))
         play = SelfPlay(
-            self._assignment.search,
-            self._assignment.selfplay,
-            self._config.worker,
+            *rules,
+            self._measured,
             *self._model,
             name=self._name,
             seed=secrets.randbits(64),

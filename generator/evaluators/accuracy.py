@@ -1,13 +1,14 @@
 """The positions on which a model is tried, and how far two evaluators differ on them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
+from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import check_answers, one_line, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
@@ -28,6 +29,10 @@ class Answers(NamedTuple):
     logits: NDArray[np.float32]
     values: NDArray[np.float32]
 
+    @classmethod
+    def of(cls, leaves: Leaves) -> Self:
+        return cls(leaves.offsets, leaves.logits[: leaves.offsets[-1]].copy(), leaves.values.copy())
+
 
 class Drift(NamedTuple):
     """How far answers lie from a reference. NaN if either has a NaN."""
@@ -38,6 +43,10 @@ class Drift(NamedTuple):
     """The mean absolute difference of the values."""
     largest: float
     """The largest absolute difference of any logit or value."""
+
+    def is_within(self, limits: EvaluatorSettings) -> bool:
+        """False for NaN."""
+        return self.policy_kl <= limits.max_policy_kl and self.value_error <= limits.max_value_error
 
     def __str__(self) -> str:
         return f"policy KL {self.policy_kl:.2g}, value error {self.value_error:.2g}"
@@ -66,10 +75,22 @@ def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
     return leaves
 
 
+def pick_rows(leaves: Leaves, rows: NDArray[np.int64]) -> Leaves:
+    """A copy of some rows, with their answers."""
+    firsts, ends = leaves.offsets[rows], leaves.offsets[rows + 1]
+    moves = np.concatenate(list(map(np.arange, firsts, ends)))
+    picked = new_leaves(len(rows))
+    picked.features[:], picked.values[:] = leaves.features[rows], leaves.values[rows]
+    picked.offsets[1:] = np.cumsum(ends - firsts)
+    picked.labels[: len(moves)] = leaves.labels[moves]
+    picked.logits[: len(moves)] = leaves.logits[moves]
+    return picked
+
+
 def answer(evaluator: Evaluator, leaves: Leaves) -> Answers:
     """Evaluate every row."""
     evaluator.evaluate(leaves, len(leaves.values))
-    return Answers(leaves.offsets, leaves.logits[: leaves.offsets[-1]].copy(), leaves.values.copy())
+    return Answers.of(leaves)
 
 
 def sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
@@ -84,10 +105,7 @@ def sound_answers(evaluator: Evaluator, trial: Leaves) -> Answers:
 
 def device_failure(description: str, error: Exception) -> KifumillError:
     """The error to show when the evaluator of this description raised `error`."""
-    return KifumillError(
-        f"{description} failed ({one_line(error)}): "
-        "lower worker.batch_size if memory ran out, or run `kifumill doctor`"
-    )
+    return KifumillError(f"{description} failed ({one_line(error)}): run `kifumill doctor`")
 
 
 def drift(reference: Answers, other: Answers) -> Drift:

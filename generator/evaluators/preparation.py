@@ -13,7 +13,7 @@ from generator.evaluators.accuracy import Answers, sound_answers
 from generator.evaluators.compiled.packing import pack_network
 from generator.evaluators.onnx.cpu import convert_to_int8, open_fp32
 from generator.evaluators.onnx.gpu import convert_for_gpu
-from generator.evaluators.torch.plan import Plan, convert_for_torch
+from generator.evaluators.torch.plan import Plan, convert_for_torch, has_finite_filters
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.model.intake import CheckedModel, ModelSpec, admit_model
 from kifumill_core.model.onnx_graph import from_onnx
@@ -69,6 +69,8 @@ def prepare(order: Order, model: bytes, checked: CheckedModel | None = None) -> 
     elif backend == "torch":
         prepared.plan, weights = convert_for_torch(checked.proto, checked.spec, order.precision)
         prepared.arrays = {"weights": weights}
+        if not has_finite_filters(prepared.plan, weights):
+            prepared.refusal = "its weights are too large"
     else:
         try:
             if order.precision == "int16":

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
+from generator.evaluators.choice.candidates import candidates, is_open, triton_installed
+from generator.evaluators.choice.verdicts import choose
 from generator.evaluators.compiled.forward import CompiledModel
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
@@ -24,7 +26,7 @@ from kifumill_core.model.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.cuda import prepare_gpu, require_torch
-from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.errors import KifumillError, is_out_of_memory
 
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
@@ -51,10 +53,14 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
         raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
     if gpu >= 0:
         prepare_gpu(gpu)
-    if settings.backend == "chainer":
+    if gpu >= 0 and settings.backend == "auto":
+        candidates(settings, gpu)
+    elif settings.backend == "chainer":
         _chainer_device(gpu, precision, settings.cudnn)
     elif settings.backend == "torch":
         require_torch(gpu)
+        if gpu >= 0 and settings.convolutions == "triton" and not triton_installed():
+            raise KifumillError('Triton is not installed: set evaluator.convolutions = "auto"')
     elif gpu >= 0:
         require_libraries(tensorrt=settings.backend == "tensorrt")
 
@@ -83,6 +89,9 @@ def open_evaluator(
     the work off this process's GIL. Equal arguments give evaluators with equal answers on the CPU.
     """
     check_device(settings, gpu)
+    if gpu >= 0 and is_open(settings):
+        settings = choose(model, settings, gpu, batch_size)
+        check_device(settings, gpu)
     request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
     may_compile = gpu < 0 and settings.cpu_threads == 1 and has_pair_products()
     is_faster = len(model) <= _VNNI_MOST_BYTES or not has_wide_registers()
@@ -148,8 +157,15 @@ def _open_at(request: _Request, precision: str) -> Evaluator:
         prepared = prepare(order, model)
     try:
         return _if_faithful(_open_prepared(order, prepared), prepared, trial, settings)
-    except KifumillError as error:
-        raise _PrecisionError(str(error)) from None
+    except Exception as error:  # the back ends' errors share no base class
+        if is_out_of_memory(error):  # a higher precision would need more still
+            raise KifumillError(
+                f"{'the CPU' if gpu < 0 else f'GPU {gpu}'} is out of memory for batches of "
+                f"{batch_size:,}: lower worker.batch_size, or end what else is using it"
+            ) from None
+        if isinstance(error, KifumillError):
+            raise _PrecisionError(str(error)) from None
+        raise
 
 
 def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
@@ -166,8 +182,8 @@ def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
     if prepared.plan:
         from generator.evaluators.torch.evaluator import open_with_torch  # and so is PyTorch
 
-        weights, threads = prepared.arrays["weights"], settings.cpu_threads
-        return open_with_torch(prepared.plan, weights, precision, gpu, order.batch_size, threads)
+        weights = prepared.arrays["weights"]
+        return open_with_torch(prepared.plan, weights, settings, precision, gpu, order.batch_size)
     if gpu >= 0:
         return open_on_gpu(prepared.graph, settings, precision, gpu)
     graph, stem, threads = prepared.graph, prepared.arrays, settings.cpu_threads
@@ -180,7 +196,7 @@ def _if_faithful(
     answers = sound_answers(evaluator, trial)
     if reference := prepared.reference_answers():
         loss = drift(reference, answers)
-        if loss.policy_kl > settings.max_policy_kl or loss.value_error > settings.max_value_error:
+        if not loss.is_within(settings):
             raise KifumillError(f"that would give {loss}")
         log.debug("%s: %s", evaluator.description, loss)
     return evaluator

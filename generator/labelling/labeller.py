@@ -13,19 +13,22 @@ from generator.labelling.blocks import Block, BlockQueue
 from generator.labelling.by_network import NetworkLabeller
 from generator.labelling.by_search import SearchLabeller
 from generator.search.driver import Driver, drive_here
+from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
 from kifumill_core.run.memory import play_needs, require_memory
 
 _CPU_DEFAULTS = ("worker.batch_size=32",)
-_GPU_DEFAULTS = ("worker.batch_size=1024", "worker.threads=2")
+_GPU_DEFAULTS = ("worker.batch_size=1024",)
+_NETWORK_THREADS = 2
+"""That feed a GPU when there is no search."""
 _LEAST_GROUP = 256
 """Rows that a lone thread prepares at once. Its evaluator cuts them into batches itself."""
 _BLOCK_GROUPS = 8
 
 
 def labelling_config(path: Path | None, overrides: Sequence[str], gpu: int) -> Config:
-    """As `load_config`, but without a file the batches and threads are sized for the device."""
+    """As `load_config`, but without a file the batches are sized for the device."""
     defaults = () if path else _GPU_DEFAULTS if gpu >= 0 else _CPU_DEFAULTS
     return load_config(path, [*defaults, *overrides])
 
@@ -47,11 +50,12 @@ class Labeller:
     """
 
     def __init__(self, evaluator: Evaluator, config: Config, simulations: int, gpu: int) -> None:
-        worker, self._evaluator, self._batch_size = (
-            config.worker,
-            evaluator,
-            config.worker.batch_size,
-        )
+        search = replace(config.search, simulations=simulations or 1)
+        if simulations:
+            worker = with_measured_threads(config.worker, search, config.selfplay, evaluator, gpu)
+        else:
+            worker = config.worker.at_most(gpu, cores=_NETWORK_THREADS + 1)
+        self._evaluator, self._batch_size = evaluator, worker.batch_size
         self._threaded = gpu >= 0 or worker.threads > 1
         # Beside the batches that are on the device, one is being filled and one emptied.
         in_play = worker.batch_size * (IN_FLIGHT + 2 if self._threaded else 1)
@@ -59,7 +63,6 @@ class Labeller:
         self._clients: Sequence[NetworkLabeller | SearchLabeller]
         if simulations:
             rows = max(1, (worker.games or in_play) // (groups * worker.threads))
-            search = replace(config.search, simulations=simulations)
             require_memory(play_needs(groups * rows * worker.threads, search, worker.cache_mb))
             cache_bytes = (worker.cache_mb << 20) // worker.threads
             self._clients = [

@@ -31,8 +31,8 @@ from kifumill_core.shogi.position import Position
 
 def games_at_once(worker: WorkerSettings) -> int:
     """With one thread, a batch at the device and one in search. With more, two of each."""
-    automatic = worker.batch_size * (2 if worker.threads == 1 else 4)
-    return max(worker.games or automatic, 2 * worker.threads)
+    automatic = worker.batch_size * (2 if worker.threads <= 1 else 4)
+    return max(worker.games or automatic, 2 * worker.threads, 2)
 
 
 class SelfPlay:
@@ -61,6 +61,7 @@ class SelfPlay:
         resignation: Resignation | None = None,
         opponents: Opponents | None = None,
     ) -> None:
+        worker = worker.at_most(gpu=-1)  # one thread, unless they were set or measured
         self._batch_size, self._opponents = worker.batch_size, opponents
         self._starter = GameStarter(
             search,

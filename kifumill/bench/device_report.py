@@ -1,6 +1,5 @@
 """The result of `bench devices`: its JSON form, the advice drawn from it, and its table."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from generator.selfplay.threads import threads_to_feed
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import read_text
 from kifumill_core.system.versioned_json import DamagedFileError, decode_stored
@@ -17,8 +17,6 @@ from kifumill_core.system.versioned_json import DamagedFileError, decode_stored
 REPORT_FORMAT = 1
 NEAR_PEAK = 0.95
 """A larger batch needs more games in play, so the smallest with this share of the peak is best."""
-THREAD_LOAD = 0.6
-"""The share of the search's full rate that a device may take and still always find a batch."""
 
 
 class Speed(msgspec.Struct, frozen=True):
@@ -31,6 +29,8 @@ class Speed(msgspec.Struct, frozen=True):
     batch_size: int
     evals_per_second: float
     training_samples_per_second: float | None
+    convolutions: str = ""
+    """PyTorch's, on a GPU."""
 
 
 class Recommendation(msgspec.Struct, frozen=True):
@@ -68,7 +68,7 @@ def recommend(speeds: Sequence[Speed], search_rate: float, cores: int) -> list[R
         peak = max(speed.evals_per_second for speed in own)
         near_peak = [speed for speed in own if speed.evals_per_second >= NEAR_PEAK * peak]
         choice = min(near_peak, key=lambda speed: (speed.batch_size, -speed.evals_per_second))
-        needed = math.ceil(choice.evals_per_second / (THREAD_LOAD * search_rate))
+        needed = threads_to_feed(choice.evals_per_second, search_rate)
         advice.append(Recommendation(choice, min(needed, spare_cores), needed))
     return advice
 
@@ -101,7 +101,8 @@ def _speed_table(reports: Sequence[DeviceReport]) -> Table:
         table.add_column(Text(f"{name}trained/s"), justify="right")
         for speed in report.speeds:
             cudnn = "on" if speed.cudnn else "off"
-            case = speed.device, speed.backend, speed.precision, cudnn, str(speed.batch_size)
+            backend = f"{speed.backend} {speed.convolutions}".strip()
+            case = speed.device, backend, speed.precision, cudnn, str(speed.batch_size)
             rates = speed.evals_per_second, speed.training_samples_per_second
             cells = rows.setdefault(case, ["-"] * 2 * len(reports))
             cells[2 * column : 2 * column + 2] = [f"{rate:,.0f}" if rate else "-" for rate in rates]

@@ -1,18 +1,15 @@
 """Measures evaluation and training on each device, back end, precision and batch size."""
 
-import itertools
 import logging
 import platform
 import statistics
-from collections import deque
 from collections.abc import Sequence
 
 import msgspec
 
-from generator.evaluators.accuracy import trial_leaves
-from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
+from generator.evaluators.interface import Evaluator
+from generator.evaluators.speed import evaluation_rates
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
-from kifumill.bench.evaluator import ROUNDS, calls_per_second
 from kifumill.bench.learner import training_speed
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, cases_for, in_own_process
@@ -80,35 +77,28 @@ def _measure(
             samples = case_training_speed(case, network, size, seconds)
         except Exception as error:  # such as running out of memory, in any back end's words
             return speeds, f"from batch {size}, " * bool(speeds) + one_line(error)
-        cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
-        speeds.append(
-            Speed(device, case.backend, case.precision, cudnn, size, evaluations, samples)
-        )
+        speeds.append(case_speed(case, device, size, evaluations, samples))
     return speeds, ""
 
 
+def case_speed(case: Case, device: str, size: int, rate: float, samples: float | None) -> Speed:
+    """A case's row in a report."""
+    cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
+    kind = case.convolutions if case.backend == "torch" and case.gpu >= 0 else ""
+    return Speed(device, case.backend, case.precision, cudnn, size, rate, samples, kind)
+
+
 def evaluation_speed(evaluator: Evaluator, size: int, seconds: float) -> float:
-    """Evaluations a second, with as many full batches in flight as a worker would keep."""
-    batches = itertools.cycle([trial_leaves((), size, seed=3) for _ in range(IN_FLIGHT)])
-    waits: deque[Wait] = deque()
-
-    def call() -> None:
-        if len(waits) == IN_FLIGHT:
-            waits.popleft()()
-        waits.append(submit(evaluator, next(batches), size))
-
-    for _ in range(IN_FLIGHT):
-        call()
-    rate = statistics.median(calls_per_second(call, seconds / ROUNDS) for _ in range(ROUNDS))
-    for wait in waits:
-        wait()
-    return size * rate
+    """Evaluations a second, in the median round."""
+    return statistics.median(evaluation_rates(evaluator, size, seconds))
 
 
 def case_learner(case: Case, size: int) -> LearnerSettings | None:
     """The learner's nearest mode to an evaluator's, or None. PyTorch's 16 bits are bf16 there."""
     precision = "bf16" if (case.backend, case.precision) == ("torch", "fp16") else case.precision
     if case.backend not in ("chainer", "torch") or precision in ("fp16", "int8") or size < 2:
+        return None
+    if case.convolutions != "fused":  # it would be the same learner again
         return None
     mode = {"backend": case.backend, "precision": precision, "cudnn": case.cudnn}
     return msgspec.convert({**mode, "batch_size": size}, LearnerSettings)

@@ -118,6 +118,7 @@ def bench_feed(config: Config, openings: Sequence[Opening], seconds: float) -> F
     )
     first, loader = load(models[0]), ModelLoader(functools.partial(load, beside_play=True))
     loaded = f"{config.network.blocks}x{config.network.channels}, {first.description}"
+    worker = worker.at_most(gpu=-1)
     groups = max(1, games_at_once(worker) // worker.threads // worker.batch_size)
     search = bench_search(config, openings, worker.threads, seconds / 2, groups, _WARM_STEPS)
     rate = search.evals_per_second

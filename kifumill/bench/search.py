@@ -6,11 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from generator.evaluators.lineup import Lineup
-from generator.evaluators.standin import StandIn
-from generator.search.driver import Group, drive_here
 from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStarter
+from generator.selfplay.timed_play import TimedPlay, thread_rate
 from kifumill_core.config import Config
 from kifumill_core.records.game import Opening
 
@@ -31,28 +29,6 @@ class SearchResult(msgspec.Struct):
     moves_per_leaf: float
     positions_per_second: float
     """Moves played, by the same clock as `evals_per_second`."""
-
-
-class _TimedPlay:
-    """Self-play that stops by the clock, and counts the leaves that it sends."""
-
-    def __init__(self, games: GameSlots) -> None:
-        self.games, self.groups, self._lineup = games, games.groups, Lineup(StandIn())
-        self._until, self._leaves, self._moves = 0.0, 0, 0
-
-    def play(self, until: float) -> tuple[int, int]:
-        """Play at least one step. Gives the leaves evaluated, and their legal moves."""
-        self._until, self._leaves, self._moves = until, 0, 0
-        drive_here(self, self._lineup)
-        return self._leaves, self._moves
-
-    def has_work(self) -> bool:
-        return time.perf_counter() < self._until or not self._leaves
-
-    def step(self, group: Group, model: int, first_row: int) -> None:
-        self.games.step(group, model, first_row)
-        self._leaves += group.rows
-        self._moves += int(group.leaves.offsets[group.rows])
 
 
 def bench_search(
@@ -76,9 +52,7 @@ def bench_search(
             next_start=starter.next_start,
             on_game=starter.note_finished,
         )
-        for slot in range(slots):
-            games.fill(slot)
-        clients.append(_TimedPlay(games))
+        clients.append(TimedPlay(games))
         for _ in range(1 + warm_steps):  # the first loads the kernels
             clients[-1].play(0.0)
 
@@ -90,10 +64,10 @@ def bench_search(
 
     with ThreadPoolExecutor(threads) as pool:
         warm = time.perf_counter() + _WARM_UP_SHARE * seconds
-        list(pool.map(_TimedPlay.play, clients, [warm] * threads))
+        list(pool.map(TimedPlay.play, clients, [warm] * threads))
         played = positions()
         hits, cpu, wall = cache_hits(), time.process_time(), time.perf_counter()
-        counts = list(pool.map(_TimedPlay.play, clients, [wall + seconds] * threads))
+        counts = list(pool.map(TimedPlay.play, clients, [wall + seconds] * threads))
         hits, cpu, wall = cache_hits() - hits, time.process_time() - cpu, time.perf_counter() - wall
     leaves, moves = map(sum, zip(*counts, strict=True))
     return SearchResult(
@@ -111,4 +85,4 @@ def bench_search(
 
 def search_rate(config: Config, seconds: float) -> float:
     """Leaves a second that one thread gives under this config."""
-    return bench_search(config, (), 1, seconds).evals_per_second
+    return thread_rate(config.search, config.selfplay, config.worker.batch_size, seconds)

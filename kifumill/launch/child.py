@@ -75,7 +75,7 @@ def play(job: Job, run: RunFolder) -> None:
     """Be one of the run's workers."""
     from generator.worker import run_worker
 
-    run_worker(job.config, job.folder, job.gpu, stop := stop_on_signals())
+    run_worker(job.config, job.folder, job.gpu, stop := stop_on_signals(), cores=job.cores)
     if not stop.is_set():  # it has run out of start positions
         exit_now(DONE)
 

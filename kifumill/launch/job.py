@@ -32,6 +32,8 @@ class Job(msgspec.Struct, frozen=True):
     """Teacher files to take those steps on, with the scale of their scores."""
     score_scale: float = 0
     place: Place | None = None
+    cores: int | None = None
+    """For a worker: its share of the cores."""
 
     @property
     def needs_ranks(self) -> bool:

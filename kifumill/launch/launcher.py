@@ -114,7 +114,7 @@ def memory_needs(plan: Plan) -> list[Need]:
     if workers := len(plan.worker_gpus):
         from generator.selfplay.loop import games_at_once
 
-        games = games_at_once(config.worker)
+        games = games_at_once(config.worker.at_most(max(plan.worker_gpus), worker_cores(plan)))
         needs += play_needs(games, config.search, config.worker.cache_mb, workers)
     return needs
 
@@ -153,7 +153,7 @@ def _plan_children(plan: Plan, children_lock: BinaryIO) -> list[Child]:
         Child("collector", Job("collector", config, folder, bind=plan.bind), 1, children_lock)
     ]
     for number, gpu in enumerate(plan.worker_gpus):
-        job = Job("worker", config, folder, gpu)
+        job = Job("worker", config, folder, gpu, cores=worker_cores(plan))
         children.append(Child(f"worker {number}", job, config.evaluator.cpu_threads, children_lock))
     if config.learner.enabled:
         job = Job("learner", config, folder, plan.learner_gpu)
@@ -165,12 +165,20 @@ def _plan_children(plan: Plan, children_lock: BinaryIO) -> list[Child]:
     return children
 
 
+def worker_cores(plan: Plan, cores: int | None = None) -> int:
+    """Each worker's share of the cores, once each of the learner's ranks has one."""
+    learners = plan.config.learner.enabled * (len(plan.config.learner.gpus) or 1)
+    return max(1, ((cores or usable_cores()) - learners) // len(plan.worker_gpus))
+
+
 def learner_threads(plan: Plan, cores: int) -> int:
     """A learner on the CPU gets the cores that workers leave. Its matrices suit no more than 8."""
     if plan.learner_gpu >= 0:
         return 1
-    on_gpu, on_cpu = plan.config.worker.threads, plan.config.evaluator.cpu_threads
-    taken = sum(on_gpu if gpu >= 0 else max(on_gpu, on_cpu) for gpu in plan.worker_gpus)
+    taken = 0
+    for gpu in plan.worker_gpus:
+        threads = plan.config.worker.at_most(gpu, worker_cores(plan, cores)).threads
+        taken += threads if gpu >= 0 else max(threads, plan.config.evaluator.cpu_threads)
     return max(1, min(8, (cores - taken) // (len(plan.config.learner.gpus) or 1)))
 
 

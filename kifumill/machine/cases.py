@@ -24,7 +24,7 @@ from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
 from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.registry import check_device, open_evaluator
 from kifumill_core.chainer.setup import import_chainer
-from kifumill_core.config.evaluator import Backend, EvaluatorSettings, Precision
+from kifumill_core.config.evaluator import Backend, Convolutions, EvaluatorSettings, Precision
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.jit.wide import has_pair_products
 from kifumill_core.model.initial import random_weights
@@ -57,9 +57,12 @@ class Case(NamedTuple):
     precision: Precision
     cudnn: bool = False
     """Chainer's switch. The other back ends have none: on a GPU they always use cuDNN."""
+    convolutions: Convolutions = "fused"
+    """PyTorch's, on a GPU."""
 
     def __str__(self) -> str:
         layers = f" {'cuDNN' if self.cudnn else 'Winograd'}" if self.backend == "chainer" else ""
+        layers += f" {self.convolutions}" * (self.convolutions != "fused")
         return f"{self.backend}{layers} {self.precision}"
 
     @property
@@ -69,6 +72,7 @@ class Case(NamedTuple):
             backend=self.backend,
             precision=self.precision,
             cudnn=self.cudnn,
+            convolutions=self.convolutions,
             max_policy_kl=10,
             max_value_error=1,
         )
@@ -98,10 +102,12 @@ def cases_for(gpu: int) -> list[Case]:
         return [Case(gpu, *case) for case in on_cpu]
     return [
         Case(gpu, "onnxruntime", "fp16"),
+        Case(gpu, "torch", "fp16", convolutions="triton"),
         Case(gpu, "torch", "fp16"),
         Case(gpu, "chainer", "tf32"),  # Winograd has no fp16
         Case(gpu, "chainer", "tf32", cudnn=True),  # and cuDNN no true fp32
         Case(gpu, "tensorrt", "fp16"),
+        Case(gpu, "torch", "fp16", convolutions="plain"),
         Case(gpu, "onnxruntime", "tf32"),
         Case(gpu, "torch", "tf32"),
         Case(gpu, "chainer", "fp16", cudnn=True),
@@ -130,8 +136,7 @@ def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> b
     """Whether a case's drift from the CPU's answers is within the limit for its precision."""
     if case.precision == "fp32":
         return loss.largest <= fp32_tolerance
-    limits = EvaluatorSettings()
-    return loss.policy_kl <= limits.max_policy_kl and loss.value_error <= limits.max_value_error
+    return loss.is_within(EvaluatorSettings())
 
 
 def in_own_process(

@@ -6,6 +6,7 @@ from kifumill_core.config.section import Section, doc
 
 Backend = Literal["auto", "numba", "onnxruntime", "tensorrt", "chainer", "torch"]
 Precision = Literal["auto", "fp32", "tf32", "fp16", "int16", "int8"]
+Convolutions = Literal["auto", "triton", "fused", "plain"]
 _INTEGER_BACKENDS = {"int8": "onnxruntime", "int16": "numba"}
 
 
@@ -13,10 +14,13 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     """`[evaluator]`: what runs the network for the search."""
 
     backend: Annotated[
-        Backend, doc("What runs the network. auto: numba where that is faster, else onnxruntime.")
+        Backend, doc("What runs the network. auto: the fastest here that gives right answers.")
     ] = "auto"
     precision: Annotated[
         Precision, doc("auto is fp16 on a GPU, and on the CPU the back end's fastest.")
+    ] = "auto"
+    convolutions: Annotated[
+        Convolutions, doc("How PyTorch convolves on a GPU. auto: the fastest that is right.")
     ] = "auto"
     max_policy_kl: Annotated[
         float,

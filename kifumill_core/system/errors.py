@@ -5,8 +5,9 @@ import re
 
 _NO_MEMORY = re.compile(
     "out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation|ALLOC(ATION)?_FAILED|can't allocate mem"
+    "|Failed to allocate memory"
 )
-"""As CUDA's driver, its runtime, cuBLAS, cuDNN and PyTorch say it, each in a RuntimeError."""
+"""As CUDA's driver, its runtime, cuBLAS, cuDNN, PyTorch and ONNX Runtime say it."""
 
 
 class KifumillError(ValueError):
@@ -23,10 +24,10 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error says that the host or a GPU has no memory left."""
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
-    )
+    """Whether the error, or its cause, says that the host or a GPU has no memory left."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def brief(text: str, most: int = 80) -> str:

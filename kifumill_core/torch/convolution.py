@@ -1,6 +1,6 @@
-"""`FusedConv` in PyTorch: on a GPU one call of cuDNN, and otherwise its plain twin.
+"""`FusedConv` in PyTorch: on a GPU one call of cuDNN or Triton, and otherwise its plain twin.
 
-The fused calls are private to PyTorch, and one of them hands cuDNN uninitialised memory with a
+cuDNN's fused calls are private to PyTorch, and one of them hands it uninitialised memory with a
 weight of 0. So each shape's call is first compared with the twin, on memory full of NaN.
 """
 
@@ -11,11 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kifumill_core.system.errors import is_out_of_memory
 
 Geometry = tuple[list[int], list[int], list[int]]
 """Strides, padding and dilations."""
-Way = Callable[[Tensor, Tensor, Tensor, Tensor | None, Geometry], Tensor]
-"""relu(conv(x, kernel) + bias + skip). The skip has the result's shape."""
+Way = Callable[[Tensor, Tensor, Tensor, Tensor | None, Geometry, bool], Tensor]
+"""conv(x, kernel) + bias + skip, then ReLU if the flag is set. The skip spreads over the result.
+
+It raises NotImplementedError for a convolution that it is not meant for.
+"""
 
 _TOLERANCE = 0.02
 """Of the largest output. A wrong kernel is far further out than fp16's rounding."""
@@ -23,14 +29,21 @@ _TOLERANCE = 0.02
 log = logging.getLogger(__name__)
 
 
-def plain(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry) -> Tensor:
-    """relu(convolution + bias + skip) on (batch, channels, 9, 9), as separate operations."""
+def plain(
+    x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
+) -> Tensor:
+    """The `Way` of separate operations."""
     y = functional.conv2d(x, kernel, bias, *how)
-    return (y if skip is None else y + skip).relu_()
+    y = y if skip is None else y + skip
+    return y.relu_() if relu else y
 
 
-def by_cudnn(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry) -> Tensor:
-    """The same as `plain`, in one call of cuDNN."""
+def by_cudnn(
+    x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
+) -> Tensor:
+    """The same as `plain` in one call of cuDNN, but that its ReLU turns NaN into 0."""
+    if not relu:
+        raise NotImplementedError
     if skip is None:
         return torch.cudnn_convolution_relu(x, kernel, bias, *how, 1)
     skip = skip.expand(_shape(x, kernel, how)).contiguous(memory_format=torch.channels_last)
@@ -38,47 +51,80 @@ def by_cudnn(x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: 
 
 
 def by_cudnn_on_zeros(
-    x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry
+    x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
 ) -> Tensor:
     """The same as `by_cudnn`, with zeros in place of a missing skip."""
-    return by_cudnn(x, kernel, bias, x.new_zeros(()) if skip is None else skip, how)
+    return by_cudnn(x, kernel, bias, x.new_zeros(()) if skip is None else skip, how, relu)
+
+
+def ways_of(convolutions: str) -> tuple[Way, ...]:
+    """For a value of `evaluator.convolutions`."""
+    if convolutions == "triton":
+        from kifumill_core.torch.squares import by_triton
+
+        return (by_triton,)
+    return (by_cudnn, by_cudnn_on_zeros) if convolutions == "fused" else ()
 
 
 class Convolver:
-    """Runs `FusedConv` steps. It must meet each shape once before a CUDA graph is captured."""
+    """Runs `FusedConv` steps. It must meet each shape once before a CUDA graph is captured.
+
+    An overflow gives infinity, which the next convolution makes NaN and cuDNN's ReLU then 0. So
+    whatever goes into such a call is summed, and `with_overflows` must end each run.
+    """
 
     def __init__(self, ways: tuple[Way, ...] = ()) -> None:
         """`ways` are tried in order, and `plain` serves where none agrees with it."""
         self._ways = ways
         self.chosen: dict[object, Way] = {}
+        self._summed, self._sums = WeakIdKeyDictionary(), list[Tensor]()
 
     def __call__(
         self, x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, **options: Any
     ) -> Tensor:
-        how = options["strides"], options["padding"], options["dilations"]
+        how, relu = (options["strides"], options["padding"], options["dilations"]), options["relu"]
         if missing := kernel.shape[1] - x.shape[1]:
             x = functional.pad(x, (0, 0, 0, 0, 0, missing))
         x = x.contiguous(memory_format=torch.channels_last)
-        if options["relu"] and (skip is None or _spreads_over(skip, _shape(x, kernel, how))):
-            y = self._way(x, kernel, bias, skip, how)(x, kernel, bias, skip, how)
-            return y[:, : options["channels"]]
-        y = functional.conv2d(x, kernel, bias, *how)[:, : options["channels"]]
-        y = y if skip is None else y + skip
-        return y.relu() if options["relu"] else y
+        fits = skip is None or _spreads_over(skip, _shape(x, kernel, how))
+        way = self._way(x, kernel, bias, skip, how, relu) if fits else plain
+        if way in (by_cudnn, by_cudnn_on_zeros):
+            self._watch(x)
+            self._watch(skip)
+        y = way(x, kernel, bias, skip, how, relu)
+        return y if len(kernel) == options["channels"] else y[:, : options["channels"]]
+
+    def with_overflows(self, values: Tensor) -> Tensor:
+        """A run's values of (rows,), with NaN for each row whose overflow a ReLU may have hidden."""
+        sums, self._summed, self._sums = self._sums, WeakIdKeyDictionary(), []
+        by_row = [each if len(each) == len(values) else each.sum().expand(1) for each in sums]
+        if not by_row:
+            return values
+        return values + 0 * torch.stack(torch.broadcast_tensors(*by_row)).sum(0)
+
+    def _watch(self, tensor: Tensor | None) -> None:
+        if tensor is not None and tensor not in self._summed:
+            self._summed[tensor] = True
+            axes = (1, 2, 3) if tensor.ndim == 4 else None
+            self._sums.append(tensor.sum(axes, dtype=torch.float32).reshape(-1))
 
     def _way(
-        self, x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor,
+        skip: Tensor | None,
+        how: Geometry,
+        relu: bool,
     ) -> Way:
-        key = x.shape, kernel.shape, None if skip is None else skip.shape, repr(how)
+        key = x.shape, kernel.shape, None if skip is None else skip.shape, repr(how), relu
         if self._ways and key not in self.chosen:
             noise = torch.Generator().manual_seed(0)  # a GPU's generator forbids other captures
             sample = [
                 None if each is None else _noise_like(each, noise)
                 for each in (x, kernel, bias, skip)
             ]
-            self.chosen[key] = next((way for way in self._ways if _agrees(way, sample, how)), plain)
-            if self.chosen[key] is plain:
-                log.warning("cuDNN's fused convolution fails for %s: it runs unfused", key[:2])
+            self.chosen[key] = _first_to_agree(self._ways, [*sample, how, relu])
         return self.chosen.get(key, plain)
 
 
@@ -97,12 +143,22 @@ def _noise_like(tensor: Tensor, noise: torch.Generator) -> Tensor:
     return torch.empty_like(tensor).copy_(torch.rand(tensor.shape, generator=noise) - 0.5)
 
 
-def _agrees(way: Way, sample: list[Any], how: Geometry) -> bool:
-    x, kernel, bias, skip = sample
-    wanted = plain(x, kernel, bias, skip, how)
-    try:
-        way(x, kernel, bias, skip, how).fill_(torch.nan)  # the next result gets this memory again
-        found = way(x, kernel, bias, skip, how)
-    except RuntimeError:  # cuDNN has no such kernel
-        return False
-    return float((found - wanted).abs().max()) <= _TOLERANCE * float(wanted.max())
+def _first_to_agree(ways: tuple[Way, ...], sample: list[Any]) -> Way:
+    cause = "it gives other answers"
+    for way in ways:
+        try:
+            way(*sample).fill_(torch.nan)  # the next result gets this memory again
+            found = way(*sample)
+        except NotImplementedError:
+            return plain
+        except RuntimeError as error:  # cuDNN has no such kernel, or Triton no C compiler
+            if is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0]
+            continue
+        wanted = plain(*sample)
+        if float((found - wanted).abs().max()) <= _TOLERANCE * float(wanted.abs().max()):
+            return way
+    shapes = " by ".join(str(tuple(each.shape)) for each in sample[:2])
+    log.warning("the convolution of %s runs unfused, as %s", shapes, cause)
+    return plain

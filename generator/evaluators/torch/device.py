@@ -1,5 +1,7 @@
 """The calls to CUDA that the PyTorch evaluator makes. The tests put a stand-in in their place."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,13 +9,16 @@ import numpy as np
 import torch
 
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.torch.convolution import Way, by_cudnn, by_cudnn_on_zeros
+from kifumill_core.torch.convolution import ways_of
+
+_spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+"""By GPU. PyTorch keeps memory for each stream that was ever used, so a new `Stream` reuses one."""
 
 
 class Stream:
     """A queue of work on a GPU, which overlaps with that of other streams."""
 
-    convolutions: tuple[Way, ...] = by_cudnn, by_cudnn_on_zeros
+    convolutions = staticmethod(ways_of)
 
     def __init__(self, gpu: int) -> None:
         if gpu >= torch.cuda.device_count():
@@ -22,10 +27,17 @@ class Stream:
                 "run `kifumill setup --gpu --torch`"
             )
         self.device = torch.device("cuda", gpu)
-        with torch.cuda.device(gpu):
-            self._stream = torch.cuda.Stream()
-            self._done = torch.cuda.Event(blocking=True)  # a waiting thread sleeps
-            self._pool = torch.cuda.graph_pool_handle()  # its graphs never run at the same time
+        torch.cuda.set_device(self.device)
+        spare = _spare_streams[gpu]
+        self._stream = spare.pop() if spare else torch.cuda.Stream()
+        weakref.finalize(self, spare.append, self._stream)
+        self._done = torch.cuda.Event(blocking=True)  # a waiting thread sleeps
+        self._pool = torch.cuda.graph_pool_handle()  # its graphs never run at the same time
+
+    def release_unused_memory(self) -> None:
+        """PyTorch holds the pools of freed graphs, and what warming up took, until it is told."""
+        with self.active():
+            torch.cuda.empty_cache()
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait
 from generator.evaluators.torch.device import Stream, kernel_choice
 from generator.evaluators.torch.network import TorchNetwork
 from generator.evaluators.torch.plan import Plan
+from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.torch.convolution import Convolver
 
@@ -32,21 +33,30 @@ _loading = threading.Lock()  # PyTorch's choice of kernels is one setting for th
 
 
 def open_with_torch(
-    plan: Plan, weights: np.ndarray, precision: str, gpu: int, batch_size: int, threads: int
+    plan: Plan,
+    weights: np.ndarray,
+    settings: EvaluatorSettings,
+    precision: str,
+    gpu: int,
+    batch_size: int,
 ) -> Evaluator:
     """`weights` is the flat array that came with the plan."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(settings.cpu_threads)
     flat = torch.from_numpy(weights)
     if gpu < 0:
         return _OnCpu(plan, flat, batch_size)
-    description = f"PyTorch on GPU {gpu}, {precision}"
-    key = msgspec.msgpack.encode(plan), precision, gpu, batch_size
+    kind = settings.convolutions
+    if kind == "triton" and precision != "fp16":
+        kind = "fused"
+    description = f"PyTorch on GPU {gpu}, {kind} convolutions, {precision}"
+    form = kind, precision, gpu, batch_size
+    key = msgspec.msgpack.encode(plan), form
     try:
         with _loading:
-            lanes = _shared.get(key) or _Lanes(plan, flat.dtype, precision, gpu, batch_size)
+            lanes = _shared.get(key) or _Lanes(plan, flat.dtype, *form)
             _shared[key] = lanes
             return _OnGpu(lanes, lanes.upload(flat), description, plan.spec.reads_history)
-    except RuntimeError as error:
+    except Exception as error:  # PyTorch's and Triton's errors share no base class
         raise device_failure(description, error) from error
 
 
@@ -118,12 +128,13 @@ class _Run:
 
 class _Lanes:
     def __init__(
-        self, plan: Plan, dtype: torch.dtype, precision: str, gpu: int, batch_size: int
+        self, plan: Plan, dtype: torch.dtype, kind: str, precision: str, gpu: int, batch_size: int
     ) -> None:
-        sizes, convolver = graph_sizes(plan, batch_size), Convolver(Stream.convolutions)
+        sizes, convolver = graph_sizes(plan, batch_size), Convolver(Stream.convolutions(kind))
         self._lanes = [_Lane(plan, dtype, gpu, sizes[0]) for _ in range(IN_FLIGHT)]
         """The one that was started longest ago comes first."""
         self._rows, self._lock, self._uploads = sizes[0], threading.Lock(), Stream(gpu)
+        self._uploads.release_unused_memory()
         self._networks = []  # the graphs read their tensors
         for lane in self._lanes:
             with lane.stream.active():
@@ -132,6 +143,7 @@ class _Lanes:
                     with kernel_choice(precision, timed=size == sizes[0]), torch.no_grad():
                         run = functools.partial(network.run, lane.buffers, size)
                         lane.graphs[size] = lane.stream.capture(run)
+        self._uploads.release_unused_memory()
 
     def upload(self, flat: Tensor) -> Tensor:
         """Beside play: on a stream of its own, and without the GIL."""

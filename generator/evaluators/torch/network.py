@@ -26,6 +26,7 @@ class TorchNetwork:
         constants |= {name: _view(flat, *place) for name, place in plan.weights.items()}
         self._graph = TorchGraph(plan.steps, constants, flat.dtype, convolver)
         self.flat, self._reads_history = flat, plan.spec.reads_history
+        self._convolver = convolver
         self._shifts = torch.arange(8, dtype=torch.uint8, device=flat.device)
         self._bits = [
             torch.from_numpy(_channels_last(bits, planes)).to(flat.device)
@@ -43,9 +44,10 @@ class TorchNetwork:
         if self._reads_history:
             inputs[HISTORY] = upload(buffers.history[:rows])
         policy, values = self._graph(inputs)
+        values = self._convolver.with_overflows(values.reshape(-1))
         # Past this run's moves lie those of earlier runs, which may have had more rows.
         logits = policy.reshape(-1).index_select(0, moves.clamp(max=policy.numel() - 1))
-        for array, answers in ((buffers.logits, logits), (buffers.values, values.reshape(-1))):
+        for array, answers in ((buffers.logits, logits), (buffers.values, values)):
             torch.from_numpy(array[: len(answers)]).copy_(answers.float(), non_blocking=True)
 
     def _unpack(self, features: Tensor) -> dict[str, Tensor]:

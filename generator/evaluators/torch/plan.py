@@ -4,6 +4,8 @@ Models of one shape have equal plans, so a new one needs only its weights copied
 not need PyTorch.
 """
 
+import math
+
 import msgspec
 import numpy as np
 import onnx
@@ -47,13 +49,20 @@ def convert_for_torch(
     flat = np.zeros(size, np.float16 if precision == "fp16" else np.float32)
     for name, (start, shape) in places.items():
         array = constants[name].transpose(0, 2, 3, 1) if len(shape) == 4 else constants[name]
-        with np.errstate(over="ignore"):  # the trial against fp32 finds that out
+        with np.errstate(over="ignore"):  # see `has_finite_filters`
             flat[start : start + array.size] = array.ravel()
     board, hands = (
         _planes(name, declared, steps, constants)
         for name, declared in zip(INPUTS, (BOARD_PLANES, spec.hand_planes), strict=True)
     )
     return Plan(spec, steps, (board, hands), integers, places, size), flat
+
+
+def has_finite_filters(plan: Plan, flat: np.ndarray) -> bool:
+    """False if a convolution's weights have overflowed, which cuDNN's ReLU could hide."""
+    names = (name for step in plan.steps if step.op == "FusedConv" for name in step.inputs[1:3])
+    places = (plan.weights[name] for name in names)
+    return all(np.isfinite(flat[start:][: math.prod(shape)]).all() for start, shape in places)
 
 
 def _planes(name: str, declared: int, steps: list[Step], constants: dict[str, np.ndarray]) -> int:

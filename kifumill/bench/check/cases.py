@@ -15,8 +15,8 @@ from kifumill.bench.check.play import play_alone, play_loop
 from kifumill.bench.check.processes import Processes
 from kifumill.bench.check.report import CheckReport, LearnerProof, Proof
 from kifumill.bench.check.swap import swap_models
-from kifumill.bench.device_report import Speed, recommend
-from kifumill.bench.devices import case_learner
+from kifumill.bench.device_report import recommend
+from kifumill.bench.devices import case_learner, case_speed
 from kifumill.bench.peak import peak_tflops
 from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, agrees, cases_for
@@ -31,7 +31,7 @@ _BUILD_SECONDS = 120.0
 _FP32_TOLERANCE = 1e-3
 """Rounding grows with depth. A wrong kernel is out by far more."""
 _LOSS_TOLERANCE, _BF16_LOSS_TOLERANCE = 0.01, 0.04
-_DEFAULT_GPU_CASES = 4
+_DEFAULT_GPU_CASES = 5
 """The first of `cases_for`: what a run uses unless its settings say otherwise."""
 _LEARNERS: tuple[Backend, ...] = ("chainer", "torch")
 
@@ -116,10 +116,9 @@ class Cases:
                 proof.training_tflops = self._training_tflops(samples)
         report.speeds = []
         for case, rates in self._rates.items():
-            cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
             trained = {self._order.config.worker.batch_size: self._training_rates.get(str(case))}
             report.speeds += [
-                Speed(device, case.backend, case.precision, cudnn, size, rate, trained.get(size))
+                case_speed(case, device, size, rate, trained.get(size))
                 for size, rate in rates.items()
             ]
         if thread_rate := report.search_evals_per_second:

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
 from generator.evaluators import registry
@@ -184,6 +185,8 @@ def test_a_gpus_settings_are_refused_on_the_cpu(settings):
 def cpu_as_gpu(monkeypatch, tmp_path):
     """The whole GPU path, with the CPU provider in the place of the others."""
     monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
+    monkeypatch.setattr(registry, "candidates", lambda *_: None)
+    monkeypatch.setattr(registry, "choose", lambda _, its, *__: replace(its, backend="onnxruntime"))
     monkeypatch.setattr(registry, "require_libraries", lambda tensorrt: None)
     monkeypatch.setattr(onnx_gpu, "prepare_gpu", lambda gpu: "a card")
     monkeypatch.setattr(onnx_gpu, "cache_root", lambda: tmp_path)

@@ -24,8 +24,9 @@ from kifumill_core.model.initial import random_model
 from kifumill_core.model.intake import parse_model
 from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import fold_norms
-from kifumill_core.shogi.leaves import MAX_MOVES, new_leaves
+from kifumill_core.shogi.leaves import HAND_OFFSET, MAX_MOVES, new_leaves
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.torch.convolution import by_cudnn_on_zeros
 from tests.learning import RECURRENT, rough_weights
 from tests.models import edit_weight, foreign_model, plain_answers
 from tests.torch_models import STYLES, exported_model
@@ -33,7 +34,8 @@ from tests.torch_models import STYLES, exported_model
 
 def opened(model, gpu=-1, batch_size=16, **settings):
     data = model if isinstance(model, bytes) else model.SerializeToString()
-    return open_evaluator(data, EvaluatorSettings(backend="torch", **settings), gpu, batch_size)
+    chosen = EvaluatorSettings(backend="torch", convolutions="fused", **settings)
+    return open_evaluator(data, chosen, gpu, batch_size)
 
 
 def ours(network=RECURRENT, seed=0):
@@ -118,11 +120,14 @@ def test_without_pytorch_the_command_that_adds_it_is_named(monkeypatch):
 class LazyStream:
     """As on a GPU, a graph runs some time after it is launched: here, only when waited for."""
 
-    convolutions, device, captures = (), torch.device("cpu"), 0
+    convolutions, device, captures = staticmethod(lambda kind: ()), torch.device("cpu"), 0
     active, pinned_zeros = contextlib.nullcontext, staticmethod(np.zeros)
 
     def __init__(self, gpu):
         self.queued = []
+
+    def release_unused_memory(self):
+        pass
 
     def capture(self, work):
         LazyStream.captures += 1
@@ -181,11 +186,43 @@ def test_a_few_rows_with_many_moves_take_a_batch_with_room_for_them(lazy_gpu, gp
 
 def test_a_gpu_runs_in_fp16_and_a_model_beyond_its_range_in_tf32(lazy_gpu, leaves):
     evaluator = opened(model := foreign_model(), 0)
-    assert evaluator.description == "PyTorch on GPU 0, fp16"
+    assert evaluator.description == "PyTorch on GPU 0, fused convolutions, fp16"
     assert 1e-5 < drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 0.03
     edit_weight(model, 10, lambda filters: filters * 1e9)
     edit_weight(model, 12, lambda filters: filters / 1e9)
-    assert opened(model, 0).fallback.startswith("runs in tf32, not fp16: the model returns NaN")
+    assert opened(model, 0).fallback == "runs in tf32, not fp16: its weights are too large"
+
+
+def test_an_overflow_reaches_the_value_through_a_relu_that_turns_nan_into_zero(
+    lazy_gpu, monkeypatch
+):
+    """Two pawns in hand overflow the first layer. The rows without one keep their answers."""
+
+    def with_skip(x, kernel, skip, _, bias, *how):
+        sums = torch.nn.functional.conv2d(x, kernel, bias, *how) + skip
+        return torch.where(sums > 0, sums, 0)
+
+    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", with_skip)
+    monkeypatch.setattr(LazyStream, "convolutions", staticmethod(lambda _: (by_cudnn_on_zeros,)))
+    weights = fold_norms(rough_weights(NetworkSettings(blocks=1, channels=8), 0))
+    weights["hand/W"][:2] = 60_000
+    leaves = trial_leaves((), 8, seed=0)
+    leaves.features[:, HAND_OFFSET] = [0, 0, 3, 0, 0, 0, 3, 0]
+    plan, flat = convert_for_torch(*parse_model(to_onnx(weights)), "fp16")
+    fused = EvaluatorSettings(convolutions="fused")
+    values = answer(torch_evaluator.open_with_torch(plan, flat, fused, "fp16", 0, 8), leaves).values
+    assert np.flatnonzero(np.isnan(values)).tolist() == [2, 6]
+
+
+def test_out_of_memory_is_one_line_and_no_higher_precision_is_tried(lazy_gpu, monkeypatch):
+    def capture(stream, work):
+        LazyStream.captures += 1
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr(LazyStream, "capture", capture)
+    with pytest.raises(KifumillError, match=r"^GPU 0 is out of memory .* lower worker.batch_size"):
+        opened(foreign_model(), 0)
+    assert LazyStream.captures == 1
 
 
 def test_the_lanes_go_with_their_last_model_and_pytorchs_settings_stay(lazy_gpu):

@@ -156,5 +156,5 @@ def test_a_fused_convolution_is_used_only_if_it_is_right_on_dirty_memory(cudnn, 
     convolver = Convolver(ways)
     found = convolver(*operands, **geometry, channels=8, relu=True)
     assert list(convolver.chosen.values()) == [chosen]
-    wanted = torch_convolution.plain(*operands, tuple(geometry.values()))
+    wanted = torch_convolution.plain(*operands, tuple(geometry.values()), relu=True)
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
