@@ -185,6 +185,7 @@ def _answer(parent: Connection, call: bytes, deadline: float | None, log: Path |
         faulthandler.enable()
         if deadline:
             faulthandler.dump_traceback_later(max(0.01, deadline - time.monotonic() - 0.5))
+    reply: tuple[str | None, object]
     try:
         function, arguments = pickle.loads(call)  # only now, so that a failed import is logged
         reply = None, function(*arguments)

@@ -3,6 +3,7 @@
 Its output, and a line for each look at it, go to this process's own.
 """
 
+import re
 import statistics
 import subprocess
 import time
@@ -29,7 +30,8 @@ _LAG_SECONDS = 2.0
 """A worker's first moments are slow, and its report is a little old when we read it."""
 _STEADY_LOOKS = 6
 _PUBLISH_STEPS = 50
-_SIGNS_OF_TROUBLE = ("Traceback", "restarting it")
+_TROUBLE = re.compile(r"Traceback.*\n(?:.*:   .*\n)*(?P<error>.*)|.*restarting it.*")
+"""A traceback's own lines are indented after the child's name, and the next is the error."""
 
 
 class _Look(NamedTuple):
@@ -107,10 +109,8 @@ def _watch(
 def _trouble(run: RunFolder) -> str:
     """The first sign that a child has died. The launcher restarts it, which would hide that."""
     with suppress(FileNotFoundError):
-        lines = (run.logs / "trainer.log").read_text(errors="replace").splitlines()
-        for sign in reversed(_SIGNS_OF_TROUBLE):
-            if line := next((line for line in lines if sign in line), ""):
-                return line
+        if found := _TROUBLE.search((run.logs / "trainer.log").read_text(errors="replace")):
+            return found["error"] or found[0]
     return ""
 
 
