@@ -5,9 +5,9 @@ shared a process would spoil each other.
 """
 
 import faulthandler
+import functools
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import time
@@ -150,7 +150,7 @@ def in_own_process(
     No process that it starts outlives the call. What they print is added to `log`, and so is the
     traceback of a failure, a crash or a hang.
     """
-    context, call = multiprocessing.get_context("spawn"), pickle.dumps((function, arguments))
+    context, call = multiprocessing.get_context("spawn"), functools.partial(function, *arguments)
     deadline = None if seconds is None else time.monotonic() + seconds
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(theirs, call, deadline, log))
@@ -173,7 +173,9 @@ def in_own_process(
     return cast(Result, result)
 
 
-def _answer(parent: Connection, call: bytes, deadline: float | None, log: Path | None) -> None:
+def _answer(
+    parent: Connection, call: Callable[[], object], deadline: float | None, log: Path | None
+) -> None:
     """The child's whole life. It sends why it failed or None, and the result."""
     os.setsid()  # its session then names its descendants, orphans too
     die_with_parent()
@@ -187,8 +189,7 @@ def _answer(parent: Connection, call: bytes, deadline: float | None, log: Path |
             faulthandler.dump_traceback_later(max(0.01, deadline - time.monotonic() - 0.5))
     reply: tuple[str | None, object]
     try:
-        function, arguments = pickle.loads(call)  # only now, so that a failed import is logged
-        reply = None, function(*arguments)
+        reply = None, call()
     except Exception as error:  # the back ends' errors share no base class
         if log:
             traceback.print_exception(_with_causes(error))

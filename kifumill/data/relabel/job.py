@@ -97,7 +97,7 @@ def relabel(
     outputs = plan_outputs(inputs, job.out, job.recipe(loaded))
     compile_ahead(relabel_parts(job.simulations, max(gpus)))
     if len(gpus) == 1:
-        load = partial(open_models, loaded, job.config, gpus[0])
+        load = partial(_open_and_name, loaded, job.config, gpus[0])
         return _make_outputs(job, outputs, [partial(_in_this_process, job, load, gpus[0])], show)
     with ExitStack() as children:
         devices = [partial(_in_child, children, job, loaded, gpu) for gpu in gpus]
@@ -111,6 +111,12 @@ def relabel_with(job: Relabel, evaluator: Evaluator, gpu: int = -1) -> Summary:
     return _make_outputs(job, outputs, [device], no_progress)
 
 
+def _open_and_name(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
+    evaluator = open_models(models, config, gpu)
+    log.info("relabelling with %s", evaluator.description)
+    return evaluator
+
+
 def _in_this_process(
     job: Relabel,
     load: Callable[[], Evaluator],
@@ -118,9 +124,7 @@ def _in_this_process(
     pieces: Sequence[Piece],
     report: Callable[[Report], None],
 ) -> None:
-    evaluator = load()
-    log.info("relabelling with %s", evaluator.description)
-    relabel_pieces(pieces, Labeller(evaluator, job.config, job.simulations, gpu), report)
+    relabel_pieces(pieces, Labeller(load(), job.config, job.simulations, gpu), report)
 
 
 def _in_child(
