@@ -95,7 +95,7 @@ class Convolver:
         return y if len(kernel) == options["channels"] else y[:, : options["channels"]]
 
     def with_overflows(self, values: Tensor) -> Tensor:
-        """A run's values of (rows,), with NaN for each row whose overflow a ReLU may have hidden."""
+        """A run's values of (rows,), with NaN for each row whose overflow may have been hidden."""
         sums, self._summed, self._sums = self._sums, WeakIdKeyDictionary(), []
         by_row = [each if len(each) == len(values) else each.sum().expand(1) for each in sums]
         if not by_row:
