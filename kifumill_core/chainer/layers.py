@@ -7,7 +7,13 @@ from typing import Any, Protocol
 
 from kifumill_core.chainer.fused_norm import NormRelu, shift_relu
 from kifumill_core.chainer.setup import import_chainer
-from kifumill_core.chainer.winograd import Array, WinogradConvolution, convolve, transform_kernel
+from kifumill_core.chainer.winograd import (
+    Array,
+    TileSpace,
+    WinogradConvolution,
+    convolve,
+    transform_kernel,
+)
 from kifumill_core.model.layers import SQUARES
 from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
@@ -62,11 +68,15 @@ def _unpack(features: Array) -> Array:
 class WinogradLayers:
     """Boards are (9, 9, batch, channels)."""
 
+    def __init__(self) -> None:
+        self._space = TileSpace()
+
     def arrange(self, features: Array, dtype: type) -> Variable:
+        self._space = TileSpace()  # a pass begins, maybe with fewer samples than the last
         return chainer.as_variable(_unpack(features).astype(dtype).reshape(9, 9, -1, BOARD_PLANES))
 
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
-        return WinogradConvolution().apply((board, kernel))[0]
+        return WinogradConvolution(self._space).apply((board, kernel))[0]
 
     def prepare_kernel(self, kernel: Array) -> Array:
         return transform_kernel(kernel)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kifumill_core.chainer.products import batched_product
 from kifumill_core.chainer.setup import import_chainer
 
 chainer = import_chainer()
@@ -67,21 +68,59 @@ def convolve(board: Array, transformed_kernel: Array) -> Array:
     return _transform(_OUTPUT, _transform(_INPUT, board, 25) @ transformed_kernel, 9, 9)
 
 
+class TileSpace:
+    """Room for two sets of tiles, which the layers of one training pass use in turn.
+
+    If each layer freed its own, CuPy's pool would cut them up for boards, and waste a quarter.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Array] = {}
+
+    def tiles(self, slot: int, board: Array, channels: int) -> Array:
+        """(25, 9 * batch, channels) for this board's batch. It overwrites the slot's last."""
+        size = 225 * board.shape[2] * channels
+        if len(self._buffers.get(slot, ())) < size:
+            self._buffers[slot] = chainer.backend.get_array_module(board).empty(size, board.dtype)
+        return self._buffers[slot][:size].reshape(25, -1, channels)
+
+    def transform(self, slot: int, matrix: np.ndarray, board: Array) -> Array:
+        """A board's tiles."""
+        tiles = self.tiles(slot, board, board.shape[3])
+        _beside(matrix, board).dot(board.reshape(81, -1), out=tiles.reshape(225, -1))
+        return tiles
+
+
 class WinogradConvolution(FunctionNode):
-    """`convolve` of (board, kernel), with first derivatives."""
+    """`convolve` of (board, kernel), with first derivatives.
+
+    Backward makes the tiles again. They are 2.8 times the size of the board, which the layer before
+    keeps in any case.
+    """
+
+    def __init__(self, space: TileSpace) -> None:
+        self.space = space
 
     def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
-        board, kernel = inputs
-        self.tiles, self.kernel = _transform(_INPUT, board, 25), transform_kernel(kernel)
-        return (_transform(_OUTPUT, self.tiles @ self.kernel, 9, 9),)
+        self.board, self.kernel = inputs[0], transform_kernel(inputs[1])
+        return (self._to_board(self.space.transform(0, _INPUT, self.board), self.kernel, _OUTPUT),)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
-        tile_grad = _transform(_OUTPUT_GRAD, output_grads[0].array, 25)
+        tile_grad = self.space.transform(0, _OUTPUT_GRAD, output_grads[0].array)
         grads = []
         if 0 in wanted:
-            grads.append(_transform(_INPUT_GRAD, tile_grad @ self.kernel.swapaxes(1, 2), 9, 9))
+            grads.append(self._to_board(tile_grad, self.kernel.swapaxes(1, 2), _INPUT_GRAD))
         if 1 in wanted:
-            point_grad = self.tiles.swapaxes(1, 2) @ tile_grad
-            kernel_grad = _beside(_KERNEL, point_grad).T @ point_grad.reshape(25, -1)
-            grads.append(kernel_grad.reshape(3, 3, *self.kernel.shape[1:]))
+            grads.append(self._kernel_grad(tile_grad))
         return [chainer.Variable(grad) for grad in grads]
+
+    def _to_board(self, tiles: Array, kernel: Array, matrix: np.ndarray) -> Array:
+        products = self.space.tiles(1, self.board, kernel.shape[2])
+        return _transform(matrix, batched_product(tiles, kernel, products), 9, 9)
+
+    def _kernel_grad(self, tile_grad: Array) -> Array:
+        tiles = self.space.transform(1, _INPUT, self.board)
+        point_grad = chainer.backend.get_array_module(tiles).empty_like(self.kernel)
+        batched_product(tiles.swapaxes(1, 2), tile_grad, point_grad)
+        kernel_grad = _beside(_KERNEL, point_grad).T @ point_grad.reshape(25, -1)
+        return kernel_grad.reshape(3, 3, *self.kernel.shape[1:])

@@ -1,9 +1,13 @@
 """Our own Chainer functions, against finite differences and against Chainer's."""
 
+import tracemalloc
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from kifumill_core.chainer.device import ChainerDevice
+from kifumill_core.chainer.products import gemm_arguments
 from kifumill_core.chainer.resnet import ResNet
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.config.learning import NetworkSettings
@@ -39,6 +43,45 @@ def assert_matches_finite_differences(function, shapes):
 
 def test_winograd_gradients_match_finite_differences():
     assert_matches_finite_differences(ChainerDevice().layers.convolve, [(9, 9, 2, 3), (3, 3, 3, 4)])
+
+
+def test_a_convolution_keeps_no_tiles_for_backward():
+    convolve, board = ChainerDevice().layers.convolve, np.ones((9, 9, 64, 8), np.float32)
+    inputs = [import_chainer().Variable(each) for each in (board, np.ones((3, 3, 8, 8), "f"))]
+    convolve(*inputs)
+    tracemalloc.start()
+    output = convolve(*inputs)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert output.array.nbytes <= kept < 1.2 * output.array.nbytes
+
+
+@pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True), (True, True)])
+def test_cublas_is_asked_for_the_product_of_operands_as_they_lie(turned):
+    rng, memory = np.random.default_rng(0), []
+
+    def operand(shape, turn):
+        array = rng.random((3, *shape[:: -1 if turn else 1]), np.float32)
+        memory.append(array.ravel())
+        return array.swapaxes(1, 2) if turn else array
+
+    def on_a_gpu(array, address):
+        parts = {name: getattr(array, name) for name in ("shape", "flags", "swapaxes")}
+        return SimpleNamespace(data=SimpleNamespace(ptr=address), **parts)
+
+    def by_columns(address, _, line, stride, turn, *shape):
+        """Element (i, j) of a matrix is at i + j * line, before cuBLAS transposes it."""
+        steps = (stride, line, 1) if turn else (stride, 1, line)
+        return np.lib.stride_tricks.as_strided(
+            memory[address], (batch, *shape), np.array(steps) * 4
+        )
+
+    left, right, result = map(operand, [(4, 5), (5, 7), (4, 7)], [*turned, False])
+    call = gemm_arguments(*map(on_a_gpu, (left, right, result), range(3)))
+    (turn_a, turn_b, m, n, k), batch = call[:5], call[19]
+    product = by_columns(*call[6:10], turn_a, m, k) @ by_columns(*call[10:14], turn_b, k, n)
+    by_columns(*call[15:19], False, m, n)[:] = product
+    np.testing.assert_allclose(result, left @ right, rtol=1e-6)
 
 
 @pytest.mark.parametrize("skips", [0, 1])
