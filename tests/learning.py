@@ -104,6 +104,41 @@ def start(weights, settings, gpu=-1):
     return backend
 
 
+def limit_memory(monkeypatch, backend, most_rows, in_backward=False, fits=lambda channels: False):
+    """Passes of more rows run out of memory halfway. Gives a list of the rows that were refused.
+
+    By then batch norm has moved its statistics, and `in_backward` the heads have gradients.
+    """
+    refused = []
+
+    def refuse(rows):
+        refused.append(rows)
+        raise MemoryError if backend == "chainer" else RuntimeError("CUDA out of memory.")
+
+    if backend == "torch":
+        from kifumill_core.torch import resnet as owner
+
+        def refuse_later(rows, board):
+            board.register_hook(lambda _: refuse(rows))
+    else:
+        from kifumill_core.chainer.resnet import ResNet as owner
+
+        def refuse_later(rows, board):
+            board.creator_node.backward = lambda *_: refuse(rows)
+
+    convolution = owner._convolution
+
+    def limited(*arguments):
+        board = convolution(*arguments)
+        layer = arguments[backend == "chainer"]
+        if layer.name == "block0b" and len(board) > most_rows and not fits(layer.outputs):
+            (refuse_later if in_backward else lambda rows, _: refuse(rows))(len(board), board)
+        return board
+
+    monkeypatch.setattr(owner, "_convolution", limited)
+    return refused
+
+
 def contents(window):
     """Random search values tell the samples apart."""
     minibatches = window.without_mirroring(10**6, 1000, np.random.default_rng(0))

@@ -122,7 +122,7 @@ def _learner_job(folder: Path, path: Path | None, gpus: str, overrides: list[str
         if len(listed := config.learner.gpus or range(local + 1)) <= local:
             raise KifumillError("learner.gpus has fewer devices than this node has ranks: add some")
         gpu, place = listed[local], Place(rank, ranks, "env://")
-    require_learner(config.learner, gpu)
+    require_learner(config, folder, gpu, place.ranks if place else 1)
     return Job("learner", config, os.fspath(folder), gpu, place=place)
 
 

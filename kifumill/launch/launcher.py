@@ -90,7 +90,7 @@ def _check(plan: Plan) -> None:
     if config.delivery.keys:
         own_keys(Path(config.delivery.keys), "trainer")
     if config.learner.enabled:
-        require_learner(config.learner, plan.learner_gpu)
+        require_learner(config, plan.folder, plan.learner_gpu)
     if plan.worker_gpus and config.evaluator.backend == "chainer":
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.

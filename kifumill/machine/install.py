@@ -20,7 +20,8 @@ from typing import NamedTuple
 import typer
 
 from kifumill_core.chainer.setup import chainer_installed
-from kifumill_core.config.learning import LearnerSettings
+from kifumill_core.config import Config
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.cuda import (
     driver_cuda_version,
     installed_cuda,
@@ -73,9 +74,15 @@ _OLDEST_GPU_FOR_13 = (7, 5)  # Turing
 log = logging.getLogger(__name__)
 
 
-def require_learner(settings: LearnerSettings, gpu: int) -> None:
-    """Stop unless the learner's framework is installed for this device."""
-    if settings.backend == "torch":
+def require_learner(config: Config, folder: Path, gpu: int, ranks: int = 1) -> None:
+    """Stop unless the framework of this run's learner is installed for this device."""
+    settings, foreign = config.learner, False
+    if settings.framework(ranks) != settings.framework(ranks, True) and not chainer_installed():
+        # The network decides. That is slow to find out, so with Chainer here the learner does it.
+        from trainer.learner.beginning import Beginning
+
+        foreign = Beginning(RunFolder(folder, id=""), config).is_foreign
+    if settings.framework(ranks, foreign) == "torch":
         require_torch(gpu)
     else:
         require_chainer()

@@ -65,8 +65,9 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         bool, doc("A learner that keeps dying ends the run. Off: games are still collected.")
     ] = True
     backend: Annotated[
-        Literal["chainer", "torch"], doc("What trains the network. Either resumes the other's run.")
-    ] = "chainer"
+        Literal["auto", "chainer", "torch"],
+        doc("What trains the network. auto: Chainer, unless the settings need PyTorch."),
+    ] = "auto"
     gpu: Annotated[
         int, doc("The learner's GPU. -1: the CPU. -2: the run's first GPU.", ge=SHARED_GPU)
     ] = SHARED_GPU
@@ -157,7 +158,7 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     ] = 0.55
 
     def __post_init__(self) -> None:
-        if self.precision == "bf16" and self.backend != "torch":
+        if self.precision == "bf16" and self.backend == "chainer":
             raise ValueError('precision = "bf16" needs backend = "torch"')
         if self.gpus and min(self.gpus) < 0 <= max(self.gpus):
             raise ValueError("gpus mixes GPUs and the CPU: give one kind")
@@ -165,9 +166,16 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
             raise ValueError("gpus names a GPU twice: give each once")
         self.check_ranks(len(self.gpus) or 1)
 
+    def framework(self, ranks: int = 1, foreign: bool = False) -> Literal["chainer", "torch"]:
+        """What `backend` comes to. `foreign` says that the network is another program's."""
+        if self.backend != "auto":
+            return self.backend
+        needs_torch = max(ranks, len(self.gpus)) > 1 or self.precision == "bf16" or foreign
+        return "torch" if needs_torch else "chainer"
+
     def check_ranks(self, ranks: int) -> None:
         """Raise unless so many processes can learn together with these settings."""
-        if ranks > 1 and self.backend != "torch":
+        if ranks > 1 and self.backend == "chainer":
             raise KifumillError('several GPUs need learner.backend = "torch"')
         if self.batch_size % ranks or self.batch_size < 2 * ranks:
             raise KifumillError(

@@ -1,5 +1,6 @@
 """A minibatch as a network reads it: packed features, and targets that are still sparse."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,29 @@ class Encoded(NamedTuple):
         """The policy target, among the legal moves."""
         shape = self.rows, POLICY_LABELS
         return Choices(shape, self.legal_indices, self.policy_indices, self.policy_weights)
+
+    def split(self, count: int) -> list["Encoded"]:
+        """The samples in order, in `count` pieces whose sizes differ by at most one."""
+        if count == 1:
+            return [self]
+        bounds = (self.rows * index // count for index in range(count + 1))
+        return [self._piece(start, end) for start, end in pairwise(bounds)]
+
+    def _piece(self, start: int, end: int) -> "Encoded":
+        first, last, rows = start * POLICY_LABELS, end * POLICY_LABELS, slice(start, end)
+        legal, targets = (
+            (first <= indices) & (indices < last)
+            for indices in (self.legal_indices, self.policy_indices)
+        )
+        return Encoded(
+            self.features[rows],
+            self.legal_indices[legal] - first,
+            self.policy_indices[targets] - first,
+            self.policy_weights[targets],
+            self.results[rows],
+            self.search_values[rows],
+            self.leads[rows],
+        )
 
     def legal(self) -> NDArray[np.bool_]:
         """(rows, 2187)."""

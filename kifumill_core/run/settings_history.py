@@ -119,16 +119,18 @@ def remember_settings(run: RunFolder, config: Config, command: Command, games: i
         _history_path(run).parent.mkdir(exist_ok=True)
         with _history_path(run).with_suffix(".lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _remember(run, config_values(config), command, games)
+            _remember(run, config, command, games)
     except OSError as error:
         if not is_disk_full(error):
             raise
         log.warning("the disk is full, so this start's settings are not recorded in %s", run.path)
 
 
-def _remember(run: RunFolder, values: Values, command: Command, games: int) -> None:
-    history = read_settings_history(run)
+def _remember(run: RunFolder, config: Config, command: Command, games: int) -> None:
+    history, values = read_settings_history(run), config_values(config)
     before = history.in_force()
+    if _keeps_its_learner(before, config):
+        values["learner.backend"] = before["learner.backend"]
     new = {
         key: value
         for key, value in values.items()
@@ -157,6 +159,19 @@ def _remember(run: RunFolder, values: Values, command: Command, games: int) -> N
             log.warning("to go back to the earlier settings, start with the config %s", kept)
         else:
             log.warning("%s now holds the settings in force: its old text is %s", run.config, kept)
+
+
+def _keeps_its_learner(before: Values, config: Config) -> bool:
+    """Whether "auto" comes to the back end that is in force, so that it is no change.
+
+    A new `start_from` may be another program's network, which only the learner finds out.
+    """
+    learner = config.learner
+    return (
+        learner.backend == "auto"
+        and before.get("learner.backend") == learner.framework()
+        and before.get("learner.start_from", "") == as_text(learner.start_from)
+    )
 
 
 def _uses(command: Command, key: str) -> bool:

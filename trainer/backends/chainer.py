@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.encoded import Encoded
 from kifumill_core.model.layers import Head, SoftmaxLoss
 from kifumill_core.model.network import HEADS
-from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import Weights, fold_norms
 from trainer.backends.protocol import ILLEGAL_LOGIT, MOMENTS, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
+from trainer.backends.splitting import own_share
 
 
 @fused
@@ -31,17 +32,45 @@ def _move_towards(xp: Any, average: Any, weights: Any, share: Any) -> None:
     average += (weights - average) * share
 
 
-class ChainerBackend:
-    """A `Backend` whose weights, gradient and average are each one flat array.
-
-    The optimiser sees two parameters: the matrices, which decay, and the vectors, which do not.
-    """
+class ChainerFramework:
+    """A `Framework`. On a GPU its memory is CuPy's pool."""
 
     def __init__(self, settings: LearnerSettings, device: ChainerDevice) -> None:
         self._settings, self._device = settings, device
         self.description, self.on_gpu = device.description, device.gpu >= 0
 
-    def restore(self, state: State) -> None:
+    def start(self, state: State) -> "ChainerTraining":
+        return ChainerTraining(self._settings, self._device, state)
+
+    @contextmanager
+    def within_own_share(self) -> Iterator[None]:
+        if not self.on_gpu:
+            yield
+            return
+        cupy = self._device.xp
+        with self._device.active():
+            pool, (free, _) = cupy.get_default_memory_pool(), cupy.cuda.runtime.memGetInfo()
+            share, users_limit = own_share(pool.total_bytes() + free), pool.get_limit()  # 0: none
+            pool.set_limit(min(share, users_limit or share))
+            try:
+                yield
+            finally:
+                pool.set_limit(users_limit)
+
+    def release_memory(self) -> None:
+        if self.on_gpu:
+            with self._device.active():
+                self._device.xp.get_default_memory_pool().free_all_blocks()
+
+
+class ChainerTraining:
+    """A `Training` whose weights, gradient and average are each one flat array.
+
+    The optimiser sees two parameters: the matrices, which decay, and the vectors, which do not.
+    """
+
+    def __init__(self, settings: LearnerSettings, device: ChainerDevice, state: State) -> None:
+        self._settings, self._device = settings, device
         chainer, xp = import_chainer(), self._device.xp
         link = chainer.Link()
         with self._device.active(), link.init_scope():
@@ -49,6 +78,7 @@ class ChainerBackend:
             self._layout = layout = network.layout
             self._averages = xp.asarray(layout.join(state.averages))
             self._gradient = xp.zeros(layout.vectors.stop, np.float32)
+            self._statistics = network.flat[layout.vectors.stop :]
             link.matrices = chainer.Parameter(network.flat[layout.matrices])
             link.vectors = chainer.Parameter(network.flat[layout.vectors])
             self._parts = (link.matrices, layout.matrices), (link.vectors, layout.vectors)
@@ -58,21 +88,37 @@ class ChainerBackend:
             self._optimizer = chainer.optimizers.Adam(alpha=1.0).setup(link)
             link.matrices.update_rule.hyperparam.weight_decay_rate = self._settings.weight_decay
             self._optimizer.t = state.step
-            if state.moments:
-                self._restore_moments(state)
+            self._restore_moments(state)
 
-    def step(self, minibatch: Encoded, rate: float) -> Any:
-        xp = self._device.xp
+    def find_gradient(self, pieces: Sequence[Encoded]) -> Any:
+        xp, rows = self._device.xp, sum(piece.rows for piece in pieces)
         with self._device.active():
-            losses, counts = self._losses(self._network, minibatch)
-            (self._weighted_sum(losses) / minibatch.rows).backward()
-            self._gather_gradient()
-            squared_norm = xp.square(self._gradient).sum(keepdims=True)
-            _clip(self._gradient, squared_norm, np.float32(self._settings.clip_norm))
+            before = self._statistics.copy()
+            try:
+                sums = self._add_gradient(pieces[0], rows)
+                if len(pieces) > 1:
+                    moved = self._statistics.copy()
+                    for piece in pieces[1:]:
+                        self._statistics[...] = before
+                        sums += self._add_gradient(piece, rows)
+                        moved += self._statistics
+                    xp.divide(moved, np.float32(len(pieces)), out=self._statistics)
+                self._gather_gradient()
+                squared_norm = xp.square(self._gradient).sum(keepdims=True)
+                _clip(self._gradient, squared_norm, np.float32(self._settings.clip_norm))
+            except Exception:
+                self._statistics[...] = before
+                raise
+            finally:
+                for parameter in self._network.parameters().values():
+                    parameter.cleargrad()
+            return sums
+
+    def update(self, rate: float) -> None:
+        with self._device.active():
             self._optimizer.eta = rate
             self._optimizer.update()
             self._average()
-            return self._sums(losses, counts)
 
     def read_losses(self, steps: Sequence[Any]) -> list[LossSums]:
         with self._device.active():
@@ -105,14 +151,17 @@ class ChainerBackend:
         to_host, split = self._device.to_host, self._layout.split
         moments: Weights = {}
         with self._device.active():
-            for moment in MOMENTS if all(rules) else ():
+            for moment in MOMENTS if self._optimizer.t else ():
                 arrays = split(np.concatenate([to_host(rule[moment]) for rule in rules]))
                 moments |= {f"{name}/{moment}": array for name, array in arrays.items()}
             averages = split(to_host(self._averages))
             return State(self._optimizer.t, self._network.weights(), moments, averages)
 
-    def export(self, weights: Weights) -> bytes:
-        return to_onnx(fold_norms(weights))
+    def _add_gradient(self, piece: Encoded, minibatch_rows: int) -> Any:
+        """Gives its losses. Its activations are freed on return, before the next piece's."""
+        losses, counts = self._losses(self._network, piece)
+        (self._weighted_sum(losses) / minibatch_rows).backward()
+        return self._sums(losses, counts)
 
     def _losses(self, network: ResNet, minibatch: Encoded) -> tuple[dict[Head, Any], LossSums]:
         """Each head's summed loss on the device, and on the host the counts of their targets."""
@@ -157,7 +206,6 @@ class ChainerBackend:
         for parameter in self._network.parameters().values():
             unused = parameter.grad is None  # as the LSTM is when no sample has a history
             parts.append((xp.zeros_like(parameter.array) if unused else parameter.grad).ravel())
-            parameter.cleargrad()
         xp.concatenate(parts, out=self._gradient)
 
     def _average(self) -> None:
@@ -167,11 +215,14 @@ class ChainerBackend:
             _move_towards(self._averages, self._network.flat, np.float32(share))
 
     def _restore_moments(self, state: State) -> None:
+        """Zeros are placed too, so that the first step needs no less memory than the rest."""
         deserializer, layout = import_chainer().serializers.NpzDeserializer, self._layout
         flat = {
             moment: layout.join(
                 {name: state.moments[f"{name}/{moment}"] for name in layout.learned}
             )
+            if state.moments
+            else np.zeros(layout.vectors.stop, np.float32)
             for moment in MOMENTS
         }
         for parameter, part in self._parts:

@@ -2,6 +2,8 @@
 
 import logging
 import secrets
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -26,6 +28,8 @@ from trainer.learner.checkpoints import (
     load_checkpoint,
 )
 
+_TRIAL_CALIBRATION_ROWS = 32
+
 log = logging.getLogger(__name__)
 
 
@@ -34,7 +38,7 @@ class Beginning:
 
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._saved, self._model = load_checkpoint(run), None
-        path = config.learner.start_from
+        self._network, path = config.network, config.learner.start_from
         if self._saved:
             check_network(run, self._saved, config)
             self.progress = msgspec.structs.replace(self._saved.progress, format=CHECKPOINT_FORMAT)
@@ -48,6 +52,28 @@ class Beginning:
         self.progress = Progress(lineage=_new_lineage(), network=network)
         if path:
             self._model = self._read_model(Path(path), config)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the network is another program's. Ask before `checkpoint`."""
+        if self._saved:
+            return bool(self._saved.graph)
+        return self._model is not None and self._model.network is None
+
+    def trial_checkpoints(self, features: np.ndarray) -> Iterator[Checkpoint]:
+        """One of the largest size that the network will grow to, and one of its size now."""
+        progress = self.progress
+        if largest := self._network.larger_at(sys.maxsize, progress.network):
+            weights = random_weights(largest, largest.seed)
+            yield Checkpoint(Progress(lineage="", network=largest), weights, {}, weights)
+        if self._saved:
+            yield self._saved
+        elif self._model and self.is_foreign:
+            weights, graph = self._model.trainable(features[:_TRIAL_CALIBRATION_ROWS])
+            yield Checkpoint(progress, weights, {}, weights, graph)
+        else:
+            weights = random_weights(progress.network, progress.network.seed)
+            yield Checkpoint(progress, weights, {}, weights)
 
     def checkpoint(self, window: Window) -> Checkpoint:
         """Call it once. A user's model is fitted with batch norms on samples from the window."""

@@ -136,7 +136,7 @@ def check_network(run: RunFolder, checkpoint: Checkpoint, config: Config) -> Non
 
 def check_foreign_network(config: Config) -> None:
     """Raise unless the config suits a network that only its own graph describes."""
-    if config.learner.backend != "torch":
+    if config.learner.framework(foreign=True) != "torch":
         raise KifumillError(
             'only PyTorch can train another program\'s network: set learner.backend = "torch"'
         )

@@ -18,6 +18,7 @@ from kifumill_core.store.reader import read_totals
 from kifumill_core.system.pauses import StoppedWhileFullError
 from trainer.backends.protocol import Backend
 from trainer.backends.registry import open_backend
+from trainer.backends.splitting import SplittingBackend
 from trainer.backends.team import Solo, Team
 from trainer.learner.beginning import Beginning
 from trainer.learner.checkpoints import Progress
@@ -30,6 +31,7 @@ from trainer.learner.process import sole_learner, with_space
 from trainer.learner.publisher import GatingMatch, Publisher
 from trainer.learner.rank import Rank
 from trainer.learner.saver import Saver
+from trainer.learner.trial import follow_trial, lead_trial
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,8 @@ class _Task(NamedTuple):
     steps: int | None
     data: TeacherData | None
     team: Team
-    backend: Backend
+    gpu: int
+    backend: Backend | None
 
 
 def run_learner(
@@ -63,31 +66,43 @@ def run_learner(
     """
     team = team or Solo()
     config.learner.check_ranks(team.size)
-    backend = backend or open_backend(config.learner, gpu, team.size)
-    task = _Task(run, config, stop, steps, data, team, backend)
+    task = _Task(run, config, stop, steps, data, team, gpu, backend)
     if team.rank == 0:
         _lead(task, match)
-    elif progress := team.broadcast(b""):
-        rank = _new_rank(task, msgspec.json.decode(progress, type=Progress))
+    else:
+        _follow(task)
+
+
+def _follow(task: _Task) -> None:
+    settings, team = task.config.learner, task.team
+    backend = task.backend or open_backend(settings, task.gpu, team.size)
+    if progress := team.broadcast(b""):
+        rank = _new_rank(task, backend, msgspec.json.decode(progress, type=Progress))
+        if isinstance(backend, SplittingBackend):
+            follow_trial(backend, team, settings.batch_size)
         with rank.working():
             rank.follow()
 
 
 def _lead(task: _Task, match: GatingMatch | None) -> None:
-    run, config, stop, steps, _, team, backend = task
-    ranks = f", as the first of {team.size} ranks" * (team.size > 1)
-    report, rank = LearnerReport(device=backend.description + ranks), None
+    run, config, stop, steps, _, team, gpu, backend = task
+    report, rank = LearnerReport(), None
     if steps is not None or team.size > 1:
         check_locks(run)
     try:
         with sole_learner(run, report, stop):
             beginning = Beginning(run, config)
+            backend = backend or open_backend(config.learner, gpu, team.size, beginning.is_foreign)
+            ranks = f", as the first of {team.size} ranks" * (team.size > 1)
+            report.device = backend.description + ranks
             with_space(lambda: ensure_first_model(run, config), report, stop)
             team.broadcast(msgspec.json.encode(beginning.progress))
-            rank = _new_rank(task, beginning.progress)
+            rank = _new_rank(task, backend, beginning.progress)
             publisher = Publisher(run, config, match, report, stop)
             saver = Saver(run, config.learner.keep_checkpoints, backend, publisher, report, stop)
             learner = Learner(config, rank, beginning, saver, report, stop)
+            if isinstance(backend, SplittingBackend):  # any other has no device to try
+                lead_trial(backend, team, config.learner.batch_size, beginning.trial_checkpoints)
             if steps is not None:  # a live learner's settings are recorded by its launcher
                 remember_settings(run, config, "train", read_totals(run).games)
             log.info("learning with %s, from step %d", report.device, beginning.progress.step)
@@ -101,9 +116,9 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
         rank.dismiss()
 
 
-def _new_rank(task: _Task, progress: Progress) -> Rank:
+def _new_rank(task: _Task, backend: Backend, progress: Progress) -> Rank:
     feed = _new_feed(task, progress)
-    return Rank(task.team, task.backend, feed, task.config.learner, progress, task.stop)
+    return Rank(task.team, backend, feed, task.config.learner, progress, task.stop)
 
 
 def _new_feed(task: _Task, progress: Progress) -> Feed:

@@ -131,7 +131,7 @@ def _records(data):
         ("--data a.hcpe --set learner.test_file=nothing.psv", "No such file"),
         ("--data a.hcpe --score-scale 0", "--score-scale 0 is not between"),
         ("--score-scale 600", "is for the files of --data"),
-        ("--gpus 0,1", 'need learner.backend = "torch"'),
+        ("--gpus 0,1 --set learner.backend=chainer", 'need learner.backend = "torch"'),
         ("--gpus 0,0 --set learner.backend=torch", "names a GPU twice"),
         ("--gpus 0,-1 --set learner.backend=torch", "mixes GPUs and the CPU"),
         ("--gpus 0,1,2 --set learner.backend=torch", "make it a multiple of 3"),

@@ -83,4 +83,4 @@ def test_bf16_stays_near_fp32_and_keeps_its_weights_in_fp32(minibatches):
 
 def test_chainer_refuses_bf16_with_the_fix():
     with pytest.raises(KifumillError, match='needs backend = "torch"'):
-        load_config(None, ["learner.precision=bf16"])
+        load_config(None, ["learner.precision=bf16", "learner.backend=chainer"])

@@ -108,7 +108,7 @@ def test_each_of_dlshogis_layouts_is_trained_from_just_what_it_answers(style, op
 def test_a_run_begins_with_the_model_follows_it_at_once_and_resumes_without_it(tmp_path, foreign):
     model = foreign_model().SerializeToString() if foreign else our_model()
     (path := tmp_path / "mine.onnx").write_bytes(model)
-    run, backend = run_with_games(tmp_path / "run"), "torch" if foreign else "chainer"
+    run, backend = run_with_games(tmp_path / "run"), "auto"
     settings = {"start_from": str(path), "backend": backend, "learning_rate": 1e-6}
     train(run, 1, **settings, batch_size=256)
     assert run.generations() == [0, 1] and difference(model, run.model(0).read_bytes()) == 0
@@ -119,7 +119,8 @@ def test_a_run_begins_with_the_model_follows_it_at_once_and_resumes_without_it(t
     assert run.generations() == [0, 1, 2]
     if foreign:
         with pytest.raises(KifumillError, match=r'learner\.backend = "torch"'):
-            train(run, 1)
+            train(run, 1, backend="chainer")
+        assert train(run, 1).device.startswith("PyTorch")
 
 
 def test_a_model_that_is_also_the_first_model_must_be_beaten(tmp_path):

@@ -27,8 +27,8 @@ from kifumill_core.run.models import model_record, publish_model
 from kifumill_core.system import files
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
-from trainer.backends.chainer import ChainerBackend
 from trainer.backends.registry import open_backend
+from trainer.backends.splitting import SplittingBackend
 from trainer.learner import process as learner_process
 from trainer.learner import saver
 from trainer.learner.checkpoints import load_checkpoint
@@ -152,17 +152,17 @@ def test_diverged_weights_are_neither_published_nor_saved(
     run, either_way, monkeypatch, part, poison
 ):
     train(run, 5)
-    step, steps = ChainerBackend.step, []
+    step, steps = SplittingBackend.step, []
 
     def poisoned_step(training, minibatch, rate):
         losses = step(training, minibatch, rate)
-        steps.append(rate)
+        steps.extend([rate] * (rate > 0))  # the trial step has no rate
         if len(steps) == 5:
-            tensor = training._network._tensors[part]
+            tensor = training._training._network._tensors[part]
             getattr(tensor, "array", tensor)[:] *= poison
         return losses
 
-    monkeypatch.setattr(ChainerBackend, "step", poisoned_step)
+    monkeypatch.setattr(SplittingBackend, "step", poisoned_step)
     report = train(run, 10)
     assert (report.step, report.divergences, run.generations()) == (10, 1, [0, 1, 2])
     assert steps[5] == pytest.approx(steps[0] / 4)

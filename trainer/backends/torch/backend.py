@@ -3,20 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.model.encoded import Choices, Encoded
-from kifumill_core.model.foreign import foreign_model
 from kifumill_core.model.layers import Head, SoftmaxLoss
 from kifumill_core.model.network import HEADS, network_of
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import STATISTICS, VECTORS, Weights, fold_norms
+from kifumill_core.model.weights import STATISTICS, VECTORS, Weights
 from kifumill_core.torch.foreign import ForeignPass
 from kifumill_core.torch.resnet import run_network
 from trainer.backends.protocol import ILLEGAL_LOGIT, Answers, LossSums, State, no_losses
@@ -28,6 +26,11 @@ Pass = Callable[[Mapping[str, Tensor], Tensor, bool], dict[str, Tensor]]
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:  # another program's network may have no batch norm
+        torch._foreach_copy_(targets, sources)
 
 
 class _Module(nn.Module):
@@ -42,23 +45,40 @@ class _Module(nn.Module):
             if not name.endswith(STATISTICS)
         }
         self.tensors = tensors | self.learned
-        self.registered = nn.ParameterList(self.learned.values())
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         return self._run(self.tensors, features, self.training)
 
 
-class TorchBackend:
-    """A `Backend` whose step only queues work: it reads nothing back from a GPU.
-
-    With several `ranks`, which have joined a team, all of them restore and step together.
-    """
+class TorchFramework:
+    """A `Framework` for one of so many `ranks`, which have joined a team if they are several."""
 
     def __init__(self, settings: LearnerSettings, device: TorchDevice, ranks: int) -> None:
         self._settings, self._device, self._ranks = settings, device, ranks
         self.description, self.on_gpu = device.description, device.on_gpu
 
-    def restore(self, state: State) -> None:
+    def start(self, state: State) -> "TorchTraining":
+        return TorchTraining(self._settings, self._device, self._ranks, state)
+
+    def within_own_share(self) -> AbstractContextManager[None]:
+        return self._device.within_own_share()
+
+    def release_memory(self) -> None:
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+
+
+class TorchTraining:
+    """A `Training` whose step only queues work: it reads nothing back from a GPU.
+
+    Ranks add up their gradients once these are whole. DistributedDataParallel would send parts
+    during the backward pass, and a rank that then ran out of memory could not try again.
+    """
+
+    def __init__(
+        self, settings: LearnerSettings, device: TorchDevice, ranks: int, state: State
+    ) -> None:
+        self._settings, self._device, self._ranks = settings, device, ranks
         self._graph = state.graph
         self._pass: Pass = (
             ForeignPass(state.graph, state.weights, self._device.place)
@@ -68,16 +88,36 @@ class TorchBackend:
         self._steps, self._module = state.step, _Module(self._pass, self._place(state.weights))
         self._averages = self._place({name: state.averages[name] for name in self._module.tensors})
         self._optimizer = self._new_optimizer(state)
-        self._shared: nn.Module = self._module
-        if self._ranks > 1:
-            self._shared = DistributedDataParallel(self._module, gradient_as_bucket_view=True)
+        tensors = self._module.tensors
+        self._statistics = [tensors[name] for name in tensors if name.endswith(STATISTICS)]
+        self._earlier_statistics = [tensor.clone() for tensor in self._statistics]
+        self._shared_gradient = self._new_shared_gradient() if ranks > 1 else None
 
-    def step(self, minibatch: Encoded, rate: float) -> Tensor:
+    def find_gradient(self, pieces: Sequence[Encoded]) -> Tensor:
+        rows = self._ranks * sum(piece.rows for piece in pieces)
+        statistics, before = self._statistics, self._earlier_statistics
+        self._clear_gradient()
+        _copy(before, statistics)
+        try:
+            sums = self._add_gradient(pieces[0], rows)
+            if len(pieces) > 1:
+                moved = [tensor.clone() for tensor in statistics]
+                for count, piece in enumerate(pieces[1:], 2):
+                    _copy(statistics, before)
+                    sums += self._add_gradient(piece, rows)
+                    if moved:
+                        torch._foreach_lerp_(moved, statistics, 1 / count)
+                _copy(statistics, moved)
+        except Exception:
+            _copy(statistics, before)
+            self._clear_gradient()
+            raise
+        return sums
+
+    def update(self, rate: float) -> None:
         settings = self._settings
-        losses, counts = self._losses(self._shared, minibatch)
-        total = torch.stack([head.weight(settings) * loss for head, loss in losses.items()]).sum()
-        self._optimizer.zero_grad()
-        (total / minibatch.rows).backward()
+        if self._shared_gradient is not None:
+            distributed.all_reduce(self._shared_gradient)
         nn.utils.clip_grad_norm_(self._module.learned.values(), settings.clip_norm)
         self._steps += 1
         for group in self._optimizer.param_groups:
@@ -87,7 +127,6 @@ class TorchBackend:
         with torch.no_grad():
             averages, weights = list(self._averages.values()), list(self._module.tensors.values())
             torch._foreach_lerp_(averages, weights, average_share(settings, self._steps))
-            return self._sums(losses, counts)
 
     def read_losses(self, steps: Sequence[Tensor]) -> list[LossSums]:
         return list(to_host(torch.stack(list(steps))).astype(np.float64))
@@ -119,8 +158,29 @@ class TorchBackend:
         )
         return State(self._steps, weights, moments, averages, self._graph)
 
-    def export(self, weights: Weights) -> bytes:
-        return foreign_model(self._graph, weights) if self._graph else to_onnx(fold_norms(weights))
+    def _add_gradient(self, piece: Encoded, minibatch_rows: int) -> Tensor:
+        """Gives its losses."""
+        losses, counts = self._losses(self._module, piece)
+        weighted = [head.weight(self._settings) * loss for head, loss in losses.items()]
+        (torch.stack(weighted).sum() / minibatch_rows).backward()
+        with torch.no_grad():
+            return self._sums(losses, counts)
+
+    def _clear_gradient(self) -> None:
+        if self._shared_gradient is None:
+            self._optimizer.zero_grad()
+        else:
+            self._shared_gradient.zero_()
+
+    def _new_shared_gradient(self) -> Tensor:
+        """One flat tensor, of which each weight's gradient is a view."""
+        learned, start = self._module.learned.values(), 0
+        flat = torch.zeros(sum(each.numel() for each in learned), device=self._device.place)
+        for parameter in learned:
+            parameter.grad = flat.as_strided(parameter.shape, parameter.stride(), start)
+            start += parameter.numel()
+        distributed.all_reduce(flat)  # NCCL takes its buffers now, before a step fills the GPU
+        return flat
 
     def _place(self, weights: Weights) -> dict[str, Tensor]:
         return {name: self._device.weight(weights[name]) for name in sorted(weights)}
@@ -131,11 +191,13 @@ class TorchBackend:
         matrices = [each for name, each in learned.items() if not name.endswith(VECTORS)]
         groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors}]
         optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
-        for name, parameter in learned.items() if state.moments else ():
+        for name, parameter in learned.items():  # zeros too: the first step must find them there
             optimizer.state[parameter] = {
                 "step": torch.tensor(float(state.step), device=self._device.place),
                 **{
                     theirs: self._device.weight(state.moments[f"{name}/{ours}"])
+                    if state.moments
+                    else torch.zeros_like(parameter)
                     for ours, theirs in _MOMENTS.items()
                 },
             }

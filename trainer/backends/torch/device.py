@@ -1,6 +1,7 @@
 """Where PyTorch learns, and how arrays get there without a wait."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from kifumill_core.system.allocator import reuse_freed_memory
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
+from trainer.backends.splitting import own_share
 
 _AMPERE = (8, 0)
 """The first GPUs with bf16 and TF32."""
@@ -32,6 +34,22 @@ class TorchDevice:
     def mixed_precision(self) -> AbstractContextManager[Any]:
         """Within it, products run in bf16 if that is the precision. Weights stay in float32."""
         return torch.autocast(self.place.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    @contextmanager
+    def within_own_share(self) -> Iterator[None]:
+        """Within it, PyTorch takes no more of a GPU than `own_share`."""
+        if not self.on_gpu:
+            yield
+            return
+        cuda, gpu = torch.cuda, self.place.index
+        free, total = cuda.mem_get_info(gpu)
+        users_limit = cuda.get_per_process_memory_fraction(gpu)
+        share = own_share(cuda.memory_reserved(gpu) + free) / total
+        cuda.set_per_process_memory_fraction(min(share, users_limit), gpu)
+        try:
+            yield
+        finally:
+            cuda.set_per_process_memory_fraction(users_limit, gpu)
 
     def upload(self, array: np.ndarray) -> Tensor:
         """On a GPU this only queues a copy, from pinned memory that PyTorch reuses."""
