@@ -193,11 +193,17 @@ def test_the_arithmetic_of_a_network_is_counted():
     assert found == 2 * (81 * convolutions + dense)
 
 
+def without_new_fields(opened, stored):
+    if isinstance(stored, dict):
+        return {key: without_new_fields(opened[key], stored[key]) for key in stored}
+    if isinstance(stored, list):
+        return [without_new_fields(*pair) for pair in zip(opened, stored, strict=True)]
+    return opened
+
+
 def test_a_check_of_format_1_opens_whole(pytestconfig):
     path = pytestconfig.rootpath / "tests/data/formats/check-1.json"
     stored = json.loads(path.read_text())
     opened = msgspec.to_builtins(msgspec.json.decode(path.read_text(), type=CheckReport))
-    for run in ("worker", "loop"):
-        assert stored.pop(run).items() <= opened[run].items()
-    assert stored == {key: opened[key] for key in stored}
+    assert without_new_fields(opened, stored) == stored
     assert len(read_report(path).speeds) == 4
