@@ -19,7 +19,7 @@ NEAR_PEAK = 0.95
 """A larger batch needs more games in play, so the smallest with this share of the peak is best."""
 
 
-class Speed(msgspec.Struct, frozen=True):
+class Speed(msgspec.Struct, frozen=True, omit_defaults=True):
     """The measured rates of one back end, precision and batch size on one device."""
 
     device: str
