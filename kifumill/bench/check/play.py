@@ -16,7 +16,6 @@ from generator.selfplay.rate_meter import WINDOW_SECONDS
 from kifumill.bench.check.gauge import Gauge
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.report import PlayTrial
-from kifumill.launch.supervisor import STOP_SECONDS
 from kifumill.monitor.status import read_status
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_report import LearnerReport
@@ -26,6 +25,8 @@ from kifumill_core.system.errors import KifumillError
 
 NO_LEARNING = ("learner.enabled=false", "rating.share=0")
 _POLL_SECONDS = 0.5
+_STOP_SECONDS = 35.0
+"""A little more than the launcher gives its children."""
 _LAG_SECONDS = 2.0
 """A worker's first moments are slow, and its report is a little old when we read it."""
 _STEADY_LOOKS = 6
@@ -70,7 +71,7 @@ def _play(order: Order, scratch: Path, settings: Sequence[str], learns: bool) ->
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_SECONDS + 5)
+            process.wait(_STOP_SECONDS)
     if process.returncode is None:
         raise KifumillError("the run did not stop when it was told to")
     if trouble := _trouble(run):
