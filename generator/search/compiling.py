@@ -9,8 +9,8 @@ from kifumill_core.shogi.notation import START_SFEN
 
 
 def search_parts(gpu: int) -> list[Part]:
-    """They go after the client's own part, which then finds the mate searches compiled."""
-    return [use_long_mates, use_short_mates, *evaluator_parts(gpu), use_forest, use_moves]
+    """They go after the client's own part. Given cores enough, they compile its callees for it."""
+    return [*evaluator_parts(gpu), use_long_mates, use_short_mates, use_forest, use_moves]
 
 
 def use_forest() -> None:

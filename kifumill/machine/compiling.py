@@ -2,9 +2,9 @@
 
 import logging
 
-from generator.evaluators.compiling import use_device_buffers
+from generator.evaluators.compiling import use_cpu_evaluators, use_device_buffers
 from generator.matches.compiling import use_match
-from generator.search.compiling import search_parts
+from generator.search.compiling import search_parts, use_forest
 from generator.selfplay.compiling import use_self_play
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
@@ -13,29 +13,35 @@ from kifumill_core.cpu import compiling as cpu
 from kifumill_core.formats import screening
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import Part, compile_ahead
-from kifumill_core.shogi.compiling import use_perft
+from kifumill_core.shogi import compiling as rules
 from kifumill_core.system.logs import start_logging
 
 ALL_PARTS: list[Part] = [
     use_self_play,
-    *search_parts(-1),
+    use_cpu_evaluators,
     cpu.compile_kernels,
-    teacher_files.compile_kernels,
     use_relabelling,
     shuffle.compile_kernels,
+    teacher_files.compile_kernels,
     use_engine,
-    use_match,
     use_relabelling_by_search,
+    use_match,
+    rules.use_long_mates,
+    rules.use_short_mates,
+    rules.use_features,
+    use_forest,
+    rules.use_moves,
     screening.compile_kernels,
-    use_perft,
+    rules.use_perft,
     use_device_buffers,
 ]
-"""The other searches come late, as they would only wait for the routines of self-play."""
+"""Self-play is the longest. Next come those that need not wait for its routines, and the shortest
+come last, so that few cores end together."""
 
 
 def compile_searches() -> None:
     """The kernels of the rules, of self-play's search and of the USI engine's."""
-    compile_ahead([use_self_play, *search_parts(0), use_perft, use_engine])
+    compile_ahead([use_self_play, *search_parts(0), rules.use_perft, use_engine])
 
 
 def compile_all_kernels() -> None:

@@ -107,9 +107,10 @@ def _found(state: Literal["ok", "missing", "broken"], detail: str, fix: str = ""
 
 
 def _kernel_cache() -> Finding:
-    from kifumill_core.jit.cache import cache_root
+    from kifumill_core.jit.folders import cache_folders
 
-    return _found("ok", f"{cache_root()} (Numba {installed_version('numba')})")
+    folders = " (read-only), ".join(map(str, cache_folders()))
+    return _found("ok", f"{folders} (Numba {installed_version('numba')})")
 
 
 def _driver() -> Finding:
