@@ -14,7 +14,8 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device, open_evaluator
 from generator.matches.opponent_choice import own_opponents
 from generator.matches.opponent_pool import OpponentPool
-from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
+from generator.selfplay.compiling import compile_kernels
+from generator.selfplay.loop import SelfPlay, games_at_once
 from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
@@ -79,7 +80,7 @@ class GenerateJob:
         require_memory(play_needs(games, config.search, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         remember_settings(self.run, config, "generate", read_totals(self.run).games)
-        compile_kernels()
+        compile_kernels(gpu)
         self._worker = with_measured_threads(
             config.worker, config.search, config.selfplay, self._evaluator, gpu
         )

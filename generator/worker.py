@@ -28,8 +28,9 @@ from generator.evaluators.model_loader import ModelLoader
 from generator.evaluators.registry import check_device, open_evaluator
 from generator.matches.opponent_choice import allowed_opponents, own_opponents
 from generator.matches.opponent_pool import OpponentPool
+from generator.selfplay.compiling import compile_kernels
 from generator.selfplay.goal import Goal
-from generator.selfplay.loop import SelfPlay, compile_kernels, games_at_once
+from generator.selfplay.loop import SelfPlay, games_at_once
 from generator.selfplay.pausing import pause_of
 from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
@@ -259,7 +260,7 @@ class Worker:
 
     def _load(self, model: bytes) -> Evaluator:
         if self._model is None:
-            compile_kernels()  # here, so that a stop need not wait for the compiler
+            compile_kernels(self._gpu)  # here, so that a stop need not wait for the compiler
         settings, batch_size = self._config.evaluator, self._config.worker.batch_size
         games, playing = list(self._recent_games), self._model is not None
         return open_evaluator(model, settings, self._gpu, batch_size, games, beside_play=playing)

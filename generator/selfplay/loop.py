@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 
 from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.lineup import Lineup
-from generator.evaluators.standin import StandIn
 from generator.search.driver import Driver
-from generator.search.forest import Forest
 from generator.selfplay.lobby import Lobby
 from generator.selfplay.opponents import Opponents, OpponentTotals
 from generator.selfplay.resignation import Resignation
@@ -24,9 +22,6 @@ from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.records.game import Game, Opening
 from kifumill_core.run.memory import play_needs, require_memory
-from kifumill_core.shogi.notation import START_SFEN
-from kifumill_core.shogi.playouts import sample_leaves
-from kifumill_core.shogi.position import Position
 
 
 def games_at_once(worker: WorkerSettings) -> int:
@@ -166,23 +161,3 @@ class SelfPlay:
             resign_below=self._starter.resignation.threshold,
             opponents=self._opponents.totals() if self._opponents else OpponentTotals(),
         )
-
-
-def compile_kernels() -> None:
-    """Use each kernel of the rules and the search once, which leaves it in the cache."""
-    position = Position()
-    for move in ["2h3h", "8b7b", "3h2h", "7b8b"] * 3:
-        position.push(move)
-    position.perft(1)
-    position.find_mate()
-    Position("8k/9/6G2/9/6R2/9/9/9/K8 b - 1").find_mate(7)  # a mate that only df-pn finds
-    position.features()
-    Position("4k4/9/9/9/9/9/9/9/4K4 w - 1")
-    sample_leaves(1)
-    settings = SearchSettings(simulations=1), SelfPlaySettings(max_plies=1), WorkerSettings()
-    play = SelfPlay(*settings, StandIn(), 0, name="", seed=0, on_game=lambda game: None, games=1)
-    play.start()
-    play.wait()
-    forest = Forest(1, SearchSettings(), 1, 0)
-    forest.set_root(0, START_SFEN, [], 1)
-    forest.recall_proof(0)
