@@ -21,7 +21,8 @@ def learn_here(job: Job) -> None:
     """Until its steps are taken, or a signal comes. Call it from the main thread."""
     config, team = job.config, None
     layers = [cpu.compile_kernels] if job.gpu < 0 else []
-    compile_ahead([teacher_files.compile_kernels, *layers, use_features])  # a signal still exits
+    # A signal still exits here. A learner with no set steps waits for games, so play goes first.
+    compile_ahead([teacher_files.compile_kernels, *layers, use_features], one_core=not job.steps)
     with ExitStack() as stack:
         if job.place:
             config.learner.check_ranks(job.place.ranks)

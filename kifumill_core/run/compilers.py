@@ -47,14 +47,17 @@ def compile_ahead(
     parts: Sequence[Part],
     stop: threading.Event | None = None,
     tell: Callable[[str], None] = log.info,
+    *,
+    one_core: bool = False,
 ) -> None:
     """Return once the cache has `parts`, or as soon as `stop` is set. Put the longest first.
 
-    `tell` gets a line of progress now and then, and nothing if the cache had them all.
+    `tell` gets a line of progress now and then, and nothing if the cache had them all. `one_core`
+    leaves the other cores to a process whose need is more urgent.
     """
     if not (wanted := [part for part in parts if not kernels_of(part)]):
         return
-    pool, stop = _Pool(wanted), stop or threading.Event()
+    pool, stop = _Pool(wanted, one_core), stop or threading.Event()
     tell(f"compiling kernels for this CPU, which happens once: 0 of {len(wanted)} parts are done")
     began = told = time.monotonic()
     while (left := pool.left()) and not pool.fault:
@@ -99,9 +102,10 @@ class _Order(msgspec.Struct):
 class _Pool:
     """This process's children. A thread waits for each, and the child dies with that thread."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[Part], one_core: bool) -> None:
         self.fault = ""
         self._parts, self._seats = parts, most_children()
+        self._most = 1 if one_core else self._seats
         self._threads: list[threading.Thread] = []
         self._reported: set[str] = set()  # on a full disk, a part is done and has no receipt
 
@@ -115,7 +119,7 @@ class _Pool:
         """Start children on free seats, while there are parts that nobody has taken."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         untaken = sum(not is_locked(_lock(part)) for part in left)
-        room = min(untaken, len(left) - len(self._threads))
+        room = min(untaken, min(len(left), self._most) - len(self._threads))
         seats = cache_root() / folder_of(__file__)  # so each CPU model has its own
         try:
             for number in range(self._seats):
