@@ -146,6 +146,7 @@ class UsiSearch:
         """Use each kernel that a move or `go mate` needs."""
         position = read_position(f"sfen {START_SFEN} moves{' 5i5h 5a5b 5h5i 5b5a' * 3}")
         self._run(position, Request(nodes=4), gumbel=False)
+        self._tree.take_result()
         self._tree.forget()
         solve_mate(Position("8k/9/6G2/9/6R2/9/9/9/K8 b - 1"), 1 << 20, lambda: True, print)
 
