@@ -7,6 +7,7 @@ memory that belongs to no stream, and the other lane could be given it while it 
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,10 @@ from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUE_LOGITS
 from kifumill_core.model.intake import HISTORY
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.system.cuda import pinned_zeros, use_gpu
+
+_this_thread = threading.local()
+"""Only its thread holds a lane, and frees it when the evaluator is dropped. Any other thread might
+not have selected the GPU, and would open GPU 0 to destroy the session's stream."""
 
 
 class _Lane:
@@ -42,8 +47,6 @@ class _Lane:
             _in_place([buffers.logits, buffers.values]),
             [OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)] * 2,
         )
-        select_device = functools.partial(use_gpu, gpu) if gpu >= 0 else None
-        self.thread = ThreadPoolExecutor(1, "onnxruntime", select_device)
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         buffers, room = self._buffers, len(self._buffers.values)
@@ -56,6 +59,18 @@ class _Lane:
             buffers.take_answers(leaves, first, end)
 
 
+def _open_lane(new_session: Callable[[], onnxruntime.InferenceSession], gpu: int) -> bool:
+    """Gives whether the model reads the history."""
+    if gpu >= 0:
+        use_gpu(gpu)
+    _this_thread.lane = lane = _Lane(new_session(), gpu)
+    return lane.reads_history
+
+
+def _evaluate_in_lane(leaves: Leaves, rows: int) -> None:
+    _this_thread.lane.evaluate(leaves, rows)
+
+
 class BoundEvaluator:
     """With `gpu` -1 the same code runs on the CPU, which is how it is tested."""
 
@@ -64,22 +79,17 @@ class BoundEvaluator:
     ) -> None:
         """Making a session holds the GIL. Play goes on between the two, during the first's run."""
         self.description = description
-        if gpu >= 0:
-            use_gpu(gpu)
-        lanes = [self._warm(_Lane(new_session(), gpu)) for _ in range(IN_FLIGHT)]
-        self.reads_history, self._lanes = lanes[0].reads_history, itertools.cycle(lanes)
-
-    def _warm(self, lane: _Lane) -> _Lane:
-        """A lane's first run makes its stream and handles, and takes its memory."""
-        try:
-            lane.thread.submit(lane.evaluate, new_leaves(1), 1).result()
-        except Exception as error:  # the runtime's errors share no base class
-            raise device_failure(self.description, error) from error
-        return lane
+        threads = [ThreadPoolExecutor(1, "onnxruntime") for _ in range(IN_FLIGHT)]
+        for thread in threads:
+            self.reads_history = thread.submit(_open_lane, new_session, gpu).result()
+            try:  # a lane's first run makes its stream and handles, and takes its memory
+                thread.submit(_evaluate_in_lane, new_leaves(1), 1).result()
+            except Exception as error:  # the runtime's errors share no base class
+                raise device_failure(description, error) from error
+        self._threads = itertools.cycle(threads)
 
     def submit(self, leaves: Leaves, rows: int) -> Wait:
-        lane = next(self._lanes)
-        return lane.thread.submit(lane.evaluate, leaves, rows).result
+        return next(self._threads).submit(_evaluate_in_lane, leaves, rows).result
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         self.submit(leaves, rows)()

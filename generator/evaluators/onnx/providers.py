@@ -66,6 +66,8 @@ def device_session(
     wanted = providers[0][0]
     if wanted not in onnxruntime.get_available_providers():
         raise KifumillError(f"this build of ONNX Runtime has no {wanted}: run `kifumill doctor`")
+    # Only errors: 1.30 warns at every session that its CUDA provider is built in and no plugin.
+    onnxruntime.set_default_logger_severity(3)
     session = new_session(model, providers)
     if session.get_providers()[0] != wanted:
         raise KifumillError(f"ONNX Runtime could not start {wanted}: run `kifumill doctor`")
