@@ -1,16 +1,21 @@
-"""Runs one GPU path on stub GPU 1, and marks one step, batch or swap of it in the trace.
+"""Runs one GPU path on stub GPU 1, and marks a step, batch, swap or each rating in the trace.
 
-python probe.py learner|evaluator|swap CONFIG [SECTION.KEY=VALUE]...
+python probe.py learner|small-card|evaluator|swap|ratings CONFIG [SECTION.KEY=VALUE]...
 """
 
 import ctypes
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
+from unittest import mock
+
+from onnxruntime import InferenceSession
 
 from generator.evaluators.accuracy import trial_leaves
 from generator.evaluators.interface import IN_FLIGHT, fallback_of
@@ -22,28 +27,69 @@ from kifumill_core.model.initial import random_model
 
 GPU = 1
 STEPS_BEFORE_AVERAGING = 11
+RATINGS = 4
+
+Result = TypeVar("Result")
+
+
+def mark() -> None:
+    ctypes.CDLL("libcuda.so.1").stub_note(b"mark")
+
+
+def on_a_new_thread(work: Callable[[], Result]) -> Result:
+    """A new thread starts on GPU 0, whichever GPU the others have selected."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def marked(work: Callable[[], object], warm_up: int) -> None:
-    note = ctypes.CDLL("libcuda.so.1").stub_note
     for _ in range(warm_up):
         work()
-    note(b"mark")
+    mark()
     work()
-    note(b"mark")
+    mark()
 
 
-def learner(config: Config) -> None:
-    marked(training_step(config.network, config.learner, GPU), STEPS_BEFORE_AVERAGING)
+def learner(config: Config, warm_up: int = STEPS_BEFORE_AVERAGING) -> None:
+    marked(training_step(config.network, config.learner, GPU), warm_up)
 
 
 def evaluator(config: Config) -> None:
-    rows = config.worker.batch_size
-    opened = open_evaluator(random_model(config.network, 0), config.evaluator, GPU, rows)
+    """As in a worker, one thread loads the model and another runs it."""
+    model, rows = random_model(config.network, 0), config.worker.batch_size
+    threads: dict[InferenceSession, set[threading.Thread]] = {}
+    run = InferenceSession.run_with_ortvaluevector
+
+    def noted_run(session: InferenceSession, *arguments: object) -> None:
+        threads.setdefault(session, set()).add(threading.current_thread())
+        run(session, *arguments)
+
+    with mock.patch.object(InferenceSession, run.__name__, noted_run):
+        opened = on_a_new_thread(partial(open_evaluator, model, config.evaluator, GPU, rows))
     if fallback := fallback_of(opened):
         sys.exit(f"the model {fallback}")
     leaves = trial_leaves((), rows, seed=0)
     marked(lambda: opened.evaluate(leaves, rows), IN_FLIGHT)
+    if any(len(each) > 1 for each in threads.values()):
+        sys.exit("two lanes share a session of ONNX Runtime")
+
+
+def ratings(config: Config) -> None:
+    """As the rater does: open a model and its anchor, play them, and drop both."""
+    rows = config.worker.batch_size
+    leaves = trial_leaves((), rows, seed=0)
+
+    def rate(seed: int) -> None:
+        models = random_model(config.network, seed), random_model(config.network, 0)
+        for opened in [open_evaluator(model, config.evaluator, GPU, rows) for model in models]:
+            opened.evaluate(leaves, rows)
+
+    for seed in range(1, RATINGS + 1):
+        rate(seed)
+        for thread in threading.enumerate():
+            if thread.name.startswith("onnxruntime"):  # each frees its own session, and ends
+                thread.join(timeout=10)
+        mark()
 
 
 def swap(config: Config) -> None:
@@ -68,6 +114,6 @@ def swap(config: Config) -> None:
 
 if __name__ == "__main__":
     kind, path, *settings = sys.argv[1:]
-    {"learner": learner, "evaluator": evaluator, "swap": swap}[kind](
-        load_config(Path(path), settings)
-    )
+    probes = {"learner": learner, "evaluator": evaluator, "swap": swap, "ratings": ratings}
+    probes["small-card"] = partial(learner, warm_up=1)
+    probes[kind](load_config(Path(path), settings))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from ctypes import c_int, c_void_p, py_object
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,32 @@ WRAPPERS = {
     "malloc_host": "hostAlloc",
     "memcpy": "memcpy memcpyAsync",
     "memset": "memset memsetAsync",
-    "sync": "streamSynchronize deviceSynchronize eventSynchronize",
-    "one": "eventCreateWithFlags",
+    "sync": "streamSynchronize deviceSynchronize",
+    "event": "eventCreateWithFlags",
+    "event_sync": "eventSynchronize",
+    "free": "free",
+    "memory_info": "memGetInfo",
     "python_zero": "eventQuery",
     "zero": "streamIsCapturing pointerGetMemoryType",
     "version": "runtimeGetVersion driverGetVersion",
-    "none": "free freeHost eventRecord eventDestroy _ensure_context",
+    "work": "freeHost eventRecord eventDestroy _ensure_context",
 }
 """The functions of cupy_runtime.c, and the wrappers in CuPy that each stands for."""
+FROM_PYTHON = {
+    "getDevice": [c_int],
+    "setDevice": [py_object, c_int],
+    "getDeviceCount": [c_int],
+    "runtimeGetVersion": [c_int],
+    "driverGetVersion": [c_int],
+    "memGetInfo": [py_object],
+    "deviceSynchronize": [py_object],
+    "eventCreateWithFlags": [c_void_p, c_int],
+    "eventSynchronize": [py_object, c_void_p],
+    "eventQuery": [py_object, c_void_p],
+    "eventDestroy": [py_object, c_void_p],
+    "eventRecord": [py_object, c_void_p, c_void_p],
+}
+"""The wrappers that Python code calls too, with the types of their result and arguments."""
 _load = ctypes.CDLL.__init__
 
 
@@ -36,21 +55,21 @@ def load_stub_first(self: ctypes.CDLL, name: Any, *arguments: Any, **options: An
 def replace_runtime(runtime: Any) -> None:
     """Other Cython modules take their function pointers from these capsules when they load."""
     stubs, point = ctypes.CDLL("cupy_runtime.so"), ctypes.pythonapi.PyCapsule_SetPointer
-    point.argtypes = [ctypes.py_object, ctypes.c_void_p]
+    point.argtypes = [py_object, c_void_p]
     functions = {
         name: stubs[f"stub_{stub}"] for stub, names in WRAPPERS.items() for name in names.split()
     }
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+    signature = ctypes.PYFUNCTYPE(py_object, c_void_p, c_int)
     functions["pointerGetAttributes"] = signature(lambda *_: runtime.PointerAttributes(0, 0, 0, 0))
     runtime._stubs = functions  # keeps the callback alive
     for name in functions.keys() & runtime.__pyx_capi__.keys():
-        point(runtime.__pyx_capi__[name], ctypes.cast(functions[name], ctypes.c_void_p))
-    runtime.getDevice, runtime.setDevice = stubs.stub_get_device, DRIVER.cudaSetDevice
-    runtime.getDeviceCount = lambda: 2
-    runtime.runtimeGetVersion = runtime.driverGetVersion = lambda: 12080
-    runtime.eventCreateWithFlags, runtime.eventQuery = lambda flags: 1, lambda event: 0
-    runtime.eventSynchronize = lambda event: DRIVER.cudaDeviceSynchronize()
-    runtime.eventDestroy = runtime.eventRecord = lambda *_: None
+        point(runtime.__pyx_capi__[name], _address(functions[name]))
+    for name, (result, *arguments) in FROM_PYTHON.items():
+        setattr(runtime, name, ctypes.PYFUNCTYPE(result, *arguments)(_address(functions[name])))
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, c_void_p).value
 
 
 PATCHES = {
