@@ -52,6 +52,10 @@ def within_budget(budget: Budget, name: str, environment: Environment, scratch: 
         require(not count(step + graph, "copy .* pageable"), "it copies from or to pageable memory")
     if name.startswith("evaluator"):
         require(not count(step, "launch .*half.*OP_Sigmoid"), "it takes the sigmoid in fp16")
+    if name.startswith("evaluator") and "convolutions=fused" in name:
+        # cuDNN's ReLU turns NaN into 0, so the convolutions' inputs must be summed to find one.
+        sums, layers = count(graph, "launch .*reduce_kernel"), count(graph, "launch convolution")
+        require(2 * sums > layers, f"{sums} sums watch {layers} convolutions for an overflow")
     found = Budget(
         count(step, "launch"),
         count(step, "synchronize|copy .* blocking"),
