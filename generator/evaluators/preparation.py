@@ -4,6 +4,7 @@ It takes seconds for a large model, mostly under the GIL, so a worker in play ha
 """
 
 import os
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
@@ -11,7 +12,8 @@ import onnx
 
 from generator.evaluators.accuracy import Answers, sound_answers
 from generator.evaluators.compiled.packing import pack_network
-from generator.evaluators.onnx.cpu import convert_to_int8, open_fp32
+from generator.evaluators.host import Tensors
+from generator.evaluators.onnx.cpu import calibration_inputs, convert_to_int8, open_fp32
 from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.torch.plan import Plan, convert_for_torch, has_finite_filters
 from kifumill_core.config.evaluator import EvaluatorSettings
@@ -66,14 +68,14 @@ def prepare(order: Order, model: bytes, checked: CheckedModel | None = None) -> 
         prepared.reference = list(sound_answers(open_fp32(checked, 16), Leaves(*order.trial)))
     if backend == "chainer":
         prepared.arrays = from_onnx(model)
-    elif backend == "torch":
-        prepared.plan, weights = convert_for_torch(checked.proto, checked.spec, order.precision)
-        prepared.arrays = {"weights": weights}
-        if not has_finite_filters(prepared.plan, weights):
-            prepared.refusal = "its weights are too large"
+    elif backend == "torch" and order.precision != "int8":
+        _plan_for_torch(prepared, checked, order.precision)
     else:
         try:
-            if order.precision == "int16":
+            if backend == "torch":
+                inputs = calibration_inputs(checked.spec, Leaves(*order.calibration))
+                _plan_for_torch(prepared, checked, order.precision, inputs)
+            elif order.precision == "int16":
                 prepared.arrays = pack_network(from_onnx(model))
             else:
                 graph, prepared.arrays = _convert_for_onnx_runtime(order, checked)
@@ -86,6 +88,15 @@ def prepare(order: Order, model: bytes, checked: CheckedModel | None = None) -> 
 def prepare_in_child(order: Order, model: bytes) -> Prepared:
     """Check and convert an ONNX model in a child process, clear of this one's GIL."""
     return ask_child(__name__, order, model, Prepared)
+
+
+def _plan_for_torch(
+    prepared: Prepared, model: CheckedModel, precision: str, calibration: Iterable[Tensors] = ()
+) -> None:
+    prepared.plan, weights = convert_for_torch(model.proto, model.spec, precision, calibration)
+    prepared.arrays = {"weights": weights}
+    if not has_finite_filters(prepared.plan, weights):
+        prepared.refusal = "its weights are too large"
 
 
 def _convert_for_onnx_runtime(

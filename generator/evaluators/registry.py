@@ -8,6 +8,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+from msgspec.structs import replace
+
 from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
 from generator.evaluators.choice.candidates import candidates, is_open, triton_installed
 from generator.evaluators.choice.verdicts import choose
@@ -48,9 +50,10 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
         return
     if gpu < 0 and settings.backend == "tensorrt":
         raise KifumillError('evaluator.backend "tensorrt" needs a GPU: give one, or "onnxruntime"')
-    if precision not in (("fp32", "int8") if gpu < 0 else ("fp32", "tf32", "fp16")):
-        device = "the CPU" if gpu < 0 else "a GPU"
-        raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
+    if gpu < 0 and precision not in ("fp32", "int8"):
+        raise KifumillError(f'evaluator.precision "{precision}" is not for the CPU: use "auto"')
+    if precision == "int8":
+        settings = _for_int8(settings, gpu)
     if gpu >= 0:
         prepare_gpu(gpu)
     if gpu >= 0 and settings.backend == "auto":
@@ -60,9 +63,21 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     elif settings.backend == "torch":
         require_torch(gpu)
         if gpu >= 0 and settings.convolutions == "triton" and not triton_installed():
-            raise KifumillError('Triton is not installed: set evaluator.convolutions = "auto"')
+            raise KifumillError("Triton is not installed: run `kifumill setup --gpu --torch`")
     elif gpu >= 0:
         require_libraries(tensorrt=settings.backend == "tensorrt")
+
+
+def _for_int8(settings: EvaluatorSettings, gpu: int) -> EvaluatorSettings:
+    """Each device has one way to run in int8. Raises if the settings name another."""
+    way = {"backend": "onnxruntime"} if gpu < 0 else {"backend": "torch", "convolutions": "triton"}
+    for key, needed in way.items():
+        if (named := getattr(settings, key)) not in ("auto", needed):
+            raise KifumillError(
+                f'evaluator.precision "int8" on {"the CPU" if gpu < 0 else "a GPU"} needs '
+                f'evaluator.{key} "{needed}", not "{named}"'
+            )
+    return replace(settings, **way)
 
 
 def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
@@ -89,7 +104,9 @@ def open_evaluator(
     the work off this process's GIL. Equal arguments give evaluators with equal answers on the CPU.
     """
     check_device(settings, gpu)
-    if gpu >= 0 and is_open(settings):
+    if settings.precision == "int8":
+        settings = _for_int8(settings, gpu)
+    elif gpu >= 0 and is_open(settings):
         settings = choose(model, settings, gpu, batch_size)
         check_device(settings, gpu)
     request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
@@ -119,7 +136,7 @@ class _PrecisionError(KifumillError):
 
 def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
     """At this precision or the lowest above it that works. `cause` is why a lower one did not."""
-    higher = _NEXT_PRECISION.get(precision)
+    higher = _next_precision(precision, request.gpu)
     try:
         evaluator: Any = _open_at(request, precision)
     except _PrecisionError as error:
@@ -135,10 +152,14 @@ def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
     if cause:
         evaluator.fallback = f"runs in {in_use}, {cause}"
         log.warning("this model %s", evaluator.fallback)
-    if higher := _NEXT_PRECISION.get(in_use):
+    if higher := _next_precision(in_use, request.gpu):
         overflow = f"not {in_use}: that gave NaN or values out of range in play"
         evaluator.reopen = functools.partial(_open_from, request, higher, overflow)
     return evaluator
+
+
+def _next_precision(precision: str, gpu: int) -> str | None:
+    return "fp16" if precision == "int8" and gpu >= 0 else _NEXT_PRECISION.get(precision)
 
 
 def _open_at(request: _Request, precision: str) -> Evaluator:

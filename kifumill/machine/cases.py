@@ -107,6 +107,7 @@ def cases_for(gpu: int) -> list[Case]:
         Case(gpu, "chainer", "tf32"),  # Winograd has no fp16
         Case(gpu, "chainer", "tf32", cudnn=True),  # and cuDNN no true fp32
         Case(gpu, "tensorrt", "fp16"),
+        Case(gpu, "torch", "int8", convolutions="triton"),
         Case(gpu, "torch", "fp16", convolutions="plain"),
         Case(gpu, "onnxruntime", "tf32"),
         Case(gpu, "torch", "tf32"),

@@ -7,7 +7,7 @@ from kifumill_core.config.section import Section, doc
 Backend = Literal["auto", "numba", "onnxruntime", "tensorrt", "chainer", "torch"]
 Precision = Literal["auto", "fp32", "tf32", "fp16", "int16", "int8"]
 Convolutions = Literal["auto", "triton", "fused", "plain"]
-_INTEGER_BACKENDS = {"int8": "onnxruntime", "int16": "numba"}
+_INTEGER_BACKENDS = {"int8": ("onnxruntime", "torch"), "int16": ("numba",)}
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
@@ -38,10 +38,11 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     ] = 2048
 
     def __post_init__(self) -> None:
-        needed = _INTEGER_BACKENDS.get(self.precision, self.backend)
-        if self.backend not in ("auto", needed):
+        needed = _INTEGER_BACKENDS.get(self.precision, (self.backend,))
+        if self.backend not in ("auto", *needed):
+            names = " or ".join(f'"{name}"' for name in needed)
             raise ValueError(
-                f'precision "{self.precision}" needs backend "{needed}", not "{self.backend}"'
+                f'precision "{self.precision}" needs backend {names}, not "{self.backend}"'
             )
         if self.backend == "numba" and self.precision not in ("auto", "int16"):
             raise ValueError(f'backend "numba" has precision "int16", not "{self.precision}"')

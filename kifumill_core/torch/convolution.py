@@ -6,7 +6,7 @@ weight of 0. So each shape's call is first compared with the twin, on memory ful
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ _TOLERANCE = 0.02
 log = logging.getLogger(__name__)
 
 
+class Levels(NamedTuple):
+    """What a `LevelConv` has beyond a `FusedConv`. `model/levels.py` describes them."""
+
+    scales: Tensor | None
+    gain: Tensor | None
+    floats: bool
+
+
 def plain(
     x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
 ) -> Tensor:
@@ -38,10 +46,33 @@ def plain(
     return y.relu_() if relu else y
 
 
+def plain_levels(
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    skip: Tensor | None,
+    how: Geometry,
+    relu: bool,
+    levels: Levels,
+) -> tuple[Tensor | None, Tensor | None]:
+    """A `LevelConv` worked out in float: its result in fp16, and that result's levels."""
+    y = functional.conv2d(x.float(), kernel.float(), None, *how)
+    if levels.scales is None:
+        y = y + bias[:, None, None]
+    else:
+        y = y * levels.scales[:, None, None] + bias.permute(2, 0, 1)
+    y = y if skip is None else y + skip
+    y = y.relu() if relu else y
+    if levels.gain is None:
+        return y.half(), None
+    steps = (y * levels.gain + 0.5).clamp(max=255).int() - 128
+    return y.half() if levels.floats else None, steps.to(torch.int8)
+
+
 def by_cudnn(
     x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
 ) -> Tensor:
-    """The same as `plain` in one call of cuDNN, but that its ReLU turns NaN into 0."""
+    """The same as `plain` in one call of cuDNN, but that its ReLU may turn NaN into 0."""
     if not relu:
         raise NotImplementedError
     if skip is None:
@@ -57,42 +88,40 @@ def by_cudnn_on_zeros(
     return by_cudnn(x, kernel, bias, x.new_zeros(()) if skip is None else skip, how, relu)
 
 
-def ways_of(convolutions: str) -> tuple[Way, ...]:
-    """For a value of `evaluator.convolutions`."""
-    if convolutions == "triton":
-        from kifumill_core.torch.squares import by_triton
-
-        return (by_triton,)
-    return (by_cudnn, by_cudnn_on_zeros) if convolutions == "fused" else ()
-
-
 class Convolver:
     """Runs `FusedConv` steps. It must meet each shape once before a CUDA graph is captured.
 
-    An overflow gives infinity, which the next convolution makes NaN and cuDNN's ReLU then 0. So
-    whatever goes into such a call is summed, and `with_overflows` must end each run.
+    An overflow gives infinity, which the next convolution makes NaN, and some of cuDNN's kernels
+    then make 0. Whatever goes into one of those is summed, and `with_overflows` must end each run.
     """
 
-    def __init__(self, ways: tuple[Way, ...] = ()) -> None:
+    def __init__(self, ways: tuple[Way, ...] = (), with_levels: Any = plain_levels) -> None:
         """`ways` are tried in order, and `plain` serves where none agrees with it."""
-        self._ways = ways
+        self._ways, self._with_levels = ways, with_levels
         self.chosen: dict[object, Way] = {}
+        self._hiding_nan: set[object] = set()
         self._summed, self._sums = WeakIdKeyDictionary(), list[Tensor]()
 
     def __call__(
         self, x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, **options: Any
     ) -> Tensor:
-        how, relu = (options["strides"], options["padding"], options["dilations"]), options["relu"]
-        if missing := kernel.shape[1] - x.shape[1]:
-            x = functional.pad(x, (0, 0, 0, 0, 0, missing))
-        x = x.contiguous(memory_format=torch.channels_last)
+        x, how, relu = _fitted(x, kernel), _geometry(options), options["relu"]
+        key = x.shape, kernel.shape, None if skip is None else skip.shape, repr(how), relu
         fits = skip is None or _spreads_over(skip, _shape(x, kernel, how))
-        way = self._way(x, kernel, bias, skip, how, relu) if fits else plain
-        if way in (by_cudnn, by_cudnn_on_zeros):
+        if fits and self._ways and key not in self.chosen:
+            self._choose(key, [x, kernel, bias, skip], how, relu)
+        if key in self._hiding_nan:
             self._watch(x)
             self._watch(skip)
-        y = way(x, kernel, bias, skip, how, relu)
+        y = self.chosen.get(key, plain)(x, kernel, bias, skip, how, relu)
         return y if len(kernel) == options["channels"] else y[:, : options["channels"]]
+
+    def in_levels(self, x: Tensor, kernel: Tensor, *operands: Any, **options: Any) -> Any:
+        """Runs a `LevelConv` step."""
+        bias, skip, scales, gain = operands
+        form = _geometry(options), options["relu"], Levels(scales, gain, options["floats"])
+        y, levels = self._with_levels(_fitted(x, kernel), kernel, bias, skip, *form)
+        return None if y is None else y[:, : options["channels"]], levels
 
     def with_overflows(self, values: Tensor) -> Tensor:
         """A run's values of (rows,), with NaN for each row whose overflow may have been hidden."""
@@ -108,24 +137,31 @@ class Convolver:
             axes = (1, 2, 3) if tensor.ndim == 4 else None
             self._sums.append(tensor.sum(axes, dtype=torch.float32).reshape(-1))
 
-    def _way(
-        self,
-        x: Tensor,
-        kernel: Tensor,
-        bias: Tensor,
-        skip: Tensor | None,
-        how: Geometry,
-        relu: bool,
-    ) -> Way:
-        key = x.shape, kernel.shape, None if skip is None else skip.shape, repr(how), relu
-        if self._ways and key not in self.chosen:
-            noise = torch.Generator().manual_seed(0)  # a GPU's generator forbids other captures
-            sample = [
-                None if each is None else _noise_like(each, noise)
-                for each in (x, kernel, bias, skip)
-            ]
-            self.chosen[key] = _first_to_agree(self._ways, [*sample, how, relu])
-        return self.chosen.get(key, plain)
+    def _choose(self, key: object, operands: list[Any], how: Geometry, relu: bool) -> None:
+        noise = torch.Generator().manual_seed(0)  # a GPU's generator forbids other captures
+        sample = [None if each is None else _noise_like(each, noise) for each in operands]
+        self.chosen[key] = way = _first_to_agree(self._ways, [*sample, how, relu])
+        if way in (by_cudnn, by_cudnn_on_zeros) and _hides_nan(way, sample, how):
+            self._hiding_nan.add(key)
+
+
+def convolver_of(convolutions: str) -> Convolver:
+    """For a value of `evaluator.convolutions`."""
+    if convolutions == "triton":
+        from kifumill_core.torch.squares import by_triton, levels_by_triton
+
+        return Convolver((by_triton,), levels_by_triton)
+    return Convolver((by_cudnn, by_cudnn_on_zeros) if convolutions == "fused" else ())
+
+
+def _geometry(options: dict[str, Any]) -> Geometry:
+    return options["strides"], options["padding"], options["dilations"]
+
+
+def _fitted(x: Tensor, kernel: Tensor) -> Tensor:
+    if missing := kernel.shape[1] - x.shape[1]:
+        x = functional.pad(x, (0, 0, 0, 0, 0, missing))
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def _shape(x: Tensor, kernel: Tensor, how: Geometry) -> list[int]:
@@ -162,3 +198,8 @@ def _first_to_agree(ways: tuple[Way, ...], sample: list[Any]) -> Way:
     shapes = " by ".join(str(tuple(each.shape)) for each in sample[:2])
     log.warning("the convolution of %s runs unfused, as %s", shapes, cause)
     return plain
+
+
+def _hides_nan(way: Way, sample: list[Any], how: Geometry) -> bool:
+    x, kernel, bias, skip = sample
+    return not way(torch.full_like(x, torch.nan), kernel, bias, skip, how, True).isnan().all()

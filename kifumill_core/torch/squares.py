@@ -14,15 +14,16 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kifumill_core.torch.convolution import Geometry
+from kifumill_core.torch.convolution import Geometry, Levels
 
 _LEAST_SIDE = 16
 """Of a product on the tensor cores."""
 
 
 class Tiling(NamedTuple):
-    """What one program takes on. Each size is a power of two."""
+    """What one program takes on. The first four are powers of two."""
 
     boards: int
     outputs: int
@@ -38,10 +39,25 @@ class Tiling(NamedTuple):
 def by_triton(
     x: Tensor, kernel: Tensor, bias: Tensor, skip: Tensor | None, how: Geometry, relu: bool
 ) -> Tensor:
-    """The same as `plain`, NaN included. `x` and `kernel` lie channels last."""
+    """The same as `plain`, NaN included, in fp16."""
+    y, _ = levels_by_triton(x, kernel, bias, skip, how, relu, Levels(None, None, floats=True))
+    assert y is not None
+    return y
+
+
+def levels_by_triton(
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    skip: Tensor | None,
+    how: Geometry,
+    relu: bool,
+    levels: Levels,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The same as `plain_levels`."""
     (boards, inputs, *board), (outputs, _, *sides), reach = x.shape, kernel.shape, how[1][0]
     if not (
-        x.dtype == torch.float16
+        x.dtype in (torch.float16, torch.int8)
         and (board, sides) == ([9, 9], [2 * reach + 1] * 2)
         and how == ([1, 1], [reach, reach], [1, 1])
         and reach <= 1
@@ -49,33 +65,48 @@ def by_triton(
         and boards * 81 * max(inputs, outputs) < 2**31
     ):
         raise NotImplementedError
-    y = x.new_empty(boards, 9, 9, outputs).permute(0, 3, 1, 2)
-    added = y if skip is None else skip.expand(y.shape)
-    tiles = tiling(boards, inputs, outputs, x.device)
-    width = tiles.outputs + tiles.more_outputs
+
+    def new_board(dtype: torch.dtype) -> Tensor:
+        return x.new_empty(boards, 9, 9, outputs, dtype=dtype).permute(0, 3, 1, 2)
+
+    def in_blocks(tensor: Tensor, rows: int) -> Tensor | TensorDescriptor:
+        matrix = tensor.permute(0, 2, 3, 1).contiguous().view(len(tensor), -1)
+        return TensorDescriptor.from_tensor(matrix, [rows, tiles.depth]) if bulk else matrix
+
+    y = new_board(torch.float16) if levels.floats else None
+    y_levels = None if levels.gain is None else new_board(torch.int8)
+    skip = None if skip is None else skip.expand(boards, outputs, 9, 9)
+    tiles = tiling(boards, inputs, outputs, x.element_size())
+    width, bulk = tiles.outputs + tiles.more_outputs, copies_in_bulk(x.device)
     _convolve[triton.cdiv(outputs, width), triton.cdiv(boards, tiles.boards), 81](
-        *(x, kernel.contiguous(memory_format=torch.channels_last), bias, added, y),
-        *(_busiest_first(x.device), boards, added.stride()),
-        *(inputs, outputs, reach, skip is not None, relu, *tiles[:4]),
+        in_blocks(x, tiles.boards),
+        in_blocks(kernel, tiles.outputs),
+        in_blocks(kernel, tiles.more_outputs) if tiles.more_outputs else None,
+        *(bias, skip, levels.scales, levels.gain, y, y_levels),
+        *(_busiest_first(x.device), boards, *((0,) * 4 if skip is None else skip.stride())),
+        *(inputs, outputs, reach, relu, bulk, *tiles[:4]),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-    return y
+    return y, y_levels
 
 
-def tiling(boards: int, inputs: int, outputs: int, device: torch.device) -> Tiling:
-    """The widest tile that divides the channels and fits in the GPU's shared memory."""
-    depth = next(size for size in (64, 32, _LEAST_SIDE) if inputs % size == 0)
+def tiling(boards: int, inputs: int, outputs: int, number_bytes: int) -> Tiling:
+    """The fastest on Hopper. Two programs fit in a multiprocessor, so one hides the other's end."""
+    depths = (size for size in (128, 64, 32, _LEAST_SIDE) if size * number_bytes <= 128)
+    depth = next(size for size in depths if inputs % size == 0)
+    stages = 3 if depth * number_bytes == 128 else 4
     if outputs % 192 == 0:
-        widths = 128, 64
-    elif outputs % 256 == 0:
-        widths = 256, 0
-    else:
-        widths = min(128, max(_LEAST_SIDE, triton.next_power_of_2(outputs))), 0
-    rows = 128 if boards > 128 else 64
-    stage_bytes = 2 * depth * (rows + sum(widths))
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    return Tiling(rows, *widths, depth, rows // 16, min(4, (room - 1024) // stage_bytes))
+        return Tiling(64, 128, 64, depth, 4, stages)
+    width = min(128, max(_LEAST_SIDE, triton.next_power_of_2(outputs)))
+    if boards <= 128:
+        return Tiling(64, width, 0, depth, 4, stages)
+    return Tiling(128, width, 0, depth, 4 * number_bytes, stages)
+
+
+def copies_in_bulk(device: torch.device) -> bool:
+    """Whether the GPU has Hopper's engine for loading blocks, which makes the kernel 15% faster."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @functools.cache
@@ -88,71 +119,129 @@ def _busiest_first(device: torch.device) -> Tensor:
 @triton.jit(do_not_specialize=["boards"])
 def _convolve(
     x: tl.tensor,
-    kernel: tl.tensor,
+    filters: tl.tensor,
+    more_filters: tl.tensor,
     bias: tl.tensor,
     skip: tl.tensor,
+    scales: tl.tensor,
+    gain: tl.tensor,
     y: tl.tensor,
+    y_levels: tl.tensor,
     squares: tl.tensor,
     boards: tl.tensor,
-    skip_strides: tl.tensor,
+    skip_board: tl.tensor,
+    skip_channel: tl.tensor,
+    skip_file: tl.tensor,
+    skip_rank: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     REACH: tl.constexpr,
-    HAS_SKIP: tl.constexpr,
     RELU: tl.constexpr,
+    BULK: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     MORE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """`x` has a row for each board, and `filters` one for each output."""
     SIDE: tl.constexpr = 2 * REACH + 1
+    TAPS: tl.constexpr = SIDE * SIDE * INPUTS
+    SUM: tl.constexpr = tl.float32 if scales is None else tl.int32
     square = tl.load(squares + tl.program_id(2))
     file, rank = square // 9, square % 9
     first_file, first_rank = tl.maximum(file - REACH, 0), tl.maximum(rank - REACH, 0)
     files = tl.minimum(file + REACH, 8) - first_file + 1
     steps_a_file = (tl.minimum(rank + REACH, 8) - first_rank + 1) * (INPUTS // DEPTH)
-    first_tap = (first_file - file + REACH) * SIDE + first_rank - rank + REACH
+    first_input = (first_file * 9 + first_rank) * INPUTS
+    first_weight = ((first_file - file + REACH) * SIDE + first_rank - rank + REACH) * INPUTS
 
-    # Rows and channels past the end wrap round, and are not stored.
-    rows, depth = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
-    first = tl.program_id(0) * (WIDTH + MORE)
-    x += ((rows % boards)[:, None] * 81 + first_file * 9 + first_rank) * INPUTS + depth
-    kernel += first_tap * INPUTS + depth
-    channels, sums = first + tl.arange(0, WIDTH), tl.zeros((ROWS, WIDTH), tl.float32)
-    filters = kernel + (channels % OUTPUTS)[:, None] * (SIDE * SIDE * INPUTS)
+    first_row, first = tl.program_id(1) * ROWS, tl.program_id(0) * (WIDTH + MORE)
+    sums = tl.zeros((ROWS, WIDTH), SUM)
     if MORE:
-        more, more_sums = first + WIDTH + tl.arange(0, MORE), tl.zeros((ROWS, MORE), tl.float32)
-        more_filters = kernel + (more % OUTPUTS)[:, None] * (SIDE * SIDE * INPUTS)
+        more_sums = tl.zeros((ROWS, MORE), SUM)
     for step in range(files * steps_a_file):
         line = (step >= steps_a_file).to(tl.int32) + (step >= 2 * steps_a_file).to(tl.int32)
         along = (step - line * steps_a_file) * DEPTH
-        planes, tap = tl.load(x + line * 9 * INPUTS + along), line * SIDE * INPUTS + along
-        sums = tl.dot(planes, tl.load(filters + tap).T, sums)
+        column = first_input + line * 9 * INPUTS + along
+        planes = _block(x, first_row, column, boards, 81 * INPUTS, ROWS, DEPTH, BULK)
+        weight = first_weight + line * SIDE * INPUTS + along
+        weights = _block(filters, first, weight, OUTPUTS, TAPS, WIDTH, DEPTH, BULK)
+        sums = tl.dot(planes, weights.T, sums, out_dtype=SUM)
         if MORE:
-            more_sums = tl.dot(planes, tl.load(more_filters + tap).T, more_sums)
+            others = _block(more_filters, first + WIDTH, weight, OUTPUTS, TAPS, MORE, DEPTH, BULK)
+            more_sums = tl.dot(planes, others.T, more_sums, out_dtype=SUM)
 
-    skip += rows[:, None] * skip_strides[0] + file * skip_strides[2] + rank * skip_strides[3]
-    y += (rows[:, None] * 81 + square) * OUTPUTS
-    ends = bias, skip, skip_strides[1], y, (rows < boards)[:, None]
-    _finish(sums, channels[None, :], ends, OUTPUTS, HAS_SKIP, RELU)
+    rows = (first_row + tl.arange(0, ROWS))[:, None]
+    skip_rows = rows * skip_board + file * skip_file + rank * skip_rank
+    places = square, rows < boards, (rows * 81 + square) * OUTPUTS, skip_rows
+    channels = first + tl.arange(0, WIDTH)[None, :]
+    _end(sums, channels, places, bias, skip, skip_channel, scales, gain, y, y_levels, OUTPUTS, RELU)
     if MORE:
-        _finish(more_sums, more[None, :], ends, OUTPUTS, HAS_SKIP, RELU)
+        more = first + WIDTH + tl.arange(0, MORE)[None, :]
+        _end(
+            more_sums,
+            more,
+            places,
+            bias,
+            skip,
+            skip_channel,
+            scales,
+            gain,
+            y,
+            y_levels,
+            OUTPUTS,
+            RELU,
+        )
 
 
 @triton.jit
-def _finish(
+def _block(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BULK: tl.constexpr,
+) -> tl.tensor:
+    """Rows past the end are zeros or repeats. What is made of them is not stored."""
+    if BULK:
+        block = matrix.load([row, column])
+    else:
+        starts = ((row + tl.arange(0, HEIGHT)) % rows)[:, None] * COLUMNS
+        block = tl.load(matrix + starts + column + tl.arange(0, DEPTH)[None, :])
+    return block
+
+
+@triton.jit
+def _end(
     sums: tl.tensor,
     channels: tl.tensor,
-    ends: tl.tensor,
+    places: tl.tensor,
+    bias: tl.tensor,
+    skip: tl.tensor,
+    skip_channel: tl.tensor,
+    scales: tl.tensor,
+    gain: tl.tensor,
+    y: tl.tensor,
+    y_levels: tl.tensor,
     OUTPUTS: tl.constexpr,
-    HAS_SKIP: tl.constexpr,
     RELU: tl.constexpr,
 ) -> None:
-    bias, skip, skip_stride, y, is_board = ends
-    wanted = is_board & (channels < OUTPUTS)
-    sums += tl.load(bias + channels, channels < OUTPUTS)
-    if HAS_SKIP:
-        sums += tl.load(skip + channels * skip_stride, wanted)
+    square, is_board, y_rows, skip_rows = places
+    is_channel = channels < OUTPUTS
+    wanted, results = is_board & is_channel, sums.to(tl.float32)
+    if scales is not None:
+        results *= tl.load(scales + channels, is_channel)
+        bias += square * OUTPUTS
+    results += tl.load(bias + channels, is_channel)
+    if skip is not None:
+        results += tl.load(skip + skip_rows + channels * skip_channel, wanted)
     if RELU:
-        sums = tl.where(sums < 0, 0.0, sums)  # unlike a maximum, this keeps NaN
-    tl.store(y + channels, sums.to(tl.float16), wanted)
+        results = tl.where(results < 0, 0.0, results)  # unlike a maximum, this keeps NaN
+    if y is not None:
+        tl.store(y + y_rows + channels, results.to(tl.float16), wanted)
+    if gain is not None:
+        levels = tl.minimum(results * tl.load(gain) + 0.5, 255.0).to(tl.int32) - 128
+        tl.store(y_levels + y_rows + channels, levels.to(tl.int8), wanted)

@@ -1,11 +1,12 @@
 """ONNX Runtime on the CPU, where a kernel makes the inputs faster than the wrapper graph does."""
 
 import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
 
-from generator.evaluators.host import HostEvaluator, plane_feeder
+from generator.evaluators.host import Feeder, HostEvaluator, Tensors, plane_feeder
 from generator.evaluators.onnx.int8 import quantise
 from generator.evaluators.onnx.stem import Stem, split_stem
 from kifumill_core.model.intake import OUTPUTS, CheckedModel, ModelSpec, new_session
@@ -26,11 +27,20 @@ def convert_to_int8(
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """The integer graph, and the fields of the `Stem` that feeds it, if one could be split off."""
     stem, body = split_stem(model.proto, model.spec) or (None, model.proto)
-    rows = model.spec.fixed_batch or _CALIBRATION_BATCH
+    inputs = calibration_inputs(model.spec, calibration, stem.feeder if stem else plane_feeder)
+    return quantise(body, inputs), stem._asdict() if stem else {}
+
+
+def calibration_inputs(
+    spec: ModelSpec,
+    calibration: Leaves,
+    new_feeder: Callable[[ModelSpec, int], Feeder] = plane_feeder,
+) -> Iterator[Tensors]:
+    """A model's inputs for these positions, a batch at a time."""
+    rows = spec.fixed_batch or _CALIBRATION_BATCH
     batches = -(-len(calibration.features) // rows)
     features = np.resize(calibration.features, (batches, rows, FEATURE_BYTES))  # repeats to fill
-    feed = (stem.feeder if stem else plane_feeder)(model.spec, rows)
-    return quantise(body, map(feed, features)), stem._asdict() if stem else {}
+    return map(new_feeder(spec, rows), features)
 
 
 def open_on_cpu(

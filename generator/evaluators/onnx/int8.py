@@ -47,7 +47,7 @@ def quantise(model: onnx.ModelProto, calibration: Iterable[Tensors]) -> onnx.Mod
     if not steps:
         raise KifumillError("it has no plain trunk of convolutions")
     tensors = {name for step in steps.values() for name in (*step.operands, step.result)}
-    return _Rewrite(model, _measure(model, sorted(tensors), calibration)).apply(steps)
+    return _Rewrite(model, measure_ranges(model, sorted(tensors), calibration)).apply(steps)
 
 
 def _plan(graph: onnx.GraphProto) -> dict[str, _Step]:
@@ -85,7 +85,9 @@ def _trunk(graph: onnx.GraphProto, weights: dict[str, onnx.TensorProto]) -> set[
     return trunk
 
 
-def _measure(model: onnx.ModelProto, names: list[str], calibration: Iterable[Tensors]) -> Ranges:
+def measure_ranges(
+    model: onnx.ModelProto, names: list[str], calibration: Iterable[Tensors]
+) -> Ranges:
     """The least and the greatest value of each tensor, 0 included."""
     probe = onnx.ModelProto()
     probe.CopyFrom(model)

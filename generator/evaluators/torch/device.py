@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.torch.convolution import ways_of
+from kifumill_core.torch.convolution import convolver_of
 
 _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 """By GPU. PyTorch keeps memory for each stream that was ever used, so a new `Stream` reuses one."""
@@ -18,7 +18,7 @@ _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 class Stream:
     """A queue of work on a GPU, which overlaps with that of other streams."""
 
-    convolutions = staticmethod(ways_of)
+    convolver = staticmethod(convolver_of)
 
     def __init__(self, gpu: int) -> None:
         if gpu >= torch.cuda.device_count():

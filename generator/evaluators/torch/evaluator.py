@@ -46,7 +46,7 @@ def open_with_torch(
     if gpu < 0:
         return _OnCpu(plan, flat, batch_size)
     kind = settings.convolutions
-    if kind == "triton" and precision != "fp16":
+    if kind == "triton" and precision not in ("fp16", "int8"):
         kind = "fused"
     description = f"PyTorch on GPU {gpu}, {kind} convolutions, {precision}"
     form = kind, precision, gpu, batch_size
@@ -130,7 +130,7 @@ class _Lanes:
     def __init__(
         self, plan: Plan, dtype: torch.dtype, kind: str, precision: str, gpu: int, batch_size: int
     ) -> None:
-        sizes, convolver = graph_sizes(plan, batch_size), Convolver(Stream.convolutions(kind))
+        sizes, convolver = graph_sizes(plan, batch_size), Stream.convolver(kind)
         self._lanes = [_Lane(plan, dtype, gpu, sizes[0]) for _ in range(IN_FLIGHT)]
         """The one that was started longest ago comes first."""
         self._rows, self._lock, self._uploads = sizes[0], threading.Lock(), Stream(gpu)

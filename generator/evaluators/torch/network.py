@@ -23,7 +23,9 @@ class TorchNetwork:
             name: torch.from_numpy(np.array(values, dtype).reshape(shape))
             for name, (dtype, shape, values) in plan.integers.items()
         }
-        constants |= {name: _view(flat, *place) for name, place in plan.weights.items()}
+        for name, (start, shape) in plan.weights.items():
+            dtype = getattr(torch, plan.types[name]) if name in plan.types else flat.dtype
+            constants[name] = _view(flat[start:].view(dtype), shape)
         self._graph = TorchGraph(plan.steps, constants, flat.dtype, convolver)
         self.flat, self._reads_history = flat, plan.spec.reads_history
         self._convolver = convolver
@@ -59,8 +61,8 @@ class TorchNetwork:
         }
 
 
-def _view(flat: Tensor, start: int, shape: list[int]) -> Tensor:
-    part = flat[start : start + math.prod(shape)]
+def _view(flat: Tensor, shape: list[int]) -> Tensor:
+    part = flat[: math.prod(shape)]
     if len(shape) != 4:
         return part.view(shape)
     return part.view(shape[0], shape[2], shape[3], shape[1]).permute(0, 3, 1, 2)

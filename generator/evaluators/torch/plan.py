@@ -5,15 +5,21 @@ not need PyTorch.
 """
 
 import math
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
+from generator.evaluators.host import Tensors
+from generator.evaluators.onnx.int8 import measure_ranges
 from kifumill_core.model.fusion import fuse
 from kifumill_core.model.intake import INPUTS, ModelSpec
+from kifumill_core.model.levels import boards_to_level, exact_constants, in_levels
 from kifumill_core.model.program import Step, read_program
 from kifumill_core.shogi.leaves import BOARD_PLANES
+from kifumill_core.system.errors import KifumillError
 
 _ALIGNMENT = 128
 """Each weight starts at a multiple of this many numbers, as cuDNN's fastest kernels need."""
@@ -30,32 +36,49 @@ class Plan(msgspec.Struct, frozen=True):
     """The type, shape and flat values of each constant that is no weight: shapes, axes, indices."""
     weights: dict[str, tuple[int, list[int]]]
     """Each weight's start in the flat array, and its shape. Four axes lie channels last."""
+    types: dict[str, str]
+    """Of the weights whose bytes are not of the flat array's own type."""
     size: int
     """Of the flat array."""
 
 
 def convert_for_torch(
-    model: onnx.ModelProto, spec: ModelSpec, precision: str
+    model: onnx.ModelProto, spec: ModelSpec, precision: str, calibration: Iterable[Tensors] = ()
 ) -> tuple[Plan, np.ndarray]:
-    """Raises if the model has an operator that the evaluator lacks."""
-    steps, constants = fuse(read_program(model))
-    integers, places, size = {}, {}, 0
-    for name, array in constants.items():
-        if array.dtype.kind == "f":
-            places[name] = size, list(array.shape)
-            size += -(-array.size // _ALIGNMENT) * _ALIGNMENT
-        else:
-            integers[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
-    flat = np.zeros(size, np.float16 if precision == "fp16" else np.float32)
-    for name, (start, shape) in places.items():
-        array = constants[name].transpose(0, 2, 3, 1) if len(shape) == 4 else constants[name]
-        with np.errstate(over="ignore"):  # see `has_finite_filters`
-            flat[start : start + array.size] = array.ravel()
+    """Raises if the model has an operator that the evaluator lacks, or no trunk for int8.
+
+    `calibration` holds inputs of the model, from which int8 takes its ranges.
+    """
+    program = fuse(read_program(model))
     board, hands = (
-        _planes(name, declared, steps, constants)
+        _planes(name, declared, *program)
         for name, declared in zip(INPUTS, (BOARD_PLANES, spec.hand_planes), strict=True)
     )
-    return Plan(spec, steps, (board, hands), integers, places, size), flat
+    if precision == "int8":
+        if not (boards := boards_to_level(program)):
+            raise KifumillError("it has no trunk of convolutions with ReLU, in multiples of 32")
+        ranges = measure_ranges(model, boards, calibration)
+        program = in_levels(program, {name: top for name, (_, top) in ranges.items()})
+    floats = np.float32 if precision in ("fp32", "tf32") else np.float16
+    types = {name: program.constants[name].dtype.name for name in sorted(exact_constants(program))}
+    integers, places, parts, size = {}, {}, [np.zeros(0, floats)], 0
+    for name, array in program.constants.items():
+        if array.dtype.kind == "f" or name in types:
+            places[name] = size, list(array.shape)
+            parts.append(_flat_part(array, types.get(name, floats), floats))
+            size += len(parts[-1])
+        else:
+            integers[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
+    plan = Plan(spec, program.steps, (board, hands), integers, places, types, size)
+    return plan, np.concatenate(parts)
+
+
+def _flat_part(array: np.ndarray, dtype: DTypeLike, floats: DTypeLike) -> np.ndarray:
+    """A weight's bytes in `dtype`, seen as `floats`, and padded to where the next may start."""
+    with np.errstate(over="ignore"):  # see `has_finite_filters`
+        numbers = (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).astype(dtype, "C")
+    part = numbers.reshape(-1).view(floats)
+    return np.pad(part, (0, -len(part) % _ALIGNMENT))
 
 
 def has_finite_filters(plan: Plan, flat: np.ndarray) -> bool:

@@ -86,7 +86,7 @@ def test_pytorch_in_fp16(ending):
     for score in SCORES:
         model = foreign(score, ENDINGS[ending])
         plan, weights = convert_for_torch(model.proto, model.spec, "fp16")
-        assert_gives(open_with_torch(plan, weights, "fp16", -1, ROWS, 1), score)
+        assert_gives(open_with_torch(plan, weights, EvaluatorSettings(), "fp16", -1, ROWS), score)
 
 
 @pytest.mark.parametrize("score", SCORES)

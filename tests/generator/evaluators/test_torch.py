@@ -26,7 +26,7 @@ from kifumill_core.model.onnx_graph import to_onnx
 from kifumill_core.model.weights import fold_norms
 from kifumill_core.shogi.leaves import HAND_OFFSET, MAX_MOVES, new_leaves
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.torch.convolution import by_cudnn_on_zeros
+from kifumill_core.torch.convolution import Convolver, by_cudnn_on_zeros
 from tests.learning import RECURRENT, rough_weights
 from tests.models import edit_weight, foreign_model, plain_answers
 from tests.torch_models import STYLES, exported_model
@@ -34,7 +34,7 @@ from tests.torch_models import STYLES, exported_model
 
 def opened(model, gpu=-1, batch_size=16, **settings):
     data = model if isinstance(model, bytes) else model.SerializeToString()
-    chosen = EvaluatorSettings(backend="torch", convolutions="fused", **settings)
+    chosen = EvaluatorSettings(**{"backend": "torch", "convolutions": "fused", **settings})
     return open_evaluator(data, chosen, gpu, batch_size)
 
 
@@ -120,7 +120,7 @@ def test_without_pytorch_the_command_that_adds_it_is_named(monkeypatch):
 class LazyStream:
     """As on a GPU, a graph runs some time after it is launched: here, only when waited for."""
 
-    convolutions, device, captures = staticmethod(lambda kind: ()), torch.device("cpu"), 0
+    convolver, device, captures = staticmethod(lambda _: Convolver()), torch.device("cpu"), 0
     active, pinned_zeros = contextlib.nullcontext, staticmethod(np.zeros)
 
     def __init__(self, gpu):
@@ -142,6 +142,7 @@ class LazyStream:
 def lazy_gpu(monkeypatch):
     monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
     monkeypatch.setattr("kifumill_core.system.cuda.torch_installed", lambda gpu: True)
+    monkeypatch.setattr(registry, "triton_installed", lambda: True)
     monkeypatch.setattr(torch_evaluator, "Stream", LazyStream)
     gc.collect()
     LazyStream.captures = 0
@@ -193,6 +194,32 @@ def test_a_gpu_runs_in_fp16_and_a_model_beyond_its_range_in_tf32(lazy_gpu, leave
     assert opened(model, 0).fallback == "runs in tf32, not fp16: its weights are too large"
 
 
+INT8 = {"backend": "auto", "convolutions": "auto", "precision": "int8"}
+
+
+def test_int8_stays_close_and_a_new_model_brings_its_own_ranges(lazy_gpu, leaves):
+    network = NetworkSettings(blocks=2, channels=32)
+    for seed in range(2):
+        evaluator = opened(model := ours(network, seed), 0, **INT8)
+        assert evaluator.description == "PyTorch on GPU 0, triton convolutions, int8"
+        loss = drift(plain_answers(model, leaves), answer(evaluator, leaves))
+        assert 1e-7 < loss.policy_kl < 1e-5 and loss.value_error < 0.001
+    assert LazyStream.captures == 2 * 4
+
+
+def test_a_model_that_int8_does_not_suit_runs_in_fp16(lazy_gpu):
+    narrow, wide = (ours(NetworkSettings(blocks=1, channels=width)) for width in (8, 32))
+    assert opened(narrow, 0, **INT8).fallback.startswith("runs in fp16, not int8: it has no trunk")
+    strict = opened(wide, 0, **INT8, max_policy_kl=1e-7)
+    assert strict.fallback.startswith("runs in fp16, not int8: that would give policy KL")
+
+
+@pytest.mark.parametrize(("gpu", "key"), [(-1, "backend"), (0, "convolutions")])
+def test_int8_names_the_setting_that_it_needs(lazy_gpu, gpu, key):
+    with pytest.raises(KifumillError, match=f'"int8" on .* needs evaluator.{key}'):
+        opened(foreign_model(), gpu, precision="int8")
+
+
 def test_an_overflow_reaches_the_value_through_a_relu_that_turns_nan_into_zero(
     lazy_gpu, monkeypatch
 ):
@@ -203,7 +230,7 @@ def test_an_overflow_reaches_the_value_through_a_relu_that_turns_nan_into_zero(
         return torch.where(sums > 0, sums, 0)
 
     monkeypatch.setattr(torch, "cudnn_convolution_add_relu", with_skip)
-    monkeypatch.setattr(LazyStream, "convolutions", staticmethod(lambda _: (by_cudnn_on_zeros,)))
+    monkeypatch.setattr(LazyStream, "convolver", lambda _: Convolver((by_cudnn_on_zeros,)))
     weights = fold_norms(rough_weights(NetworkSettings(blocks=1, channels=8), 0))
     weights["hand/W"][:2] = 60_000
     leaves = trial_leaves((), 8, seed=0)
