@@ -2,6 +2,8 @@
 
 import time
 
+from msgspec.structs import replace
+
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Group, drive_here
@@ -10,6 +12,8 @@ from generator.selfplay.starts import GameStarter
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 
 _MOST_GAMES = 256
+_RANDOM_PLIES = 100
+"""Into the middle game, whose leaves cost more than the opening's."""
 
 
 class TimedPlay:
@@ -40,6 +44,7 @@ def thread_rate(
     search: SearchSettings, selfplay: SelfPlaySettings, batch_size: int, seconds: float
 ) -> float:
     """Leaves that one thread gives in a second of its own CPU time. Its games are thrown away."""
+    selfplay = replace(selfplay, random_plies=_RANDOM_PLIES, max_plies=4 * _RANDOM_PLIES)
     starter = GameStarter(search, selfplay, "timing", 0, ())
     games = GameSlots(
         *(min(batch_size, _MOST_GAMES), 1, search, selfplay, 0),
