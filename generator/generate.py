@@ -80,7 +80,6 @@ class GenerateJob:
         require_memory(play_needs(games, config.search, config.worker.cache_mb))
         self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
         remember_settings(self.run, config, "generate", read_totals(self.run).games)
-        compile_kernels(gpu)
         self._worker = with_measured_threads(
             config.worker, config.search, config.selfplay, self._evaluator, gpu
         )
@@ -235,14 +234,18 @@ def _open_model(
     config: Config, folder: Path, gpu: int, path: Path | None
 ) -> tuple[RunFolder, int, Evaluator]:
     """Each move names its model by generation, so a user's model becomes one of the run's."""
-    settings, batch_size = config.evaluator, config.worker.batch_size
+
+    def evaluator_of(model: bytes) -> Evaluator:
+        compile_kernels(gpu)  # on all cores, or the evaluator would compile its own on one
+        return open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
+
     if path is None:
         check_locks(run := RunFolder.create(folder))
         generation = ensure_first_model(run, config)
         model = run.model(generation).read_bytes()
-        return run, generation, open_evaluator(model, settings, gpu, batch_size)
+        return run, generation, evaluator_of(model)
     model, source = read_user_model(path)
-    evaluator = open_evaluator(model, settings, gpu, batch_size)
+    evaluator = evaluator_of(model)
     check_locks(run := RunFolder.create(folder))
     for generation in reversed(run.generations()):
         kept = run.model(generation)

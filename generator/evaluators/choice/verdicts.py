@@ -15,7 +15,7 @@ import msgspec
 from generator.evaluators.choice.candidates import candidates, library_versions
 from generator.evaluators.choice.trial import Judge, time_limit
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.jit.cache import cache_root
+from kifumill_core.jit.folders import cache_folders
 from kifumill_core.model.intake import parse_model
 from kifumill_core.system.cuda import driver_cuda_version, prepare_gpu
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
@@ -71,11 +71,12 @@ def choose(
 
 
 def _verdict(model: bytes, field: Candidates, gpu: int, batch_size: int) -> Verdict:
-    path = cache_root() / "verdicts" / f"{_key(model, field, gpu)}.json"
+    name = f"{_key(model, field, gpu)}.json"
+    *read_only, path = (folder / "verdicts" / name for folder in cache_folders())
 
     def kept() -> Verdict | None:
-        verdict = read_stored(path, Verdict, VERDICT_FORMAT)
-        return verdict if verdict and verdict.serves(batch_size) else None
+        found = (read_stored(each, Verdict, VERDICT_FORMAT) for each in (path, *read_only))
+        return next((each for each in found if each and each.serves(batch_size)), None)
 
     if verdict := kept():
         return verdict

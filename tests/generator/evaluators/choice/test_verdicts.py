@@ -47,7 +47,7 @@ trial_child.serve(trial_child.Trial, trial_child.run_trial)
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch, tmp_path):
-    monkeypatch.setattr(verdicts, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(verdicts, "cache_folders", lambda: [tmp_path])
     monkeypatch.setattr(verdicts, "prepare_gpu", lambda gpu: Gpu("A", 1024, (9, 0)))
     monkeypatch.setattr(verdicts, "driver_cuda_version", lambda: (13, 0))
     monkeypatch.setattr(verdicts, "library_versions", lambda: ["torch 2"])
@@ -145,6 +145,12 @@ def test_trials_are_held_again_when_what_they_depend_on_changes(
         "precision": {"settings": EvaluatorSettings(precision="fp32")},
     }
     assert in_a_new_process(**asked.get(change, {})) == "onnxruntime"
+
+
+def test_a_verdict_in_a_read_only_cache_serves_too(trials, monkeypatch, tmp_path):
+    in_a_new_process()
+    monkeypatch.setattr(verdicts, "cache_folders", lambda: [tmp_path, tmp_path / "own"])
+    assert in_a_new_process() == "chainer" and len(trials) == 2
 
 
 def test_of_workers_that_start_together_one_holds_the_trials(trials, monkeypatch):
