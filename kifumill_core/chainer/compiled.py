@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kifumill_core.chainer.layers import Layers
 from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.cpu import norm
 from kifumill_core.cpu.arrays import Floats, blank, flat
@@ -125,7 +126,7 @@ class _BoardMean(FunctionNode):
         return _variables(np.tile(rows, SQUARES).reshape(len(rows), 9, 9, -1))
 
 
-class CompiledLayers:
+class CompiledLayers(Layers):
     """The `Layers` of a CPU."""
 
     def arrange(self, features: np.ndarray, dtype: type) -> Variable:

@@ -5,15 +5,12 @@ Boards are Chainer variables. A `*_folded` method is for inference and passes no
 
 from typing import Any, Protocol
 
+from kifumill_core.chainer.columns import Array
 from kifumill_core.chainer.fused_norm import NormRelu, shift_relu
+from kifumill_core.chainer.heads import Affine, Flatten
 from kifumill_core.chainer.setup import import_chainer
-from kifumill_core.chainer.winograd import (
-    Array,
-    TileSpace,
-    WinogradConvolution,
-    convolve,
-    transform_kernel,
-)
+from kifumill_core.chainer.transforms import transform_kernel
+from kifumill_core.chainer.winograd import TileSpace, WinogradConvolution, convolve
 from kifumill_core.model.layers import SQUARES
 from kifumill_core.model.weights import NORM_DECAY, NORM_EPSILON
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
@@ -32,6 +29,13 @@ class Layers(Protocol):
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         """By a kernel of (3, 3, in, out)."""
 
+    def convolve_with_side(
+        self, board: Variable, kernel: Variable, matrix: Variable, rows: Variable | None
+    ) -> Variable:
+        """`convolve`, plus `rows @ matrix` on every square. No rows means the board's means."""
+        added = F.matmul(self.board_mean(board) if rows is None else rows, matrix)
+        return self.add_to_squares(self.convolve(board, kernel), added)
+
     def prepare_kernel(self, kernel: Array) -> Array:
         """The form that `convolve_folded` takes."""
 
@@ -39,6 +43,10 @@ class Layers(Protocol):
 
     def pointwise(self, board: Variable, matrix: Variable) -> Variable:
         """A 1x1 convolution by a matrix of (in, out)."""
+
+    def dense(self, rows: Variable, matrix: Variable, bias: Variable) -> Variable:
+        """(batch, in) to (batch, out)."""
+        return F.matmul(rows, matrix) + bias
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         """Add (batch, channels) to every square."""
@@ -65,7 +73,7 @@ def _unpack(features: Array) -> Array:
     return squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES]
 
 
-class WinogradLayers:
+class WinogradLayers(Layers):
     """Boards are (9, 9, batch, channels)."""
 
     def __init__(self) -> None:
@@ -78,6 +86,12 @@ class WinogradLayers:
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         return WinogradConvolution(self._space).apply((board, kernel))[0]
 
+    def convolve_with_side(
+        self, board: Variable, kernel: Variable, matrix: Variable, rows: Variable | None
+    ) -> Variable:
+        side = (matrix,) if rows is None else (matrix, rows)
+        return WinogradConvolution(self._space).apply((board, kernel, *side))[0]
+
     def prepare_kernel(self, kernel: Array) -> Array:
         return transform_kernel(kernel)
 
@@ -85,8 +99,10 @@ class WinogradLayers:
         return chainer.as_variable(convolve(board.array, prepared))
 
     def pointwise(self, board: Variable, matrix: Variable) -> Variable:
-        product = F.matmul(board.reshape(-1, board.shape[3]), matrix)
-        return product.reshape(*board.shape[:3], -1)
+        return Affine().apply((board, matrix))[0]
+
+    def dense(self, rows: Variable, matrix: Variable, bias: Variable) -> Variable:
+        return Affine().apply((rows, matrix, bias))[0]
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         return board + rows
@@ -103,10 +119,10 @@ class WinogradLayers:
         return chainer.as_variable(shift_relu(board.array, bias, chainer.as_array(skip)))
 
     def flatten(self, board: Variable) -> Variable:
-        return board.reshape(SQUARES, -1).T.reshape(board.shape[2], -1)
+        return Flatten().apply((board,))[0]
 
 
-class CudnnLayers:
+class CudnnLayers(Layers):
     """Boards are (batch, channels, 9, 9). These are Chainer's own functions."""
 
     def arrange(self, features: Array, dtype: type) -> Variable:
