@@ -52,9 +52,13 @@ class TorchDevice:
             cuda.set_per_process_memory_fraction(users_limit, gpu)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """On a GPU this only queues a copy, from pinned memory that PyTorch reuses."""
+        """On a GPU this only queues a copy, from pinned memory that is reused once it is done."""
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.place, non_blocking=True) if self.on_gpu else tensor
+        if not self.on_gpu:
+            return tensor
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(pinned.numpy(), array)  # `pin_memory` would wake a thread on every core for this
+        return pinned.to(self.place, non_blocking=True)
 
     def weight(self, array: np.ndarray) -> Tensor:
         """A copy. A kernel of (3, 3, in, out) lies in memory as (out, 3, 3, in): channels last."""
