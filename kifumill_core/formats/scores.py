@@ -9,10 +9,23 @@ from numpy.typing import ArrayLike, NDArray
 from kifumill_core.system.errors import KifumillError
 
 SCALE = 756.0864962951762
-"""dlshogi's, and our default. NNUE trainers expect 600."""
+"""dlshogi's, and the custom of hcpe and hcpe3. Text records and USI scores have it too."""
+PSV_SCALE = 600.0
+"""The custom of YaneuraOu's formats."""
 CERTAIN = 30000
 """What dlshogi writes for a sure win. Larger scores mean the same."""
 _SCALES = (1, 10_000)
+_YANEURAOU_FORMATS = (".psv", ".bin", ".pack")
+
+
+def default_scale(extension: str | None) -> float:
+    """The scale that is the custom in a format, which is named as in `.psv`."""
+    return PSV_SCALE if extension in _YANEURAOU_FORMATS else SCALE
+
+
+def given_scale(scale: float | None) -> float | None:
+    """Check what a user gave with `--score-scale`. None stays None: each file then has its own."""
+    return None if scale is None else check_scale(scale)
 
 
 def check_scale(scale: float | None) -> float:
@@ -22,7 +35,7 @@ def check_scale(scale: float | None) -> float:
     if not _SCALES[0] <= scale <= _SCALES[1]:
         raise KifumillError(
             f"--score-scale {scale:g} is not between {_SCALES[0]} and {_SCALES[1]:,}: "
-            "dlshogi uses 756.09, and NNUE trainers 600"
+            "the custom is 756.09 in hcpe and hcpe3, and 600 in PSV"
         )
     return scale
 
