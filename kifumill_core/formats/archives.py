@@ -8,9 +8,9 @@ Nothing is unpacked to a path: a member's name is only a label. Every failure, a
 middle of a `read`, is a `KifumillError` that names the file.
 """
 
-import bz2
-import gzip
+import ctypes
 import io
+import locale
 import lzma
 import os
 import shutil
@@ -27,6 +27,7 @@ from typing import IO, Any, NamedTuple
 
 import zstandard
 
+from kifumill_core.formats.compression import BLOCK, COMPRESSIONS, Blocks
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text, open_input
 
@@ -36,11 +37,8 @@ MOST_EXPANSION = 200
 MOST_LAYERS = 4
 """Of packing. A `.csa.xz` in a `.tar.gz` has three."""
 _MEMBER_BYTES = 2048  # charged for each, so that a flood of empty ones is a bomb too
-_BLOCK = 1 << 18
-_ZSTD_FEED = 1 << 10  # zstandard cannot bound its output, and this much gives at most 32 MB
 
-_Blocks = Iterator[bytes]
-_Entries = Iterator[tuple[str, _Blocks]]
+_Entries = Iterator[tuple[str, Blocks]]
 
 
 class UnreadableError(KifumillError):
@@ -92,7 +90,7 @@ def check_packing(path: Path, on_read: Callable[[int], None]) -> None:
     with suppress(CutShortError):
         for member in members(path):
             try:
-                while member.stream.read1(_BLOCK):
+                while member.stream.read1(BLOCK):
                     on_read(member.bytes_done())
             except BombError:
                 raise
@@ -102,12 +100,12 @@ def check_packing(path: Path, on_read: Callable[[int], None]) -> None:
 
 def is_packed(path: Path) -> bool:
     """Whether the name is that of a compressed file or an archive."""
-    return path.suffix.lower() in (*_COMPRESSIONS, *_ARCHIVES, *_SHORT_FORMS)
+    return path.suffix.lower() in (*COMPRESSIONS, *_ARCHIVES, *_SHORT_FORMS)
 
 
 def content_extension(path: Path) -> str | None:
     """`.psv` for both `a.psv` and `a.PSV.xz`. None for an archive, which may hold anything."""
-    while path.suffix.lower() in _COMPRESSIONS:
+    while path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
     return None if is_packed(path) else path.suffix.lower()
 
@@ -141,7 +139,7 @@ class _Meter:
 class _Unpacked(io.RawIOBase):
     """Blocks as a stream, metered. Once it has failed, it fails on every read."""
 
-    def __init__(self, blocks: _Blocks, label: str, count: Callable[[int], None]) -> None:
+    def __init__(self, blocks: Blocks, label: str, count: Callable[[int], None]) -> None:
         self._blocks, self._label, self._count = blocks, label, count
         self._block = memoryview(b"")
         self._failure: UnreadableError | None = None
@@ -203,17 +201,17 @@ def _unpack(
     extension = extension.lower()
     if extension in _SHORT_FORMS:
         stem, extension = f"{stem}.tar", _SHORT_FORMS[extension]
-    if extension not in _COMPRESSIONS and extension not in _ARCHIVES:
+    if extension not in COMPRESSIONS and extension not in _ARCHIVES:
         yield Member(name, label, extension, stream, meter.bytes_done)
         return
     if layer == MOST_LAYERS:
         raise BombError(f"{label} is packed over {MOST_LAYERS} times: unpack it yourself")
 
-    def opened(blocks: _Blocks, label: str) -> io.BufferedReader:
-        return io.BufferedReader(_Unpacked(blocks, label, partial(meter.count, layer)), _BLOCK)
+    def opened(blocks: Blocks, label: str) -> io.BufferedReader:
+        return io.BufferedReader(_Unpacked(blocks, label, partial(meter.count, layer)), BLOCK)
 
-    if extension in _COMPRESSIONS:
-        content = opened(_COMPRESSIONS[extension](stream), label)
+    if extension in COMPRESSIONS:
+        content = opened(COMPRESSIONS[extension](stream), label)
         yield from _unpack(stem, label, content, meter, layer + 1)
         return
     with _named_failures(label):
@@ -229,22 +227,10 @@ def _unpack(
                 yield from _unpack(inner_name, inner_label, content, meter, layer + 1)
 
 
-def _blocks(open_file: Callable[[Any], Any], source: Any) -> _Blocks:
+def _blocks(open_file: Callable[[Any], Any], source: Any) -> Blocks:
     """`read1` hands over all that lies before a fault, where `read` would lose a block."""
     with open_file(source) as file:
-        yield from iter(partial(file.read1, _BLOCK), b"")
-
-
-def _zstd_blocks(stream: IO[bytes]) -> _Blocks:
-    """zstandard's own stream reader takes a truncated file for a whole one."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31`
-    frame = decompressor.decompressobj()
-    while data := (frame.eof and frame.unused_data) or stream.read(_ZSTD_FEED):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        yield frame.decompress(data)
-    if not frame.eof:
-        raise EOFError
+        yield from iter(partial(file.read1, BLOCK), b"")
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -269,12 +255,12 @@ def _tar_entries(stream: IO[bytes]) -> _Entries:
             if entry.isfile():
                 yield entry.name, _tar_blocks(archive, entry)
             archive.members.clear()  # type: ignore[attr-defined]  # it keeps every header
-    while rest := stream.read(_BLOCK):  # the compression's checksum comes last
+    while rest := stream.read(BLOCK):  # the compression's checksum comes last
         if rest.strip(b"\0"):
             raise tarfile.ReadError("data follows the archive's end")
 
 
-def _tar_blocks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> _Blocks:
+def _tar_blocks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Blocks:
     with _early_end():
         yield from _blocks(archive.extractfile, entry)
 
@@ -309,14 +295,36 @@ def _7z_entries(stream: IO[bytes]) -> _Entries:
     with _seekable(stream) as file, _libarchive() as library:
         os.lseek(file.fileno(), 0, os.SEEK_SET)
         with library.fd_reader(file.fileno(), "7zip", "none") as archive:
-            for entry in archive:
+            entries = iter(archive)
+            while True:
+                with _utf8_locale():
+                    if (entry := next(entries, None)) is None:
+                        return
+                    name = entry.pathname
                 if entry.isfile:
-                    yield os.fsdecode(entry.pathname or ""), _7z_blocks(entry)
+                    if not name:
+                        raise OSError("the name of a file in it cannot be read")
+                    yield os.fsdecode(name), _7z_blocks(entry)
 
 
-def _7z_blocks(entry: Any) -> _Blocks:
+@contextmanager
+def _utf8_locale() -> Iterator[None]:
+    """For this thread alone. libarchive drops a name that the locale cannot spell."""
+    libc, handle = ctypes.CDLL(None), ctypes.c_void_p
+    libc.newlocale.restype = libc.uselocale.restype = handle
+    utf8 = handle(libc.newlocale(1 << locale.LC_CTYPE, b"C.UTF-8", None))
+    before = handle(libc.uselocale(utf8))  # a null, where that locale is missing, changes nothing
+    try:
+        yield
+    finally:
+        libc.uselocale(before)
+        if utf8:
+            libc.freelocale(utf8)
+
+
+def _7z_blocks(entry: Any) -> Blocks:
     with _libarchive():
-        yield from entry.get_blocks(_BLOCK)
+        yield from entry.get_blocks(BLOCK)
 
 
 @contextmanager
@@ -344,12 +352,6 @@ def _seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
         yield copy
 
 
-_COMPRESSIONS: dict[str, Callable[[IO[bytes]], _Blocks]] = {
-    ".xz": partial(_blocks, lzma.open),
-    ".gz": partial(_blocks, gzip.open),
-    ".bz2": partial(_blocks, bz2.open),
-    ".zst": _zstd_blocks,
-}
 _ARCHIVES: dict[str, Callable[[IO[bytes]], _Entries]] = {
     ".zip": _zip_entries,
     ".7z": _7z_entries,

@@ -1,8 +1,10 @@
 import bz2
 import io
+import locale
 import lzma
 import random
 import tarfile
+from contextlib import suppress
 
 import pytest
 
@@ -14,6 +16,7 @@ from kifumill_core.formats.archives import (
     content_extension,
     members,
 )
+from tests.cases import CASES
 from tests.kifumill_core.formats.packing import COMPRESSIONS, packed
 
 NOISE = random.Random(1).randbytes(700_000)
@@ -115,3 +118,50 @@ def test_a_bomb_is_refused_even_if_its_members_are_not_read(tmp_path, monkeypatc
     path = write(tmp_path / f"a{ending}", data)
     with pytest.raises(BombError, match="over 200 times its size"):
         list(members(path)) if ending == ".tar.gz" else contents(path)
+
+
+@pytest.mark.parametrize("ending", COMPRESSIONS)
+def test_no_damage_to_a_later_stream_goes_unnoticed(tmp_path, ending):
+    first, second = (COMPRESSIONS[ending](part) for part in (b"one", b"two"))
+    harmed = [second[:size] for size in range(1, len(second))] + [b"junk" * 9]
+    for at, byte in enumerate(second):
+        harmed += [second[:at] + bytes([other]) + second[at + 1 :] for other in (0, byte ^ 0x10)]
+    for rest in harmed:
+        with suppress(UnreadableError):  # some bytes, such as gzip's date, mean nothing
+            assert contents(write(tmp_path / f"a{ending}", first + rest))[0][2] == b"onetwo"
+
+
+@pytest.mark.parametrize("zeros", [4, 40_000])
+@pytest.mark.parametrize("ending", [".xz", ".bz2", ".gz"])
+def test_padding_between_and_after_streams_hides_none(tmp_path, ending, zeros):
+    parts = [b"one", b"", bytes(600_000), b"two"]
+    data = b"".join(COMPRESSIONS[ending](part) + bytes(zeros) for part in parts)
+    assert contents(write(tmp_path / f"a{ending}", data))[0][2] == b"".join(parts)
+
+
+def test_xz_padding_comes_in_fours(tmp_path):
+    with pytest.raises(UnreadableError, match="padding"):
+        contents(write(tmp_path / "a.xz", lzma.compress(b"one") + bytes(3)))
+
+
+def test_the_skippable_frames_of_pzstd_hide_nothing(tmp_path):
+    frame = b"\x50\x2a\x4d\x18\4\0\0\0size" + COMPRESSIONS[".zst"](b"one")
+    assert contents(write(tmp_path / "a.zst", frame * 2))[0][2] == b"oneone"
+
+
+@pytest.mark.parametrize("ending", COMPRESSIONS)
+def test_a_compressed_file_of_no_bytes_is_truncated(tmp_path, ending):
+    with pytest.raises(CutShortError):
+        contents(write(tmp_path / f"a{ending}", b""))
+
+
+def test_a_7z_keeps_its_japanese_names_in_the_c_locale():
+    packed(".7z", {})  # which skips the test without libarchive
+    before = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    try:
+        ((name, extension, content),) = contents(CASES / "japanese_names.7z")
+        assert locale.nl_langinfo(locale.CODESET) != "UTF-8"
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
+    assert (name, extension) == ("対局.csa", ".csa") and b"+7776FU" in content
