@@ -6,8 +6,9 @@ All scores are from Black's side.
 
 import re
 
-from kifumill_core.formats.kifu import Kifu
+from kifumill_core.formats.kifu import Kifu, plain
 from kifumill_core.formats.scores import CERTAIN
+from kifumill_core.system.text import MISFIT
 
 _NUMBER = r"[+-]?\d{1,12}(?:\.\d{1,12})?"
 _LABELLED = rf"評価値 ?(?P<score>[+-]?詰|{_NUMBER})"
@@ -28,9 +29,18 @@ _BY_ANALYSIS = (
 _SCORES = [(re.compile(form), form in _BY_THE_PLAYER) for form in _BY_THE_PLAYER + _BY_ANALYSIS]
 _SECOND_BEST = re.compile(r"候補 ?(?!1\b)\d")
 _ENDED_BY = re.compile(r"(時間切れ|接続切れ|反則手?)にて終局")  # 81Dojo
+# One broken byte gets a whole file read as Shift_JIS, in which other encodings often look sound.
+_MISREAD_LABEL = re.compile(
+    "|".join(
+        re.escape(plain(label.encode(encoding).decode("cp932", "ignore")))
+        for label in ("評価値", "詰み=", "形勢")
+        for encoding in ("utf-8", "euc_jp")
+    )
+)
+_MARKED_NUMBER = re.compile(r"[*#].*\d")
 
 
-def read_comment(kifu: Kifu, text: str) -> None:
+def read_comment(kifu: Kifu, text: str, line: int) -> None:
     """Note what a `plain` comment, without the mark that starts it, says of the latest move.
 
     A move's first score from its player, and its first from analysis, stand.
@@ -38,16 +48,21 @@ def read_comment(kifu: Kifu, text: str) -> None:
     if ended := _ENDED_BY.match(text):
         kifu.end("foul" if ended[1].startswith("反則") else "aborted")
     elif kifu.claim == "none":  # else the comment is on the resignation, and not on a move
-        _read_score(kifu, text)
+        _read_score(kifu, text, line)
 
 
-def _read_score(kifu: Kifu, text: str) -> None:
+def _read_score(kifu: Kifu, text: str, line: int) -> None:
+    ply = len(kifu.moves) - 1
     for form, by_the_player in _SCORES:
         if found := form.match(text):
-            if not _SECOND_BEST.search(found[0]):
+            if MISFIT.match(text, found.end()):  # which may have been one more digit
+                kifu.garbled_scores.setdefault(ply, line)
+            elif not _SECOND_BEST.search(found[0]):
                 scores = kifu.scores if by_the_player and kifu.moves else kifu.analysis
-                scores.setdefault(len(kifu.moves) - 1, _score(found["score"]))
+                scores.setdefault(ply, _score(found["score"]))
             return
+    if _MARKED_NUMBER.match(text) and (MISFIT.search(text) or _MISREAD_LABEL.search(text)):
+        kifu.garbled_scores.setdefault(ply, line)
 
 
 def _score(text: str) -> float:

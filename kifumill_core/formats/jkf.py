@@ -154,7 +154,7 @@ def _kifu(record: _Record, line: int) -> Kifu:
             kifu.end(ENDINGS[entry.special])
         for comment in entry.comments or ():
             for text in comment.split("\n"):
-                read_comment(kifu, plain(text))
+                read_comment(kifu, plain(text), line)
     return kifu
 
 

@@ -64,6 +64,8 @@ class Kifu:
     """The plies after which the record's own header calls a draw, or 0."""
     bad_move: str = ""
     """What is wrong with the first move that has no code. From it on, `moves` holds `NO_MOVE`."""
+    garbled_scores: dict[int, int] = field(default_factory=dict)
+    """By ply: the line of a comment that seems to hold a score, but whose bytes were misread."""
 
     def add_move(self, code: int, line: int) -> None:
         """Raises KifumillError after an ending."""

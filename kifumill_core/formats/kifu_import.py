@@ -60,6 +60,7 @@ def from_kifu(
             where, f"the rules deny the {kifu.claim} at its end; the game has no result"
         )
     codes = np.array(kifu.moves[:plies], np.uint16)
+    yield from _lost_scores(kifu)
     if targets is None:
         values = _values(kifu, scale)[:plies]
         if not result.has_result and kifu.claim in _BROKEN_OFF and not np.isnan(values).all():
@@ -72,6 +73,21 @@ def from_kifu(
             return
         targets = _searched_targets(kifu, values)
     yield _checked(ImportedGame(position.start_sfen, codes, result, _first(targets, plies)), where)
+
+
+def _lost_scores(kifu: Kifu) -> Iterator[MinorFault]:
+    """One fault for all the moves that have no score but a garbled one."""
+    lines = [
+        line
+        for ply, line in kifu.garbled_scores.items()
+        if ply not in kifu.scores and ply not in kifu.analysis
+    ]
+    if lines:
+        more = f", as are {len(lines) - 1:,} more up to line {lines[-1]}" if lines[1:] else ""
+        yield MinorFault(
+            f"line {lines[0]}",
+            f"what seems to be a score is garbled and left out{more}: mend the file's encoding",
+        )
 
 
 def _claim(kifu: Kifu, plies: int) -> Claim:

@@ -2,7 +2,9 @@
 
 import codecs
 import io
+import logging
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -14,6 +16,13 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _BLOCK = 1 << 20
 LONGEST_LINE = 1 << 20
 """In characters. It bounds the memory that a file without line breaks can take."""
+MISFIT = re.compile("[\ufffd\x80\uf8f0-\uf8f3]")
+"""What a byte that fits no character is decoded to. All but the first come from cp932."""
+_NAMED_LINES = 10
+_ENCODING_NAMES = {"CP932": "Shift_JIS", "EUC-JP": "EUC-JP"}
+"""By chardet's names, for the encodings that are not Unicode's own."""
+
+log = logging.getLogger(__name__)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -27,11 +36,12 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
         yield from decode_lines(file, str(path))
 
 
-def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
+def decode_lines(stream: io.BufferedIOBase, name: str, quiet: bool = False) -> Iterator[str]:
     """A stream's lines without their endings, in flat memory. `name` is for messages.
 
-    The first block decides the encoding. Later bytes that do not fit it become U+FFFD, so that
-    one garbled comment does not cost a file. The stream need not seek, and is left open.
+    The first block decides the encoding. Bytes that do not fit it become a `MISFIT`, so that one
+    garbled comment does not cost a file. Their lines are named in the log, unless this pass over
+    the file is `quiet`. The stream need not seek, and is left open.
     """
     import chardet  # 50 ms, which a command that reads no text need not wait for
 
@@ -43,7 +53,10 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
     if encoding is None:
         raise no_text
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), True)
-    rest = ""
+    legacy, rest, number, misfits = _ENCODING_NAMES.get(encoding.upper()), "", 0, 0
+    if legacy and not quiet:
+        # Lines that are sound UTF-8 do not fit either, and naming them would hide the cause.
+        quiet = _report_mixture(head, name, legacy)
     for block in chain([head], iter(partial(stream.read1, _BLOCK), b""), [b""]):
         *lines, rest = (rest + decoder.decode(block, final=not block)).split("\n")
         if rest and not block:
@@ -56,8 +69,37 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
         for line in lines:
             if "\0" in line:
                 raise no_text
+            number += 1
+            if not (quiet or line.isascii()) and MISFIT.search(line):
+                misfits += 1
+                if misfits <= _NAMED_LINES:
+                    log.warning(
+                        "%s, line %d: some bytes are not %s, so the file is damaged there or mixes "
+                        "encodings: mend the line, or save each part as UTF-8",
+                        *(name, number, legacy or encoding.upper().removesuffix("-SIG")),
+                    )
             # Joined files keep a byte order mark each, and DOS tools end a file with Ctrl-Z.
             yield line.rstrip("\x1a").lstrip("\ufeff")
+    if misfits > _NAMED_LINES:
+        log.warning("%s has %s more such lines", name, f"{misfits - _NAMED_LINES:,}")
+
+
+def _report_mixture(head: bytes, name: str, read_as: str) -> bool:
+    """Whether a file that was not taken for UTF-8 has Japanese in UTF-8. If so, log where."""
+    first: dict[bool, int] = {}  # line, by whether it is UTF-8
+    for number, line in enumerate(head.splitlines(), 1):
+        if not line.isascii():
+            text = line.decode(errors="replace")
+            if "\ufffd" in text or max(text) >= "\u2000":  # half-width kana can mimic lower ones
+                first.setdefault("\ufffd" not in text, number)
+    if len(first) == 2:
+        log.warning(
+            "%s, line %d: this is not UTF-8, but line %d is, so the file is damaged there or mixes "
+            "encodings. It is read as %s, which garbles its UTF-8: mend the line, or save each "
+            "part as UTF-8",
+            *(name, first[False], first[True], read_as),
+        )
+    return len(first) == 2
 
 
 def open_input(path: str | os.PathLike[str]) -> io.BufferedReader:

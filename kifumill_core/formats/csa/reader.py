@@ -8,6 +8,7 @@ import numpy as np
 from kifumill_core.formats.comments import read_comment
 from kifumill_core.formats.csa.aobazero import is_search_comment, read_search_comment
 from kifumill_core.formats.csa.notation import ENDINGS, PIECE_NAMES, SIGNS, SQUARES
+from kifumill_core.formats.csa.sent_scores import SENT_SCORE, SentScores
 from kifumill_core.formats.kifu import Claim, Fault, Kifu, plain_lines, quote
 from kifumill_core.formats.pieces import (
     FULL_SET,
@@ -30,8 +31,6 @@ _TIME_OR_VERSION = re.compile(r"[TV]-?[\d.]*")
 # `Key:Value`, BEGIN and END come from the servers' protocol, and I+ and I- from 81Dojo.
 _HEADER = re.compile(r"\$|[NI][+-]|[A-Z][A-Za-z_]+[+-]?:|(?:BEGIN|END) ")
 _MOVE_LIMIT = re.compile(r"['$]?max_moves:(.*)", re.IGNORECASE)
-# An engine's own log has the score as it was sent, with one star where the server's has two.
-_SENT_SCORE = re.compile(r"'\* [+-]?\d+(?: [+-]\d{4}[A-Z]{2}|$)")
 # shogi-server logs a lost connection as %TORYO, and only its summary tells the two apart.
 _VERDICTS: dict[Claim, re.Pattern[str]] = {
     "aborted": re.compile(r"'summary:(?:abnormal|time[ _]up)|#(?:TIME_UP|ABNORMAL)"),
@@ -74,6 +73,8 @@ class _Parser:
         self._hands = np.zeros((2, 7), np.uint8)
         self._ranks: list[int] = []
         self._scribe: Scribe | None = None
+        self._sent_scores = SentScores()
+        self._last_line = 0
 
     def feed(self, line: int, text: str) -> None:
         if move := _MOVE.fullmatch(text):
@@ -81,7 +82,7 @@ class _Parser:
         elif limit := _MOVE_LIMIT.match(text):
             self._kifu.set_move_limit(limit[1])
         elif text[0] in "'#":
-            self._comment(text)
+            self._comment(line, text)
         elif text in ("+", "-") and self._scribe is None:
             self._begin(line, SIGNS.index(text))
         elif text[0] == "%" and text[1:] in ENDINGS:
@@ -94,16 +95,21 @@ class _Parser:
             self._place(placements[1], re.findall(r"(\d\d)(..)", placements[2]))
         elif not (_HEADER.match(text) or _TIME_OR_VERSION.fullmatch(text)):
             raise KifumillError(f"{quote(text)} is not CSA: correct it, or start a comment with '")
+        self._last_line = line
 
     def finish(self) -> Kifu | None:
         if self._scribe is None and self._kifu.line:
             raise KifumillError("the position does not say who moves: add a line with + or -")
+        self._sent_scores.place(self._kifu)
         return self._kifu if self._scribe else None
 
-    def _comment(self, text: str) -> None:
+    def _comment(self, line: int, text: str) -> None:
         kifu = self._kifu
-        if text.startswith("'*"):
-            read_comment(kifu, text[1:] if _SENT_SCORE.match(text) else text[2:])
+        if sent := SENT_SCORE.match(text):
+            if kifu.claim == "none":
+                self._sent_scores.note_score(sent, has_own_line=line != self._last_line)
+        elif text.startswith("'*"):
+            read_comment(kifu, text[2:], line)
         elif is_search_comment(text):
             if self._scribe and kifu.moves and kifu.claim == "none" and not kifu.bad_move:
                 read_search_comment(kifu, text, self._scribe.board_before)
@@ -157,3 +163,4 @@ class _Parser:
         side, kind, hints = SIGNS.index(sign), PIECE_NAMES.index(name), DROPPED * (origin == "00")
         spelling = Spelling(move[0], side, kind, SQUARES.get(origin), SQUARES[target], None, hints)
         (self._scribe or self._begin(line, side)).add(spelling, line)
+        self._sent_scores.note_move(move[0])

@@ -114,7 +114,7 @@ class _Parser:
         elif move := _MOVE.match(text):
             self._move(line, move)
         elif text[0] == "*":
-            read_comment(self._kifu, text[1:])
+            read_comment(self._kifu, text[1:], line)
         elif text.startswith("まで"):
             self._kifu.end(_summary(text))
         elif ending := _ENDING.match(text):

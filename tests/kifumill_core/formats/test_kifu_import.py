@@ -166,6 +166,36 @@ def test_which_score_a_move_gets():
     assert game_of(".ki2", text).search_values.tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("body", "scores"),
+    [
+        ("+7776FU|'* 30 -3334FU|-3334FU|+2726FU|'* 90 -4132KI|-8384FU", (30, NONE, 90, NONE)),
+        ("+7776FU|'* 30 -3334FU|-3334FU|+2726FU|'* 90 -8384FU|-8384FU", (NONE, -30, NONE, -90)),
+        ("'* 30|+7776FU|-3334FU|'* 90|+2726FU|-8384FU|'* -900|%TORYO", (30, NONE, 90, NONE)),
+        ("+7776FU|T1,'* 30 -3334FU|-3334FU|%TORYO|'* -900", (30, NONE)),
+    ],
+    ids=["below", "above white's", "above black's", "beside"],
+)
+def test_a_sent_score_may_stand_above_its_move(body, scores):
+    game = game_of(".csa", "PI\n+\n" + body.replace("|", "\n"))
+    assert game.search_values.tolist() == values(*map(chance, scores))
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "* 1\ufffd0",
+        "*評\ufffd値=120",
+        *(f"#{'評価値'.encode(each).decode('cp932')}=120" for each in ("utf-8", "euc_jp")),
+    ],
+)
+def test_a_garbled_score_is_named_and_never_misread(comment):
+    text = f"{TWO_MOVES}'*{comment}\n+2726FU\n'** 50 \ufffd\n'**読み\ufffd=8四歩"
+    assert findings(".csa", text)[0].place == "line 5"
+    game = game_of(".csa", text, "a score is garbled and left out:")
+    assert game.search_values.tolist() == values(NONE, NONE, chance(50))
+
+
 def test_a_score_as_an_engine_sent_it():
     game = game_of(".csa", "PI\n+\n+7776FU,'* 300 -3334FU\n-3334FU\n'* 2 minutes late")
     assert game.search_values.tolist() == values(chance(300), NONE)

@@ -79,3 +79,33 @@ def test_a_line_without_end_is_refused_early():
     with pytest.raises(KifumillError, match="a line of over 1,048,576"):
         next(decode_lines(stream, "x"))
     assert stream.tell() <= 2 * LONGEST_LINE
+
+
+@pytest.mark.parametrize(
+    ("encoding", "broken", "cause"),
+    [
+        ("utf-8", b"\xe5\xb1", "line 4: this is not UTF-8, but line 1 is"),
+        ("cp932", b"\x90", "line 4: some bytes are not Shift_JIS"),
+        ("cp932", b"\xff", "line 4: some bytes are not Shift_JIS"),
+    ],
+)
+def test_bytes_that_do_not_fit_are_named_by_line(caplog, encoding, broken, cause):
+    data = TEXT.encode(encoding) + broken + b"\nend\n"
+    assert list(decode_lines(io.BytesIO(data), "x", quiet=True))[4] == "end"
+    assert not caplog.messages
+    list(decode_lines(io.BytesIO(data), "x"))
+    (message,) = caplog.messages
+    assert message.startswith(f"x, {cause}")
+
+
+def test_misfits_after_the_first_block_are_named_and_then_counted(caplog):
+    data = (b"a" * 1023 + b"\n") * 1024 + "先手\n".encode("cp932") * 12
+    list(decode_lines(io.BytesIO(data), "x"))
+    assert caplog.messages[0].startswith("x, line 1025: some bytes are not UTF-8")
+    assert caplog.messages[10:] == ["x has 2 more such lines"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932", "euc_jp", "utf-16"])
+def test_a_sound_file_gets_no_warning(caplog, encoding):
+    list(decode_lines(io.BytesIO("先手：羽生\nﾃｽ\n1 ７六歩(77)".encode(encoding)), "x"))
+    assert not caplog.messages
