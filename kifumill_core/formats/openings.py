@@ -1,6 +1,6 @@
 """Where games start: a file, an archive or a folder of any number of positions.
 
-Large HCP, hcpe and PSV files are read where they lie, and all else through an index. Opening a book
+Large binary files are read where they lie, and all else through an index. Opening a book
 therefore costs the same whatever its size, once it has been indexed.
 """
 
@@ -18,26 +18,16 @@ from typing import NamedTuple
 from kifumill_core.config.play import SelfPlaySettings
 from kifumill_core.formats.archives import content_extension, is_hidden
 from kifumill_core.formats.books import indexing
+from kifumill_core.formats.books.in_place import is_read_in_place, open_in_place
 from kifumill_core.formats.books.index_cache import indexed
-from kifumill_core.formats.books.roots import (
-    LAYOUTS,
-    BadRootError,
-    RandomAccessFile,
-    RootFile,
-    Stretch,
-    count_records,
-    play_line,
-)
+from kifumill_core.formats.books.roots import BadRootError, RootFile, play_line
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import as_text, open_input
 
 _SPOT_CHECKS = 16
-_NAMED_FAULTS = 10
 _MOST_REDRAWS = 10_000
 _MOST_OPEN_FILES = 64
-_SAMPLED_BLOCKS, _SAMPLED_BYTES = 16, 4096
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +35,7 @@ log = logging.getLogger(__name__)
 class _Section(NamedTuple):
     roots: RootFile
     numbers: Sequence[int]
-    """Of the roots that count: all, but for those that are known to be finished games."""
+    """Of the roots that count: all, but for those that are known to be bad or finished."""
     digest: str
     longest: int | None
     """None unless every root has been checked."""
@@ -55,12 +45,13 @@ class OpeningBook:
     """The start positions at `path`, numbered from 0 in their order. For one thread at a time.
 
     A root needs fewer than `max_plies` moves. Raises KifumillError over a file that is no book,
-    and in a small book over any bad root.
+    as one is not if half of its entries are bad. Fewer bad entries are left out, and logged.
     """
 
     def __init__(self, path: str | os.PathLike[str], max_plies: int | None = None) -> None:
         self.path = Path(path)
         self._passed_over, self._finished = Counter[str](), 0
+        self._bad, self._first_faults = 0, list[str]()
         self._sections = list(self._open_sections())
         self._firsts = list(accumulate((len(each.numbers) for each in self._sections), initial=0))
         self.id = hashlib.sha256(
@@ -69,6 +60,7 @@ class OpeningBook:
         """The same for the same positions, wherever their file lies."""
         self.skipped = Counter[str]()
         """The roots that `get` could not give, by reason."""
+        self._report_faults()
         self._report_opening()
         for section in self._sections:
             if section.longest is None:
@@ -120,24 +112,28 @@ class OpeningBook:
 
     def _skip(self, reason: str, message: str) -> Opening | None:
         self.skipped[reason] += 1
-        if (count := self.skipped[reason]) <= _NAMED_FAULTS:
-            more = ". More of this kind are only counted" if count == _NAMED_FAULTS else ""
+        if (count := self.skipped[reason]) <= indexing.NAMED_FAULTS:
+            more = ". More of this kind are only counted" if count == indexing.NAMED_FAULTS else ""
             log.warning("skipped %s%s", message, more)
         return None
 
     def _open_sections(self) -> Iterator[_Section]:
         files = self._files_of_folder() if self.path.is_dir() else [self.path]
-        for in_place, group in groupby(files, _is_read_in_place):
+        for in_place, group in groupby(files, is_read_in_place):
             if in_place:
-                yield from (_in_place(file, len(files) <= _MOST_OPEN_FILES) for file in group)
+                for file in group:
+                    roots, digest = open_in_place(file, len(files) <= _MOST_OPEN_FILES)
+                    yield _Section(roots, range(len(roots)), digest, None)
                 continue
             roots, index = indexed(list(group))
             self._passed_over.update(index.passed_over)
+            self._bad += index.fault_count
+            self._first_faults += index.first_faults
             if index.finished is None:
                 yield _Section(roots, range(len(roots)), index.digest, None)
                 continue
             self._finished += len(index.finished)
-            numbers = sorted(set(range(len(roots))).difference(index.finished))
+            numbers = sorted(set(range(len(roots))).difference(index.finished, index.bad))
             yield _Section(roots, numbers, index.digest, index.longest)
 
     def _files_of_folder(self) -> list[Path]:
@@ -151,6 +147,18 @@ class OpeningBook:
             else:
                 self._passed_over[extension] += 1
         return files
+
+    def _report_faults(self) -> None:
+        if not self._bad:
+            return
+        total = self._bad + self._finished + len(self)
+        share = f"{self._bad:,} of its {total:,} entries"
+        if 2 * self._bad >= total:
+            too_many = f" ({self.path} is refused for {share})" if self._bad > 1 else ""
+            raise KifumillError(f"{self._first_faults[0]}{too_many}")
+        for fault in self._first_faults[: indexing.NAMED_FAULTS]:
+            log.warning("skipped %s", fault)
+        log.warning("%s: left out %s as bad", self.path, share)
 
     def _report_opening(self) -> None:
         others = ", ".join(
@@ -214,27 +222,6 @@ def require_room(moves: int, max_plies: int) -> None:
 
 def _opening(position: Position) -> Opening:
     return Opening(position.start_sfen, tuple(position.move_codes))
-
-
-def _is_read_in_place(path: Path) -> bool:
-    layout = LAYOUTS.get(path.suffix.lower())
-    return bool(
-        layout and path.is_file() and path.stat().st_size > indexing.CHECKED_WHOLE * layout.size
-    )
-
-
-def _in_place(path: Path, stays_open: bool) -> _Section:
-    """Its digest is of its size and of a few blocks, since reading it all could take hours."""
-    with open_input(path) as opened:
-        size = opened.seek(0, os.SEEK_END)
-    label, extension = as_text(str(path)), path.suffix.lower()
-    count = count_records(label, LAYOUTS[extension], size)
-    file, digest = RandomAccessFile(path, stays_open), hashlib.sha256(f"{size}".encode())
-    length = min(size, _SAMPLED_BYTES)
-    for block in range(_SAMPLED_BLOCKS):
-        digest.update(file.read((size - length) * block // (_SAMPLED_BLOCKS - 1), length))
-    roots = RootFile([Stretch(label, extension, 0, count)], file)
-    return _Section(roots, range(count), digest.hexdigest(), None)
 
 
 def _spot_check(roots: RootFile) -> None:

@@ -75,5 +75,7 @@ def _take_sfen(words: list[str], text: str) -> str:
         )
     fields = 4 if len(words) > 3 and words[3].isdecimal() else 3
     sfen = " ".join(words[:fields])
+    if fields == 4 and not words[3].strip("0"):  # from a program that does not count moves
+        sfen = " ".join([*words[:3], "1"])
     del words[:fields]
     return sfen

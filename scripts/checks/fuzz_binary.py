@@ -1,4 +1,4 @@
-"""The cases of `fuzz.py` for the binary records, compressed files and archives."""
+"""The cases of `fuzz.py` for the binary records, books, compressed files and archives."""
 
 import atexit
 import bz2
@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import libarchive
 import zstandard
@@ -21,18 +22,29 @@ from kifumill.bench.ingest import dense_games
 from kifumill.data.imports.reading import parts_of
 from kifumill_core.formats.archives import members
 from kifumill_core.formats.binary_records import BINARY_FORMATS
+from kifumill_core.formats.books import indexing, ybb
 from kifumill_core.formats.hcpe3 import write_hcpe3
 from kifumill_core.formats.imported import NO_SKIP, Unread
 from kifumill_core.formats.kifu import Fault
+from kifumill_core.formats.openings import OpeningBook
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher import write_hcp, write_hcpe, write_psv
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.legality import check_game
+from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.sfen import Setup, parse_sfen
 from kifumill_core.system.errors import KifumillError
 
 Mutate = Callable[[bytes, random.Random], bytes]
+
+COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.compress,
+    ".xz": partial(lzma.compress, preset=0),
+    ".bz2": partial(bz2.compress, compresslevel=1),
+    ".zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+}
 
 
 def write_pack(game: Game, start: Setup) -> bytes:
@@ -69,10 +81,7 @@ def packed_files(content: bytes) -> dict[str, bytes]:
             zip_file.writestr(name, data)
             seven_file.add_file_from_memory(name, len(data), data)
     return {
-        ".gz": gzip.compress(content),
-        ".xz": lzma.compress(content, preset=0),
-        ".bz2": bz2.compress(content, 1),
-        ".zst": zstandard.compress(content),
+        **{ending: compress(content) for ending, compress in COMPRESSORS.items()},
         ".tar": tar.getvalue()[:5120],  # without most of its padding
         ".tar.gz": gzip.compress(tar.getvalue()),
         ".zip": zipped.getvalue(),
@@ -91,6 +100,39 @@ def unpack(path: Path, data: bytes) -> None:
         assert not any(path.parent.iterdir()), "unpacking wrote a file"
 
 
+def read_streams(path: Path, first: bytes, rest: bytes) -> None:
+    """`first` is a sound stream of b"one". Anything after it but padding must give b"two"."""
+    path.write_bytes(first + rest)
+    try:
+        content = b"".join(member.stream.read() for member in members(path))
+    finally:
+        path.unlink()
+    assert content == (b"onetwo" if any(rest) else b"one"), "a stream was dropped"
+
+
+def books(psv: bytes) -> dict[str, bytes]:
+    positions = [psv[start : start + 32] for start in range(0, len(psv), 40)]
+    header = ybb.HEADER.pack(b"YANE-BINBOOK-V1", len(positions), 0)
+    entries = [each + struct.pack("<QHH", 4 * at, 1, 1) for at, each in enumerate(positions)]
+    entry = f"sfen {START_SFEN}\n7g7f none 0 20 1\n"
+    return {
+        ".ybb": header + b"".join(entries) + bytes(4 * len(positions)),
+        ".db": f"#YANEURAOU-DB2016 1.00\n{entry * 3}".encode(),
+    }
+
+
+def read_book(path: Path, checked_whole: int, data: bytes) -> None:
+    """A book of over `checked_whole` roots is checked only as they are drawn."""
+    path.write_bytes(data)
+    try:
+        with patch.object(indexing, "CHECKED_WHOLE", checked_whole):
+            book = OpeningBook(path)
+        for opening in filter(None, map(book.get, range(len(book)))):
+            assert Position(opening.sfen).outcome() is None, "the book gave a finished game"
+    finally:
+        path.unlink()
+
+
 def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callable[..., None]]]:
     games = dense_games(3, plies=4)
     writers = {".hcpe3": write_hcpe3, ".hcpe": write_hcpe, ".psv": write_psv, ".pack": write_pack}
@@ -107,4 +149,12 @@ def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callab
     for ending, data in packed_files(records[".psv"]).items():
         unpack(path := Path(scratch.name, f"x{ending}"), data)
         cases[ending] = partial(mutate, data), partial(unpack, path)
+    for ending, compress in COMPRESSORS.items():
+        read = partial(read_streams, Path(scratch.name, f"x{ending}"), compress(b"one"))
+        cases[f"second {ending}"] = partial(mutate, compress(b"two")), read
+    samples = books(records[".psv"][: 3 * 40])
+    for name, checked_whole in ((".db", 9), (".ybb", 9), ("large.ybb", 1)):
+        path = Path(scratch.name, f"x{name}")
+        read_book(path, checked_whole, data := samples[path.suffix])
+        cases[name] = partial(mutate, data), partial(read_book, path, checked_whole)
     return cases

@@ -7,7 +7,7 @@ in one pass and in flat memory. A small one is then checked whole.
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, islice
@@ -17,24 +17,27 @@ from typing import BinaryIO
 import msgspec
 
 from kifumill_core.formats.archives import HIDDEN, Member, content_extension, members
+from kifumill_core.formats.books import ybb
 from kifumill_core.formats.books.roots import (
     LAYOUTS,
     LINES,
+    BadRootError,
     RandomAccessFile,
     RootFile,
     Stretch,
     count_records,
 )
-from kifumill_core.formats.kifu import Fault, Kifu, plain_lines, replay
+from kifumill_core.formats.kifu import Fault, Kifu, replay
 from kifumill_core.formats.text_records import TEXT_READERS
 from kifumill_core.formats.usi_lines import format_usi_line, position_lines, read_usi_lines
-from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import ProgressLines
 from kifumill_core.system.text import decode_lines
 
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
 CHECKED_WHOLE = 100_000
 """Up to this many roots, all are checked beforehand. Beyond it, each is checked when drawn."""
+NAMED_FAULTS = 10
+"""Of one kind, in one book. The rest are only counted."""
 YANEURAOU_BOOK = ".db"
 FILE_NAMES = ("records", "lines", "ends")
 
@@ -58,8 +61,20 @@ class Index(msgspec.Struct, kw_only=True):
     """How many files in archives were of no format of start positions, by extension."""
     finished: list[int] | None = None
     """The roots in which the game is already over. None unless all were checked."""
+    bad: list[int] = []
+    """The roots that are no position or break a rule, if all were checked."""
     longest: int = 0
     """The most moves that any other root has, if all were checked."""
+    fault_count: int = 0
+    """The `bad` roots, and the game records that gave no root."""
+    first_faults: list[str] = []
+    """The file, place and cause of the first of those."""
+
+    def note_fault(self, message: str) -> None:
+        """Count one more entry that is left out."""
+        self.fault_count += 1
+        if len(self.first_faults) < NAMED_FAULTS:
+            self.first_faults.append(message)
 
 
 def holds_roots(name: str, extension: str) -> bool:
@@ -69,7 +84,7 @@ def holds_roots(name: str, extension: str) -> bool:
 
 
 def write_index(sources: Sequence[Path], folder: Path) -> Index:
-    """Index the files into an empty folder. Raises KifumillError over a fault that it meets."""
+    """Index the files into an empty folder. Raises KifumillError if one cannot be read."""
     with ExitStack() as stack:
         writer = _IndexWriter(
             *(stack.enter_context((folder / name).open("wb")) for name in FILE_NAMES)
@@ -100,7 +115,7 @@ def open_index(folder: Path, index: Index) -> RootFile:
 class _IndexWriter:
     def __init__(self, records: BinaryIO, lines: BinaryIO, ends: BinaryIO) -> None:
         self._records, self._lines, self._ends = records, lines, ends
-        self._stretches: list[Stretch] = []
+        self._index = Index()
         self._passed_over = Counter[str]()
         self._hash = hashlib.sha256()
         self._entries = 0
@@ -112,6 +127,8 @@ class _IndexWriter:
 
     def copy(self, member: Member) -> Iterator[None]:
         """Yields after each block."""
+        if member.extension == ybb.EXTENSION:
+            return self._copy_ybb(member)
         return (
             self._copy_records(member) if member.extension in LAYOUTS else self._copy_lines(member)
         )
@@ -120,8 +137,8 @@ class _IndexWriter:
         files = self._records, self._lines, self._ends
         for file in files:
             file.flush()
-        return Index(
-            stretches=self._stretches,
+        return msgspec.structs.replace(
+            self._index,
             sizes=[file.tell() for file in files],
             digest=self._hash.hexdigest(),
             passed_over=dict(self._passed_over),
@@ -134,10 +151,22 @@ class _IndexWriter:
             self._hash.update(block)
             yield
         count = count_records(member.label, LAYOUTS[member.extension], self._records.tell() - start)
-        self._stretches.append(Stretch(member.label, member.extension, start, count))
+        self._index.stretches.append(Stretch(member.label, member.extension, start, count))
+
+    def _copy_ybb(self, member: Member) -> Iterator[None]:
+        """The moves are read too, and dropped, since a compression's checksum follows them."""
+        count = ybb.count_entries(member.label, member.stream.read(ybb.HEADER.size))
+        start, size = self._records.tell(), 0
+        for block in iter(partial(member.stream.read, _BLOCK_BYTES), b""):
+            entries = block[: count * ybb.ENTRY_BYTES - size]
+            size += self._records.write(entries)
+            self._hash.update(entries)
+            yield
+        ybb.require_entries(member.label, count, size)
+        self._index.stretches.append(Stretch(member.label, member.extension, start, count))
 
     def _copy_lines(self, member: Member) -> Iterator[None]:
-        first, lines = self._entries, _lines_of(member)
+        first, lines = self._entries, _lines_of(member, self._index.note_fault)
         while block := list(islice(lines, _BLOCK_LINES)):
             entries = [f"{line} {text}".encode() for line, text in block]
             ends = array("Q", accumulate(map(len, entries), initial=self._lines.tell()))
@@ -146,10 +175,10 @@ class _IndexWriter:
             self._hash.update("".join([f"{text}\n" for _, text in block]).encode())
             self._entries += len(block)
             yield
-        self._stretches.append(Stretch(member.label, LINES, first, self._entries - first))
+        self._index.stretches.append(Stretch(member.label, LINES, first, self._entries - first))
 
 
-def _lines_of(member: Member) -> Lines:
+def _lines_of(member: Member, on_fault: Callable[[str], None]) -> Lines:
     """A file of an unknown extension holds SFENs or `position` lines."""
     lines = decode_lines(member.stream, member.label)
     if member.extension == YANEURAOU_BOOK:
@@ -158,22 +187,25 @@ def _lines_of(member: Member) -> Lines:
     return (
         position_lines(lines)
         if reader is read_usi_lines
-        else _last_positions(member, reader(lines))
+        else _last_positions(member, reader(lines), on_fault)
     )
 
 
 def _book_positions(lines: Iterable[str]) -> Lines:
     """The other lines are moves. A book that does not count moves numbers every position 0."""
-    for line, text in plain_lines(lines):
-        if text.startswith("sfen"):
+    for line, text in position_lines(lines):
+        if text.startswith("sfen") or text.count("/") == 8:  # a board, after a damaged keyword
             yield line, text.removesuffix(" 0")
 
 
-def _last_positions(member: Member, records: Iterator[Kifu | Fault]) -> Lines:
+def _last_positions(
+    member: Member, records: Iterator[Kifu | Fault], on_fault: Callable[[str], None]
+) -> Lines:
     for record in records:
         position, fault = (None, record) if isinstance(record, Fault) else replay(record)
         if fault is not None:
-            raise KifumillError(f"{member.label}, {fault.place}: {fault.cause}")
+            on_fault(f"{member.label}, {fault.place}: {fault.cause}")
+            continue
         assert position is not None and isinstance(record, Kifu)
         yield record.line, format_usi_line(position.start_sfen, position.move_codes)
 
@@ -181,11 +213,16 @@ def _last_positions(member: Member, records: Iterator[Kifu | Fault]) -> Lines:
 def _check_all(roots: RootFile, index: Index, progress: ProgressLines) -> None:
     index.finished = []
     for number in range(len(roots)):
-        position = roots.position(number)
-        if position.outcome():
-            index.finished.append(number)
+        try:
+            position = roots.position(number)
+        except BadRootError as error:
+            index.bad.append(number)
+            index.note_fault(str(error))
         else:
-            index.longest = max(index.longest, len(position.move_codes))
+            if position.outcome():
+                index.finished.append(number)
+            else:
+                index.longest = max(index.longest, len(position.move_codes))
         progress(number + 1, len(roots))
 
 

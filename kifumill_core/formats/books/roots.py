@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from kifumill_core.formats.books import ybb
 from kifumill_core.formats.huffman import HCP, PACKED_SFEN, POSITION_BYTES, Codec, decode_positions
 from kifumill_core.formats.kifu import replay
 from kifumill_core.formats.teacher import HCPE, PSV
@@ -34,12 +35,15 @@ class Layout(NamedTuple):
     name: str
     codec: Codec
     size: int
+    move_number_at: int | None = None
+    """The offset of a u16, if a record has one."""
 
 
 LAYOUTS = {
     ".hcp": Layout("HCP", HCP, POSITION_BYTES),
     ".hcpe": Layout("hcpe", HCP, HCPE.itemsize),
-    **dict.fromkeys((".psv", ".bin"), Layout("PSV", PACKED_SFEN, PSV.itemsize)),
+    **dict.fromkeys((".psv", ".bin"), Layout("PSV", PACKED_SFEN, PSV.itemsize, 36)),
+    ybb.EXTENSION: Layout("a .ybb book", PACKED_SFEN, ybb.ENTRY_BYTES, ybb.MOVE_NUMBER_AT),
 }
 
 
@@ -142,6 +146,7 @@ def _unpack(layout: Layout, record: bytes) -> Position:
     ).sfens
     if not sfen:
         raise KifumillError(f"these bytes are no position: check that the file is {layout.name}")
-    if layout.codec is PACKED_SFEN:
-        sfen = f"{sfen.rpartition(' ')[0]} {max(1, np.frombuffer(record, PSV)['ply'][0])}"
+    if layout.move_number_at is not None:
+        (move_number,) = struct.unpack_from("<H", record, layout.move_number_at)
+        sfen = f"{sfen.rpartition(' ')[0]} {max(1, move_number)}"
     return Position(sfen)

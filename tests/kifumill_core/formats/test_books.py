@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import os
+import struct
 import zipfile
 
 import cshogi
@@ -77,6 +78,56 @@ def test_a_yaneuraou_book_gives_its_sfen_lines(tmp_path):
     unnumbered = f"sfen {START_SFEN[:-1]}0"
     lines = ["#YANEURAOU-DB2016 1.00", f"sfen {SFENS[5]}", "5c5d none -5 20 1", unnumbered, "5g5f"]
     assert load_openings(write_book(tmp_path / "x.db", lines)) == [FEW[5], Opening(START_SFEN)]
+
+
+def ybb(sfens, flags=0):
+    """With one move for each position, which is at move 7."""
+    move = bytes(6 if flags else 4)
+    entries = [
+        record["sfen"].tobytes() + struct.pack("<QHH", len(move) * index, 7, 1)
+        for index, record in enumerate(packed(".psv", sfens))
+    ]
+    header = b"YANE-BINBOOK-V1\0" + struct.pack("<QQ", len(sfens), flags)
+    return header + b"".join(entries) + move * len(sfens)
+
+
+@pytest.mark.parametrize(("checked_whole", "flags"), [(10, 0), (100, 1)])
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".xz", lzma.compress)])
+def test_a_ybb_book_gives_its_positions(tmp_path, monkeypatch, checked_whole, flags, suffix, pack):
+    monkeypatch.setattr(indexing, "CHECKED_WHOLE", checked_whole)
+    data, path = ybb(SFENS[:20], flags), tmp_path / f"x.ybb{suffix}"
+    path.write_bytes(pack(data))
+    roots = [Opening(f"{sfen[:-1]}7") for sfen in SFENS[:20]]
+    assert every(OpeningBook(path)) == every(OpeningBook(tmp_path)) == roots
+    for harmed, cause in (
+        (data[:500], "cut short after 10 of its 20 positions"),
+        (data[32:], "does not begin as a .ybb book"),
+        (data.replace(b"-V1", b"-V2"), "newer kind"),
+        (ybb(SFENS[:20], flags=2), "newer kind"),
+    ):
+        path.write_bytes(pack(harmed))
+        with pytest.raises(KifumillError, match=cause):
+            OpeningBook(path)
+
+
+def test_bad_entries_are_counted_again_from_a_kept_index(tmp_path, caplog, cache):
+    path = write_book(tmp_path / "x.sfen", ["nonsense"] * 12 + SFENS[:400])
+    for _ in range(2):
+        caplog.clear()
+        book = OpeningBook(path)
+        assert (len(book), book.get(0), len(list(cache.iterdir()))) == (400, FEW[0], 1)
+        assert "x.sfen, line 10: " in caplog.messages[9]
+        assert caplog.messages[10:] == [f"{path}: left out 12 of its 412 entries as bad"]
+
+
+def test_a_large_book_that_is_rewritten_in_use_is_noticed(tmp_path, large):
+    packed(".hcp", SFENS[:20]).tofile(path := tmp_path / "x.hcp")
+    book = OpeningBook(path)
+    os.utime(path, (1, 1))
+    assert book.get(3) == FEW[3]
+    packed(".hcp", SFENS[20:40]).tofile(path)
+    with pytest.raises(KifumillError, match="rewritten while in use"):
+        book.get(3)
 
 
 def test_archives_and_folders_give_their_files_in_order_and_name_the_rest(tmp_path, caplog, large):

@@ -6,6 +6,7 @@ from kifumill_core.formats.openings import load_openings, parse_position
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
+from tests.cases import CASES
 from tests.kifumill.data.examples import (
     MATE_IN_ONE,
     PUBLIC_DATA,
@@ -47,13 +48,15 @@ def test_each_text_format_loads_alone_and_from_a_folder(tmp_path, name, text):
         assert load_openings(tmp_path) == [TWO_MOVES]
 
 
-def test_hcp_loads_and_names_a_bad_record(tmp_path):
+def test_hcp_loads_and_names_a_bad_record(tmp_path, caplog):
     path, packed = tmp_path / "x.hcp", np.zeros(3, cshogi.HuffmanCodedPos)
     cshogi.Board().to_hcp(packed[0:])
     cshogi.Board(SIX_PIECE_HANDICAP).to_hcp(packed[1:])
     packed[:2].tofile(path)
     assert load_openings(path) == [Opening(START_SFEN), Opening(SIX_PIECE_HANDICAP)]
-    for data, cause in ((packed.tobytes(), "record 3"), (packed.tobytes()[:40], "cut short")):
+    packed.tofile(path)
+    assert len(load_openings(path)) == 2 and "x.hcp, record 3" in caplog.text
+    for data, cause in ((packed[2:].tobytes(), "record 1"), (packed.tobytes()[:40], "cut short")):
         path.write_bytes(data)
         with pytest.raises(KifumillError, match=cause):
             load_openings(path)
@@ -72,6 +75,27 @@ def test_a_bad_opening_is_named_by_file_and_line(tmp_path, line, cause):
     (tmp_path / "x.sfen").write_text(f"startpos\n\n{line}\n", "utf-8")
     with pytest.raises(KifumillError, match=f"x.sfen, line 3: .*{cause}"):
         load_openings(tmp_path / "x.sfen")
+
+
+def test_a_placeholder_costs_a_book_only_that_entry(caplog):
+    assert len(load_openings(CASES / "placeholder_entry.db")) == 2
+    assert "placeholder_entry.db, line 2: " in caplog.text
+    assert "left out 1 of its 3 entries" in caplog.text
+
+
+def test_a_bad_game_record_costs_a_book_only_that_entry(tmp_path, caplog):
+    good = "PI\n+\n+7776FU\n-3334FU\n"
+    games = [good, "PI\n+\n+7775FU\n", good, "PI\n+\n+77\n", good]
+    (tmp_path / "x.csa").write_text("/\n".join(games))
+    assert load_openings(tmp_path / "x.csa") == [TWO_MOVES] * 3
+    for said in ("line 8: move 1", "line 17: '+77'", "left out 2 of its 5 entries"):
+        assert said in caplog.text
+
+
+def test_move_number_0_is_move_1():
+    line = (CASES / "move_number_0.sfen").read_text().strip()
+    assert load_openings(CASES / "move_number_0.sfen") == [Opening(f"{line[:-1]}1")]
+    assert parse_position(f"sfen {BARE} 0 moves 7g7f 3c3d") == TWO_MOVES
 
 
 def test_finished_games_are_no_openings(tmp_path, caplog):
