@@ -55,7 +55,7 @@ def _installed(spec: EngineSpec) -> EngineSpec:
     found = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), "/usr/games"]))
     if found is None:
         raise KifumillError(f"{program} is not installed: apt install {_DEBIAN_PACKAGES[program]}")
-    return replace(spec, command=(found, *arguments))
+    return replace(spec, command=(found, *arguments), is_installed=True)
 
 
 def _from_command(name: str) -> EngineSpec:

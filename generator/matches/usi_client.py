@@ -11,8 +11,10 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from generator.matches.last_words import LastWords
 from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
 from kifumill_core.formats.scores import CERTAIN, to_values
 from kifumill_core.formats.usi_lines import format_usi_line
@@ -24,6 +26,7 @@ START_SECONDS = 300.0
 """Some engines compile kernels or build a TensorRT engine before `readyok`."""
 MOST_FAILURES_IN_A_ROW = 10
 
+_FLAG_OR_NUMBER = re.compile(r"--?\w[\w-]*(?:=\d+)?|\d+")
 _SCORE = re.compile(r"\bscore\s+(?:cp\s+([-+]?\d{1,12})|mate\s+([-+]?))")
 _FIRST_MOVE = re.compile(r"\bpv\s+(\S+)")
 _LESSER_LINE = re.compile(r"\bmultipv\s+(?!1\b)")
@@ -39,6 +42,23 @@ class EngineSpec:
     go: str
     """What follows `go`."""
     options: dict[str, str] = field(default_factory=dict)
+    is_installed: bool = False
+    """A system package finds its files from any folder."""
+
+    def own_folder(self) -> Path | None:
+        """The program's folder, in which GUIs start it and where it may look for its files.
+
+        None if it is to start in the current folder: it is named without a path, or an argument or
+        an option may name a file from here.
+        """
+        program, *arguments = self.command
+        names_a_file = not all(map(_FLAG_OR_NUMBER.fullmatch, arguments)) or any(
+            value and not value.startswith("/") and os.path.lexists(value)
+            for value in self.options.values()
+        )
+        if self.is_installed or names_a_file or "/" not in program:
+            return None
+        return Path(program).absolute().parent
 
 
 class EngineError(KifumillError):
@@ -89,13 +109,15 @@ class EngineProcess:
 
     def __init__(self, spec: EngineSpec, cancelled: threading.Event) -> None:
         self._spec, self._unread, self.cancelled = spec, b"", cancelled
-        self._scores = ScoreNotes()
+        self._scores, self._last_words = ScoreNotes(), LastWords()
+        (program, *arguments), folder = spec.command, spec.own_folder()
         try:
             self._process = subprocess.Popen(
-                spec.command,
+                [folder / Path(program).name if folder else program, *arguments],
+                cwd=folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,  # so that a wrapper script's children end with it
             )
@@ -103,6 +125,8 @@ class EngineProcess:
             raise EngineError(
                 f"cannot start {spec.command[0]} ({error.strerror}): check the engine's command"
             ) from None
+        assert self._process.stdout and self._process.stderr
+        self._pipes = [self._process.stdout, self._process.stderr]
         try:
             self._greet()
         except KifumillError as error:
@@ -135,31 +159,42 @@ class EngineProcess:
 
     def _send(self, text: str) -> None:
         assert self._process.stdin
-        try:
+        with suppress(BrokenPipeError):  # it has exited, and what it said last is still to be read
             self._process.stdin.write(f"{text}\n".encode(errors="surrogateescape"))
-        except BrokenPipeError:
-            raise EngineError("exited") from None
 
     def _exchange(self, question: str, last_word: str, seconds: float) -> list[str]:
         """The lines up to the one that begins with `last_word`."""
-        assert self._process.stdout
         self._send(question)
         deadline, lines = time.monotonic() + seconds, []
         while time.monotonic() < deadline and not self.cancelled.is_set():
-            line, newline, rest = self._unread.partition(b"\n")
+            raw, newline, rest = self._unread.partition(b"\n")
             if newline:
-                self._unread = rest
-                if line.startswith(b"info"):
-                    self._scores.read(line.decode(errors="replace"))
+                self._unread, line = rest, raw.decode(errors="replace").strip()
+                self._last_words.note_line(line)
+                if line.startswith("info"):
+                    self._scores.read(line)
                 else:
-                    lines.append(line.decode(errors="replace").strip())
-                    if lines[-1].split()[:1] == [last_word]:
+                    lines.append(line)
+                    if line.split()[:1] == [last_word]:
+                        self._last_words = LastWords()
                         return lines
-            elif select.select([self._process.stdout], [], [], 0.1)[0]:
-                if not (data := self._process.stdout.read(1 << 16)):
-                    raise EngineError(f"exited before {last_word}")
-                self._unread += data
-        raise EngineError(f"gave no {last_word} in {seconds:g} s")
+            elif not self._receive():
+                self._last_words.note_line(raw.decode(errors="replace"))
+                raise EngineError(f"exited before {last_word}{self._last_words.quoted()}")
+        raise EngineError(f"gave no {last_word} in {seconds:g} s{self._last_words.quoted()}")
+
+    def _receive(self) -> bool:
+        """Wait a moment for more output. False at its end, once standard error has been read."""
+        ready = select.select(self._pipes, [], [], 0.1)[0]
+        if (errors := self._process.stderr) in ready:
+            if data := errors.read(1 << 16):
+                self._last_words.note_errors(data)
+            else:
+                self._pipes.remove(errors)
+        if self._pipes[0] not in ready:
+            return True
+        self._unread += (data := self._pipes[0].read(1 << 16))
+        return bool(data) or errors in ready
 
     def close(self) -> None:
         with self._process, suppress(ProcessLookupError):  # leaving closes the pipes and reaps

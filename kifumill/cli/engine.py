@@ -34,6 +34,11 @@ def _number(description: str, least: int = 1, most: int | None = None) -> Any:
     return typer.Option(metavar="N", min=least, max=most, help=description)
 
 
+def _new_match_folder() -> Path:
+    """The jobs of an array start in the same second, and each must keep its games to itself."""
+    return Path("runs", f"arena-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+
+
 @commands.command()
 def arena(
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDES)],
@@ -59,7 +64,11 @@ def arena(
     ] = 0.05,
     simulations: Annotated[int | None, _number("Short for --set search.simulations=N.")] = None,
     openings: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="SFEN or USI lines, HCP, CSA or KIF.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="SFEN or USI lines, HCP, hcpe, PSV, a .db or .ybb book, CSA or KIF.",
+        ),
     ] = None,
     random_plies: Annotated[
         int | None,
@@ -67,7 +76,7 @@ def arena(
     ] = None,
     seed: Annotated[int | None, _number("The same seed gives the same openings.", 0)] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For the games. Default: runs/arena-TIME.")
+        Path | None, typer.Option(metavar="DIR", help="For the games. Default: runs/arena-TIME-ID.")
     ] = None,
     gpu: Gpu = -1,
     overrides: Overrides = None,
@@ -105,7 +114,7 @@ def arena(
         config=load_config(config_file, shared),
         games=games,
         seed=seed,
-        folder=save or Path("runs", time.strftime("arena-%Y%m%d-%H%M%S")),
+        folder=save or _new_match_folder(),
         book=load_openings(openings, (games + 1) // 2, seed) if openings else (),
         random_plies=(0 if openings else RANDOM_PLIES) if random_plies is None else random_plies,
         gpu=gpu,

@@ -1,6 +1,6 @@
 """What a `go` command allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MOVES_TO_GO = 30
 _DEFAULT_SECONDS = 1.0
@@ -47,6 +47,28 @@ def read_limits(words: list[str], turn: str, margin_ms: int) -> Limits:
     open_ended = any(flag in words for flag in _FLAGS)
     saves_time = any(numbers.get(turn[0] + name) for name in ("time", "inc"))
     return Limits(nodes, seconds, open_ended, tuple(moves), tuple(ignored), saves_time)
+
+
+def has_clock(words: list[str]) -> bool:
+    """Whether a command's words give any time."""
+    return any(word in _TIMES for word in words)
+
+
+def after_ponder_hit(limits: Limits, words: list[str], turn: str, margin_ms: int) -> Limits:
+    """The `limits` of a `go ponder`, with the clocks in the words after `ponderhit` if it has any.
+
+    Nothing else can change in a search that has begun, so the other words are `ignored`.
+    """
+    clauses = _clauses(words)
+    times = [word for clause in clauses if clause[0] in _TIMES for word in clause]
+    others = tuple(" ".join(clause) for clause in clauses if clause[0] not in _TIMES)
+    if not times:
+        return replace(limits, ignored=others)
+    nodes = ["nodes", str(limits.nodes)] if limits.nodes else []
+    timed = read_limits([*times, *nodes], turn, margin_ms)
+    return replace(
+        limits, seconds=timed.seconds, saves_time=timed.saves_time, ignored=timed.ignored + others
+    )
 
 
 def read_mate_limits(words: list[str]) -> Limits:

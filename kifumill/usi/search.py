@@ -55,13 +55,15 @@ def tree_bytes(hash_mb: int) -> int:
 
 @dataclass
 class Request:
-    """What one `go` asks for. Another thread may change the `deadline` meanwhile."""
+    """What one `go` asks for. Another thread may change `deadline` and `saves_time` meanwhile."""
 
     nodes: int | None = None
     deadline: float = math.inf
     """On the monotonic clock."""
     saves_time: bool = False
     """Time that this move leaves unused is there for later moves."""
+    awaits_clock: bool = False
+    """Whether it `saves_time` is not known until `ponderhit`."""
     only: Sequence[int] = ()
     """If given, the codes of the legal moves to choose from."""
     lines: int = 1
@@ -182,12 +184,13 @@ class UsiSearch:
         tree, lineup = self._tree, Lineup(self._evaluator)
         if tree.fill * self.size / _KEEPING_RATE > max(0.01, request.deadline - time.monotonic()):
             tree.forget()
+        may_save_time = request.saves_time or (request.awaits_clock and not request.nodes)
         tree.start(
             position,
             request.nodes,
             gumbel=gumbel,
             dfpn_nodes=self._search.dfpn_nodes if request.nodes else self._timed_dfpn_nodes,
-            early_stop=request.saves_time or self._search.early_stop,
+            early_stop=may_save_time or self._search.early_stop,
             only=request.only,
         )
         search = _TimedSearch(tree, position.turn == "white", request)

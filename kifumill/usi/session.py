@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from kifumill.usi.limits import Limits, read_limits, read_mate_limits
+from kifumill.usi.limits import Limits, after_ponder_hit, has_clock, read_limits, read_mate_limits
 from kifumill.usi.options import Options
 from kifumill_core.config import Config
 from kifumill_core.system.errors import KifumillError, brief
@@ -31,6 +31,7 @@ LONGEST_COMMAND = 1 << 20
 class _Go:
     limits: Limits
     request: "Request"
+    turn: str
     may_answer: threading.Event = field(default_factory=threading.Event)
 
     def start_clock(self, now: float) -> None:
@@ -131,15 +132,19 @@ class Session:
         searcher, position = self._loaded(), self._read_position()
         turn, margin = position.turn if position else "black", self._options.spins["TimeMargin"]
         limits = read_mate_limits(words) if "mate" in words else read_limits(words, turn, margin)
-        for clause in limits.ignored:
-            self._tell(f"info string go ignores {brief(clause)}")
-        search = _Go(limits, self._request(limits, position))
+        self._name_ignored("go", limits)
+        search = _Go(limits, self._request(limits, position), turn)
+        search.request.awaits_clock = "ponder" in words and not has_clock(words)
         if not limits.open_ended:
             search.start_clock(asked)
         answer = self._solve if "mate" in words else self._search_and_answer
         thread = threading.Thread(target=answer, args=(searcher, position, search), daemon=True)
         self._search = search, thread
         thread.start()
+
+    def _name_ignored(self, command: str, limits: Limits) -> None:
+        for clause in limits.ignored:
+            self._tell(f"info string {command} ignores {brief(clause)}")
 
     def _request(self, limits: Limits, position: "Position | None") -> "Request":
         from kifumill.usi.search import Request
@@ -198,9 +203,16 @@ class Session:
             self._tell(f"info string searchmoves ignores what is not legal: {brief(illegal)}")
         return [legal[move] for move in moves if move in legal]
 
-    def _ponder_hit(self, _: list[str]) -> None:
-        if self._search:
-            self._search[0].start_clock(time.monotonic())
+    def _ponder_hit(self, words: list[str]) -> None:
+        """A GUI that ponders early sends a bare `go ponder`, and the clocks only now."""
+        if not self._search:
+            return
+        hit, search = time.monotonic(), self._search[0]
+        margin = self._options.spins["TimeMargin"]
+        search.limits = after_ponder_hit(search.limits, words, search.turn, margin)
+        self._name_ignored("ponderhit", search.limits)
+        search.request.saves_time = search.limits.saves_time
+        search.start_clock(hit)
 
     def _stop(self, _: object = None) -> None:
         if self._search:

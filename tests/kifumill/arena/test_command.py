@@ -80,6 +80,13 @@ def test_a_runs_latest_model_plays_and_the_games_are_saved():
         invoke("random", "random", "--save", "run")
 
 
+def test_matches_that_start_in_one_second_keep_their_games_apart(monkeypatch):
+    monkeypatch.setattr(engine.time, "strftime", lambda *_: "now")
+    options = "random", "random", "--games", "1", "--set", "selfplay.max_plies=6"
+    saved = [arena(*options)["saved"] for _ in range(2)]
+    assert [len(list(kifumill.read_games(folder))) for folder in saved] == [1, 1]
+
+
 @pytest.mark.parametrize("engine_is_a", [False, True])
 def test_games_against_an_engine_export_with_targets_scores_and_sides(engine_is_a):
     Path("m.onnx").write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 0))

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from kifumill.usi.limits import Limits, read_limits
+from kifumill.usi.limits import Limits, after_ponder_hit, read_limits
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,18 @@ def test_a_move_never_plans_on_time_that_is_not_on_the_clock():
         go = f"btime {clock} wtime 999999 binc {increment} byoyomi {byoyomi}"
         allowed = max(0, clock + increment + byoyomi - 99)
         assert read_limits(go.split(), "black", 100).seconds * 1000 <= allowed
+
+
+@pytest.mark.parametrize(
+    ("go", "hit", "expected"),
+    [
+        ("", "btime 0 wtime 0 byoyomi 300", Limits(None, 0.2, True)),
+        ("byoyomi 500", "", Limits(None, 0.4, True)),
+        ("byoyomi 500", "wtime 60000 winc 2000", Limits(None, 3.9, True, saves_time=True)),
+        ("nodes 9", "btime 0 wtime 0", Limits(9, None, True)),
+        ("nodes 9", "nodes 5 byoyomi 300", Limits(9, 0.2, True, (), ("nodes 5",))),
+    ],
+)
+def test_the_clocks_may_come_with_ponderhit(go, hit, expected):
+    pondering = read_limits(["ponder", *go.split()], "white", 100)
+    assert after_ponder_hit(pondering, hit.split(), "white", 100) == expected

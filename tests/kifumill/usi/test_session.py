@@ -18,6 +18,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.initial import random_model
 from kifumill_core.system.errors import KifumillError
+from tests.cases import CASES
 
 MATE_IN_3 = "sfen 9/4k4/9/4P4/9/9/9/9/4K4 b 2G2r2b2g4s4n4l17p 1"
 MATED = "sfen 4k4/4G4/4P4/9/9/9/9/9/4K4 w - 1"
@@ -181,6 +182,17 @@ def test_an_open_ended_search_answers_only_when_told(ask, go, end):
     assert_playable(MATE_IN_3, heard + ask(end))
     heard = ask("position startpos", f"go {go}", until="info depth")
     assert_playable("startpos", heard + ask(end))
+
+
+def test_an_early_ponder_keeps_to_the_clock_that_ponderhit_gives(ask):
+    heard = ask(*(CASES / "early_ponder.txt").read_text().splitlines())
+    ask("setoption name USI_Ponder value false", "isready", until="readyok")
+    assert figure(heard[-2], "time") < 700  # a bare `go` takes 1,000, and a busy machine is late
+
+
+def test_move_number_0_is_played_from(ask):
+    sfen = (CASES / "move_number_0.sfen").read_text().strip()
+    assert_playable(f"sfen {sfen}", ask(f"position sfen {sfen}", "go nodes 2"))
 
 
 @pytest.mark.parametrize(("position", "answer"), [(MATED, "resign"), (DECLARABLE, "win")])
