@@ -49,9 +49,9 @@ def decode_lines(stream: io.BufferedIOBase, name: str, quiet: bool = False) -> I
     encoding = chardet.detect(
         head, max_bytes=_BLOCK, include_encodings=_ENCODINGS, no_match_encoding="cp932"
     )["encoding"]
-    no_text = KifumillError(f"{name} is not a text file: check its name and extension")
     if encoding is None:
-        raise no_text
+        before, nul, _ = head.partition(b"\0")
+        raise _no_text(name, before.count(b"\n") + 1 if nul else None)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), True)
     legacy, rest, number, misfits = _ENCODING_NAMES.get(encoding.upper()), "", 0, 0
     if legacy and not quiet:
@@ -67,9 +67,9 @@ def decode_lines(stream: io.BufferedIOBase, name: str, quiet: bool = False) -> I
                 "extension, or break the line"
             )
         for line in lines:
-            if "\0" in line:
-                raise no_text
             number += 1
+            if "\0" in line:
+                raise _no_text(name, number)
             if not (quiet or line.isascii()) and MISFIT.search(line):
                 misfits += 1
                 if misfits <= _NAMED_LINES:
@@ -82,6 +82,11 @@ def decode_lines(stream: io.BufferedIOBase, name: str, quiet: bool = False) -> I
             yield line.rstrip("\x1a").lstrip("\ufeff")
     if misfits > _NAMED_LINES:
         log.warning("%s has %s more such lines", name, f"{misfits - _NAMED_LINES:,}")
+
+
+def _no_text(name: str, nul_line: int | None) -> KifumillError:
+    why = f", or is damaged: line {nul_line} has a NUL byte. Mend it, or" if nul_line else ":"
+    return KifumillError(f"{name} is not a text file{why} check its name and extension")
 
 
 def _report_mixture(head: bytes, name: str, read_as: str) -> bool:

@@ -109,3 +109,9 @@ def test_misfits_after_the_first_block_are_named_and_then_counted(caplog):
 def test_a_sound_file_gets_no_warning(caplog, encoding):
     list(decode_lines(io.BytesIO("先手：羽生\nﾃｽ\n1 ７六歩(77)".encode(encoding)), "x"))
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("nuls", [1, 4096])
+def test_a_nul_is_named_by_line(nuls):
+    with pytest.raises(KifumillError, match="line 301 has a NUL"):
+        list(decode_lines(io.BytesIO(TEXT.encode() * 100 + bytes(nuls) + b"\n"), "x"))
