@@ -9,6 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device, open_evaluator
@@ -23,20 +27,31 @@ from generator.selfplay.roots import DrawnRoots, RootSupply, UnusedRoots
 from generator.selfplay.stats import PlayStats
 from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
+from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.formats.openings import book_of
-from kifumill_core.model.trial import read_user_model
-from kifumill_core.records.game import Game
+from kifumill_core.model.trial import Source, read_user_model
+from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.memory import play_needs, require_memory
-from kifumill_core.run.models import ensure_first_model, publish_model
-from kifumill_core.run.settings_history import remember_settings
+from kifumill_core.run.models import (
+    ensure_first_model,
+    latest_generation,
+    model_record,
+    publish_model,
+)
+from kifumill_core.run.settings_history import (
+    has_trainer,
+    read_settings_history,
+    remember_settings,
+    withdrawn_if_refused,
+)
 from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.reader import read_games, read_totals
 from kifumill_core.store.root_ledger import RootLedger
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import try_lock
+from kifumill_core.system.files import is_locked, try_lock
 from kifumill_core.system.pauses import Pause
 from kifumill_core.system.threads import repeating
 
@@ -67,6 +82,15 @@ class GenerateTotals:
     report: WorkerReport = dataclasses.field(default_factory=WorkerReport)
 
 
+class _Player(NamedTuple):
+    """The model that plays."""
+
+    evaluator: Evaluator
+    generation: int
+    guest: Source | None = None
+    """Its file, if it is not one of the run's models. Its games then name that file."""
+
+
 class GenerateJob:
     """One `generate`. Making it does all the slow work, and stores no game."""
 
@@ -78,12 +102,13 @@ class GenerateJob:
         self._once = config.selfplay.opening_order == "once"
         games = games_at_once(config.worker.at_most(gpu))
         require_memory(play_needs(games, config.search, config.worker.cache_mb))
-        self.run, self._generation, self._evaluator = _open_model(config, folder, gpu, model)
-        remember_settings(self.run, config, "generate", read_totals(self.run).games)
+        self.run, self._player = _open_model(config, folder, gpu, model)
+        config, storage = _settle_retention(self.run, config)
+        self._start = remember_settings(self.run, config, "generate", read_totals(self.run).games)
         self._worker = with_measured_threads(
-            config.worker, config.search, config.selfplay, self._evaluator, gpu
+            config.worker, config.search, config.selfplay, self._player.evaluator, gpu
         )
-        self._writer = GameWriter(self.run, config.storage)
+        self._writer = GameWriter(self.run, storage)
         self._finished: deque[Game] = deque()
         self._pause = Pause("play")
         self._free_roots = 0  # when play began
@@ -104,6 +129,7 @@ class GenerateJob:
         Every finished game is stored. `part` is (I, N) for one of N jobs that share the work.
         """
         with (
+            withdrawn_if_refused(self.run, self._start, lambda: self.totals.games > 0),
             _tuner(self.run, seed) as resignation,
             self._seed_of(seed, part) as (seed, known),
             self._roots_of(part) as roots,
@@ -113,11 +139,11 @@ class GenerateJob:
                 self._config.search,
                 self._config.selfplay,
                 self._worker,
-                self._evaluator,
-                self._generation,
+                self._player.evaluator,
+                self._player.generation,
                 name=_worker_name(seed),
                 seed=seed,
-                on_game=lambda game: self._finished.append(_with_id_of_its_moves(game)),
+                on_game=self._finish,
                 openings=roots or (),
                 games=games,
                 positions=positions,
@@ -139,6 +165,10 @@ class GenerateJob:
             raise KifumillError(
                 f"{len(self._finished)} games were not stored: {self._pause.reason}"
             )
+
+    def _finish(self, game: Game) -> None:
+        guest = self._player.guest
+        self._finished.append(_with_id_of_its_moves(_played_by(guest, game) if guest else game))
 
     @contextmanager
     def _seed_of(self, seed: int | None, part: tuple[int, int]) -> Iterator[tuple[int, set[str]]]:
@@ -232,8 +262,8 @@ class GenerateJob:
 
 def _open_model(
     config: Config, folder: Path, gpu: int, path: Path | None
-) -> tuple[RunFolder, int, Evaluator]:
-    """Each move names its model by generation, so a user's model becomes one of the run's."""
+) -> tuple[RunFolder, _Player]:
+    """A user's model becomes one of the run's, unless the run's models come from training."""
 
     def evaluator_of(model: bytes) -> Evaluator:
         compile_kernels(gpu)  # on all cores, or the evaluator would compile its own on one
@@ -243,17 +273,51 @@ def _open_model(
         check_locks(run := RunFolder.create(folder))
         generation = ensure_first_model(run, config)
         model = run.model(generation).read_bytes()
-        return run, generation, evaluator_of(model)
+        return run, _Player(evaluator_of(model), generation)
     model, source = read_user_model(path)
     evaluator = evaluator_of(model)
     check_locks(run := RunFolder.create(folder))
     for generation in reversed(run.generations()):
         kept = run.model(generation)
         if kept.stat().st_size == len(model) and kept.read_bytes() == model:
-            return run, generation, evaluator
+            return run, _Player(evaluator, generation)
+    if _is_trained(run):
+        log.info("%s plays these games only: the run's own models stay as they are", path)
+        return run, _Player(evaluator, 0, guest=source)
     generation = publish_model(run, model, "user", source)
     log.info("%s is now the run's newest model, generation %d", path, generation)
-    return run, generation, evaluator
+    return run, _Player(evaluator, generation)
+
+
+def _is_trained(run: RunFolder) -> bool:
+    """Whether a trainer or a learner is at work on the run, or has been."""
+    history, newest = read_settings_history(run), latest_generation(run)
+    return (
+        has_trainer(run, history)
+        or history.has_started("train", "learner")
+        or is_locked(run.learner_lock)
+        or run.saved_step() > 0
+        or (newest is not None and model_record(run, newest).origin == "learner")
+    )
+
+
+def _played_by(guest: Source, game: Game) -> Game:
+    record = msgspec.json.decode(game.settings) | {"model": guest}
+    models = np.full_like(game.models, NO_MODEL)
+    return dataclasses.replace(game, models=models, settings=msgspec.json.encode(record).decode())
+
+
+def _settle_retention(run: RunFolder, config: Config) -> tuple[Config, StorageSettings]:
+    """The config to record, and the storage to write with. Only a trainer deletes its games."""
+    history = read_settings_history(run)
+    if not has_trainer(run, history):
+        return config, config.storage
+    own = history.in_force().get("storage.keep_gb", 0.0)
+    if config.storage.keep_gb not in (0, own):
+        log.warning("storage.keep_gb is not applied: in a trainer's run only the trainer deletes")
+    recorded = msgspec.structs.replace(config.storage, keep_gb=own)
+    unlimited = msgspec.structs.replace(config.storage, keep_gb=0.0)
+    return msgspec.structs.replace(config, storage=recorded), unlimited
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from generator.generate import GenerateJob, GenerateTotals
 from kifumill.api.generating import Generated, GenerateOrder
+from kifumill.api.own_settings import config_for
 from kifumill.api.settings import path_from
-from kifumill_core.config.loading import load_config
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.service import Parent, run_service
 from kifumill_core.system.signals import stop_on_signals
@@ -19,10 +19,11 @@ def _serve(parent: Parent) -> None:
         )
 
     order = parent.receive(GenerateOrder)
-    config = load_config(path_from(order.config), order.overrides)
+    folder = Path(os.fsdecode(order.folder))
+    config = config_for("generate", folder, path_from(order.config), order.overrides)
     if not (order.games or order.positions or config.selfplay.opening_order == "once"):
         raise KifumillError("say how much to play: give games= or positions=")
-    job = GenerateJob(config, Path(os.fsdecode(order.folder)), order.gpu, path_from(order.model))
+    job = GenerateJob(config, folder, order.gpu, path_from(order.model))
     job.play(
         order.games, order.seed, stop_on_signals(), tell, positions=order.positions, part=order.part
     )

@@ -52,8 +52,9 @@ def generate(
     """Play `games` games, or until `positions` can be trained on, into the run folder `run`.
 
     `model` is an ONNX file. Without one, the run's newest plays, or else random weights. `config`
-    is a TOML file, and `settings` overrides it as `--set` does. `on_progress` is called about once
-    a second. `part` is (I, N) as in `--part`. An interrupt keeps the games that have finished.
+    is a TOML file, without which the run's own settings hold, and `settings` overrides either as
+    `--set` does. `on_progress` is called about once a second. `part` is (I, N) as in `--part`. An
+    interrupt keeps the games that have finished.
     """
     parts = whole_number("the number of parts", part[1], 1, 10**9)
     starts = {} if openings is None else {"selfplay.openings": openings}

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from kifumill.cli.options import (
-    ConfigFile,
     EachGpu,
     Overrides,
+    RunConfigFile,
     RunDir,
     gpu_list,
     one_gpu,
@@ -16,6 +16,7 @@ from kifumill.cli.options import (
 )
 from kifumill.cli.play import Insecure, Keys, Quiet, access_overrides
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import INTERRUPTED
 
 commands = typer.Typer()
 
@@ -32,7 +33,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 @commands.command()
 def run(
     folder: RunDir,
-    config_file: ConfigFile = None,
+    config_file: RunConfigFile = None,
     gpus: Annotated[
         str | None,
         typer.Option(metavar="IDS", help="One worker for each, as in 0,1. Default: -1, the CPU."),
@@ -45,20 +46,21 @@ def run(
     quiet: Quiet = False,
     overrides: Overrides = None,
 ) -> None:
-    """Run a trainer and one worker for each GPU. The same command resumes the run."""
+    """Run a trainer and one worker for each GPU. --dir alone resumes the run."""
+    from kifumill.api.own_settings import config_for
     from kifumill.launch.launcher import Plan, launch
-    from kifumill_core.config.loading import load_config
 
-    config = load_config(config_file, access_overrides(overrides, keys, insecure))
+    config = config_for("run", folder, config_file, access_overrides(overrides, keys, insecure))
     ids = parse_gpus(gpu_list(gpus, gpu))
     learner_gpu = config.learner.device(ids[0])
-    launch(Plan(config, folder, bind, learner_gpu, ids, parse_duration(duration)), quiet)
+    if launch(Plan(config, folder, bind, learner_gpu, ids, parse_duration(duration)), quiet):
+        raise typer.Exit(INTERRUPTED)
 
 
 @commands.command()
 def trainer(
     folder: RunDir,
-    config_file: ConfigFile = None,
+    config_file: RunConfigFile = None,
     gpu: Annotated[int | None, one_gpu("The learner's GPU. Default: learner.gpu, or CPU.")] = None,
     duration: Duration = None,
     bind: Bind = "tcp://127.0.0.1:5555",
@@ -68,12 +70,13 @@ def trainer(
     overrides: Overrides = None,
 ) -> None:
     """Collect games from workers, learn from them, and serve the models."""
+    from kifumill.api.own_settings import config_for
     from kifumill.launch.launcher import Plan, launch
-    from kifumill_core.config.loading import load_config
 
-    config = load_config(config_file, access_overrides(overrides, keys, insecure))
+    config = config_for("trainer", folder, config_file, access_overrides(overrides, keys, insecure))
     learner_gpu = config.learner.device(-1) if gpu is None else gpu
-    launch(Plan(config, folder, bind, learner_gpu, (), parse_duration(duration)), quiet)
+    if launch(Plan(config, folder, bind, learner_gpu, (), parse_duration(duration)), quiet):
+        raise typer.Exit(INTERRUPTED)
 
 
 def parse_duration(text: str | None) -> float | None:

@@ -12,6 +12,13 @@ ConfigFile = Annotated[
     Path | None,
     typer.Argument(metavar="CONFIG", help="A TOML config. Default: the built-in one for a CPU."),
 ]
+RunConfigFile = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="CONFIG",
+        help="A TOML config. Default: the run's own settings, or in a new run those for a CPU.",
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a setting. May be repeated."),

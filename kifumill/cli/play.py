@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kifumill.cli.options import ConfigFile, Gpu, Overrides, Part, RunDir, parse_part
+from kifumill.cli.options import ConfigFile, Gpu, Overrides, Part, RunConfigFile, RunDir, parse_part
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
 
@@ -78,7 +78,7 @@ def worker(
 @commands.command()
 def generate(
     folder: RunDir,
-    config_file: ConfigFile = None,
+    config_file: RunConfigFile = None,
     games: Annotated[int | None, typer.Option(metavar="N", min=1, help="Games to play.")] = None,
     positions: Positions = None,
     part: Part = "0/1",
@@ -97,9 +97,10 @@ def generate(
 ) -> None:
     """Play games into a run's shards, with no trainer."""
     exit_on_signals(INTERRUPTED)
-    from kifumill_core.config.loading import load_config
+    from kifumill.api.own_settings import config_for
 
-    config = load_config(config_file, [*(overrides or ()), *_path("selfplay.openings", openings)])
+    named = [*(overrides or ()), *_path("selfplay.openings", openings)]
+    config = config_for("generate", folder, config_file, named)
     _limit_blas_threads(config.evaluator.cpu_threads)
     share = parse_part(part)
     if games is None and positions is None and config.selfplay.opening_order != "once":

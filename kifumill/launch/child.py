@@ -17,7 +17,13 @@ from kifumill.launch.restarts import DONE, TRY_AGAIN, USER_MISTAKE
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.logs import is_routine, start_logging
-from kifumill_core.system.signals import die_with_parent, exit_now, exit_on_signals, stop_on_signals
+from kifumill_core.system.signals import (
+    INTERRUPTED,
+    die_with_parent,
+    exit_now,
+    exit_on_signals,
+    stop_on_signals,
+)
 
 ORPHAN_SECONDS = 20.0
 """How long a child may take to stop in good order after its launcher has died."""
@@ -54,11 +60,14 @@ def learn(job: Job, run: RunFolder) -> None:
         from kifumill.launch.ranks import run_ranks
 
         _end_as(*run_ranks(job, stop_on_signals()))
+    if job.steps:
+        exit_on_signals(INTERRUPTED)
     if job.place:
         die_with_parent()  # or it would hold the learner's lock against the next start
     from kifumill.launch.learner import learn_here
 
-    learn_here(job)
+    if learn_here(job):
+        exit_now(INTERRUPTED)
 
 
 def _end_as(status: int, last_words: str) -> NoReturn:

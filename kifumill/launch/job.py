@@ -30,15 +30,27 @@ class Job(msgspec.Struct, frozen=True):
     """For a learner: how many to take on what there is. None follows the run's new games."""
     data: list[str] = []
     """Teacher files to take those steps on, with the scale of their scores."""
-    score_scale: float = 0
+    score_scale: float | None = None
+    gpus: list[int] = []
+    """For a learner: the devices of `--gpus`, which hold for this start alone."""
     place: Place | None = None
     cores: int | None = None
     """For a worker: its share of the cores."""
 
     @property
+    def learner_gpus(self) -> list[int]:
+        """Empty if neither `--gpus` nor `learner.gpus` names any."""
+        return self.gpus or self.config.learner.gpus
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process writes to the run for its learner: alone, or as the first rank."""
+        return self.place is None or self.place.rank == 0
+
+    @property
     def needs_ranks(self) -> bool:
         """Whether this is a learner's job that has yet to be shared among processes."""
-        return self.place is None and len(self.config.learner.gpus) > 1
+        return self.place is None and len(self.learner_gpus) > 1
 
     # msgspec's own JSON refuses a path with bytes that are no UTF-8.
     def as_line(self) -> bytes:

@@ -13,23 +13,19 @@ from typing import BinaryIO
 from kifumill.launch.children import Children
 from kifumill.launch.job import Job
 from kifumill.launch.progress import Progress
+from kifumill.launch.recording import recorded_start
 from kifumill.launch.supervisor import STOP_SECONDS, Child
 from kifumill.machine.install import require_chainer, require_learner
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import Witness, check_locks
 from kifumill_core.run.memory import Need, play_needs, require_memory, window_need
-from kifumill_core.run.settings_history import (
-    config_values,
-    read_settings_history,
-    remember_settings,
-)
-from kifumill_core.store.reader import read_totals
+from kifumill_core.run.settings_history import Command
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.logs import log_to_file
-from kifumill_core.system.signals import stop_on_signals
+from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
 from kifumill_core.transport.address import Address
 from kifumill_core.transport.keys import own_keys
 
@@ -52,9 +48,19 @@ class Plan:
     seconds: float | None = None
     """Counted from when play begins, or for a trainer alone from when it serves."""
 
+    @property
+    def has_goal(self) -> bool:
+        """Whether it ends by itself: at its time, or when its workers have played a book."""
+        plays_book = bool(self.worker_gpus) and self.config.selfplay.opening_order == "once"
+        return self.seconds is not None or plays_book
 
-def launch(plan: Plan, quiet: bool = False) -> None:
-    """Run the plan until a signal or its time. Raises KifumillError if it failed."""
+
+def launch(plan: Plan, quiet: bool = False) -> bool:
+    """Run the plan until a signal or its goal. Raises KifumillError if it failed.
+
+    Returns whether a signal stopped it short of its goal.
+    """
+    exit_on_signals(INTERRUPTED)
     progress = Progress(quiet, waits_for_play=bool(plan.worker_gpus))
     _check(plan)
     run = RunFolder.create(plan.folder)
@@ -66,21 +72,20 @@ def launch(plan: Plan, quiet: bool = False) -> None:
 
             check_port(plan.config.monitor)
         log_to_file(run.logs / "trainer.log", plan.config.storage.log_mb)
-        _check_network(run, plan.config)
-        remember_settings(
-            run, plan.config, "run" if plan.worker_gpus else "trainer", read_totals(run).games
-        )
         stop = stop_on_signals()
         children = Children(run, _plan_children(plan, children_lock), plan.config.learner.essential)
-        with progress.watching(run):
+        command: Command = "run" if plan.worker_gpus else "trainer"
+        with recorded_start(run, plan.config, command), progress.watching(run):
             try:
                 _keep_going(children, plan.seconds, progress, stop, witness)
+                is_cut_short = plan.has_goal and stop.is_set()
                 log.info("stopping")
             finally:
                 children.stop()
         progress.summarise(run)
         if failures := "; ".join(children.failures()):
             raise KifumillError(f"{failures}: see {run.logs / 'trainer.log'}")
+    return is_cut_short
 
 
 def _check(plan: Plan) -> None:
@@ -117,17 +122,6 @@ def memory_needs(plan: Plan) -> list[Need]:
         games = games_at_once(config.worker.at_most(max(plan.worker_gpus), worker_cores(plan)))
         needs += play_needs(games, config.search, config.worker.cache_mb, workers)
     return needs
-
-
-def _check_network(run: RunFolder, config: Config) -> None:
-    """A shape that the learner would refuse must not become the run's settings."""
-    recorded = read_settings_history(run).in_force()
-    network = {key: value for key, value in config_values(config).items() if "network." in key}
-    if config.learner.enabled and run.saved_step() and not network.items() <= recorded.items():
-        from trainer.learner.checkpoints import check_network, load_checkpoint
-
-        if checkpoint := load_checkpoint(run):
-            check_network(run, checkpoint, config)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from kifumill.arena.gating import gating_match
 from kifumill.launch.job import Job, Place
 from kifumill_core.cpu import compiling as cpu
+from kifumill_core.formats.scores import check_scale
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder
@@ -17,8 +18,11 @@ from trainer.learner.feeds.files import TeacherData
 from trainer.learner.running import run_learner
 
 
-def learn_here(job: Job) -> None:
-    """Until its steps are taken, or a signal comes. Call it from the main thread."""
+def learn_here(job: Job) -> bool:
+    """Until its steps are taken, or a signal comes. Call it from the main thread.
+
+    Returns whether a signal stopped it short of its steps and of offering their model.
+    """
     config, team = job.config, None
     layers = [cpu.compile_kernels] if job.gpu < 0 else []
     # A signal still exits here. A learner with no set steps waits for games, so play goes first.
@@ -34,9 +38,11 @@ def learn_here(job: Job) -> None:
             silence = config.learner.rank_silence_seconds
             team = stack.enter_context(join_team(address, rank, ranks, job.gpu >= 0, silence))
         run, stop = RunFolder.open(job.folder), stop_on_signals()
-        data = TeacherData(list(map(Path, job.data)), job.score_scale) if job.data else None
+        scale = check_scale(job.score_scale)
+        data = TeacherData(list(map(Path, job.data)), scale) if job.data else None
         match = gating_match(config, job.gpu, stop)
         run_learner(run, config, job.gpu, stop, job.steps, match, data=data, team=team)
+    return job.steps is not None and stop.is_set()
 
 
 def _keep_to_this_machine(place: Place) -> None:

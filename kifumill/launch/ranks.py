@@ -16,6 +16,7 @@ from kifumill.launch.supervisor import STOP_SECONDS, Child, describe_death
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import INTERRUPTED
 
 _ROUND_SECONDS = 0.05
 _PARTING_SECONDS = 2.0
@@ -33,8 +34,8 @@ class Ending(NamedTuple):
 
 
 def run_ranks(job: Job, stop: threading.Event) -> Ending:
-    """Do a learner's job with a rank for each of `learner.gpus`, once. None outlives the call."""
-    gpus = job.config.learner.gpus
+    """Do a learner's job with a rank for each of its devices, once. None outlives the call."""
+    gpus = job.learner_gpus
     threads = 1 if gpus[0] >= 0 else min(_MOST_THREADS, usable_cores() // len(gpus))
     with tempfile.TemporaryDirectory(prefix="kifumill-ranks-") as folder:
         ranks = []
@@ -57,22 +58,26 @@ def run_ranks(job: Job, stop: threading.Event) -> Ending:
     return causes[0] if causes else Ending(0 if is_whole else TRY_AGAIN)
 
 
-def keep_ranks_going(job: Job, stop: threading.Event) -> None:
-    """`run_ranks`, and again from the last checkpoint whenever a rank dies, but not for ever."""
+def keep_ranks_going(job: Job, stop: threading.Event) -> bool:
+    """`run_ranks`, and again from the last checkpoint whenever a rank dies, but not for ever.
+
+    Returns whether a signal, to this process or to a rank, stopped it short of the job's steps.
+    """
     run = RunFolder.open(job.folder)
     restarts, first_step = LearnerRestarts(saved_step=run.saved_step()), run.saved_step()
     while not stop.is_set():
         steps = job.steps and max(1, first_step + job.steps - run.saved_step())
         started = time.monotonic()
         status, last_words = run_ranks(msgspec.structs.replace(job, steps=steps), stop)
-        if not status:
-            return
+        if status in (0, INTERRUPTED):
+            return job.steps is not None and (status == INTERRUPTED or stop.is_set())
         restarts.note_checkpoint(run.saved_step())
         cause = "it fell silent" if status == TRY_AGAIN else describe_death(status, last_words)
         if (delay := restarts.delay_after(status, time.monotonic() - started)) is None:
             raise KifumillError(f"a rank kept dying ({cause}): see the messages above")
         log.warning("a rank was lost (%s): going on from step %d", cause, restarts.saved_step)
         stop.wait(delay)
+    return job.steps is not None
 
 
 def _await_ends(ranks: Sequence[Child], stop: threading.Event) -> list[Ending]:

@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,16 @@ _WIDE_SPACE = re.compile(rf"{_TEXT_OR_COMMENT.pattern}|[\xa0\u1680\u2000-\u200a\
 
 def load_config(path: Path | None = None, overrides: Sequence[str] | None = None) -> Config:
     """The config at `path`, or the built-in one, with `section.key=value` overrides on top."""
-    values = _read_file(path or default_config_path())
-    values.update(_read_override(override) for override in overrides or ())
+    return config_from(read_config_file(path or default_config_path()) | read_overrides(overrides))
+
+
+def read_overrides(overrides: Sequence[str] | None) -> dict[str, Any]:
+    """The checked values of `--set` options, by `section.key`."""
+    return dict(map(_read_override, overrides or ()))
+
+
+def config_from(values: Mapping[str, Any]) -> Config:
+    """The config with these checked values by `section.key`, and defaults for the rest."""
     tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for key, value in values.items():
         section, name = key.split(".")
@@ -61,7 +69,8 @@ def default_config_path() -> Path:
     return packaged if packaged.is_file() else checkout
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The checked values that a file states, by `section.key`."""
     if not path.exists():
         raise KifumillError(f"there is no config file {path}: give a TOML file, or none")
     if path.is_file() and path.stat().st_size > MOST_BYTES:
@@ -82,7 +91,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             )
         else:
             values[section] = table
-    return {key: _checked(key, value, str(path), path.parent) for key, value in values.items()}
+    return {key: check_setting(key, value, str(path), path.parent) for key, value in values.items()}
 
 
 def _parse(text: str, origin: str) -> dict[str, Any]:
@@ -123,10 +132,11 @@ def _read_override(override: str) -> tuple[str, Any]:
         value = text  # the shell has already eaten the quotes
     if key in SETTINGS and isinstance(SETTINGS[key].default, str) and not isinstance(value, str):
         value = text
-    return key, _checked(key, value, "--set", Path.cwd())
+    return key, check_setting(key, value, "--set", Path.cwd())
 
 
-def _checked(key: str, value: Any, origin: str, folder: Path) -> Any:
+def check_setting(key: str, value: Any, origin: str, folder: Path) -> Any:
+    """The value, if the setting takes it. A relative path starts at `folder`."""
     if key not in SETTINGS:
         raise KifumillError(
             f"{origin}: unknown key {brief(key)}: did you mean {_nearest_key(key)}?"

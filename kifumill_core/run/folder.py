@@ -46,6 +46,7 @@ class RunFolder:
         folder = Path(path)
         if folder.exists() and not folder.is_dir():
             raise KifumillError(f"{path} is a file: give a folder for the run")
+        _refuse_to_take_over(folder)
         _warn_if_unrelated(folder)
         for name in _FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
@@ -94,6 +95,16 @@ class RunFolder:
         return self.status / "collector.json"
 
     @property
+    def has_had_collector(self) -> bool:
+        """Whether a trainer has ever collected games here, or does so now."""
+        return self.collector_lock.exists() or self.collector_report.exists()
+
+    @property
+    def learner_lock(self) -> Path:
+        """A learner holds this for as long as it lives."""
+        return self.path / "learner.lock"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -129,6 +140,22 @@ def numbered(folder: Path, suffix: str) -> list[int]:
         return []
     stems = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def _refuse_to_take_over(folder: Path) -> None:
+    """A run would prune or replace another program's files that are named as its own are."""
+    if not folder.is_dir() or (folder / "run.json").exists() or numbered(folder / "shards", ".kms"):
+        return
+    names = [
+        *("checkpoints" for _ in numbered(folder / "checkpoints", ".npz")),
+        *("models" for _ in numbered(folder / "models", ".onnx")[1:]),
+        *(["models"] if (folder / "models" / "latest.onnx").exists() else []),
+    ]
+    if names and not (folder / "run.json").exists():  # last, since a racing caller writes it first
+        raise KifumillError(
+            f"{folder} is not a run, and a run would delete or replace files in "
+            f"{folder / names[0]}: name another folder"
+        )
 
 
 def _warn_if_unrelated(folder: Path) -> None:

@@ -1,49 +1,61 @@
 """What made a run: the settings in force, and every change to them.
 
-RUN/history/settings.json is the record. RUN/config.toml is written from it, as a config to start
-with, and a config.toml that is replaced is kept as RUN/history/config-N.toml.
+RUN/history/settings.json is the record. RUN/config.toml is written from it, for people to read and
+edit, and a config.toml that is replaced is kept as RUN/history/config-N.toml.
 """
 
 import fcntl
 import itertools
 import logging
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from kifumill_core.config import Config
+from kifumill_core.config.loading import read_config_file
 from kifumill_core.config.schema import SETTINGS, as_toml
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.models import latest_generation
-from kifumill_core.system.errors import is_disk_full
+from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.text import as_text
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 SETTINGS_FORMAT = 1
 
-Command = Literal["run", "trainer", "generate", "train"]
+Command = Literal["run", "trainer", "generate", "train", "learner"]
 Value = bool | int | float | str | list[int | list[int]]
 Values = dict[str, Value]
 """By `section.key`."""
 
+_LEARNING = ("network.", "learner.")
 _SECTIONS_USED = {
     "generate": ("search.", "selfplay.", "worker.", "evaluator.", "storage."),
-    "train": ("network.", "learner."),
+    "train": _LEARNING,
+    "learner": _LEARNING,
 }
 _HEADING = (
-    f"# This run's settings in force (format {SETTINGS_FORMAT}). To go on with them, give this file"
-    " as the config.\n# A start with other settings rewrites it, and keeps it in history/.\n"
+    f"# This run's settings in force (format {SETTINGS_FORMAT}). A start with no config takes them,"
+    " with your edits.\n# A start with other settings rewrites it, and keeps it in history/.\n"
 )
 
 log = logging.getLogger(__name__)
 
 
+class Naming(msgspec.Struct, frozen=True):
+    """Who answers for the run's command lines, and the folder that they were started in."""
+
+    user: int
+    folder: str = ""
+    """Empty if it is not known."""
+
+
 class Start(msgspec.Struct, frozen=True, kw_only=True):
-    """A command that brought other settings than those in force."""
+    """A command's first start in the run, or one with other settings than those in force."""
 
     time: float
     """Unix time."""
@@ -54,7 +66,9 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     settings: Values
     """Those that differed. The first start has them all."""
     lasting: bool = True
-    """False for a `generate` in a trainer's run, whose settings held for its own games only."""
+    """False if its settings held for it alone: it was refused, or a `generate` beside a trainer."""
+    earlier_naming: Naming | None = None
+    """What the history's `naming` goes back to if this start is refused."""
 
 
 class Change(NamedTuple):
@@ -73,6 +87,12 @@ class SettingsHistory(msgspec.Struct, frozen=True):
 
     format: int = SETTINGS_FORMAT
     starts: tuple[Start, ...] = ()
+    naming: Naming | None = None
+    """None if that has not been recorded. The owner of the run's files then answers for them."""
+
+    def has_started(self, *commands: Command) -> bool:
+        """Whether any of these commands has been recorded."""
+        return any(start.command in commands for start in self.starts)
 
     def in_force(self) -> Values:
         """Empty if no start has been recorded."""
@@ -97,6 +117,42 @@ def read_settings_history(run: RunFolder) -> SettingsHistory:
     return history or SettingsHistory()
 
 
+def settings_in_force(run: RunFolder) -> tuple[SettingsHistory, Values]:
+    """The history, and its settings with whatever a user has since edited in RUN/config.toml."""
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):  # a start that is under way must finish both files
+            fcntl.flock(stack.enter_context(_lock_path(run).open("rb")), fcntl.LOCK_SH)
+        history = read_settings_history(run)
+        values = history.in_force()
+        if run.config.exists() and run.config.read_bytes() != _config_text(values):
+            values |= read_config_file(run.config)
+    return history, values
+
+
+def other_owner(run: RunFolder) -> int | None:
+    """The id of another user who owns the run, or a file or folder that holds its settings."""
+    history = _history_path(run)
+    for path in (run.path, run.path / "run.json", history.parent, history, run.config):
+        with suppress(FileNotFoundError):
+            if (owner := path.stat().st_uid) != os.geteuid():
+                return owner
+    return None
+
+
+def has_trainer(run: RunFolder, history: SettingsHistory) -> bool:
+    """Whether `run` or `trainer` has ever started here, even before settings were recorded."""
+    return history.has_started("run", "trainer") or run.has_had_collector
+
+
+def decides(command: Command, key: str, config: Config, history: SettingsHistory) -> bool:
+    """Whether a start of this command with this config works by the setting, and so records it."""
+    is_launchers = key in ("learner.enabled", "learner.essential")
+    if command in _SECTIONS_USED:
+        return key.startswith(_SECTIONS_USED[command]) and not is_launchers
+    learns_apart = not config.learner.enabled and history.has_started("learner")
+    return is_launchers or not (learns_apart and key.startswith(_LEARNING))
+
+
 def config_values(config: Config) -> Values:
     """Every setting by `section.key`, as the history stores it."""
     tables = msgspec.to_builtins(config)
@@ -110,55 +166,96 @@ def unusual(values: Values) -> Values:
     return {key: value for key, value in values.items() if value != defaults.get(key)}
 
 
-def remember_settings(run: RunFolder, config: Config, command: Command, games: int) -> None:
+def remember_settings(run: RunFolder, config: Config, command: Command, games: int) -> Start | None:
     """Record the settings that a command starts with, and warn of each that has changed.
 
-    `games` is the number that the run has stored so far.
+    `games` is the number that the run has stored so far. Returns the entry, if it made one.
     """
+    with _recording(run):
+        return _remember(run, config, command, games)
+    return None
+
+
+@contextmanager
+def withdrawn_if_refused(
+    run: RunFolder, start: Start | None, has_worked: Callable[[], bool]
+) -> Iterator[None]:
+    """A start that is refused before it has worked must not leave its mistake to the next one."""
+    try:
+        yield
+    except KifumillError:
+        if start and start.lasting and not has_worked():
+            with _recording(run):
+                _withdraw(run, start)
+        raise
+
+
+@contextmanager
+def _recording(run: RunFolder) -> Iterator[None]:
+    """Holds the lock on the history. A full disk ends the body, with a warning."""
     try:
         _history_path(run).parent.mkdir(exist_ok=True)
-        with _history_path(run).with_suffix(".lock").open("ab") as lock:
+        with _lock_path(run).open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _remember(run, config, command, games)
+            yield
     except OSError as error:
         if not is_disk_full(error):
             raise
         log.warning("the disk is full, so this start's settings are not recorded in %s", run.path)
 
 
-def _remember(run: RunFolder, config: Config, command: Command, games: int) -> None:
-    history, values = read_settings_history(run), config_values(config)
-    before = history.in_force()
+def _withdraw(run: RunFolder, start: Start) -> None:
+    old = read_settings_history(run)
+    if old.starts[-1:] == (start,):  # a later start has built on it otherwise
+        starts = (*old.starts[:-1], msgspec.structs.replace(start, lasting=False))
+        history = SettingsHistory(starts=starts, naming=start.earlier_naming)
+        _write_config(run, history.in_force())
+        write_stored(_history_path(run), history)
+        if _changes(history.in_force(), start.settings):
+            log.warning("this start was refused, so %s keeps its earlier settings", run.path)
+
+
+def _remember(run: RunFolder, config: Config, command: Command, games: int) -> Start | None:
+    old, values = read_settings_history(run), config_values(config)
+    before = old.in_force()
     if _keeps_its_learner(before, config):
         values["learner.backend"] = before["learner.backend"]
     new = {
         key: value
         for key, value in values.items()
-        if key not in before or (value != before[key] and _uses(command, key))
+        if key not in before or (value != before[key] and decides(command, key, config, old))
     }
-    has_trainer = any(start.command not in _SECTIONS_USED for start in history.starts)
-    lasting = not (command == "generate" and has_trainer)
+    lasting = not (command == "generate" and has_trainer(run, old))
     changes = _changes(before, new)
     for change in changes:
         scope = "" if lasting else ", for these games only"
         log.warning("this start changes %s%s", change, scope)
-    is_first_trainer = not has_trainer and command not in _SECTIONS_USED
-    if new or is_first_trainer:
+    starts, start, owner = old.starts, None, other_owner(run)
+    naming = old.naming if owner is None else Naming(owner)  # the files are about to become ours
+    if new or not old.has_started(command):
         start = Start(
             time=time.time(),
             command=command,
             games=games,
-            generation=latest_generation(run),
+            generation=max(run.generations(), default=None),
             settings=new,
             lasting=lasting,
+            earlier_naming=naming,
         )
-        history = SettingsHistory(starts=(*history.starts, start))
+        starts = (*starts, start)
+    if lasting and decides(command, "selfplay.opponent", config, old):
+        has_commands = "usi:" in config.selfplay.opponent
+        naming = Naming(os.geteuid(), as_text(str(Path.cwd()))) if has_commands else None
+    history = SettingsHistory(starts=starts, naming=naming)
+    # config.toml goes first: it counts for more than the record, so it must never be the older.
+    kept = _write_config(run, history.in_force()) if lasting else None
+    if history != old:
         write_stored(_history_path(run), history)
-    if lasting and (kept := _write_config(run, history.in_force())):
-        if changes:
-            log.warning("to go back to the earlier settings, start with the config %s", kept)
-        else:
-            log.warning("%s now holds the settings in force: its old text is %s", run.config, kept)
+    if kept and changes:
+        log.warning("to go back to the earlier settings, start with the config %s", kept)
+    elif kept:
+        log.warning("%s now holds the settings in force: its old text is %s", run.config, kept)
+    return start
 
 
 def _keeps_its_learner(before: Values, config: Config) -> bool:
@@ -174,20 +271,13 @@ def _keeps_its_learner(before: Values, config: Config) -> bool:
     )
 
 
-def _uses(command: Command, key: str) -> bool:
-    return command not in _SECTIONS_USED or (
-        key.startswith(_SECTIONS_USED[command])
-        and key not in ("learner.enabled", "learner.essential")
-    )
-
-
 def _changes(before: Values, new: Values) -> list[Change]:
     return [Change(key, before[key], value) for key, value in new.items() if key in before]
 
 
 def _write_config(run: RunFolder, values: Values) -> Path | None:
     """Returns where the file that it replaces is kept, which may be the user's own."""
-    text, kept = "".join(_toml_lines(values)).encode(), None
+    text, kept = _config_text(values), None
     if run.config.exists():
         if (old := run.config.read_bytes()) == text:
             return None
@@ -197,6 +287,10 @@ def _write_config(run: RunFolder, values: Values) -> Path | None:
         write_atomic(kept, old)
     write_atomic(run.config, text)
     return kept
+
+
+def _config_text(values: Values) -> bytes:
+    return "".join(_toml_lines(values)).encode()
 
 
 def _toml_lines(values: Values) -> Iterable[str]:
@@ -216,3 +310,7 @@ def _storable(value: Value | tuple[int, ...]) -> Value:
 
 def _history_path(run: RunFolder) -> Path:
     return run.path / "history" / "settings.json"
+
+
+def _lock_path(run: RunFolder) -> Path:
+    return _history_path(run).with_suffix(".lock")

@@ -27,15 +27,20 @@ log = logging.getLogger(__name__)
 
 
 class ShardLog:
-    """A writer's view of a run's log. Call `add` inside `transaction`."""
+    """A writer's view of a run's log. Call `add` inside `transaction`.
 
-    def __init__(self, run: RunFolder, storage: StorageSettings) -> None:
+    A writer that `defers_to_trainer` deletes no shard once the run has had a trainer.
+    """
+
+    def __init__(
+        self, run: RunFolder, storage: StorageSettings, *, defers_to_trainer: bool = False
+    ) -> None:
         self.ledger = Ledger()
         """Current inside a transaction, and as of its end afterwards."""
         self.is_live = False
         """Set by a collector, for as long as more may come at any moment."""
         self._run = run
-        self._storage = storage
+        self._storage, self._defers_to_trainer = storage, defers_to_trainer
         self._shard: int | None = None  # None: the ledger must be read from disk
         self._offset = 0
         self._last: Frame | None = None  # of this shard, without its batch
@@ -122,6 +127,7 @@ class ShardLog:
             self._fates.clear()
             self._shard = self._load_closed_shards()
             self._offset, self._last = 0, None
+            self._trim_due = True  # another writer may have begun this shard, and deleted nothing
             self._first_shard = 0 if end else min(shards.list_shards(self._run), default=0)
         if end is None:
             return self._read_on()
@@ -261,7 +267,7 @@ class ShardLog:
     def _trim(self, newest: int) -> None:
         """Retention. The newest shard stays, and must hold a frame: it carries the totals."""
         self._trim_due = False
-        if not self._storage.keep_gb:
+        if not self._storage.keep_gb or (self._defers_to_trainer and self._run.has_had_collector):
             return
         room = self._storage.keep_gb * 2**30
         try:

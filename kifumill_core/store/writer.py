@@ -12,10 +12,13 @@ from kifumill_core.store.log import ShardLog
 
 
 class GameWriter:
-    """Safe beside a collector and other writers. For one thread at a time."""
+    """Safe beside a collector and other writers. For one thread at a time.
+
+    It applies `storage.keep_gb` only while the run has never had a trainer.
+    """
 
     def __init__(self, run: RunFolder, storage: StorageSettings | None = None) -> None:
-        self._log = ShardLog(run, storage or StorageSettings())
+        self._log = ShardLog(run, storage or StorageSettings(), defers_to_trainer=True)
 
     def append(self, games: Sequence[Game]) -> None:
         """Check the games and store them durably. After an error, none of them is stored."""

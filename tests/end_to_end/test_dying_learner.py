@@ -3,6 +3,7 @@
 import json
 import signal
 
+from kifumill_core.config.loading import default_config_path
 from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.learning import needs_chainer
 
@@ -49,7 +50,7 @@ def test_a_learner_that_recovers_is_forgiven_and_a_new_shape_is_not_recorded(kif
 
     settings = (run / "config.toml").read_text()
     assert "channels = 8\n" in settings
-    forgetful = kifumill("run", "--dir", run)
+    forgetful = kifumill("run", default_config_path(), "--dir", run)
     assert forgetful.wait() == 2
     assert "network.blocks = 1 and network.channels = 8" in forgetful.output
     assert (run / "config.toml").read_text() == settings

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import signal
@@ -7,13 +8,20 @@ import pytest
 
 from generator.generate import GenerateJob
 from kifumill import KifumillError, read_games
+from kifumill.api.own_settings import config_for
+from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.config.loading import load_config
 from kifumill_core.model.initial import random_model
+from kifumill_core.model.trial import Source
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.models import ensure_first_model
+from kifumill_core.run.settings_history import remember_settings
+from kifumill_core.store.log import ShardLog
+from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.files import try_lock
 from scripts.checks.harness import TINY, status_of
 from tests.delivery import SAMPLES
-from tests.games import assert_legal
+from tests.games import assert_legal, random_game
 
 CONFIG = load_config(TINY)
 
@@ -58,6 +66,68 @@ def test_a_seed_with_another_model_gives_new_games_that_name_it(run, tmp_path):
     assert [game.models.max() for game in read_games(run)] == [0, 0, 1, 1, 0]
     assert len({game.id for game in read_games(run)}) == 5
     assert status_of(run).generation == 1
+
+
+def trainers_run(run, *settings):
+    """With a model and three games, a shard for each."""
+    folder = RunFolder.create(run)
+    config = load_config(TINY, ["storage.shard_mb=1e-6", *settings])
+    remember_settings(folder, config, "trainer", 0)
+    ensure_first_model(folder, config)
+    for seed in range(3):
+        GameWriter(folder, config.storage).append([random_game(seed, 10)])
+    return folder
+
+
+def test_generate_deletes_no_game_of_a_trainer_and_leaves_its_settings(run, caplog):
+    before = trainers_run(run).config.read_text()
+    config = config_for("generate", run, None, ["storage.keep_gb=1e-9", "search.simulations=2"])
+    GenerateJob(config, run, -1, None).play(2, 1, threading.Event(), lambda totals: None)
+    assert len(content(run)) == 5 and "storage.keep_gb is not applied" in caplog.text
+    assert (run / "config.toml").read_text() == before
+    assert config_for("generate", run, None, []).search.simulations == 4
+
+
+def test_a_writer_stops_deleting_when_a_trainer_comes_and_the_trainer_takes_over(run):
+    folder, storage = RunFolder.create(run), StorageSettings(shard_mb=1e-6, keep_gb=1e-9)
+    writer = GameWriter(folder, storage)
+    for seed in range(4):
+        writer.append([random_game(seed, 10)])
+        if seed == 1:
+            folder.collector_lock.touch()
+            with (trainer := ShardLog(folder, StorageSettings(keep_gb=1e-9))).transaction():
+                pass
+    assert len(content(run)) == 3
+    with trainer.transaction():
+        pass
+    assert len(content(run)) == 1
+
+
+@pytest.mark.parametrize("sign", ["history", "collector.lock", "checkpoints/000000000005.npz"])
+def test_a_model_that_plays_in_a_trained_run_does_not_become_its_newest(run, weak_model, sign):
+    folder = trainers_run(run)
+    if sign != "history":
+        shutil.rmtree(run / "history")
+        (run / sign).touch()
+    newest = (folder.models / "latest.onnx").read_bytes()
+    assert generate(run, 1, seed=7, model=weak_model).games == 1
+    assert folder.generations() == [0] and (folder.models / "latest.onnx").read_bytes() == newest
+    game = list(read_games(run))[-1]
+    digest = hashlib.sha256(weak_model.read_bytes()).hexdigest()
+    assert json.loads(game.settings)["model"] == {"name": "weak.onnx", "sha256": digest}
+    assert set(game.models) == {-1} and game.trainable_positions == len(game)
+
+
+@pytest.fixture
+def weak_model(tmp_path, monkeypatch):
+    """Read in this process, which spares each test a child."""
+    monkeypatch.setattr("generator.generate.read_user_model", _read_here)
+    (path := tmp_path / "weak.onnx").write_bytes(random_model(CONFIG.network, seed=99))
+    return path
+
+
+def _read_here(path):
+    return path.read_bytes(), Source(path.name, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
 def test_one_seed_is_not_played_twice_at_once(run):

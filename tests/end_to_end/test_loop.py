@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 
 from kifumill import read_games
+from kifumill.api.own_settings import config_for
 from kifumill_core.chainer.setup import chainer_installed
 from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.games import assert_legal
@@ -62,7 +63,7 @@ def test_two_workers_feed_a_trainer_whose_models_come_back(kifumill, run, tmp_pa
     assert (state["address"], state["workers"]) == (None, [])
 
 
-def test_a_killed_launcher_leaves_no_orphan_and_the_same_command_resumes(kifumill, run):
+def test_a_killed_launcher_leaves_no_orphan_and_the_folder_alone_resumes(kifumill, run):
     command = ("run", TINY, "--dir", run, *NO_LEARNER, "--set", "worker.save_seconds=3600")
     first = kifumill(*command)
     first.until(lambda: status_of(run).games, "games")
@@ -75,10 +76,10 @@ def test_a_killed_launcher_leaves_no_orphan_and_the_same_command_resumes(kifumil
     first.until_it_says("collecting games at", times=2)
     children, before = first.children(), status_of(run).games
     first.stop(signal.SIGKILL)
-    second = kifumill(*command, "--duration", "1s")
+    second = kifumill("run", "--dir", run, "--duration", "1s")
     wait_for(lambda: all(map(has_ended, children.values())), "the orphans to end")
     assert second.wait() == 0, second.output
-    assert "playing on 8 unfinished games" in second.output
+    assert "playing on 8 unfinished games" in second.output and "changes" not in second.output
     assert status_of(run).games > before
 
 
@@ -107,6 +108,7 @@ def test_a_mistake_that_a_child_finds_ends_the_run_with_one_line(kifumill, run, 
     assert launcher.wait() == 2
     assert re.match(r"kifumill: .*bad\.onnx", launcher.output.splitlines()[-1])
     assert not re.search("restarting|Traceback", launcher.output)
+    assert config_for("run", run, None, []).network.first_model == ""
 
 
 @pytest.mark.parametrize(

@@ -109,5 +109,5 @@ def test_status_shows_the_settings_and_their_last_change(run):
     remember_settings(run, load_config(None, ["worker.threads=3"]), "run", games=0)
     text = status(run)
     assert "gumbel, 32 simulations; network 2x32, learning rate 0.008; worker.threads=3" in text
-    assert 'search.algorithm from "puct" to "gumbel", worker.threads from 1 to 3' in text
+    assert 'search.algorithm from "puct" to "gumbel", worker.threads from 0 to 3' in text
     assert '"worker.threads":3' in status(run, "--json")

@@ -1,0 +1,117 @@
+"""The settings that a command starts with in a run: the run's own or a config's, then `--set`.
+
+It loads NumPy only for a run with no record of its settings, since `generate` must first learn
+from the settings how many threads NumPy may have.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from kifumill_core.config import Config
+from kifumill_core.config.loading import (
+    check_setting,
+    config_from,
+    load_config,
+    read_config_file,
+    read_overrides,
+)
+from kifumill_core.config.schema import SETTINGS
+from kifumill_core.run.command_lines import COMMAND_KEYS, OPPONENT, vouched_for
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.retention import RETENTION_KEYS, refuse_deletions
+from kifumill_core.run.settings_history import (
+    Command,
+    SettingsHistory,
+    Values,
+    decides,
+    read_settings_history,
+    settings_in_force,
+)
+from kifumill_core.system.errors import KifumillError, brief
+
+_FOR_ONE_START = ("delivery.insecure",)
+"""It is leave to listen on one address, and the next start may name another."""
+_READ_AT_EVERY_START = ("selfplay.openings", "learner.test_file", "delivery.keys")
+
+log = logging.getLogger(__name__)
+
+
+def config_for(
+    command: Command, folder: Path, config_file: Path | None, overrides: Sequence[str] | None
+) -> Config:
+    """The config for this start. It writes nothing, and `folder` need not be a run yet.
+
+    Raises KifumillError if it would delete stored work, or run a command line, unasked.
+    """
+    run, named = RunFolder(folder, id=""), read_overrides(overrides)
+    if (folder / "run.json").exists():
+        run = RunFolder.open(folder)
+    elif not run.config.exists():  # a user may have written one for the run to begin with
+        return load_config(config_file, overrides)
+    if config_file is None:
+        history, values = _own_values(run, named)
+    else:
+        history, values = read_settings_history(run), read_config_file(config_file)
+    values |= named
+    config = config_from(values)
+    if decides(command, OPPONENT, config, history) and _is_stored_in(run, config_file):
+        values = vouched_for(run, history, values, named)
+    # A trainer prunes the inbox's models even when a learner apart decides how many are kept.
+    for key, value in history.in_force().items():
+        if key in RETENTION_KEYS and not (key in named or decides(command, key, config, history)):
+            values[key] = check_setting(key, value, _origin(run), run.path)
+    config = config_from(values)
+    refuse_deletions(run, history, command, config, named)
+    if config_file is None:
+        used = (key for key in _READ_AT_EVERY_START if decides(command, key, config, history))
+        _require_files(run, {key: values.get(key, "") for key in used if key not in named})
+    return config
+
+
+def _own_values(run: RunFolder, named: Values) -> tuple[SettingsHistory, Values]:
+    history, values = settings_in_force(run)
+    if not values and run.generations():
+        values = _shown_values(run, named)
+    if unknown := next((key for key in values if key not in SETTINGS), None):
+        raise KifumillError(
+            f"{run.path} has the setting {brief(unknown)!r}, which this kifumill does not know: "
+            "upgrade it, or give a config"
+        )
+    taken = (key for key in values if key not in named and key not in _FOR_ONE_START)
+    return history, {key: check_setting(key, values[key], _origin(run), run.path) for key in taken}
+
+
+def _shown_values(run: RunFolder, named: Values) -> Values:
+    from kifumill.monitor.shown_settings import shown_learning, shown_play
+
+    values = shown_play(run) | shown_learning(run, config_from(named).learner)
+    if values:
+        log.warning(
+            "%s has no record of its settings: it goes on with the search, learning rate and batch "
+            "size that its games and models show, and with defaults for the rest",
+            run.path,
+        )
+    return {key: value for key, value in values.items() if key not in COMMAND_KEYS}
+
+
+def _is_stored_in(run: RunFolder, config_file: Path | None) -> bool:
+    """Whether the settings are the run's text, which naming a file of the run's does not change."""
+    if config_file is None:
+        return True
+    places = (config_file.parent.resolve(), config_file.resolve())
+    return any(place.is_relative_to(run.path.resolve()) for place in places)
+
+
+def _require_files(run: RunFolder, paths: Values) -> None:
+    for key, path in paths.items():
+        if path and not os.access(str(path), os.F_OK):
+            raise KifumillError(
+                f"the {key} of {run.path} is {path}, which is not there: put it back, "
+                f"or give --set {key}=PATH"
+            )
+
+
+def _origin(run: RunFolder) -> str:
+    return f"the settings of {run.path}"
