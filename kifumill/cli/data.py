@@ -53,9 +53,9 @@ def export(
     from kifumill.data.exporting import export_games
     from kifumill.data.progress import progress_bar
     from kifumill.data.selection import Selection, parse_generations
-    from kifumill_core.formats.scores import check_scale
+    from kifumill_core.formats.scores import given_scale
 
-    scale = check_scale(score_scale)
+    scale = given_scale(score_scale)
     generations = None if generation is None else parse_generations(generation)
     selection = Selection(generations, tuple(sorted(set(map(as_text, worker or ())))))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is cleared away
@@ -92,10 +92,11 @@ def import_(
     """Add games, teacher positions or other runs to a run. What it has is not added again."""
     from kifumill.data.importing import Importer, find_sources
     from kifumill.data.progress import progress_bar
-    from kifumill_core.formats.scores import check_scale
+    from kifumill_core.formats.scores import given_scale
     from kifumill_core.run.lock_check import check_locks
 
-    scale = check_scale(score_scale)
+    scale = given_scale(score_scale)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop, with the status of Ctrl-C
     passed_over = Counter[str]()
     sources = find_sources(files, run, passed_over)
     with progress_bar("Importing") as on_progress:
@@ -111,7 +112,7 @@ def import_(
         raise KifumillError(
             f"{_name_files(report.damaged)} could not be read whole: import a sound copy"
         )
-    if report.refused or not (report.sound_files or report.known_files):
+    if report.refused or not (report.sound_files or report.known_files or report.mended_files):
         failed = _name_files(report.refused or sources)
         raise KifumillError(f"could not import {failed}: correct the faults named above")
 
@@ -125,6 +126,12 @@ def _import_remarks(report: "ImportReport") -> Iterator[str]:
             report.value_only,
             "position",
             "Found {} with no move, from which only the value is learned.",
+        ),
+        (report.mended_files, "file", "Mended the score scale of {} that the run already has."),
+        (
+            report.kept_scales,
+            "file",
+            "Kept the earlier scale of {}, which is not the format's: --score-scale mends it.",
         ),
         (report.known_files, "file", "Passed over {} that the run already has."),
         (report.continued_files, "file", "Went on with {} whose beginning the run already has."),

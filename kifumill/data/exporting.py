@@ -9,14 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from kifumill.data.output import write_apart, write_joined
+from kifumill.data.game_folders import write_apart
+from kifumill.data.output import write_joined
 from kifumill.data.progress import OnProgress, no_progress
 from kifumill.data.selection import Selection, bookmark_path, read_bookmark, write_bookmark
 from kifumill_core.formats.csa.writer import csa_ending, write_csa
 from kifumill_core.formats.hcpe3 import write_hcpe3
 from kifumill_core.formats.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.pieces import count_absent
-from kifumill_core.formats.scores import SCALE
+from kifumill_core.formats.scores import default_scale
 from kifumill_core.formats.teacher import write_hcp, write_hcpe, write_psv
 from kifumill_core.formats.usi_lines import write_sfen
 from kifumill_core.records.game import Game
@@ -64,7 +65,7 @@ def export_games(
     selection: Selection = _ALL_GAMES,
     *,
     only_new: bool = False,
-    score_scale: float = SCALE,
+    score_scale: float | None = None,
     on_progress: OnProgress = no_progress,
 ) -> ExportReport:
     """Write the selected games to `path`, in the format that its extension names.
@@ -81,7 +82,7 @@ def export_games(
             raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
         _resume(run, bookmark, report)
     games = filter(selection.takes, _games(run, report, on_progress))
-    records = _records(games, extension, score_scale, report)
+    records = _records(games, extension, score_scale or default_scale(extension), report)
     if _holds_games(path):
         if not (first := list(islice(records, 1))):
             log.warning("there is no game to export, so %s is left as it was", path)
@@ -89,7 +90,7 @@ def export_games(
             return report
         records = chain(first, records)
     if extension in (".kif", ".kifu"):
-        write_apart(path, records)
+        write_apart(path, records, run.id)
     else:
         write_joined(path, records, b"/\n" if extension == ".csa" else b"")
     try:  # after the file, so that a crash between the two repeats games and never skips any

@@ -10,6 +10,7 @@ from kifumill.data.imports.member import MemberImport
 from kifumill.data.imports.merging import merge_run, shard_bytes
 from kifumill.data.imports.reading import MemberBytes
 from kifumill.data.imports.report import ImportReport
+from kifumill.data.imports.scales import Offer
 from kifumill.data.progress import OnProgress, no_progress
 from kifumill_core.formats.archives import (
     CutShortError,
@@ -21,7 +22,8 @@ from kifumill_core.formats.archives import (
 )
 from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.folders import files_under
-from kifumill_core.formats.scores import SCALE
+from kifumill_core.formats.scale_marks import marked_scale
+from kifumill_core.formats.scores import default_scale
 from kifumill_core.formats.text_records import TEXT_READERS
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.sources import SourceLog
@@ -69,10 +71,13 @@ def _own_files(run: Path, passed_over: Counter[str] | None) -> list[Path]:
 
 
 class Importer:
-    """Progress is in bytes on disk. `score_scale` is the one at which the files were written."""
+    """Progress is in bytes on disk. Without a `score_scale`, each file is read at its own."""
 
     def __init__(
-        self, run: RunFolder, on_progress: OnProgress = no_progress, score_scale: float = SCALE
+        self,
+        run: RunFolder,
+        on_progress: OnProgress = no_progress,
+        score_scale: float | None = None,
     ) -> None:
         self.report = ImportReport()
         self._run, self._sources = run, SourceLog(run)
@@ -84,17 +89,23 @@ class Importer:
         """Takes what `find_sources` gives. One that cannot be read costs no other."""
         sizes = [_size(path) for path in sources]
         self._done, self._total = 0, sum(sizes)
-        for path, size in zip(sources, sizes, strict=True):
-            self._passes = {}
-            try:
-                self._add_run(path) if path.is_dir() else self._add_file(path)
-            except CutShortError as error:
-                log.warning("%s", error)
-            except KifumillError as error:
-                self._refuse(str(path), error)
-            self._done += size
-            self._on_progress(self._done, self._total)
+        try:
+            for path, size in zip(sources, sizes, strict=True):
+                self._add(path)
+                self._done += size
+                self._on_progress(self._done, self._total)
+        finally:
+            self._sources.save_scales()
         return self.report
+
+    def _add(self, path: Path) -> None:
+        self._passes = {}
+        try:
+            self._add_run(path) if path.is_dir() else self._add_file(path)
+        except CutShortError as error:
+            log.warning("%s", error)
+        except KifumillError as error:
+            self._refuse(str(path), error)
 
     def _add_run(self, path: Path) -> None:
         def on_progress(done: int, _: int) -> None:
@@ -113,6 +124,7 @@ class Importer:
         # One binary file is unpacked whole, and quickly, as it is recognised.
         if is_packed(path) and content_extension(path) not in BINARY_FORMATS:
             check_packing(path, partial(self._advance, "check"))
+        marked = None if self._scale else marked_scale(path)
         again = _Again(path, partial(self._advance, "read"))
         for index, member in enumerate(members(path)):
             if member.extension not in EXTENSIONS:
@@ -121,7 +133,8 @@ class Importer:
             first_pass = MemberBytes(member, partial(self._advance, "recognise"), None)
             try:
                 job = MemberImport(self._run, self._sources, self.report, member)
-                job.run(first_pass, partial(again.open, index), self._scale)
+                offer = Offer(self._scale, marked, default_scale(member.extension))
+                job.run(first_pass, partial(again.open, index), offer)
             except KifumillError as error:
                 self._refuse(member.label, error)
 

@@ -33,6 +33,7 @@ from kifumill_core.formats.scores import SCALE, game_scores, game_values
 from kifumill_core.jit import kernel, signed
 from kifumill_core.records.engine_side import EngineSide, engine_side
 from kifumill_core.records.game import Game
+from kifumill_core.records.values import exact_of
 from kifumill_core.shogi.results import Colour
 from kifumill_core.shogi.sfen import Setup
 
@@ -67,12 +68,14 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     full_search = game.full_search.tolist()
     # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
     visits = np.column_stack([game.policy_codes, game.policy_weights]).astype("<u2").tobytes()
-    side, parts = engine_side(game), []
+    side, exact, parts = engine_side(game), exact_of(game.extra_columns, len(game)), []
     opponent = _ENGINE_COLOURS.index(side.colour if side else None)
     for ply, code in enumerate(codes):
         if ply % _MOST_PLIES == 0:
             plies = min(len(game) - ply, _MOST_PLIES)
-            scores = game_scores(game.search_values[ply : ply + plies], scale).tolist()
+            part = slice(ply, ply + plies)
+            own = None if exact is None else exact[part]
+            scores = game_scores(game.search_values[part], scale, own).tolist()
             parts.append(
                 _HEADER.pack(positions[ply].tobytes(), plies, _result_byte(game), opponent)
             )
@@ -180,7 +183,10 @@ def _examine(data: bytes, place: str, scale: float) -> Findings:
         yield from _unvisited(record, targets, place)
         side = EngineSide("", record.engine_colour) if record.engine_colour else None
         for found in from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place):
-            yield found if isinstance(found, Fault) else found._replace(engine=side)
+            if isinstance(found, Fault):
+                yield found
+            else:
+                yield found._replace(engine=side).with_exact_scores(record.moves[:, 1], scale)
 
 
 def _targets(record: _Record, scale: float) -> Targets:

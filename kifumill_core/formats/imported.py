@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.kifu import Claim, Fault
+from kifumill_core.formats.scores import exact_scores
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
+from kifumill_core.records.values import EXACT
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.results import Colour, Ending
 
@@ -84,6 +86,14 @@ class ImportedGame(NamedTuple):
     record: int = 0
     """Its place in its file, from 1, where that is known."""
     engine: EngineSide | None = None
+    exact_scores: NDArray[np.float32] | None = None
+    """The column `values.EXACT`, if the game needs it."""
+
+    def with_exact_scores(self, scores: NDArray[np.integer], scale: float) -> "ImportedGame":
+        """`scores` are those that its values came from. They may go on past its end."""
+        exact = exact_scores(scores[: len(self.move_codes)], scale)
+        exact[np.isnan(self.targets.search_values)] = np.nan
+        return self if np.isnan(exact).all() else self._replace(exact_scores=exact)
 
     def game(self, game_id: str = "0" * 32, source: str = "") -> Game:
         """`source` becomes the game's worker."""
@@ -102,6 +112,7 @@ class ImportedGame(NamedTuple):
             policy_codes=codes,
             policy_weights=weights,
             worker=source,
+            extra_columns={} if self.exact_scores is None else {EXACT: self.exact_scores},
         )
         return with_engine_side(game, self.engine) if self.engine else game
 

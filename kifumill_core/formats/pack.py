@@ -26,12 +26,14 @@ from kifumill_core.formats.imported import (
     NO_SKIP,
     BinaryFindings,
     Findings,
+    ImportedGame,
+    MinorFault,
     Skip,
     played_move_targets,
 )
-from kifumill_core.formats.kifu import Fault, Kifu
+from kifumill_core.formats.kifu import Claim, Fault, Kifu
 from kifumill_core.formats.kifu_import import from_kifu
-from kifumill_core.formats.scores import SCALE, game_values
+from kifumill_core.formats.scores import PSV_SCALE, game_values
 from kifumill_core.shogi.notation import START_SFEN
 
 _USUAL_START, _OWN_START = 1, 0
@@ -39,10 +41,12 @@ _START = struct.Struct("<32sH")  # position, move number
 _PLY = np.dtype([("move", "<u2"), ("score", "<i2")])
 _ENDING_BYTES = 3
 _MOVE_LIMIT = 2
+_UNDECIDED: dict[int, Claim] = {3: "interrupted", 4: "aborted", 5: "foul"}
+"""By reason: endings that say nothing of who stood better. The second is a loss on time."""
 _MOST_PLIES = 1 << 16  # beyond these, the ending is taken for lost
 
 
-def read_pack(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
+def read_pack(file: BinaryIO, scale: float = PSV_SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
     """The games of a .pack. It has no visit counts, so the move played is the policy target."""
     return read_game_file(PACK, file, scale, skip)
 
@@ -85,11 +89,22 @@ def _examine(data: bytes, place: str, scale: float) -> Findings:
     plies = np.frombuffer(data[_moves_at(data) : -_ENDING_BYTES], _PLY)
     result, reason = data[-_ENDING_BYTES] & 127, data[-1]
     claim = "move_limit" if (result, reason) == (0, _MOVE_LIMIT) else CLAIMS[result]
-    codes = plies["move"].copy()
-    targets = played_move_targets(codes, game_values(plies["score"], scale))
-    yield from from_kifu(
-        Kifu(0, sfen, codes.tolist(), [0] * len(codes), claim=claim), targets, place
-    )
+    codes, values = plies["move"].copy(), game_values(plies["score"], scale)
+    kifu = Kifu(0, sfen, codes.tolist(), [0] * len(codes), claim=_UNDECIDED.get(reason, claim))
+    for found in from_kifu(kifu, played_move_targets(codes, values), place):
+        if isinstance(found, Fault):
+            yield found
+        elif _has_scores_but_broke_off(found, kifu.claim):
+            yield MinorFault(place, "the game was broken off, so its evaluations are left out")
+            blank = np.full(len(found.move_codes), np.nan, np.float32)
+            yield found._replace(targets=found.targets._replace(search_values=blank))
+        else:
+            yield found.with_exact_scores(plies["score"], scale)
+
+
+def _has_scores_but_broke_off(game: ImportedGame, claim: Claim) -> bool:
+    broke_off = claim in ("interrupted", "aborted") and not game.result.has_result
+    return broke_off and not np.isnan(game.targets.search_values).all()
 
 
 PACK = GameFormat(_consume, _could_begin, _examine)

@@ -2,6 +2,8 @@
 
 A file is a row of fixed-size records, each a position with a move, a score and a result. Scores
 are for the side to move. hcpe's result names the winner, and PSV's is for the side to move.
+
+A dual-label PSV has a second score in place of each move. Its records are read as having no move.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,17 +24,28 @@ from kifumill_core.formats.imported import (
     NO_POSITION,
     NO_SKIP,
     BinaryFindings,
+    MinorFault,
     Skip,
     Truncation,
     Unread,
     result_code,
 )
 from kifumill_core.formats.kifu import Fault, Kifu, replay
-from kifumill_core.formats.scores import SCALE, game_scores, to_scores, to_values
-from kifumill_core.formats.screening import ILLEGAL, MATES, UNREADABLE, judge
+from kifumill_core.formats.scores import (
+    CERTAIN,
+    PSV_SCALE,
+    SCALE,
+    exact_scores,
+    game_scores,
+    to_scores,
+    to_values,
+    yaneuraou_mates,
+)
+from kifumill_core.formats.screening import ILLEGAL, MATES, PLAYS_ON, UNREADABLE, judge
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import MAX_GAMES
 from kifumill_core.records.single_positions import SinglePositions
+from kifumill_core.records.values import exact_of
 from kifumill_core.shogi.board import NO_MOVE
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import GOLD, PAWN
@@ -44,6 +57,7 @@ HCPE = np.dtype([*_COMMON, ("result", "u1"), ("padding", "u1")])
 PSV = np.dtype([*_COMMON, ("ply", "<u2"), ("result", "i1"), ("padding", "u1")])
 
 MALFORMED_MOVE = np.uint16(1 << 15)
+DUAL_LABEL = "the file has second scores in place of moves, so only its first scores are read"
 _NO_WINNER_CODE = 3
 _YANEURAOU_DROP, _YANEURAOU_PROMOTES = 1 << 14, 1 << 15
 _NOT_MOVES = (129, 258, 387)  # what engines write for a pass, a resignation and a declaration
@@ -74,10 +88,12 @@ def write_hcpe(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     return records.tobytes()
 
 
-def write_psv(game: Game, start: Setup, scale: float = SCALE) -> bytes:
-    """As `write_hcpe`, with move numbers that count on from the start's."""
+def write_psv(game: Game, start: Setup, scale: float = PSV_SCALE) -> bytes:
+    """As `write_hcpe`, with YaneuraOu's mates, and move numbers that count on from the start's."""
     records = _records(PSV, PACKED_SFEN, game, start, scale)
     plies = np.flatnonzero(game.full_search)
+    if (mates := np.abs(scores := records["score"]) == CERTAIN).any():
+        scores[mates] = np.sign(scores[mates]) * yaneuraou_mates(game)[plies[mates]]
     records["move"] = to_yaneuraou(game.move_codes[plies])
     records["ply"] = np.minimum(plies + start.move_number, np.iinfo(np.uint16).max)
     if game.winner is not None:
@@ -89,9 +105,11 @@ def _records(
     layout: np.dtype[Any], codec: Codec, game: Game, start: Setup, scale: float
 ) -> Records:
     values = game.search_values[game.full_search]
+    if (exact := exact_of(game.extra_columns, len(game))) is not None:
+        exact = exact[game.full_search]
     records = np.zeros(len(values), layout)
     records["position"] = encode_positions(codec, start, game.move_codes)[game.full_search]
-    records["score"] = (game_scores if len(values) > 1 else to_scores)(values, scale)
+    records["score"] = (game_scores if len(values) > 1 else to_scores)(values, scale, exact)
     return records
 
 
@@ -119,9 +137,38 @@ def read_hcpe(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> Bin
     return _read(file, HCPE, _hcpe_columns, scale, skip)
 
 
-def read_psv(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
+def read_psv(file: BinaryIO, scale: float = PSV_SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
     """As `read_hcpe`. Each position keeps its move number."""
     return _read(file, PSV, _psv_columns, scale, skip)
+
+
+def holds_moves(sample: Records) -> bool:
+    """Whether most of the records that have a position also have a legal move in it."""
+    positions, moves, _ = (_hcpe_columns if sample.dtype == HCPE else _psv_columns)(sample)
+    possible = judge(positions, np.zeros_like(moves)).verdicts > ILLEGAL
+    legal = np.isin(judge(positions, moves).verdicts, (PLAYS_ON, MATES))
+    return bool(2 * legal.sum() > possible.sum())
+
+
+def is_dual_label(sample: Records) -> bool:
+    """Whether the first records of a PSV file have second scores where their moves should be.
+
+    Moves in an older encoding are illegal too, but do not rise and fall with the scores.
+    """
+    if sample.dtype != PSV or len(sample) <= _FEW:
+        return False
+    first, second = (sample[name].view("<i2").clip(-2000, 2000) for name in ("score", "move"))
+    if not (np.ptp(first) and np.ptp(second) and np.corrcoef(first, second)[0, 1] > 0.5):
+        return False
+    moveless = judge(_psv_columns(sample).positions, np.zeros(len(sample), np.uint16)).verdicts
+    return 2 * int(np.count_nonzero(moveless > ILLEGAL)) > len(sample) and not holds_moves(sample)
+
+
+def without_moves(records: Records) -> Records:
+    """A copy in which no record has a move."""
+    copy = records.copy()
+    copy["move"] = NO_MOVE
+    return copy
 
 
 class LegalRecords(NamedTuple):
@@ -170,7 +217,11 @@ def _read(
     skip: Skip,
 ) -> BinaryFindings:
     first, skipped = 1, max(skip.records, skip.size // layout.itemsize)
+    dual_label = False
     for chunk, rest in _chunks(file, layout):
+        if first == 1 and (dual_label := is_dual_label(chunk)):
+            yield MinorFault("record 1", DUAL_LABEL)
+        chunk = without_moves(chunk) if dual_label else chunk
         start = max(0, skipped + 1 - first)
         if start < len(chunk):
             yield from _findings(chunk[start:], columns_of(chunk[start:]), first + start, scale)
@@ -225,6 +276,7 @@ def _findings(chunk: Records, columns: _Columns, first: int, scale: float) -> Bi
             _values(chunk["score"], follows, scale)[kept],
             np.where(mates, 1 + positions.turns, winners).astype(np.uint8)[kept],
             mates[kept],
+            exact_scores(chunk["score"][kept], scale),
         )
 
 

@@ -6,6 +6,7 @@ So a release can store, check and copy games with a column that came after it. T
 
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.records.game import Game
+from kifumill_core.records.values import EXACT
 from kifumill_core.system.logs import warn_once
 
-USED_COLUMNS: frozenset[str] = frozenset()
+USED_COLUMNS: frozenset[str] = frozenset({EXACT})
 MAX_COLUMNS = 32
 
 log = logging.getLogger(__name__)
@@ -54,11 +56,11 @@ def unpack_columns(stored: dict[str, StoredColumn], games: int) -> list[dict[str
         whole = np.frombuffer(column.data, f"<{column.dtype}")
         if len(column.lengths) != games or sum(column.lengths) != len(whole):
             raise ValueError(f"column {name} does not fit its games")
-        for own, part in zip(
-            columns, np.split(whole, np.cumsum(column.lengths[:-1], dtype=int)), strict=True
+        for own, length, end in zip(
+            columns, column.lengths, accumulate(column.lengths), strict=True
         ):
-            if len(part):
-                own[name] = part
+            if length:
+                own[name] = whole[end - length : end]
         if name not in USED_COLUMNS:
             warn_once(
                 log,

@@ -15,9 +15,15 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from kifumill_core.records.extra_columns import StoredColumns, pack_columns, unpack_columns
+from kifumill_core.records.extra_columns import (
+    StoredColumn,
+    StoredColumns,
+    pack_columns,
+    unpack_columns,
+)
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
+from kifumill_core.records.values import EXACT, rescale
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
@@ -125,7 +131,11 @@ def encode_single_positions(
         "policy_codes": moves[moves != 0],
         "policy_weights": np.ones(np.count_nonzero(moves), np.uint16),
     }
-    return _encode(table, columns, [*positions.sfens, _printable(worker), "{}"], {})
+    extras = {}
+    if (has_exact := ~np.isnan(positions.exact_scores)).any():
+        entries = positions.exact_scores[has_exact].astype("<f4").tobytes()
+        extras[EXACT] = StoredColumn("f4", has_exact.astype(int).tolist(), entries)
+    return _encode(table, columns, [*positions.sfens, _printable(worker), "{}"], extras)
 
 
 def _encode(
@@ -145,8 +155,11 @@ def _encode(
     return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
 
 
-def decode_game_batch(data: bytes) -> list[Game]:
-    """The games of a well-formed batch. Whether they are legal is for `check_game` to say."""
+def decode_game_batch(data: bytes, logit_factor: float = 1) -> list[Game]:
+    """The games of a well-formed batch. Whether they are legal is for `check_game` to say.
+
+    `logit_factor` mends the values of games that were imported at the wrong score scale.
+    """
     header = read_header(data)
     raw = _decompress(data[_HEADER_BYTES:], header.raw_bytes)
     table = _from_planes(raw, 0, header.games, _GAME_ROW)
@@ -164,6 +177,9 @@ def decode_game_batch(data: bytes) -> list[Game]:
             f"the batch's texts or extra columns are malformed ({error})"
         ) from None
     _check_columns(header, table, columns)
+    if logit_factor != 1:
+        values = columns["search_values"]
+        columns["search_values"] = rescale(values, extras, table["plies"], logit_factor)
     return list(_build_games(table, columns, texts, extras))
 
 

@@ -20,6 +20,8 @@ class SinglePositions(NamedTuple):
     """(n,): 0 for a draw, 1 for Black, 2 for White."""
     mates: NDArray[np.bool_]
     """(n,): whether the move mates."""
+    exact_scores: NDArray[np.float32]
+    """(n,): as the column `values.EXACT`."""
 
     def without_first(self, count: int) -> "SinglePositions":
         """The positions from index `count` on."""

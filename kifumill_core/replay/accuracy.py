@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from kifumill_core.formats.scores import SCALE
 from kifumill_core.model.encoded import Encoded
 from kifumill_core.replay.samples import encode_in_order
 from kifumill_core.replay.teacher_files import TeacherFile, open_teacher_file
@@ -20,7 +21,7 @@ def played_minibatches(path: Path, size: int, most: int | None = None) -> Iterat
 
     Of a file with over `most`, it gives about that many, from places that are evenly spread.
     """
-    file = open_teacher_file(path, played_moves=True)
+    file = open_teacher_file(path, SCALE, played_moves=True)  # no score is read, so any will do
     count = file.blocks if most is None else min(file.blocks, -(-most * file.blocks // file.plies))
     return _minibatches(file, count, size)
 

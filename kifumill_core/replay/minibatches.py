@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.formats.scores import SCALE
 from kifumill_core.replay.samples import (
     Samples,
     concatenate,
     encode,
     take,
 )
+from kifumill_core.replay.sharing import Loader, shared_among_processes
 from kifumill_core.replay.sources import Source, Stripes, interleaved, open_source
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import (
@@ -80,13 +80,13 @@ def batches(
     shuffle: int = 65_536,
     seed: int | None = 0,
     mirror: bool = False,
-    loader: tuple[int, int] = (0, 1),
+    loader: Loader | None = None,
     entering_king: bool = False,
     newest: int | None = None,
     value_target: bool = False,
     search_value_share: float = _LEARNER.search_value_share,
     value_horizon: float = _LEARNER.value_horizon,
-    score_scale: float = SCALE,
+    score_scale: float | None = None,
 ) -> Iterator[Minibatch | ValuedMinibatch]:
     """One pass over the training positions, each once, in bounded memory.
 
@@ -98,36 +98,43 @@ def batches(
     seed: of the shuffling and mirroring. Give each epoch its own, or None for a random one.
     mirror: whether to mirror half of the samples left to right.
     loader: (index, count). Each of `count` loader processes gets its own share of the games.
+        By default the workers of a PyTorch DataLoader do, and processes that were forked after
+        this call share its minibatches. (0, 1) gives all to every process.
     entering_king: whether `input2` has dlshogi's entering-king planes.
     newest: how many of the newest samples to give, over all loaders. None gives all.
     value_target: whether to give a `ValuedMinibatch`, whose `value` is the learner's target.
     search_value_share, value_horizon: as the learner's settings, for `value`.
-    score_scale: a file's score s is a chance of 1 / (1 + exp(-s / score_scale)).
+    score_scale: a file's score s is a chance of 1 / (1 + exp(-s / score_scale)). By default it
+        is the scale that `relabel` marked the file with, or else 600 for PSV and 756.09 for hcpe.
     """
     shuffle = 65_536 if shuffle is True else int(shuffle)
-    _check_arguments(batch_size, stack, remainder, shuffle, loader)
+    _check_arguments(batch_size, stack, remainder, shuffle, (0, 1) if loader is None else loader)
     _check_targets(newest, search_value_share, value_horizon, score_scale)
     paths = [run] if isinstance(run, str | os.PathLike) else list(run)
-    sources, (index, count) = _open_sources(paths, newest, value_horizon, score_scale), loader
-    # Each source's first stripe goes to another loader, so that many small ones are shared too.
-    first = len(paths) - len(sources)
-    stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(paths))]
-    rng, parts = np.random.default_rng(seed), interleaved(sources, stripes, in_order=not shuffle)
+    sources = _open_sources(paths, newest, value_horizon, score_scale)
+    # Drawn once, so that processes which share the minibatches agree on their order.
+    entropy = seed if isinstance(seed, Integral) else np.random.default_rng(seed).integers(2**63)
     shape = (batch_size,) if stack is None else (stack, batch_size)
     hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
-    groups = _groups(parts, batch_size * (stack or 1), shuffle, rng)
-    minibatches = (
-        _minibatch(
-            part, valid, rng.random(part.rows) < 0.5 * mirror, hand_planes, search_value_share
-        )
-        for group in groups
-        for part, valid in _fit(group, shape, remainder)
-    )
+
+    def drawn(own: Loader) -> Iterator[tuple[Samples, NDArray[np.bool_], NDArray[np.bool_]]]:
+        """A loader's minibatches before encoding, with which rows are valid and mirrored."""
+        (index, count), first = own, len(paths) - len(sources)
+        # Each source's first stripe goes to another loader, so that many small ones are shared too.
+        stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(paths))]
+        rng = np.random.default_rng(int(entropy) if count == 1 else [int(entropy), *own])
+        parts = interleaved(sources, stripes, in_order=not shuffle)
+        for group in _groups(parts, batch_size * (stack or 1), shuffle, rng):
+            for part, valid in _fit(group, shape, remainder):
+                yield part, valid, rng.random(part.rows) < 0.5 * mirror
+
+    share = shared_among_processes(drawn) if loader is None else drawn(loader)
+    minibatches = (_minibatch(*each, hand_planes, search_value_share) for each in share)
     return (each if value_target else Minibatch(*each[:-1]) for each in minibatches)
 
 
 def _check_arguments(
-    batch_size: int, stack: int | None, remainder: str, shuffle: int, loader: tuple[int, int]
+    batch_size: int, stack: int | None, remainder: str, shuffle: int, loader: Loader
 ) -> None:
     for name, count in (("batch_size", batch_size), ("stack", 1 if stack is None else stack)):
         if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
@@ -140,19 +147,20 @@ def _check_arguments(
         raise KifumillError(f"loader is {loader!r}: give (index, count), the index from 0")
 
 
-def _check_targets(newest: int | None, share: float, horizon: float, scale: float) -> None:
+def _check_targets(newest: int | None, share: float, horizon: float, scale: float | None) -> None:
     if newest is not None and (
         isinstance(newest, bool) or not isinstance(newest, Integral) or newest < 1
     ):
         raise KifumillError(f"newest is {newest!r}: give a count of at least 1, or None for all")
     ranges = {"search_value_share": (share, 0, 1), "value_horizon": (horizon, 0, 10_000)}
-    for name, (number, low, high) in (ranges | {"score_scale": (scale, 1, 10_000)}).items():
+    ranges |= {} if scale is None else {"score_scale": (scale, 1, 10_000)}
+    for name, (number, low, high) in ranges.items():
         if not (isinstance(number, Real) and low <= number <= high):
             raise KifumillError(f"{name} is {number!r}: give a number from {low} to {high:,}")
 
 
 def _open_sources(
-    paths: Sequence[StrPath], newest: int | None, value_horizon: float, score_scale: float
+    paths: Sequence[StrPath], newest: int | None, value_horizon: float, score_scale: float | None
 ) -> list[Source]:
     """Those that hold any of the newest samples, in the order given."""
     sources = [open_source(Path(path), value_horizon, score_scale) for path in paths]

@@ -8,21 +8,24 @@ any of it is its own, and loaders agree on the shares even while a run grows.
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.replay.samples import Samples, game_samples, take
 from kifumill_core.replay.teacher_files import BLOCK_RECORDS, open_teacher_file
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import (
+    Cursor,
     StoredGameBatch,
     game_batches_backwards,
     read_game_batches,
     read_totals,
 )
+from kifumill_core.store.shards import newest_shard, shard_size
 
 _NARROWEST, _WIDEST = 16, 65_536
 _PIECE_BLOCKS = 128
@@ -107,10 +110,10 @@ class Source(ABC):
     def _read(self, piece: Any, stripes: Stripes) -> Samples: ...
 
 
-def open_source(path: Path, value_horizon: float, score_scale: float) -> Source:
+def open_source(path: Path, value_horizon: float, score_scale: float | None) -> Source:
     """A run's folder or a teacher file. Raises KifumillError for anything else."""
     if path.is_file() or (path.suffix and not path.is_dir()):
-        return _File(path, value_horizon, score_scale)
+        return _File(path, value_horizon, scale_of(path, score_scale))
     return _Run(RunFolder.open(path), value_horizon)
 
 
@@ -130,12 +133,16 @@ def interleaved(
 
 
 class _Run(Source):
+    """It ends where the run did when it was opened, so processes that share it read the same."""
+
     def __init__(self, run: RunFolder, value_horizon: float) -> None:
         super().__init__(value_horizon)
         self._run, self.positions = run, read_totals(run).positions
+        self._end = Cursor(shard := newest_shard(run), shard_size(run, shard) or 0)
 
     def _forwards(self, after: StoredGameBatch | None) -> Iterator[StoredGameBatch]:
-        return read_game_batches(self._run, *([after.cursor] if after else []), lazily=True)
+        listed = read_game_batches(self._run, *([after.cursor] if after else []), lazily=True)
+        return takewhile(lambda batch: batch.cursor <= self._end, listed)
 
     def _backwards(self) -> Iterator[StoredGameBatch]:
         return game_batches_backwards(self._run)

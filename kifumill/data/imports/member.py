@@ -4,19 +4,25 @@ import io
 import logging
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from kifumill.data.imports.reading import MemberBytes, parts_of, text_findings
-from kifumill.data.imports.recognition import recognise_binary, recognise_text
+from kifumill.data.imports.recognition import Recognised, recognise_binary, recognise_text
 from kifumill.data.imports.report import FaultLog, ImportReport
+from kifumill.data.imports.scales import Offer, ScaleKeeper
 from kifumill_core.formats.archives import Member
 from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.imported import NO_SKIP, BinaryFindings, ImportedGame, Skip, Unread
-from kifumill_core.formats.kifu import Fault
+from kifumill_core.formats.kifu import Fault, Kifu
+from kifumill_core.formats.text_records import TEXT_READERS
+from kifumill_core.records.game import Game
+from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.ledger import WHOLE_SOURCE
+from kifumill_core.store.rescaling import FileScale
 from kifumill_core.store.sources import Content, Part, SourceLog
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import decode_lines
@@ -41,29 +47,31 @@ class MemberImport:
         self._layout = BINARY_FORMATS.get(member.extension)
         self._damage: Unread | None = None  # that ended the reading
 
-    def run(self, first_pass: MemberBytes, reopen: Opener, scale: float) -> None:
+    def run(self, first_pass: MemberBytes, reopen: Opener, offer: Offer) -> None:
         """Raises KifumillError if the member is refused."""
         self._sources.refresh()
-        content, skip = self._recognise(stream := first_pass.buffered())
+        content, skip, earlier = self._recognise(first_pass.buffered())
         if first_pass.cut_short:
             log.warning("%s is truncated: what it holds so far is read", self._label)
+        again = _Rereading(self._label, self._extension, partial(reopen, first_pass.size))
+        keeper = ScaleKeeper(self._run, self._sources, self._report)
+        scale, mended = keeper.settle(again, content.key, earlier, offer)
         if self._sources.mark(content.key) == WHOLE_SOURCE:
-            self._report.known_files += 1
+            self._report.known_files += not mended
             return
         faults = FaultLog(self._run, self._report, self._label, first_pass.size)
-        stream = reopen(first_pass.size).buffered()
-        games = self._games(self._findings(stream, scale, skip), faults)
-        gave_games = self._store(content, parts_of(games, content.key, self._name), skip)
+        games = self._games(again.findings(scale.stored, skip), faults)
+        gave_games = self._store(content, parts_of(games, content.key, self._name), skip, scale)
         if not (gave_games or faults.count or skip != NO_SKIP):
             raise KifumillError(f"{self._label} holds no game: check that it is the right file")
         self._report.continued_files += skip != NO_SKIP
         self._report.sound_files += gave_games or not faults.lost_any
         if self._damage and self._damage.sound_bytes:
             # A repaired copy will then be a file that has grown.
-            sound, _ = self._recognise(reopen(self._damage.sound_bytes).buffered())
-            self._sources.add_parts(sound, [], last=True)
+            sound = self._recognise(reopen(self._damage.sound_bytes).buffered())
+            self._sources.add_sound_beginning(sound.content, content)
 
-    def _recognise(self, stream: io.BufferedReader) -> tuple[Content, Skip]:
+    def _recognise(self, stream: io.BufferedReader) -> Recognised:
         if not self._layout:
             return recognise_text(decode_lines(stream, self._label), self._sources)
         if (head := stream.peek()) and head.count(0) == len(head) > 1:
@@ -72,11 +80,6 @@ class MemberImport:
                 "copy does, so it was not read: fetch or copy it again"
             )
         return recognise_binary(stream, self._layout, self._sources)
-
-    def _findings(self, stream: io.BufferedReader, scale: float, skip: Skip) -> BinaryFindings:
-        if self._layout:
-            return self._layout.read(stream, scale, skip)
-        return text_findings(self._extension, decode_lines(stream, self._label), scale, skip)
 
     def _games(
         self, findings: BinaryFindings, faults: FaultLog
@@ -91,7 +94,7 @@ class MemberImport:
                 self._report.value_only += int(np.count_nonzero(found.move_codes == 0))
             yield found
 
-    def _store(self, content: Content, parts: Iterator[Part], skip: Skip) -> bool:
+    def _store(self, content: Content, parts: Iterator[Part], skip: Skip, scale: FileScale) -> bool:
         """Several parts share a transaction, since each costs a flush to the disk."""
         waiting: list[Part] = []
         gave_games, due = False, time.monotonic() + _COMMIT_SECONDS
@@ -99,14 +102,46 @@ class MemberImport:
             gave_games = True
             waiting.append(part)
             if len(waiting) == _COMMIT_PARTS or time.monotonic() > due:
-                self._commit(content, waiting, last=False)
+                self._commit(content, waiting, scale, last=False)
                 waiting, due = [], time.monotonic() + _COMMIT_SECONDS
         # A file that gives nothing is not noted as imported, so it is reported every time.
         if gave_games or skip != NO_SKIP:
-            self._commit(content, waiting, last=not self._damage)
+            self._commit(content, waiting, scale, last=not self._damage)
         return gave_games
 
-    def _commit(self, content: Content, parts: list[Part], last: bool) -> None:
-        added = self._sources.add_parts(content, parts, last=last)
+    def _commit(self, content: Content, parts: list[Part], scale: FileScale, last: bool) -> None:
+        added = self._sources.add_parts(content, parts, last=last, scale=scale)
         self._report.games += added.games
         self._report.positions += added.positions
+
+
+class _Rereading:
+    """A member from its start, as often as it is asked for."""
+
+    def __init__(self, label: str, extension: str, reopen: Callable[[], MemberBytes]) -> None:
+        self.label, self._extension, self._reopen = label, extension, reopen
+
+    def findings(self, scale: float, skip: Skip) -> BinaryFindings:
+        if layout := BINARY_FORMATS.get(self._extension):
+            return layout.read(self._reopen().buffered(), scale, skip)
+        return text_findings(self._extension, self._lines(), scale, skip)
+
+    def games(self, scale: float, skip: Skip) -> Iterator[Game]:
+        sound = (
+            each for each in self.findings(scale, skip) if not isinstance(each, Fault | Unread)
+        )
+        for part in parts_of(sound, "0" * 64, ""):
+            yield from decode_game_batch(part.batch)
+
+    def value_kinds(self) -> set[str]:
+        if self._extension in BINARY_FORMATS:
+            return {"scores"}
+        kinds = set()
+        for record in TEXT_READERS[self._extension](self._lines()):
+            if isinstance(record, Kifu):
+                kinds |= {"scores"} if record.scores or record.analysis else set()
+                kinds |= {"chances"} if record.values else set()
+        return kinds
+
+    def _lines(self) -> Iterator[str]:
+        return decode_lines(self._reopen().buffered(), self.label)

@@ -20,8 +20,9 @@ from kifumill_core.store.frames import Damage, Frame
 from kifumill_core.store.ledger import WHOLE_SOURCE
 from kifumill_core.store.log import read_ledger
 from kifumill_core.store.reader import Cursor, Seal, seal_of
+from kifumill_core.store.rescaling import is_from_a_file, read_scales
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path, shard_size
-from kifumill_core.store.sources import SourceLog, source_id
+from kifumill_core.store.sources import Copy, SourceLog, source_id
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.versioned_json import NewerFormatError
@@ -101,7 +102,7 @@ class _Merge:
         self._on_progress = on_progress
         self._keys = [f"run {other.id} {field}" for field in _BOOKMARK]
         self._merged = Merged()
-        self._batches: list[bytes] = []
+        self._batches: list[Copy] = []
         self._marks: dict[bytes, int] = {}
 
     def run(self) -> Merged:
@@ -149,7 +150,16 @@ class _Merge:
         except KifumillError as error:
             self._pass_over(shard, frame, str(error))
         else:
-            self._batches.append(frame.batch)
+            self._batches.append(self._copy(frame))
+
+    def _copy(self, frame: Frame) -> Copy:
+        """A file's games bring their source along, and its scale if the other run mended that."""
+        if not is_from_a_file(header := frame.header):
+            return Copy(frame.batch)
+        scale = read_scales(self._other.shards).files.get(header.source.hex())
+        if scale and not self._sources.scale_of(header.source):
+            self._sources.set_scale(header.source, scale)
+        return Copy(frame.batch, header.source, header.sequence)
 
     def _pass_over(self, shard: int, found: Frame | Damage, reason: str) -> None:
         self._merged.unread_bytes += found.end - found.start
@@ -157,6 +167,7 @@ class _Merge:
         log.error("%s, offset %d: %s; run `kifumill verify` there", path, found.start, reason)
 
     def _commit(self) -> None:
+        self._sources.save_scales()  # first, so that no reader sees the games without them
         added = self._sources.add_batches(self._batches, self._marks)
         self._merged.games += added.games
         self._merged.positions += added.positions

@@ -9,7 +9,7 @@ import hashlib
 import heapq
 from collections.abc import Iterable
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from kifumill_core.formats.binary_records import BinaryFormat
 from kifumill_core.formats.imported import Skip
@@ -20,15 +20,22 @@ from kifumill_core.store.sources import Content, SourceLog
 _BLOCK = 1 << 20
 
 
-def recognise_binary(
-    file: BinaryIO, layout: BinaryFormat, sources: SourceLog
-) -> tuple[Content, Skip]:
-    """Read a file to its end. Give what it is known by, and how much of it the run has."""
+class Recognised(NamedTuple):
+    """What a file is known by, and how much of it the run has."""
+
+    content: Content
+    skip: Skip
+    earlier: list[str]
+    """The keys of its beginnings that the run has, shortest first. Its own may be the last."""
+
+
+def recognise_binary(file: BinaryIO, layout: BinaryFormat, sources: SourceLog) -> Recognised:
+    """Read a file to its end."""
     digest = _Digest(sources, b"")
     if not sources.has_unsized:
         for block in iter(partial(file.read, _BLOCK), b""):
             digest.feed(block)
-        return digest.finish(), Skip(digest.known_records, digest.known_bytes)
+        return digest.finish()
     counts = sources.games_by_file
     for before, record in enumerate(layout.split(file)):
         # A file that was imported while it was being written ended somewhere inside a record.
@@ -36,10 +43,10 @@ def recognise_binary(
         for start in range(0, len(record), step):
             digest.feed(record[start : start + step])
             digest.look_up()
-    return digest.finish(), Skip(digest.known_records, digest.known_bytes)
+    return digest.finish()
 
 
-def recognise_text(lines: Iterable[str], sources: SourceLog) -> tuple[Content, Skip]:
+def recognise_text(lines: Iterable[str], sources: SourceLog) -> Recognised:
     """The same for a text. Its encoding, line ends and blank lines make no difference."""
     digest, unsized = _Digest(sources, b"\n"), sources.has_unsized
     known_lines, separator = 0, ""
@@ -51,7 +58,7 @@ def recognise_text(lines: Iterable[str], sources: SourceLog) -> tuple[Content, S
             digest.look_up()
         if digest.known_bytes > known:
             known_lines = number if digest.known_bytes == digest.size else number - 1
-    return digest.finish(), Skip(digest.known_records, known_lines)
+    return digest.finish(known_lines)
 
 
 class _Digest:
@@ -66,6 +73,7 @@ class _Digest:
         self._sources, self._ending = sources, ending
         self._hash, self._anchor = hashlib.sha256(), ""
         self._stops = [1]  # a heap of lengths
+        self._earlier: list[str] = []
 
     def feed(self, data: bytes) -> None:
         while self._stops[0] - self.size <= len(data):
@@ -77,15 +85,18 @@ class _Digest:
         self._take(data)
 
     def look_up(self) -> None:
-        mark = self._sources.mark(self._key())
+        mark = self._sources.mark(key := self._key())
+        if mark and key not in self._earlier[-1:]:
+            self._earlier.append(key)
         if mark == WHOLE_SOURCE:
             self.known_bytes = self.size
         elif mark > self.known_records:
             self.known_records = mark
 
-    def finish(self) -> Content:
+    def finish(self, known_lines: int | None = None) -> Recognised:
         self.look_up()
-        return Content(self._key(), self.size, self._anchor)
+        skip = Skip(self.known_records, self.known_bytes if known_lines is None else known_lines)
+        return Recognised(Content(self._key(), self.size, self._anchor), skip, self._earlier)
 
     def _take(self, data: bytes) -> None:
         self._hash.update(data)

@@ -30,6 +30,10 @@ class ImportReport:
     known_files: int = 0
     continued_files: int = 0
     """Those whose beginning the run already had."""
+    mended_files: int = 0
+    """Those whose games the run had at another score scale."""
+    kept_scales: int = 0
+    """Files that keep an earlier import's scale, which is not their format's and was not given."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """Files of other kinds, as `folders.describe_kinds` takes them."""
     bad_records: int = 0

@@ -1,5 +1,7 @@
 """Games with every kind of start and ending, and short ways to put them through a conversion."""
 
+import json
+import math
 import struct
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +11,9 @@ import numpy as np
 import pytest
 
 from kifumill.data.importing import Importer, find_sources
+from kifumill_core.formats.csa.writer import write_csa
 from kifumill_core.formats.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher import write_hcpe, write_psv
+from kifumill_core.formats.teacher import HCPE, PSV, write_hcpe, write_psv
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen
@@ -72,10 +75,10 @@ def run_with(folder, games):
     return run
 
 
-def import_into(folder, *paths):
+def import_into(folder, *paths, score_scale=None):
     """The report, and all the games that the run then holds."""
     run = RunFolder.create(folder)
-    report = Importer(run).add_files(find_sources(paths))
+    report = Importer(run, score_scale=score_scale).add_files(find_sources(paths))
     return report, list(read_games(run))
 
 
@@ -129,3 +132,44 @@ BINARY_WRITERS = {
     ".psv": write_psv,
     ".pack": lambda game, _: pack(game),
 }
+
+
+def scored_file(path, scores, seed=0):
+    """One game with these scores for the side to move, in the format that the path names."""
+    game = replace(random_game(seed, len(scores)), ending="resign")
+    game = replace(game, winner="black" if len(game) % 2 else "white")
+    if path.suffix == ".pack":
+        data = pack(game, scores)
+    elif path.suffix == ".hcpe3":
+        data = hcp(START_SFEN) + struct.pack("<HBB", len(game), 2 - len(game) % 2, 0)
+        for code, score in zip(game.move_codes, scores, strict=True):
+            data += struct.pack("<HhHHH", code, score, 1, code, 1)
+    elif path.suffix == ".csa":
+        lines = as_bytes(write_csa, [game]).decode().splitlines()
+        own = (f"'** {score * (-1) ** ply}" for ply, score in enumerate(scores))
+        text = "".join((next(own) if line[:3] == "'**" else line) + "\n" for line in lines)
+        data = f"{text}/\n".encode()
+    else:
+        layout, write = (HCPE, write_hcpe) if path.suffix == ".hcpe" else (PSV, write_psv)
+        records = np.frombuffer(bytearray(as_bytes(write, [game])), layout)
+        records["score"] = scores
+        data = records.tobytes()
+    with path.open("ab") as file:
+        file.write(data)
+    return path
+
+
+def chances(scores, scale):
+    return pytest.approx([1 / (1 + math.exp(-score / scale)) for score in scores], abs=1e-6)
+
+
+def stored_values(run):
+    return [value for game in read_games(run) for value in game.search_values.tolist()]
+
+
+def mark_as_relabelled(path, scale):
+    """With the mark that release 0.2 wrote, changed to fit the file."""
+    mark = json.loads((Path(__file__).parents[2] / "data/formats/relabel-mark-1.json").read_text())
+    mark["recipe"]["score_scale"], mark["output"]["size"] = scale, path.stat().st_size
+    (folder := path.parent / ".relabel" / path.name).mkdir(parents=True)
+    (folder / "mark.json").write_text(json.dumps(mark))

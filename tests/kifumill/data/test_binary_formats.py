@@ -57,7 +57,7 @@ def test_a_pack_gives_its_moves_scores_and_winner(tmp_path):
     data = bytes.fromhex("01 3b1e3200 150a3200 0a633200 0a093200 020100")
     _, (game,) = imported(tmp_path, "x.pack", data)
     assert story(game) == (START_SFEN, ["7g7f", "3c3d", "8h2b+", "3a2b"], "resign", "white", True)
-    assert game.search_values.tolist() == pytest.approx([0.51653] * 4, abs=1e-5)
+    assert game.search_values.tolist() == pytest.approx([0.52082] * 4, abs=1e-5)
     assert game.policy(2) == {"8h2b+": 1}
 
 
@@ -214,7 +214,7 @@ def test_a_game_without_values_and_a_level_game_both_come_back_as_they_were(tmp_
     write = BINARY_WRITERS.get(f".{extension}", lambda *game: write_csa(*game) + b"/\n")
     _, back = imported(tmp_path, f"x.{extension}", as_bytes(write, games))
     values = [np.concatenate([game.search_values for game in each]) for each in (back, games)]
-    np.testing.assert_allclose(*values, atol=4e-4)
+    np.testing.assert_allclose(*values, atol=4.2e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cshogi
@@ -14,7 +15,8 @@ from cshogi import CSA, KIF
 from rsshogi.record import Record
 
 from kifumill.data.exporting import export_games
-from kifumill.data.output import write_apart, write_joined
+from kifumill.data.game_folders import write_apart
+from kifumill.data.output import write_joined
 from kifumill.data.selection import Bookmark, Selection, parse_generations, read_bookmark
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.formats.kif.notation import STARTS
@@ -58,8 +60,8 @@ def positions_of(games):
             board.push_usi(move)
 
 
-def assert_score(score, value):
-    assert 1 / (1 + math.exp(-0.0013226 * score)) == pytest.approx(value, abs=2e-4)
+def assert_score(score, value, scale=756.09):
+    assert 1 / (1 + math.exp(-score / scale)) == pytest.approx(value, abs=2.2e-4)
 
 
 def hcpe3_records(path):
@@ -101,7 +103,7 @@ def test_psv_has_results_for_the_side_to_move_and_yaneuraou_moves(tmp_path, game
         mover = ("black", "white")[board.turn]
         assert record["game_result"] == {None: 0, mover: 1}.get(game.winner, -1)
         assert record["gamePly"] == board.move_number
-        assert_score(record["score"], game.search_values[ply])
+        assert_score(record["score"], game.search_values[ply], 600)
 
 
 def test_hcpe3_keeps_each_target_exactly_and_leaves_out_handicap_games(tmp_path, games):
@@ -310,7 +312,7 @@ def test_the_first_bookmark_format_still_opens():
     assert read_bookmark(sample) == Bookmark(1, ".hcpe3", selection, Cursor(2, 4096))
 
 
-@pytest.mark.parametrize("write", [write_joined, write_apart])
+@pytest.mark.parametrize("write", [write_joined, partial(write_apart, run_id="a")])
 def test_an_interrupted_export_leaves_the_old_file_and_nothing_else(tmp_path, write):
     path = tmp_path / "out.kif"
     path.write_bytes(b"old")
@@ -329,10 +331,59 @@ def test_an_interrupted_export_leaves_the_old_file_and_nothing_else(tmp_path, wr
 
 def test_kif_replaces_its_own_folder_and_no_other(tmp_path):
     path = tmp_path / "out.kif"
-    write_apart(path, [b"1", b"2", b"3"])
-    write_apart(path, [b"4", b"5"])
+    write_apart(path, [b"1", b"2", b"3"], "a")
+    write_apart(path, [b"4", b"5"], "a")
     assert [each.read_bytes() for each in sorted(path.iterdir())] == [b"4", b"5"]
     (path / "mine.kif").touch()
     with pytest.raises(KifumillError, match="other files"):
-        write_apart(path, [b"6"])
+        write_apart(path, [b"6"], "a")
     assert len(list(path.iterdir())) == 3
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
+def test_kif_files_of_another_run_or_of_the_user_are_never_replaced(kifumill, tmp_path):
+    run_with(tmp_path / "other", [random_game(seed, 4) for seed in (5, 6, 7)])
+    folder = tmp_path / "out.kif"
+    assert kifumill("export other out.kif")[0] == 0
+    before = contents(folder)
+    status, said = kifumill("export run out.kif")
+    assert (status, "000001.kif is not known" in said, contents(folder)) == (2, True, before)
+    with (folder / "000003.kif").open("ab") as file:
+        file.write(b"*my comment\n")
+    before = contents(folder)
+    assert (kifumill("export other out.kif")[0], contents(folder)) == (2, before)
+    (tmp_path / "mine.kif").mkdir()
+    (tmp_path / "mine.kif/202401.kif").write_text("my game")
+    assert kifumill("export run mine.kif")[0] == 2
+    assert contents(tmp_path / "mine.kif") == {"202401.kif": b"my game"}
+
+
+def test_a_smaller_kif_export_leaves_nothing_of_the_last(kifumill, tmp_path):
+    games = [replace(random_game(n, 4), worker=name) for n, name in enumerate("abbcc")]
+    run_with(tmp_path / "five", games)
+    for option, files in [("", 5), ("--worker b", 2), ("--worker c --score-scale 600", 2)]:
+        assert kifumill(f"export five out.kif {option}")[0] == 0
+        assert len(contents(tmp_path / "out.kif")) == files
+    assert kifumill("export five out.kif --worker a")[0] == 0
+    assert [each.is_file() for each in tmp_path.glob("*out.kif*")] == [True]
+
+
+def test_a_folder_with_no_list_is_replaced_if_no_file_would_change(tmp_path):
+    write_apart(path := tmp_path / "out.kif", [b"1", b"2"], "a")
+    (tmp_path / ".out.kif.exported.json").unlink()
+    with pytest.raises(KifumillError, match="000002"):
+        write_apart(path, [b"1"], "a")
+    write_apart(path, [b"1", b"2", b"3"], "a")
+    assert sorted(contents(path).values()) == [b"1", b"2", b"3"]
+
+
+def test_the_first_list_of_exported_files_still_opens(tmp_path):
+    sample = Path(__file__).parents[2] / "data" / "formats" / "exported-files-1.json"
+    shutil.copy(sample, tmp_path / ".out.kif.exported.json")
+    (path := tmp_path / "out.kif").mkdir()
+    (path / "000001.kif").write_bytes(b"1")
+    write_apart(path, [b"3", b"4"], "0123456789abcdef0123456789abcdef")
+    assert sorted(contents(path).values()) == [b"3", b"4"]

@@ -61,7 +61,8 @@ def test_real_games_get_the_results_that_a_replay_gives(tmp_path):
 @needs_public_data
 def test_the_same_records_in_three_formats_import_alike(tmp_path):
     def records(extension):
-        _, games = import_into(tmp_path / extension, PUBLIC_DATA / f"teacher/same-30.{extension}")
+        path = PUBLIC_DATA / f"teacher/same-30.{extension}"
+        _, games = import_into(tmp_path / extension, path, score_scale=600)
         return [(unnumbered(game), game.search_values.tolist(), game.policy(0)) for game in games]
 
     assert len(expected := records("psv")) == 30

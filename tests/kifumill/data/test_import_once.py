@@ -18,7 +18,7 @@ from kifumill_core.records import game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_game_batches, read_games
 from kifumill_core.store.shards import shard_path
-from kifumill_core.store.sources import SourceLog, source_id
+from kifumill_core.store.sources import Copy, SourceLog, source_id
 from kifumill_core.store.writer import GameWriter
 from tests.delivery import assert_same_games, flip_byte, illegal_game
 from tests.games import random_game
@@ -138,12 +138,12 @@ def test_two_importers_of_one_file_store_each_game_once(
     add_parts, path = SourceLog.add_parts, tmp_path / f"x{extension}"
     path.write_bytes(as_bytes(WRITERS[extension], GAMES))
 
-    def overtaken(log, content, parts, last):
+    def overtaken(log, content, parts, **options):
         monkeypatch.setattr(SourceLog, "add_parts", add_parts)
         first = game_batch.encode_game_batch(game_batch.decode_game_batch(parts[0].batch)[:1])
         ahead = parts[0]._replace(records=[1], batch=first)
         SourceLog(RunFolder.open(tmp_path / "run")).add_parts(content, [ahead], last=False)
-        return add_parts(log, content, parts, last=last)
+        return add_parts(log, content, parts, **options)
 
     monkeypatch.setattr(SourceLog, "add_parts", overtaken)
     report, games = import_into(tmp_path / "run", path)
@@ -209,7 +209,7 @@ def test_damage_in_the_other_run_fails_and_its_repair_is_merged_later(kifumill, 
 
 def test_an_illegal_game_is_not_merged(kifumill, tmp_path):
     batch = game_batch.encode_game_batch([illegal_game()])
-    SourceLog(played(tmp_path / "a", GAMES[:1])).add_batches([batch], {})
+    SourceLog(played(tmp_path / "a", GAMES[:1])).add_batches([Copy(batch)], {})
     assert kifumill("import a --dir b")[0] == 2
     assert moves_of(read_games("b")) == GAMES[0].moves
 

@@ -142,7 +142,7 @@ def test_a_loader_decodes_only_the_batches_that_hold_its_share(tmp_path, monkeyp
     with writer._log.transaction():
         for _ in range(399):
             writer._log.add(Kind.GAMES, encode_game_batch([game]))
-    monkeypatch.setattr(reader, "decode_game_batch", lambda _: decoded.append(1) or [game])
+    monkeypatch.setattr(reader, "decode_game_batch", lambda *_: decoded.append(1) or [game])
     for index in (0, 7):
         decoded.clear()
         assert 1800 < len(values(kifumill.batches(tmp_path, 512, loader=(index, 8)))) < 3300
@@ -195,6 +195,6 @@ def test_memory_does_not_grow_with_the_run(tmp_path):
 def test_only_the_core_package_is_loaded(run):
     script = (
         "import sys, kifumill; next(kifumill.batches(sys.argv[1])); "
-        "print(sorted({'trainer', 'generator', 'chainer', 'onnx'} & set(sys.modules)))"
+        "print(sorted({'trainer', 'generator', 'chainer', 'onnx', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "[]\n"
