@@ -1,5 +1,6 @@
 """A model that evaluates and searches positions for a Python caller."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,13 +36,23 @@ class Answer(NamedTuple):
     """The probability of each legal move, by its USI notation."""
 
 
-class EngineOrder(msgspec.Struct):
-    """What the child process loads."""
+class EngineOrder(msgspec.Struct, tag=True):
+    """The files that the first child process loads."""
 
     model: bytes
     gpu: int
     config: bytes | None
     overrides: list[str]
+
+
+class Loaded(msgspec.Struct, tag=True):
+    """What the first child found in those files. Later ones are given this, and read no file."""
+
+    model: bytes
+    """The ONNX model itself, with any side files' weights in it."""
+    gpu: int
+    config: bytes
+    """A `Config` in MessagePack, which only the child needs to understand."""
 
 
 class Request(msgspec.Struct):
@@ -67,6 +78,9 @@ class Engine:
 
     `config` is a TOML file, and `settings` overrides it as `--set` does, for example
     {"search.algorithm": "puct"}. Close the engine, or use it in a `with`, to free the device.
+
+    An engine keeps the model and the settings that it was opened with, whatever becomes of their
+    files. In a forked process it starts a child of its own at the first call.
     """
 
     def __init__(
@@ -78,7 +92,7 @@ class Engine:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         gpu = whole_number("gpu", gpu, -1, 9999)
-        self._order = EngineOrder(
+        self._order: EngineOrder | Loaded = EngineOrder(
             path_bytes(model),
             gpu,
             None if config is None else path_bytes(config),
@@ -86,14 +100,20 @@ class Engine:
         )
         self._lock, self._closed = threading.Lock(), False
         self._start()
+        _engines.add(self)
 
     def _start(self) -> None:
         self._service = Service("kifumill.api.engine_service")
         self._stop = weakref.finalize(self, self._service.close)
-        # A restart must load the same model, even if its run has a newer one by then.
-        self._order.model, self.description, self._batch_size, self._simulations = self._exchange(
-            self._order, tuple[bytes, str, int, int]
+        loaded, self.description, self._batch_size, self._simulations = self._exchange(
+            self._order, tuple[Loaded | None, str, int, int]
         )
+        self._order = loaded or self._order
+
+    def _leave_to_parent(self) -> None:
+        """In a fork, where the thread that may have held the lock no longer exists."""
+        self._lock = threading.Lock()
+        self._stop.detach()
 
     def _exchange(self, message: object, kind: Any) -> Any:
         try:
@@ -152,6 +172,15 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _leave_all_to_parent() -> None:
+    for engine in list(_engines):
+        engine._leave_to_parent()
+
+
+_engines = weakref.WeakSet[Engine]()
+os.register_at_fork(after_in_child=_leave_all_to_parent)
 
 
 def _is_one(positions: object) -> bool:

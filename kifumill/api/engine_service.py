@@ -5,18 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
+from generator.evaluators.interface import Evaluator
 from generator.labelling.blocks import LONGEST_HISTORY, Block, Labels, Roots
 from generator.labelling.labeller import Labeller, labelling_config, open_models
-from kifumill.api.engine import EngineOrder, Reply, Request
+from kifumill.api.engine import EngineOrder, Loaded, Reply, Request
 from kifumill.api.settings import path_from
 from kifumill.arena.sides import find_model
 from kifumill.data.relabel.compiling import relabel_parts
+from kifumill_core.config import Config
 from kifumill_core.formats.usi_lines import parse_usi_line
 from kifumill_core.model.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.shogi.position import Position
+from kifumill_core.system.child import decode_message, encode_message
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.service import Parent, run_service
 
@@ -71,20 +74,32 @@ def _answer(request: Request, labeller: Labeller) -> Reply:
     return reply
 
 
-def _serve(parent: Parent) -> None:
-    order = parent.receive(EngineOrder)
+def _load(order: EngineOrder) -> Loaded:
     config = labelling_config(path_from(order.config), order.overrides, order.gpu)
-    model = find_model(Path(os.fsdecode(order.model)))
-    evaluator = open_models([read_user_model(model)[0]], config, order.gpu)
+    model, _ = read_user_model(find_model(Path(os.fsdecode(order.model))))
+    return Loaded(model, order.gpu, encode_message(config))
+
+
+def _open(parent: Parent) -> tuple[Evaluator, Config, int]:
+    """The evaluator, its settings and its GPU."""
+    order: EngineOrder | Loaded = parent.receive(EngineOrder | Loaded)  # type: ignore[arg-type]
+    loaded = _load(order) if isinstance(order, EngineOrder) else order
+    config = decode_message(loaded.config, Config)
+    evaluator = open_models([loaded.model], config, loaded.gpu)
     sizes = config.worker.batch_size, config.search.simulations
-    parent.send((os.fsencode(model), evaluator.description, *sizes))
+    parent.send((None if loaded is order else loaded, evaluator.description, *sizes))
+    return evaluator, config, loaded.gpu
+
+
+def _serve(parent: Parent) -> None:
+    evaluator, config, gpu = _open(parent)
     labellers: dict[int, Labeller] = {}  # by simulations: the network's, and the latest search's
     while True:
         request = parent.receive(Request)
         if (simulations := request.simulations) not in labellers:
             labellers = {0: labellers[0]} if 0 in labellers else {}
-            compile_ahead(relabel_parts(simulations, order.gpu))
-            labellers[simulations] = Labeller(evaluator, config, simulations, order.gpu)
+            compile_ahead(relabel_parts(simulations, gpu))
+            labellers[simulations] = Labeller(evaluator, config, simulations, gpu)
         parent.send(_answer(request, labellers[simulations]))
 
 

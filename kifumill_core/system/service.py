@@ -3,6 +3,9 @@
 The parent holds a `Service`, and the child's module calls `run_service`. The child's log lines and
 its KifumillError reach the parent as if they were the parent's own. It ends when the parent closes
 it or dies. It is in a session of its own, so Ctrl-C reaches the parent alone.
+
+A fork of the parent lets go of every service at once. It can neither talk to one nor end it, and
+it does not keep one alive after the parent has died.
 """
 
 import logging
@@ -13,8 +16,10 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedReader, BufferedWriter
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, NoReturn, TypeVar
@@ -59,15 +64,18 @@ class Service:
             env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path},
             start_new_session=True,
         )
+        _services.add(self)
 
     def send(self, message: object) -> None:
         """If the child has ended, the next `receive` says why."""
+        self._check_owner()
         assert self._child.stdin
         with suppress(BrokenPipeError):
             _write_frame(self._child.stdin, _DATA, message)
 
     def receive(self, kind: type[Message]) -> Message:
         """Wait for the child's next message. Raises KifumillError if it refused or crashed."""
+        self._check_owner()
         assert self._child.stdout
         while frame := _read_frame(self._child.stdout):
             if frame[0] == _DATA:
@@ -84,7 +92,8 @@ class Service:
 
     def stop(self) -> None:
         """Tell the child to end. Any thread may, and a `receive` that waits then raises."""
-        self._child.terminate()
+        if os.getpid() == self._owner:
+            self._child.terminate()
 
     def close(self) -> None:
         """End the child, and wait for it. In a forked copy of the parent it does nothing."""
@@ -97,6 +106,26 @@ class Service:
             self._child.kill()
         with suppress(BrokenPipeError), self._printed, self._child:  # closes the pipes, and reaps
             pass
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise KifumillError("this call began before a fork: make it again in this process")
+
+    def _let_go(self) -> None:
+        """In a fork. Closing a pipe's buffer would send half a message again, or wait for ever."""
+        for pipe in (self._child.stdin, self._child.stdout):
+            assert isinstance(pipe, BufferedReader | BufferedWriter)
+            pipe.raw.close()
+        self._child.returncode = 0  # it is not this process's child to wait for
+
+
+def _let_go_of_all() -> None:
+    for service in list(_services):
+        service._let_go()
+
+
+_services = weakref.WeakSet[Service]()
+os.register_at_fork(after_in_child=_let_go_of_all)
 
 
 class Parent(logging.Handler):

@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -30,7 +31,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    with kifumill.Engine(model, settings={"worker.batch_size": 4}) as engine:
+    """Its own files hold another model and other settings by the time that a test has it."""
+    own, config = model.with_name("own.onnx"), model.with_name("own.toml")
+    own.write_bytes(model.read_bytes())
+    config.write_text("search.simulations = 9\nworker.threads = 1")
+    with kifumill.Engine(own, config=config, settings={"worker.batch_size": 4}) as engine:
+        own.write_bytes(foreign_model(seed=1, recurrent=True).SerializeToString())
+        config.write_text("search.simulations = 2")
         yield engine
 
 
@@ -99,7 +106,9 @@ def test_a_bad_position_is_named_after_the_answers_before_it(engine):
         engine.search(SFENS, 0)
 
 
-def test_an_interrupt_does_not_mix_up_the_answers_that_follow(engine, monkeypatch):
+def test_after_an_interrupt_answers_are_in_step_and_from_the_same_model_and_settings(
+    engine, monkeypatch
+):
     def interrupt(kind):
         raise KeyboardInterrupt
 
@@ -108,6 +117,28 @@ def test_an_interrupt_does_not_mix_up_the_answers_that_follow(engine, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         list(engine.evaluate(SFENS[0]))
     assert list(engine.evaluate(SFENS[1])) == wanted
+    assert engine._simulations == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_gets_its_own_answers_and_leaves_the_parents_engine_alone(engine):
+    def ask(sfens):
+        return [answer for sfen in sfens for answer in engine.evaluate(sfen)]
+
+    def in_fork():
+        with engine:
+            assert ask(SFENS[:30]) == wanted[:30]
+
+    wanted, service = ask(SFENS[:60]), engine._service
+    fork = multiprocessing.get_context("fork").Process(target=in_fork, daemon=True)
+    with engine._lock:  # as when another thread is in a call
+        fork.start()
+    for _ in range(600):
+        assert ask(SFENS[30:35]) == wanted[30:35]
+        fork.join(0.2)
+        if not fork.is_alive():
+            break
+    assert (fork.exitcode, ask(SFENS[:60]), engine._service) == (0, wanted, service)
 
 
 def test_a_missing_model_is_one_line_and_leaves_no_process(tmp_path):
