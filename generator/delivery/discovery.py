@@ -7,7 +7,8 @@ from contextlib import closing
 
 import zmq
 
-from generator.delivery.connection import Connection, Target
+from generator.delivery.connection import Connection
+from generator.delivery.target import Target
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.transport import wire

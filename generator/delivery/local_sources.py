@@ -19,7 +19,13 @@ from typing import BinaryIO
 
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.system.files import remove_drafts, try_lock, write_atomic
+from kifumill_core.system.files import (
+    is_ours,
+    make_private_folder,
+    remove_drafts,
+    try_lock,
+    write_atomic,
+)
 from kifumill_core.transport import wire
 
 log = logging.getLogger(__name__)
@@ -87,7 +93,7 @@ class LocalSources:
         folder = self._open_cache() / offer.sha256.hex()
         if data := _read(folder / "download", offer):
             return data
-        folder.mkdir(exist_ok=True)
+        make_private_folder(folder)  # a cache that the user has named may be open to all
         self._lock = try_lock(folder / "lock")
         if self._lock is None:
             sign = offer.sha256, (folder / "lock").stat().st_mtime_ns
@@ -103,11 +109,7 @@ class LocalSources:
         if self._cache:
             Path(self._cache).mkdir(parents=True, exist_ok=True)
             return Path(self._cache)
-        cache = Path(tempfile.gettempdir()) / f"kifumill-models-{os.getuid()}"
-        cache.mkdir(mode=0o700, exist_ok=True)
-        if cache.lstat().st_uid != os.getuid():
-            raise PermissionError(f"{cache} belongs to another user")
-        return cache
+        return make_private_folder(Path(tempfile.gettempdir(), f"kifumill-models-{os.getuid()}"))
 
     def _touch(self) -> None:
         if self._lock:
@@ -144,6 +146,6 @@ def _prune(newcomer: Path) -> None:
     remove_drafts(newcomer)
     others = [each for each in newcomer.parent.glob(f"{'[0-9a-f]' * 64}/") if each != newcomer]
     with suppress(FileNotFoundError):  # another worker is pruning too
-        others.sort(key=lambda each: each.stat().st_mtime_ns)
+        others = sorted(filter(is_ours, others), key=lambda each: each.stat().st_mtime_ns)
         for old in others[: 1 - _KEPT_FILES]:
             shutil.rmtree(old)

@@ -216,7 +216,7 @@ class Outbox:
 
     def _list(self) -> Iterable[GameBatchId]:
         for stream in list(self._folder.iterdir()):
-            for path in stream.glob("*.kmb"):
+            for path in _batch_files(stream):
                 if match := _BATCH_NAME.fullmatch(f"{stream.name}/{path.name}"):
                     yield GameBatchId(bytes.fromhex(match[1]), int(match[2]))
                 elif path not in self._strays:
@@ -245,6 +245,14 @@ class Outbox:
         for path in list(paths):
             folder.mkdir(exist_ok=True)
             path.replace(folder / path.name)
+
+
+def _batch_files(stream: Path) -> list[Path]:
+    """`glob` would show a folder that cannot be read as empty, and its batches as vanished."""
+    try:
+        return [path for path in stream.iterdir() if path.suffix == ".kmb"]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -23,7 +23,7 @@ from kifumill_core.records.game_batch import (
     split_game_batches,
 )
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import sync_folder, write_atomic
+from kifumill_core.system.files import is_there, sync_folder, write_atomic
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 SPOOL_FORMAT = 1
@@ -106,7 +106,7 @@ class SavedGames:
 def _open_state(folder: Path, run_id: str, spool_id: str = "") -> _State:
     """`spool_id` is that of the spool which was here, if the folder is being begun again."""
     path = folder / "spool.json"
-    if not path.exists() and (spool_id or not holds_games(folder)):
+    if not is_there(path) and (spool_id or not holds_games(folder)):
         write_stored(path, _State(SPOOL_FORMAT, run_id, id=spool_id or secrets.token_hex(8)))
         sync_folder(folder.parent)
     if (state := read_stored(path, _State, SPOOL_FORMAT, "restore it")) is None:
@@ -131,7 +131,7 @@ def _write_unfinished(folder: Path, games: Sequence[Game]) -> None:
 def _read_unfinished(folder: Path) -> Iterator[Game]:
     path = folder / "unfinished.kmb"
     offset = 0
-    for batch in split_game_batches(path.read_bytes() if path.exists() else b""):
+    for batch in split_game_batches(path.read_bytes() if is_there(path) else b""):
         try:
             yield from decode_game_batch(batch)
         except GameBatchError as error:

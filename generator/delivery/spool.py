@@ -17,7 +17,12 @@ from typing import Self
 
 from generator.delivery.outbox import Outbox
 from generator.delivery.saved_games import SavedGames
-from generator.delivery.spool_folders import default_root, holds_game_batches, holds_games
+from generator.delivery.spool_folders import (
+    default_root,
+    holds_game_batches,
+    holds_games,
+    usable_spools,
+)
 from generator.delivery.spool_lock import SpoolBusyError, SpoolLock, unused_folders
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game import Game
@@ -73,7 +78,7 @@ class Spool:
     @classmethod
     def claim(cls, root: Path, run_id: str, settings: DeliverySettings) -> Self:
         """Lock a spool of this run under `root`: an orphan first, then an idle or a new one."""
-        existing = sorted(root.glob("spool-*/"), key=lambda each: (not holds_games(each), each))
+        existing = sorted(usable_spools(root), key=lambda each: (not holds_games(each), each))
         for folder in chain(existing, unused_folders(root)):
             try:
                 spool = cls(folder, run_id, settings)
@@ -128,8 +133,8 @@ class Spool:
                     self._unpublished = self.outbox.write(encode_game_batch(group))
                     self._saved.note_finished([self._added.popleft().id for _ in group])
                     self._publish()
-            except (OSError, GameBatchError) as error:
-                reason = getattr(error, "strerror", None) or error
+            except (OSError, GameBatchError, MemoryError) as error:
+                reason = getattr(error, "strerror", None) or str(error) or "there is no memory"
                 self._fault = f"cannot write to the spool {self.folder}: {reason}"
                 self._next_stock = 0.0
                 return False
@@ -172,7 +177,7 @@ class Spool:
         A call passes over only a few others, so a cluster's work grows no faster than its size.
         """
         if self._lock.root and not self._neighbours:
-            self._neighbours = list(set(self._lock.root.glob("spool-*/")) - {self.folder})
+            self._neighbours = list(set(usable_spools(self._lock.root)) - {self.folder})
             random.shuffle(self._neighbours)
         passed = 0
         while self._neighbours and passed < _SPOOLS_A_LOOK and not self._closing.is_set():
@@ -229,7 +234,7 @@ class Spool:
         while not self._closing.wait(_FLUSH_SECONDS):
             is_idle = not len(self.outbox)
             is_writable = self.flush()
-            with suppress(OSError):  # someone is clearing a folder; we come by again
+            with suppress(OSError, MemoryError):  # as when a folder is cleared; we come by again
                 rejected = self.folder.glob("rejected/*/*.kmb")
                 self._rejected_bytes = sum(path.stat().st_size for path in rejected)
                 if is_writable and self._wanted:

@@ -16,6 +16,11 @@ def default_root(target: str) -> Path:
     return Path(state) / "kifumill" / "spools"
 
 
+def usable_spools(root: Path) -> list[Path]:
+    """The spools under `root`, without those of another user that we may not write to."""
+    return [each for each in root.glob("spool-*/") if os.access(each, os.R_OK | os.W_OK | os.X_OK)]
+
+
 def spooled_ids(folder: Path) -> list[str]:
     """The games in every batch file under a spool, or under a folder of spools.
 

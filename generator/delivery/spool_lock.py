@@ -35,10 +35,9 @@ class SpoolLock:
         """Where to begin another spool, if another worker takes this one."""
         self._file: BinaryIO | None = None
         self._away_since: float | None = None
-        folder.mkdir(parents=True, exist_ok=True)
-        self._take()
         marker = folder.parent.parent / "run.json"
         self._run_marker = marker if marker.exists() else None
+        self._make()
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -74,8 +73,12 @@ class SpoolLock:
                 self.folder = next(unused_folders(self.root))
         if not (has_waited and self._may_rebuild()):
             raise KifumillError(f"the spool {self.folder} is not there: mount or restore it")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return self._take()
+        return self._make()
+
+    def _make(self) -> None:
+        """In a run folder a spool is as open as the run. Elsewhere it is this user's alone."""
+        self.folder.mkdir(0o777 if self._run_marker else 0o700, parents=True, exist_ok=True)
+        self._take()
 
     def _may_rebuild(self) -> bool:
         """Never under a lost mount, and never in the way of a run folder that is being restored."""

@@ -12,12 +12,13 @@ from typing import NamedTuple, Self
 
 import zmq
 
-from generator.delivery.connection import Connection, Target
+from generator.delivery.connection import Connection, OtherUserError
 from generator.delivery.download_link import DownloadLink
 from generator.delivery.downloads import Downloads, Model
 from generator.delivery.local_sources import LocalSources
 from generator.delivery.root_feed import RootFeed
 from generator.delivery.spool import Spool
+from generator.delivery.target import Target
 from generator.delivery.transfers import WINDOW_GAME_BATCHES, RetryTimer, SendWindow
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
@@ -153,7 +154,16 @@ class Uplink:
         except OSError as error:  # a shared file system may well come back
             self._complain(f"cannot use the spool {self._spool.folder}: {error}")
             self._stop.wait(_HELLO_SECONDS)
+        except OtherUserError as error:
+            self._leave_other_user(error)
         self._wait()
+
+    def _leave_other_user(self, error: OtherUserError) -> None:
+        """Waits if the port was only that of a run folder's trainer that has died."""
+        if self._games and self._target.is_served_at(self._games.address):
+            raise error
+        self._disconnect()
+        self._complain(f"waiting for a trainer in {self._target}: another user has its last port")
 
     def _wait(self) -> None:
         connections = [each for each in (self._games, self._download_link.connection) if each]

@@ -9,9 +9,11 @@ class DeliverySettings(Section, frozen=True, kw_only=True):
     """`[delivery]`: how games get from a worker to the trainer."""
 
     keys: Annotated[
-        str, doc("A folder made by `kifumill keys`. Empty: no encryption, so loopback only.")
+        str, doc("A folder made by `kifumill keys`. Empty: only the same user, on loopback.")
     ] = ""
-    insecure: Annotated[bool, doc("Allow an address other than loopback without keys.")] = False
+    insecure: Annotated[
+        bool, doc("Without keys, allow any address, and any user at the other end.")
+    ] = False
     spool_mb: Annotated[
         float, doc("A worker pauses when its undelivered games take this much.", gt=0, le=1e7)
     ] = 1024.0

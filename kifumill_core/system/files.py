@@ -33,6 +33,31 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
         sync_folder(path.parent)
 
 
+def is_there(path: Path) -> bool:
+    """`Path.exists` in Python 3.14 takes any error for absence. This raises OSError over those."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def make_private_folder(folder: Path) -> Path:
+    """Make a folder that only this user can enter, at a name that others may have taken first.
+
+    Raises PermissionError if one has.
+    """
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not is_ours(folder):
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
+def is_ours(path: Path) -> bool:
+    """Whether this user owns the path. A link is judged by its own owner, who can redirect it."""
+    return path.lstat().st_uid == os.geteuid()
+
+
 def remove_drafts(folder: Path) -> None:
     """Clear what a killed `write_atomic` left. Only the folder's one writer may call this."""
     for draft in folder.glob(".*.tmp"):

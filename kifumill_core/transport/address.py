@@ -19,6 +19,11 @@ _ADDRESS = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:.]+\]):(\*|\d{1,5})", re.
 _EVERY_INTERFACE = ("0.0.0.0", "[::]")
 
 
+def is_private(settings: DeliverySettings) -> bool:
+    """Whether this side talks only to its own user, and so only on loopback. It is the default."""
+    return not (settings.keys or settings.insecure)
+
+
 class Address(NamedTuple):
     """A TCP host and port."""
 
@@ -51,7 +56,7 @@ class Address(NamedTuple):
 
     def check_access(self, settings: DeliverySettings) -> None:
         """Refuse an address beyond loopback that has neither keys nor `insecure`."""
-        if not (self.is_loopback or settings.keys or settings.insecure):
+        if is_private(settings) and not self.is_loopback:
             raise KifumillError(
                 f"{self} is not loopback, so it needs keys: make them with `kifumill keys DIR` "
                 "and pass --keys DIR, or pass --insecure on a network that you trust"

@@ -34,7 +34,7 @@ def create_keys(folder: Path) -> None:
     """Keys for a trainer, and one worker key that it admits."""
     _claim(folder)
     _create_pair(folder, "trainer")
-    (folder / "allowed").mkdir(exist_ok=True)
+    (folder / "allowed").mkdir(mode=0o700, exist_ok=True)  # whoever can write here gets in
     _create_pair(folder, "worker").rename(folder / "allowed" / "worker.key")
 
 

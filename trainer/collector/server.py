@@ -1,7 +1,7 @@
 """The collector's process: one ROUTER socket, served by one thread.
 
 Helper threads keep slow work away from it: they load the rules' kernels, hash new models, read the
-chunks of downloads, hand out start positions, and watch the count of connections. With keys,
+chunks of downloads, hand out start positions, and keep the gate for new connections. With keys,
 another answers ZeroMQ's question of whom to admit.
 """
 
@@ -24,16 +24,20 @@ from kifumill_core.run.collector_report import write_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.logs import warn_once
 from kifumill_core.system.threads import repeating
 from kifumill_core.transport import keys, wire
-from kifumill_core.transport.address import Address, post_notice, read_notice, remove_notice
-from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
-from trainer.collector.descriptors import (
-    AMPLE_DESCRIPTORS,
-    raise_descriptor_limit,
-    turn_away_surplus,
+from kifumill_core.transport.address import (
+    Address,
+    is_private,
+    post_notice,
+    read_notice,
+    remove_notice,
 )
+from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
+from trainer.collector.descriptors import AMPLE_DESCRIPTORS, raise_descriptor_limit
 from trainer.collector.downloads import OfferedFiles
+from trainer.collector.gate import ZAP_DOMAIN, gated, require_zap
 from trainer.collector.lock import RunLock
 from trainer.collector.protocol import Check, CollectorProtocol
 from trainer.collector.responder import Responder
@@ -50,7 +54,6 @@ _ROUND_ASKS = 32
 """Requests for start positions that share one write of the leases."""
 _REPORT_SECONDS = 1.0
 _MODEL_SECONDS = 0.25
-_ZAP_DOMAIN = "kifumill"
 
 
 def check_bind(bind: str, settings: DeliverySettings) -> Address:
@@ -208,16 +211,13 @@ def _listen(
 
             authenticator = ThreadAuthenticator(context)
             admission = _KeyCheck(Path(settings.keys), protocol)
-            authenticator.configure_curve_callback(_ZAP_DOMAIN, admission)
+            authenticator.configure_curve_callback(ZAP_DOMAIN, admission)
             authenticator.start()
             stack.callback(authenticator.stop)
             router.curve_secretkey = keys.own_keys(Path(settings.keys), "trainer").secret
             router.curve_server = True
-            router.zap_domain = _ZAP_DOMAIN.encode()
-            router.zap_enforce_domain = True  # or a dead authenticator would admit everyone
-        stack.enter_context(router)
-        count = protocol.count_refused_connection
-        stack.enter_context(turn_away_surplus(router, descriptors, count))
+            require_zap(router)
+        stack.enter_context(gated(router, protocol, descriptors, is_private(settings)))
         _bind(router, address)
         yield router
 
@@ -238,8 +238,12 @@ def _bind(router: zmq.Socket, address: Address) -> None:
 @contextmanager
 def _watch_models(files: OfferedFiles) -> Iterator[None]:
     def look() -> None:
-        with suppress(OSError):  # retention may delete a model while we look
+        try:
             files.refresh(time.time())
+        except FileNotFoundError:  # retention may delete a model while we look
+            pass
+        except OSError as error:
+            warn_once(log, f"workers do not get the newest model until it can be read: {error}")
 
     with closing(files), repeating("models", _MODEL_SECONDS, look):
         yield

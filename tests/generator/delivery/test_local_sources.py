@@ -1,5 +1,6 @@
 """Models from the run folder, and from the cache that a node's workers share."""
 
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,20 @@ def test_a_damaged_or_unusable_cache_costs_only_a_download(run, tmp_path, source
     (tmp_path / "file").touch()
     assert chunks_served(run, [sources("file")]) == 5
     assert "set delivery.model_cache" in caplog.text
+
+
+def test_a_model_in_a_named_cache_is_closed_to_other_users(run, tmp_path, sources):
+    assert chunks_served(run, [sources(), sources()]) == 5
+    assert (tmp_path / "node" / OFFER.sha256.hex()).stat().st_mode & 0o077 == 0
+
+
+def test_no_model_is_put_in_a_folder_that_another_user_made_first(
+    run, tmp_path, sources, monkeypatch, caplog
+):
+    (theirs := tmp_path / "node" / OFFER.sha256.hex()).mkdir(parents=True)
+    monkeypatch.setattr(os, "geteuid", lambda: theirs.stat().st_uid + 1)
+    assert chunks_served(run, [sources()]) == 5
+    assert not any(theirs.iterdir()) and "belongs to another user" in caplog.text
 
 
 def test_no_one_waits_long_for_a_worker_that_is_suspended_in_mid_download(run, sources):

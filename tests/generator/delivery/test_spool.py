@@ -1,10 +1,14 @@
+import errno
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from generator.delivery.spool import Spool
 from generator.delivery.spool_folders import spooled_ids
 from kifumill_core.config.delivery import DeliverySettings
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.wire import GameBatchId
 from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, wait_for
@@ -32,6 +36,75 @@ def unfinished_after_a_kill(spool, copy):
 def spool(tmp_path):
     with Spool(tmp_path / "spool", RUN, SETTINGS) as spool:
         yield spool
+
+
+@pytest.fixture
+def usual_umask():
+    earlier = os.umask(0o022)
+    yield
+    os.umask(earlier)
+
+
+def test_a_spool_is_its_users_alone_unless_it_lies_in_the_run(tmp_path, usual_umask):
+    run = RunFolder.create(tmp_path / "run")
+    for root, mode in ((tmp_path / "state", 0o700), (run.spools, 0o755)):
+        with Spool.claim(root, RUN, SETTINGS) as spool:
+            assert spool.folder.stat().st_mode & 0o777 == mode
+
+
+def test_a_spool_that_we_may_not_write_to_is_left_to_its_user(tmp_path, monkeypatch):
+    with Spool.claim(tmp_path, RUN, SETTINGS) as theirs:
+        theirs.add(game(0))
+    monkeypatch.setattr(os, "access", lambda path, _: path != theirs.folder)
+    with Spool.claim(tmp_path, RUN, SETTINGS) as ours:
+        ours.adopt_orphans()
+    assert (spooled_ids(theirs.folder), spooled_ids(ours.folder)) == ([game(0).id], [])
+
+
+def test_batches_in_a_folder_that_cannot_be_read_have_not_vanished(tmp_path, monkeypatch):
+    with Spool(tmp_path, RUN, SETTINGS) as spool:
+        spool.add(game(0))
+
+    def denying(real):
+        def call(path):
+            if Path(path).parent.name == "outbox":
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return real(path)
+
+        return call
+
+    with Spool(tmp_path, RUN, SETTINGS) as spool:
+        with monkeypatch.context() as patch:
+            for name in ("listdir", "scandir"):
+                patch.setattr(os, name, denying(getattr(os, name)))
+            spool.take_stock_soon()
+            assert not spool.flush() and "Permission denied" in spool.blocked
+        assert spool.flush() and (len(spool.outbox), spool.outbox.all_receipts()) == (1, [])
+
+
+def test_games_wait_while_there_is_no_memory_to_write_them(spool, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("generator.delivery.spool.encode_game_batch", fail)
+        spool.add(game(0))
+        assert not spool.flush() and "no memory" in spool.blocked
+    assert spool.flush() and spooled_ids(spool.folder) == [game(0).id]
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EIO, "Input/output error")])
+def test_saved_games_that_cannot_be_loaded_are_not_taken_for_damaged(tmp_path, monkeypatch, error):
+    def fail(_):
+        raise error
+
+    with Spool(tmp_path, RUN, SETTINGS) as spool:
+        spool.save_unfinished([game(0)])
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr("generator.delivery.saved_games.decode_game_batch", fail)
+        Spool(tmp_path, RUN, SETTINGS)
+    with Spool(tmp_path, RUN, SETTINGS) as spool:
+        assert ids(spool.load_unfinished()) == [game(0).id] and not any(tmp_path.glob("damaged*"))
 
 
 def test_a_game_reaches_the_disk_unasked(spool):

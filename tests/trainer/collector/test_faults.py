@@ -13,9 +13,9 @@ import pytest
 from generator.delivery import spool as spool_module
 from generator.delivery import spool_lock
 from generator.delivery import uplink as uplink_module
-from generator.delivery.connection import Target
 from generator.delivery.spool import Spool
 from generator.delivery.spool_folders import spooled_ids
+from generator.delivery.target import Target
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records import game_batch
 from kifumill_core.run.collector_report import (
@@ -244,6 +244,13 @@ def test_a_stream_of_a_newer_format_stays_in_the_spool_and_holds_up_no_other(
     assert len(list(spool.folder.glob("outbox/*/*.kmb"))) >= 11
     assert "batches wait in the spool: the batch has format 3" in caplog.text
     assert losses(run) == (0, 0)
+
+
+def test_a_model_that_cannot_be_read_is_named(run, caplog):
+    run.model(0).mkdir()
+    (run.model(0) / "so that it has a size").touch()
+    with serving(run):
+        wait_for(lambda: "do not get the newest model" in caplog.text)
 
 
 def test_a_model_that_is_slow_to_read_delays_no_ack(run, monkeypatch):

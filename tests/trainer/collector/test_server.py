@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 import zmq
 
-from generator.delivery.connection import Target
 from generator.delivery.discovery import identify_run
 from generator.delivery.spool import Spool
 from generator.delivery.spool_folders import spooled_ids
+from generator.delivery.target import Target
 from generator.delivery.uplink import Uplink
 from kifumill.bench.ingest import dense_games, measure_ingest
 from kifumill_core.config import Config

@@ -1,0 +1,123 @@
+"""Which connections the collector keeps. One thread of its own looks at each as it is accepted.
+
+It hangs up on a connection that would take one of the last descriptors, and on a private port on
+one from another user.
+
+Hanging up alone would be too late, since the first messages may have been read by then. So on a
+private port ZeroMQ holds every handshake until the gate answers its ZAP request. A request does not
+say which connection it is for, but it always comes after that connection's ACCEPTED event. The gate
+therefore answers only when all whom it has hung up on by then have gone. If the request was one of
+theirs, the answer reaches no one.
+"""
+
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from kifumill_core.system.logs import warn_once
+from kifumill_core.transport import peers
+from trainer.collector.descriptors import is_surplus
+from trainer.collector.protocol import CollectorProtocol
+
+log = logging.getLogger(__name__)
+
+ZAP_DOMAIN = "kifumill"
+_ZAP_ADDRESS = "inproc://zeromq.zap.01"
+_EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED
+
+
+@contextmanager
+def gated(
+    router: zmq.Socket, protocol: CollectorProtocol, descriptors: int, is_private: bool
+) -> Iterator[None]:
+    """Enter before the socket is bound. It is closed on exit. Its context has one I/O thread."""
+    with ExitStack() as stack:
+        requests = stack.enter_context(router.context.socket(zmq.REP))
+        requests.linger = 0
+        stack.enter_context(router)
+        if is_private:
+            requests.bind(_ZAP_ADDRESS)
+            require_zap(router)
+        monitor = router.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
+        stack.callback(monitor.close, 0)
+        gate = _Gate(monitor, requests, protocol, descriptors, is_private)
+        thread = threading.Thread(target=gate.keep, name="gate", daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(router.disable_monitor)
+        yield
+
+
+def require_zap(router: zmq.Socket) -> None:
+    """Have every handshake wait for the context's ZAP handler."""
+    router.zap_domain = ZAP_DOMAIN.encode()
+    router.zap_enforce_domain = True  # or a dead handler would admit everyone
+
+
+class _Gate:
+    def __init__(
+        self,
+        monitor: zmq.Socket,
+        requests: zmq.Socket,
+        protocol: CollectorProtocol,
+        descriptors: int,
+        is_private: bool,
+    ) -> None:
+        self._monitor, self._requests, self._protocol = monitor, requests, protocol
+        self._descriptors, self._is_private = descriptors, is_private
+        self._leaving: set[int] = set()
+        """Descriptors that we have hung up on, and that ZeroMQ has not yet closed."""
+        self._is_stopped = False
+
+    def keep(self) -> None:
+        """Until the monitor is disabled."""
+        while not self._is_stopped:
+            ready, _, _ = zmq.select([self._monitor, self._requests], [], [])
+            if self._requests in ready:
+                self._answer_request()
+            else:
+                self._take_event()
+
+    def _answer_request(self) -> None:
+        version, request_id, *_ = self._requests.recv_multipart()
+        while not self._is_stopped and self._monitor.poll(0):
+            self._take_event()
+        suspects = set(self._leaving)  # those who come later cannot have sent this request
+        while not self._is_stopped and suspects:
+            self._take_event()
+            suspects &= self._leaving
+        if not self._is_stopped:
+            self._requests.send_multipart([version, request_id, b"200", b"OK", b"", b""])
+
+    def _take_event(self) -> None:
+        message = recv_monitor_message(self._monitor)
+        event, descriptor = message["event"], int(message["value"])
+        if event == zmq.EVENT_MONITOR_STOPPED:
+            self._is_stopped = True
+        elif event == zmq.EVENT_DISCONNECTED:
+            self._leaving.discard(descriptor)
+        elif not self._may_stay(descriptor):
+            self._leaving.add(descriptor)
+            with suppress(OSError), peers.borrowed_socket(descriptor) as connection:
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _may_stay(self, descriptor: int) -> bool:
+        if is_surplus(descriptor, self._descriptors):
+            self._protocol.count_refused_connection()
+            limit = self._descriptors
+            warn_once(log, f"turning workers away at {limit} open files: raise `ulimit -Hn`")
+            return False
+        if not self._is_private or (user := peers.peer_user(descriptor)) == peers.own_user():
+            return True
+        if user is not None:
+            self._protocol.refuse(
+                f"another user of this machine ({peers.user_name(user)}): "
+                "to let others in, give both sides --keys"
+            )
+        return False
