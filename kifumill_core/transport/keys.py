@@ -4,7 +4,6 @@ A trainer needs `trainer.key_secret` and `allowed/`, the public keys of the work
 A worker needs `worker.key_secret` and `trainer.key`.
 """
 
-import logging
 import os
 import secrets
 import shutil
@@ -17,8 +16,7 @@ from zmq.auth import certs
 from zmq.utils import z85
 
 from kifumill_core.system.errors import KifumillError
-
-log = logging.getLogger(__name__)
+from kifumill_core.system.files import is_there
 
 _KEY_LETTERS = 40
 
@@ -64,15 +62,17 @@ def trainer_public_key(folder: Path) -> bytes:
     return _load(folder / "trainer.key")[0]
 
 
-def is_allowed(folder: Path, public_key: bytes) -> bool:
-    """Reads the list anew, so that keys can come and go while the trainer runs."""
-    for path in (folder / "allowed").glob("*.key"):
-        try:
-            if _load(path)[0] == public_key:
-                return True
-        except KifumillError as error:
-            log.warning("%s", error)
-    return False
+def allowed_files(folder: Path) -> list[Path]:
+    """The files of the keys that a trainer admits. Raises OSError if its keys are out of reach."""
+    if not is_there(folder / "allowed"):
+        (folder / "trainer.key_secret").stat()  # which a lost mount has taken away too
+        return []
+    return [path for path in (folder / "allowed").iterdir() if path.suffix == ".key"]
+
+
+def read_public_key(path: Path) -> bytes:
+    """Raises OSError if the file cannot be read, and KifumillError if it holds no key."""
+    return _read(path)[0]
 
 
 def _claim(folder: Path) -> None:
@@ -92,9 +92,14 @@ def _load(path: Path) -> tuple[bytes, bytes | None]:
     if not path.is_file():
         raise KifumillError(f"{path} is missing: make keys with `kifumill keys DIR`")
     try:
-        public, secret = certs.load_certificate(path)
+        return _read(path)
     except OSError as error:
         raise KifumillError(f"{path} cannot be read ({error.strerror}): check its owner") from None
+
+
+def _read(path: Path) -> tuple[bytes, bytes | None]:
+    try:
+        public, secret = certs.load_certificate(path)
     except (ValueError, IndexError):
         public, secret = b"", None
     if not _is_key(public) or not (secret is None or _is_key(secret)):

@@ -1,7 +1,8 @@
 """Which connections the collector keeps. One thread of its own looks at each as it is accepted.
 
 It hangs up on a connection that would take one of the last descriptors, and on a private port on
-one from another user.
+one from another user. When a key is taken off the list it hangs up on everyone, since ZeroMQ does
+not say which connection has which key. Workers whose keys are listed come back at once.
 
 Hanging up alone would be too late, since the first messages may have been read by then. So on a
 private port ZeroMQ holds every handshake until the gate answers its ZAP request. A request does not
@@ -14,6 +15,7 @@ import logging
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -23,18 +25,24 @@ from zmq.utils.monitor import recv_monitor_message
 from kifumill_core.system.logs import warn_once
 from kifumill_core.transport import peers
 from trainer.collector.descriptors import is_surplus
+from trainer.collector.key_list import KeyList
 from trainer.collector.protocol import CollectorProtocol
 
 log = logging.getLogger(__name__)
 
 ZAP_DOMAIN = "kifumill"
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
+_KEY_SECONDS = 2.0
 _EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED
 
 
 @contextmanager
 def gated(
-    router: zmq.Socket, protocol: CollectorProtocol, descriptors: int, is_private: bool
+    router: zmq.Socket,
+    protocol: CollectorProtocol,
+    descriptors: int,
+    is_private: bool,
+    keys: KeyList | None,
 ) -> Iterator[None]:
     """Enter before the socket is bound. It is closed on exit. Its context has one I/O thread."""
     with ExitStack() as stack:
@@ -47,7 +55,7 @@ def gated(
         monitor = router.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
         stack.callback(monitor.close, 0)
         gate = _Gate(monitor, requests, protocol, descriptors, is_private)
-        thread = threading.Thread(target=gate.keep, name="gate", daemon=True)
+        thread = threading.Thread(target=gate.keep, args=[keys], name="gate", daemon=True)
         thread.start()
         stack.callback(thread.join)
         stack.callback(router.disable_monitor)
@@ -71,23 +79,37 @@ class _Gate:
     ) -> None:
         self._monitor, self._requests, self._protocol = monitor, requests, protocol
         self._descriptors, self._is_private = descriptors, is_private
+        self._staying: set[int] = set()
         self._leaving: set[int] = set()
         """Descriptors that we have hung up on, and that ZeroMQ has not yet closed."""
         self._is_stopped = False
 
-    def keep(self) -> None:
+    def keep(self, keys: KeyList | None) -> None:
         """Until the monitor is disabled."""
+        next_look = 0.0
         while not self._is_stopped:
-            ready, _, _ = zmq.select([self._monitor, self._requests], [], [])
+            ready, _, _ = zmq.select([self._monitor, self._requests], [], [], _KEY_SECONDS)
             if self._requests in ready:
                 self._answer_request()
-            else:
+            elif ready:
                 self._take_event()
+            if keys and time.monotonic() >= next_look:
+                next_look = time.monotonic() + _KEY_SECONDS
+                if keys.has_revoked():
+                    self._hang_up_on_all()
+
+    def _hang_up_on_all(self) -> None:
+        self._catch_up()
+        for descriptor in list(self._staying):
+            self._hang_up(descriptor)
+
+    def _catch_up(self) -> None:
+        while not self._is_stopped and self._monitor.poll(0):
+            self._take_event()
 
     def _answer_request(self) -> None:
         version, request_id, *_ = self._requests.recv_multipart()
-        while not self._is_stopped and self._monitor.poll(0):
-            self._take_event()
+        self._catch_up()
         suspects = set(self._leaving)  # those who come later cannot have sent this request
         while not self._is_stopped and suspects:
             self._take_event()
@@ -101,11 +123,18 @@ class _Gate:
         if event == zmq.EVENT_MONITOR_STOPPED:
             self._is_stopped = True
         elif event == zmq.EVENT_DISCONNECTED:
+            self._staying.discard(descriptor)
             self._leaving.discard(descriptor)
-        elif not self._may_stay(descriptor):
-            self._leaving.add(descriptor)
-            with suppress(OSError), peers.borrowed_socket(descriptor) as connection:
-                connection.shutdown(socket.SHUT_RDWR)
+        elif self._may_stay(descriptor):
+            self._staying.add(descriptor)
+        else:
+            self._hang_up(descriptor)
+
+    def _hang_up(self, descriptor: int) -> None:
+        """ZeroMQ closes the descriptor when it finds the connection ended."""
+        self._leaving.add(descriptor)
+        with suppress(OSError), peers.borrowed_socket(descriptor) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
 
     def _may_stay(self, descriptor: int) -> bool:
         if is_surplus(descriptor, self._descriptors):

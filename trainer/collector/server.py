@@ -38,6 +38,7 @@ from kifumill_core.transport.sockets import discard_rest, new_socket, try_receiv
 from trainer.collector.descriptors import AMPLE_DESCRIPTORS, raise_descriptor_limit
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.gate import ZAP_DOMAIN, gated, require_zap
+from trainer.collector.key_list import KeyList
 from trainer.collector.lock import RunLock
 from trainer.collector.protocol import Check, CollectorProtocol
 from trainer.collector.responder import Responder
@@ -185,20 +186,6 @@ def _publish(
             post_notice(run, bound)
 
 
-class _KeyCheck:
-    """pyzmq's authenticator calls this, on its own thread, for each worker that connects."""
-
-    def __init__(self, folder: Path, protocol: CollectorProtocol) -> None:
-        self._folder = folder
-        self._protocol = protocol
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        allowed = keys.is_allowed(self._folder, key)
-        if not allowed:
-            self._protocol.refuse(f"key {key.decode()}, which is not in {self._folder}/allowed")
-        return allowed
-
-
 @contextmanager
 def _listen(
     address: Address, settings: DeliverySettings, protocol: CollectorProtocol, descriptors: int
@@ -206,18 +193,18 @@ def _listen(
     with zmq.Context() as context, ExitStack() as stack:
         router = new_socket(context, zmq.ROUTER, address)
         router.backlog = 1024  # a whole cluster reconnects at once
-        if settings.keys:
+        listed = KeyList(Path(settings.keys), protocol.refuse) if settings.keys else None
+        if listed:
             from zmq.auth.thread import ThreadAuthenticator  # slow: it brings asyncio
 
             authenticator = ThreadAuthenticator(context)
-            admission = _KeyCheck(Path(settings.keys), protocol)
-            authenticator.configure_curve_callback(ZAP_DOMAIN, admission)
+            authenticator.configure_curve_callback(ZAP_DOMAIN, listed)
             authenticator.start()
             stack.callback(authenticator.stop)
             router.curve_secretkey = keys.own_keys(Path(settings.keys), "trainer").secret
             router.curve_server = True
             require_zap(router)
-        stack.enter_context(gated(router, protocol, descriptors, is_private(settings)))
+        stack.enter_context(gated(router, protocol, descriptors, is_private(settings), listed))
         _bind(router, address)
         yield router
 

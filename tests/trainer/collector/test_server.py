@@ -26,12 +26,13 @@ from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.address import Address, post_notice, read_notice
 from kifumill_core.transport.assignment import Assignment
-from kifumill_core.transport.keys import create_keys, create_worker_keys
+from kifumill_core.transport.keys import create_keys, create_worker_keys, own_keys
 from tests.delivery import (
     SAMPLES,
     SCRIPTS,
     game,
     games,
+    hidden,
     ids,
     illegal_game,
     serving,
@@ -39,6 +40,7 @@ from tests.delivery import (
     wait_for,
 )
 from trainer.collector.downloads import OfferedFiles
+from trainer.collector.key_list import KeyList
 from trainer.collector.server import check_bind, check_can_serve
 
 PLAIN = DeliverySettings(resend_seconds=0.2)
@@ -180,6 +182,38 @@ def test_a_key_made_while_the_trainer_runs_is_admitted(run, tmp_path):
         ):
             deliver(spool, uplink, game(0))
             assert wait_for(uplink.take_model).generation == 0
+
+
+def test_a_deleted_key_shuts_out_a_worker_that_is_connected_and_no_other(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trainer.collector.gate._KEY_SECONDS", 0.05)
+    create_keys(tmp_path / "keys")
+    entry = create_worker_keys(tmp_path / "guest", tmp_path / "keys")
+    ours, theirs = (DeliverySettings(keys=str(tmp_path / name)) for name in ("keys", "guest"))
+    with (
+        serving(run, Config(delivery=ours)) as address,
+        worker(run, address, ours) as own,
+        worker(run, address, theirs, tmp_path / "spool") as (spool, guest),
+    ):
+        deliver(*own, game(0))
+        deliver(spool, guest, game(1))
+        entry.unlink()
+        with pytest.raises(KifumillError, match="does not list the key"):
+            wait_for(guest.check, 60)
+        deliver(*own, game(2))
+    assert stored_ids(run) == ids(games(0, 3))
+
+
+def test_keys_that_are_out_of_reach_are_not_taken_for_deleted(tmp_path):
+    create_keys(folder := tmp_path / "keys")
+    listed, key = KeyList(folder, lambda _: None), own_keys(folder, "worker").public
+    with hidden(folder):
+        assert listed.callback("", key) and not listed.callback("", b"0" * 40)
+        assert [listed.has_revoked() for _ in range(3)] == [False] * 3
+    shutil.rmtree(folder / "allowed")
+    assert [listed.has_revoked() for _ in range(3)] == [False, True, False]
+    assert not listed.callback("", key)
 
 
 @pytest.mark.parametrize(
