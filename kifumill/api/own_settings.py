@@ -32,7 +32,7 @@ from kifumill_core.run.settings_history import (
 from kifumill_core.system.errors import KifumillError, brief
 
 _FOR_ONE_START = ("delivery.insecure",)
-"""It is leave to listen on one address, and the next start may name another."""
+"""Leave to admit anyone is given for one address, and the next start may name another."""
 _READ_AT_EVERY_START = ("selfplay.openings", "learner.test_file", "delivery.keys")
 
 log = logging.getLogger(__name__)

@@ -30,8 +30,8 @@ ScoreScale = Annotated[
     typer.Option(
         "--score-scale",
         metavar="N",
-        help="A score s means a chance to win of 1 / (1 + exp(-s / N)). NNUE trainers expect 600."
-        " Default: dlshogi's 756.09.",
+        help="A score s means a chance to win of 1 / (1 + exp(-s / N)). Default: a relabelled"
+        " file's own, 600 for PSV, .bin and .pack, and otherwise dlshogi's 756.09.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

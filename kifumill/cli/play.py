@@ -17,7 +17,7 @@ Keys = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A folder from `kifumill keys`, to encrypt with.")
 ]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Allow an address other than loopback without keys.")
+    bool, typer.Option("--insecure", help="Without keys, allow any address and any user.")
 ]
 Quiet = Annotated[
     bool, typer.Option("--quiet", help="Show only warnings and errors while running.")

@@ -60,7 +60,7 @@ def launch(plan: Plan, quiet: bool = False) -> bool:
 
     Returns whether a signal stopped it short of its goal.
     """
-    exit_on_signals(INTERRUPTED)
+    exit_on_signals(INTERRUPTED if plan.has_goal else 0)
     progress = Progress(quiet, waits_for_play=bool(plan.worker_gpus))
     _check(plan)
     run = RunFolder.create(plan.folder)
