@@ -37,12 +37,16 @@ SAMPLED_GAMES = 4000
 _EXHIBIT_POOL = 100
 _LISTED = 8
 _LISTED_CHANGES = 200
+_SIGN = b'<p class="note">kifumill run, as of '
+"""Every report has it. The default name is ours, so it replaces no page that lacks this."""
 
 
 def write_report(run: RunFolder, path: Path) -> None:
     """Write the run's report to an HTML file, whole or not at all."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise KifumillError(f"--out {path}: give the name of a file that ends in .html")
+    if path == run.path / "report.html" and path.exists() and _SIGN not in path.read_bytes():
+        raise KifumillError(f"{path} is no report of kifumill's: name another file with --out")
     page = render_report(run).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -158,6 +158,17 @@ def test_a_browser_reaches_cshogis_position(run, tmp_path):
     assert "".join([*pieces(black), *pieces(white)]) == hands
 
 
+def test_the_default_name_replaces_an_earlier_report_and_no_page_of_the_users(run):
+    (page := run.path / "report.html").write_text("mine")
+    with pytest.raises(KifumillError, match="no report of kifumill's"):
+        write_report(run, page)
+    assert page.rename(run.path / "mine.html").read_text() == "mine"
+    write_report(run, page)
+    earlier = page.stat().st_ino
+    write_report(run, page)
+    assert page.stat().st_ino != earlier
+
+
 def test_the_page_has_the_settings_their_changes_and_each_models_file(run):
     remember_settings(run, load_config(None, ["learner.learning_rate=0.00123"]), "run", games=0)
     remember_settings(run, load_config(None, [f"selfplay.openings={HOSTILE}"]), "run", games=0)
