@@ -10,12 +10,14 @@ from generator.search.forest import OPEN_PLIES, Forest
 from generator.search.result import take_result
 from generator.search.root import advance_root, set_root, start_search
 from generator.search.settings import at_full_strength
-from generator.search.tree import DONE, IDLE, ROOT, Trees, tree_at
+from generator.search.tree import DONE, IDLE, OPEN, ROOT, Trees, tree_at
 from kifumill_core.config.play import SearchSettings
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.board import oriented
 
 _BLOCK, _ROOT = range(2)
+_LEAST_CHANCE, _MOST_CHANCE = 1e-21, 1 - 2.0**-24
+"""Without a proof. A chance of 0 or 1 is a mate, and a mean of float32 values can round to one."""
 Owners = NDArray[np.int64]
 """(slots, 2): the number of the block that a slot searches for, and the index of its root."""
 
@@ -54,10 +56,13 @@ def _take_results(
     taken = 0
     for index in range(first, end):
         if owners[index, _BLOCK] == block and trees.slots[index].phase == DONE:
-            root = owners[index, _ROOT]
-            move, value, count = take_result(
-                tree_at(trees, index), labels.codes[root], labels.policies[root]
-            )
+            tree, root = tree_at(trees, index), owners[index, _ROOT]
+            move, value, count = take_result(tree, labels.codes[root], labels.policies[root])
+            is_open = tree.nodes[ROOT].proof == OPEN and not tree.slot.proven
+            if is_open and value < _LEAST_CHANCE:
+                value = _LEAST_CHANCE
+            elif is_open and value > _MOST_CHANCE:
+                value = _MOST_CHANCE
             labels.moves[root], labels.values[root], labels.counts[root] = move, value, count
             taken += 1
     return taken

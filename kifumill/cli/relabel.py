@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -21,7 +22,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals
 
 if TYPE_CHECKING:
-    from kifumill.data.relabel.job import Summary
+    from kifumill.data.relabel.summary import Summary
 
 commands = typer.Typer()
 
@@ -30,8 +31,7 @@ Simulations = Annotated[
     typer.Option(metavar="N", min=0, max=100_000, help="Search each position. 0: the net alone."),
 ]
 
-_BAD_RECORDS_BORNE = 10, 0.01
-"""More bad records than both this number and this share are a failure."""
+_NAMED = 8
 
 
 @commands.command()
@@ -79,13 +79,13 @@ def relabel(
     from generator.labelling.labeller import labelling_config
     from kifumill.data.progress import progress_bar
     from kifumill.data.relabel import job
-    from kifumill_core.formats.scores import check_scale
+    from kifumill_core.formats.scores import given_scale
     from kifumill_core.system.logs import start_logging
 
     config = labelling_config(config_file, overrides or (), max(devices))
     order = job.Relabel(
         *(files, out, config, simulations, output_format == "hcpe3"),
-        *(check_scale(score_scale), blend, clip, share),
+        *(given_scale(score_scale), blend, clip, share),
     )
     with progress_bar("Relabelling") as show:
         start_logging()
@@ -96,8 +96,7 @@ def relabel(
         print(json.dumps(totals | asdict(counts)))
     else:
         print("\n".join(_describe(summary, out, order.as_hcpe3)))
-    number, share_borne = _BAD_RECORDS_BORNE
-    if counts.unread_bytes or counts.bad_records > max(number, share_borne * counts.positions):
+    if summary.damaged:
         raise typer.Exit(1)
 
 
@@ -122,6 +121,22 @@ def _describe(summary: "Summary", out: Path, as_hcpe3: bool) -> list[str]:
         "Bytes that could not be read, left out": counts.unread_bytes,
         "Records without a legal move, which got the model's": counts.moves_supplied,
         "Positions whose game is over, left out": counts.without_moves,
+        "Handicap records, left out as they abort dlshogi's loader": counts.handicaps,
     }
     lines += (f"{words}: {number:,}." for words, number in remarks.items() if number)
-    return lines or ["This part has no share of the work: there are more parts than pieces."]
+    lines = lines or ["This part has no share of the work: there are more parts than pieces."]
+    if summary.parts_left:
+        lines.append(
+            f"The set is not whole yet. Parts with work left: {_some(summary.parts_left)}."
+        )
+    if summary.damaged:
+        lines.append(
+            f"Too much is damaged in {_some(summary.damaged)}: put a sound copy in its place, and "
+            "run the command again."
+        )
+    return lines
+
+
+def _some(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _NAMED:,} more" if items[_NAMED:] else ""
+    return ", ".join(map(str, items[:_NAMED])) + more

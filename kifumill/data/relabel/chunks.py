@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 from generator.labelling.blocks import LONGEST_HISTORY, Roots, without_history
 from kifumill.data.relabel import decoding
 from kifumill.data.relabel.decoding import HEADER_WORDS, SOUND, Words
-from kifumill_core.formats.huffman import HCP, PACKED_SFEN, POSITION_BYTES, new_hands
+from kifumill_core.formats.huffman import (
+    HCP,
+    PACKED_SFEN,
+    POSITION_BYTES,
+    decode_positions,
+    new_hands,
+)
+from kifumill_core.formats.pieces import FULL_SET
 from kifumill_core.formats.teacher import HCPE, PSV, from_yaneuraou
 from kifumill_core.shogi.board import BOARD
 
@@ -44,6 +51,8 @@ class Chunk(NamedTuple):
     """(games, HEADER_WORDS): the sound records as hcpe3 games. Empty unless asked for."""
     moves: Words
     """(n,): the Apery code of each position's move, which may be illegal. As for `headers`."""
+    handicaps: int = 0
+    """Sound records that `without_handicaps` took out of the four fields above."""
 
 
 class Remainder(NamedTuple):
@@ -145,6 +154,23 @@ def _game_chunk(words: Words, games: int, plies: int) -> Chunk:
     roots, headers = roots.part(slice(sound)), headers[verdicts == SOUND]
     return Chunk(
         words, games, _faults(verdicts), roots, places[:sound], headers, roots.codes[:sound]
+    )
+
+
+def without_handicaps(chunk: Chunk) -> Chunk:
+    """For a chunk that was read as games. dlshogi's loader aborts on a game that lacks pieces."""
+    starts = decode_positions(HCP, chunk.headers.view(np.uint8)[:, :POSITION_BYTES])
+    pieces = np.count_nonzero(starts.boards, axis=1) + starts.hands.sum(axis=(1, 2))
+    if (even := pieces == sum(FULL_SET) + 2).all():
+        return chunk
+    kept = np.repeat(even, chunk.headers[:, -2])
+    boards, beginnings, codes, firsts, plies = chunk.roots
+    return chunk._replace(
+        roots=Roots(boards[kept], beginnings[kept], codes, firsts[kept], plies[kept]),
+        score_places=chunk.score_places[kept],
+        headers=chunk.headers[even],
+        moves=chunk.moves[kept],
+        handicaps=int(np.count_nonzero(~even)),
     )
 
 

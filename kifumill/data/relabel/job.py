@@ -6,11 +6,12 @@ shows progress and finishes each output whose last piece is done.
 
 import hashlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,24 +22,38 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device
 from generator.labelling.labeller import Labeller, open_models
 from generator.search.settings import at_full_strength
-from kifumill.arena.sides import find_model
 from kifumill.data.progress import OnProgress, no_progress
+from kifumill.data.relabel.assembly import clear_work, finish, prepare
 from kifumill.data.relabel.compiling import relabel_parts
 from kifumill.data.relabel.device import DeviceOrder
+from kifumill.data.relabel.model_choice import choose_models, note_models, note_path
 from kifumill.data.relabel.outputs import Counts, Output, Piece
+from kifumill.data.relabel.parts import Agreement, ModelChoice, OtherPlanError
 from kifumill.data.relabel.pieces import Report, relabel_pieces
 from kifumill.data.relabel.planning import check_format, find_inputs, plan_outputs, share_of
+from kifumill.data.relabel.provenance import (
+    check_unchanged,
+    check_work,
+    finished_mark,
+    own_mark,
+    renew_mark,
+)
 from kifumill.data.relabel.recipe import Recipe
+from kifumill.data.relabel.scales import with_scales
+from kifumill.data.relabel.summary import Outcome, Summary, damaged_inputs, outcome_of
+from kifumill.data.stamps import shown
 from kifumill_core.config import Config
 from kifumill_core.formats.scores import CERTAIN, SCALE
 from kifumill_core.model.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.service import Service
-from kifumill_core.system.text import as_text
 
 Device = Callable[[Sequence[Piece], Callable[[Report], None]], None]
 """Relabels the pieces that it can claim, and reports on them."""
+
+_FINISH_SECONDS = 60.0
+"""A part that holds an output's lock for longer has found all its pieces done, and joins them."""
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +67,8 @@ class Relabel:
     config: Config
     simulations: int = 0
     as_hcpe3: bool = False
-    score_scale: float = SCALE
+    score_scale: float | None = None
+    """None for the custom of each output's format."""
     blend: float = 1.0
     clip: int = CERTAIN
     part: tuple[int, int] = (0, 1)
@@ -63,27 +79,16 @@ class Relabel:
             tuple(sorted(hashlib.sha256(model).hexdigest() for model in models)),
             self.config.evaluator.precision,
             asdict(search) if self.simulations else None,
-            float(self.score_scale),
+            float(self.score_scale or SCALE),
             float(self.blend),
             self.clip,
             float(self.config.selfplay.policy_tail) if self.as_hcpe3 else None,
         )
 
-
-@dataclass
-class Summary:
-    """Of the outputs that this part has a share in."""
-
-    finished: int = 0
-    skipped: int = 0
-    """Outputs that were finished before."""
-    waiting: int = 0
-    """Outputs that lack other parts' pieces."""
-    counts: Counts = field(default_factory=Counts)
-    """Of the finished outputs, and of this part's pieces of the waiting ones."""
-    new_positions: int = 0
-    """Written by this command, and not before a restart."""
-    seconds: float = 0.0
+    def outputs(self, inputs: Sequence[tuple[Path, Path]], models: Sequence[bytes]) -> list[Output]:
+        recipe = self.recipe(models)
+        given = recipe.score_scale if self.score_scale else None
+        return with_scales(plan_outputs(inputs, self.out, recipe), given)
 
 
 def relabel(
@@ -93,22 +98,41 @@ def relabel(
     inputs = find_inputs(job.files, job.out)
     if len(gpus) == 1:  # children check for themselves, and so keep CUDA out of this process
         check_device(job.config.evaluator, gpus[0])
-    loaded = sorted(read_user_model(find_model(path))[0] for path in models)
-    outputs = plan_outputs(inputs, job.out, job.recipe(loaded))
+    choose = partial(choose_models, models, job.out, note_path(job.out, job.files))
+    choices = choose()
+    try:
+        return _relabel(job, inputs, choices, gpus, show)
+    except OtherPlanError:
+        if (planned := choose()) == choices:
+            raise
+    # Another part began at the same moment, and found another of the run's models.
+    return _relabel(job, inputs, planned, gpus, show)
+
+
+def _relabel(
+    job: Relabel,
+    inputs: Sequence[tuple[Path, Path]],
+    choices: Sequence[ModelChoice],
+    gpus: Sequence[int],
+    show: OnProgress,
+) -> Summary:
+    loaded = sorted(read_user_model(Path(os.fsdecode(choice.file)))[0] for choice in choices)
+    outputs = job.outputs(inputs, loaded)
     compile_ahead(relabel_parts(job.simulations, max(gpus)))
     if len(gpus) == 1:
         load = partial(_open_and_name, loaded, job.config, gpus[0])
-        return _make_outputs(job, outputs, [partial(_in_this_process, job, load, gpus[0])], show)
+        device = partial(_in_this_process, job, load, gpus[0])
+        return _make_outputs(job, outputs, choices, [device], show)
     with ExitStack() as children:
         devices = [partial(_in_child, children, job, loaded, gpu) for gpu in gpus]
-        return _make_outputs(job, outputs, devices, show)
+        return _make_outputs(job, outputs, choices, devices, show)
 
 
 def relabel_with(job: Relabel, evaluator: Evaluator, gpu: int = -1) -> Summary:
     """As `relabel`, with an evaluator that is already open. The marks name no model."""
-    outputs = plan_outputs(find_inputs(job.files, job.out), job.out, job.recipe([]))
+    outputs = job.outputs(find_inputs(job.files, job.out), [])
     device = partial(_in_this_process, job, lambda: evaluator, gpu)
-    return _make_outputs(job, outputs, [device], no_progress)
+    return _make_outputs(job, outputs, [], [device], no_progress)
 
 
 def _open_and_name(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
@@ -143,34 +167,78 @@ def _in_child(
 
 
 def _make_outputs(
-    job: Relabel, outputs: Sequence[Output], devices: Sequence[Device], show: OnProgress
+    job: Relabel,
+    outputs: Sequence[Output],
+    choices: Sequence[ModelChoice],
+    devices: Sequence[Device],
+    show: OnProgress,
 ) -> Summary:
-    """Make this part's share of the outputs that are not yet finished."""
-    summary, shares = Summary(), []
     try:
-        for output, share in share_of(outputs, *job.part):
-            if output.finished_counts() is None:
-                check_format(output)
-                shares.append((output, share))
-            else:
-                output.clear_work()
-                summary.skipped += 1
-        for output, _ in shares:
-            output.prepare()
-        _work([piece for _, share in shares for piece in share], devices, show, summary)
-        for output, share in shares:
-            _settle(output, share, summary)
+        return _make_share(job, outputs, choices, devices, show)
     except OSError as error:
         fix = "make room" if is_disk_full(error) else "put that right"
         raise KifumillError(
-            f"cannot relabel into {as_text(str(job.out))} ({error}): {fix}, and the same command "
-            "goes on"
+            f"cannot relabel into {shown(job.out)} ({error}): {fix}, and the same command goes on"
         ) from None
+
+
+def _make_share(
+    job: Relabel,
+    outputs: Sequence[Output],
+    choices: Sequence[ModelChoice],
+    devices: Sequence[Device],
+    show: OnProgress,
+) -> Summary:
+    """Make this part's share of the outputs that are not yet finished.
+
+    Nothing is changed until every output has been checked, those of other parts too.
+    """
+    agreement = Agreement(job.out, job.part, outputs, choices)
+    agreement.check()
+    marks = {output.name: finished_mark(output) for output in outputs}
+    unfinished = [output for output in outputs if marks[output.name] is None]
+    shares = list(share_of(outputs, *job.part))
+    to_do = [(output, share) for output, share in shares if marks[output.name] is None]
+    for output in unfinished:
+        check_work(output)
+    for output, _ in to_do:
+        check_format(output)
+    # Parts that replace an earlier set name no file until all are made, or it would be mixed.
+    together = job.part[1] > 1 and any(map(_has_other_labels, unfinished))
+    agreement.join()
+
+    summary, note = Summary(), note_path(job.out, job.files)
+    for output, _ in to_do:
+        prepare(output)
+    if to_do and job.part[1] == 1:
+        note_models(note, choices)
+    _work([piece for _, share in to_do for piece in share], devices, show, summary, together)
+    for output, _ in shares:
+        with suppress(FileNotFoundError):  # it has been read whole, and may be deleted for room
+            check_unchanged(output)
+    if not (together and agreement.parts_with_work()):
+        own = {output.name for output, _ in to_do}
+        for output in unfinished:  # a command may have been killed just before it could do this
+            if output.work.exists():
+                finish(output, _FINISH_SECONDS if together or output.name in own else 0)
+    outcomes = [_settle(*each, marks[each[0].name] is not None, summary) for each in shares]
+    summary.damaged, summary.parts_left = damaged_inputs(outcomes), agreement.leave()
+    if note.exists():
+        note.unlink(missing_ok=True)
     return summary
 
 
+def _has_other_labels(output: Output) -> bool:
+    mark = own_mark(output)
+    return mark is not None and mark.recipe != output.recipe
+
+
 def _work(
-    pieces: list[Piece], devices: Sequence[Device], show: OnProgress, summary: Summary
+    pieces: list[Piece],
+    devices: Sequence[Device],
+    show: OnProgress,
+    summary: Summary,
+    together: bool,
 ) -> None:
     waiting = [piece for piece in pieces if not piece.progress().done]
     if 0 < len(waiting) < len(devices):
@@ -184,8 +252,8 @@ def _work(
             bytes_done[report.piece] = report.bytes_done
             summary.new_positions += report.new_positions
             show(done, total)
-            if report.done:
-                waiting[report.piece].output.finish()
+            if report.done and not together:
+                finish(waiting[report.piece].output)
     summary.seconds = time.monotonic() - began
 
 
@@ -217,18 +285,25 @@ def _reports(pieces: list[Piece], devices: Sequence[Device]) -> Generator[Report
         abandoned.set()
 
 
-def _settle(output: Output, share: list[Piece], summary: Summary) -> None:
-    """Count an output, and finish it if an earlier command was killed just before it could."""
+def _settle(output: Output, share: list[Piece], is_skipped: bool, summary: Summary) -> Outcome:
+    """Count an output that this part has a share in."""
     own = [piece.progress() for piece in share]
-    output.finish()
-    if counts := output.finished_counts():
-        summary.finished += 1
+    if mark := finished_mark(output):
+        clear_work(output)
+        renew_mark(output, mark)
+        outcome, counts = outcome_of(output, share, mark), mark.counts
+        if is_skipped:
+            counts = Counts(bad_records=counts.bad_records, unread_bytes=counts.unread_bytes)
+        summary.skipped += is_skipped
+        summary.finished += not is_skipped
     elif all(progress.done for progress in own):
         counts = Counts.sum(progress.counts for progress in own)
+        outcome = Outcome(output, counts, None)
         summary.waiting += 1
     else:
         raise KifumillError(
-            f"another relabel is at work on {as_text(str(output.path))}: let it end, and then run "
-            "this command again"
+            f"another relabel is at work on {shown(output.path)}: let it end, and then run this "
+            "command again"
         )
     summary.counts = Counts.sum([summary.counts, counts])
+    return outcome

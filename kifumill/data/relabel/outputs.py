@@ -11,10 +11,7 @@ becomes the output. Otherwise the pieces are joined. Any process on any node may
 """
 
 import hashlib
-import logging
 import os
-import shutil
-import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -22,15 +19,9 @@ from typing import NamedTuple, Self
 import msgspec
 
 from kifumill.data.relabel.recipe import Recipe
-from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import is_locked, sync_folder, try_lock
-from kifumill_core.system.text import as_text
-from kifumill_core.system.versioned_json import read_stored, write_stored
-
-MARK_FORMAT = 1
-STATE_FOLDER = ".relabel"
-
-log = logging.getLogger(__name__)
+from kifumill.data.stamps import Origin, Stamp
+from kifumill_core.formats.scale_marks import MARK_FORMAT, STATE_FOLDER
+from kifumill_core.system.versioned_json import read_stored
 
 
 class Counts(msgspec.Struct):
@@ -45,37 +36,49 @@ class Counts(msgspec.Struct):
     moves_supplied: int = 0
     without_moves: int = 0
     """Positions that hcpe3 cannot hold, because their game is over."""
+    handicaps: int = 0
+    """Records that are left out of a new hcpe3 file, because they abort dlshogi's loader."""
 
     @classmethod
     def sum(cls, parts: Iterable[Self]) -> Self:
         return cls(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
 
 
-class Stamp(msgspec.Struct, frozen=True):
-    """What tells one state of a file from another."""
+class Stretch(msgspec.Struct, frozen=True):
+    """So many bytes of a file, and their CRC-32 if it is known."""
 
     size: int
-    modified_ns: int
+    checksum: int | None
 
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        with path.open("rb") as file:  # opening makes NFS ask the server
-            status = os.fstat(file.fileno())
-        return cls(status.st_size, status.st_mtime_ns)
+
+class MadePiece(msgspec.Struct):
+    """What one piece of a finished output read and wrote."""
+
+    source: Stretch
+    output: Stretch
+    counts: Counts
 
 
 class Mark(msgspec.Struct):
-    """Says that `output` was made from `source` by `recipe`."""
+    """Says that `output` was made from `source` by `recipe`.
+
+    The earliest marks have no `origin` and no `pieces`.
+    """
 
     format: int
     source: Stamp
     recipe: Recipe
     output: Stamp
     counts: Counts
+    origin: Origin | None = None
+    pieces: list[MadePiece] = []
 
 
 class Progress(msgspec.Struct):
-    """How far a piece has come. Its first `written` bytes are safely on disk."""
+    """How far a piece has come. Its first `written` bytes are safely on disk.
+
+    The earliest of these have no `origin` and no checksums.
+    """
 
     format: int = MARK_FORMAT
     read: int = 0
@@ -84,6 +87,11 @@ class Progress(msgspec.Struct):
     written: int = 0
     done: bool = False
     counts: Counts = msgspec.field(default_factory=Counts)
+    origin: Origin | None = None
+    source_checksum: int | None = None
+    """Of all the piece's input on disk."""
+    output_checksum: int | None = None
+    """Of what is written."""
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -95,8 +103,8 @@ class Output(msgspec.Struct, frozen=True):
     """Relative to the folder."""
     extension: str
     """That of the input's format."""
-    stamp: Stamp
-    """The input's."""
+    origin: Origin
+    """The input, as it was when the job began."""
     recipe: Recipe
     piece_bytes: int
     """Of input. 0 if the file is one piece."""
@@ -106,90 +114,44 @@ class Output(msgspec.Struct, frozen=True):
         return Path(os.fsdecode(self.source_name))
 
     @property
-    def path(self) -> Path:
-        return Path(os.fsdecode(self.folder_name), os.fsdecode(self.name))
+    def folder(self) -> Path:
+        return Path(os.fsdecode(self.folder_name))
 
     @property
-    def _state(self) -> Path:
-        return Path(os.fsdecode(self.folder_name), STATE_FOLDER, os.fsdecode(self.name))
+    def path(self) -> Path:
+        return self.folder / os.fsdecode(self.name)
+
+    @property
+    def mark_path(self) -> Path:
+        return mark_path(self.folder, self.name)
 
     @property
     def work(self) -> Path:
         """The folder of its pieces."""
-        identity = msgspec.json.encode((self.stamp, self.recipe, self.piece_bytes))
-        return self._state / hashlib.sha256(identity).hexdigest()[:16]
+        identity = msgspec.json.encode((self.origin.stamp, self.recipe, self.piece_bytes))
+        return self.mark_path.with_name(hashlib.sha256(identity).hexdigest()[:16])
+
+    def other_work(self) -> list[Path]:
+        """The folders of pieces for the same name under another input or recipe."""
+        folders = self.mark_path.parent.glob("[0-9a-f]" * 16)
+        return [folder for folder in folders if folder != self.work]
 
     def pieces(self) -> list["Piece"]:
-        count = -(-self.stamp.size // self.piece_bytes) if self.piece_bytes else 1
+        count = -(-self.origin.stamp.size // self.piece_bytes) if self.piece_bytes else 1
         return [Piece(self, number) for number in range(max(1, count))]
 
-    def _mark(self) -> Mark | None:
-        return read_stored(self._state / "mark.json", Mark, MARK_FORMAT)
 
-    def finished_counts(self) -> Counts | None:
-        """None unless the file is there, made from this input by this recipe, and untouched."""
-        mark = self._mark()
-        if mark and (mark.source, mark.recipe) == (self.stamp, self.recipe) and self.path.exists():
-            return mark.counts if mark.output == Stamp.of(self.path) else None
-        return None
-
-    def prepare(self) -> None:
-        """Make the folder for the pieces, and clear away work under another input or recipe."""
-        if self.path.is_dir():
-            raise KifumillError(f"{as_text(str(self.path))} is a folder: give another --out")
-        for other in self._state.glob("*/"):
-            if other.is_dir() and other != self.work:
-                if any(map(is_locked, other.glob("*.lock"))):
-                    raise KifumillError(
-                        f"another relabel is writing {as_text(str(self.path))} with other settings:"
-                        " stop it, or give another --out"
-                    )
-                log.warning("%s starts afresh: its input, model or settings changed", self.path)
-                shutil.rmtree(other, ignore_errors=True)
-        self.work.mkdir(parents=True, exist_ok=True)
-        for piece in self.pieces():
-            if (saved := piece.saved_progress()) and not piece.holds(saved):
-                piece.file(".json").unlink(missing_ok=True)
-
-    def finish(self) -> None:
-        """Give the output its name and its mark, if all its pieces are done."""
-        try:
-            if lock := try_lock(self.work / "finish.lock"):
-                with lock:
-                    self._finish()
-        except FileNotFoundError:
-            if self.finished_counts() is None:  # or another process has just done it
-                raise
-
-    def _finish(self) -> None:
-        pieces, counts = self.pieces(), []
-        for piece in reversed(pieces):
-            if not (progress := piece.progress()).done:
-                return
-            counts.append(progress.counts)
-        whole = pieces[0].data
-        if pieces[-1].data != whole:
-            whole = _join([piece.data for piece in pieces], self.work / socket.gethostname())
-        mark = Mark(MARK_FORMAT, self.stamp, self.recipe, Stamp.of(whole), Counts.sum(counts))
-        write_stored(self._state / "mark.json", mark)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        whole.replace(self.path)
-        sync_folder(self.path.parent)
-        self.clear_work()
-
-    def clear_work(self) -> None:
-        """For a finished output."""
-        shutil.rmtree(self.work, ignore_errors=True)
+def mark_path(folder: Path, name: bytes) -> Path:
+    """For the output of that name in that folder."""
+    return folder / STATE_FOLDER / os.fsdecode(name) / "mark.json"
 
 
-def _join(parts: list[Path], whole: Path) -> Path:
-    with whole.open("wb") as target:
-        for part in parts:
-            with part.open("rb") as source:
-                shutil.copyfileobj(source, target, 1 << 20)
-        target.flush()
-        os.fsync(target.fileno())
-    return whole
+def read_mark(path: Path) -> Mark | None:
+    return read_stored(path, Mark, MARK_FORMAT)
+
+
+def read_progress(path: Path) -> Progress | None:
+    return read_stored(path, Progress, MARK_FORMAT)
 
 
 class Piece(NamedTuple):
@@ -206,7 +168,7 @@ class Piece(NamedTuple):
     @property
     def size(self) -> int:
         """Of its input on disk."""
-        rest = self.output.stamp.size - self.start
+        rest = self.output.origin.stamp.size - self.start
         return min(rest, self.output.piece_bytes or rest)
 
     @property
@@ -224,7 +186,7 @@ class Piece(NamedTuple):
         return self.output.work / f"{self.number}{suffix}"
 
     def saved_progress(self) -> Progress | None:
-        return read_stored(self.file(".json"), Progress, MARK_FORMAT)
+        return read_progress(self.file(".json"))
 
     def progress(self) -> Progress:
         """As last saved."""

@@ -3,7 +3,9 @@
 import logging
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from io import BufferedReader
 from typing import BinaryIO, NamedTuple
@@ -12,13 +14,14 @@ import numpy as np
 
 from generator.labelling.blocks import Block, Labels, without_history
 from generator.labelling.labeller import Labeller
-from kifumill.data.relabel.chunks import FORMATS, Chunk, Remainder
+from kifumill.data.relabel.chunks import FORMATS, Chunk, Remainder, without_handicaps
 from kifumill.data.relabel.decoding import MOVE_WORDS, VISIT_WORDS, Words, write_games
-from kifumill.data.relabel.outputs import Piece, Stamp
+from kifumill.data.relabel.outputs import Piece, Progress
+from kifumill.data.relabel.provenance import check_unchanged, finished_mark
 from kifumill.data.relabel.recipe import is_mate
+from kifumill.data.stamps import checksum
 from kifumill_core.formats.archives import members
 from kifumill_core.shogi.board import BOARD
-from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.text import as_text
 from kifumill_core.system.versioned_json import write_stored
@@ -68,7 +71,7 @@ def _claim(piece: Piece) -> BinaryIO | None:
         lock = try_lock(piece.file(".lock"))
     except FileNotFoundError:  # its output has been finished meanwhile
         return None
-    if lock and (piece.progress().done or piece.output.finished_counts()):
+    if lock and (piece.progress().done or finished_mark(piece.output)):
         lock.close()
         return None
     return lock
@@ -92,8 +95,12 @@ class _PieceWriter:
         self._piece, self._index, self._lock, self._report = piece, index, lock, report
         self._recipe, self._name = piece.output.recipe, as_text(str(piece.output.source))
         self._format, self._progress = FORMATS[piece.output.extension], piece.progress()
+        self._writes_psv = FORMATS[piece.output.path.suffix.lower()] is FORMATS[".psv"]
         self._file = os.fdopen(os.open(piece.data, os.O_WRONLY | os.O_CREAT, 0o666), "wb")
         self._file.seek(piece.data_start + self._progress.written)
+        self._source_checksum = _source_checksum(piece, self._progress)
+        if not self._progress.written:
+            self._progress.output_checksum = 0
         self._saved = self._reported = time.monotonic()
         self._reported_positions = self._progress.counts.positions
 
@@ -107,6 +114,8 @@ class _PieceWriter:
                 if isinstance(chunk, Remainder):
                     yield _when_reached(partial(self._note_remainder, chunk))
                     continue
+                if policy:
+                    chunk = without_handicaps(chunk)
                 read += chunk.words.nbytes
                 on_disk = read if stream.seekable() else member.bytes_done()
                 mates = is_mate(chunk.words.view(np.int16)[chunk.score_places])
@@ -117,16 +126,19 @@ class _PieceWriter:
     def _write(self, chunk: Chunk, bytes_done: int, labels: Labels) -> None:
         progress, scores = self._progress, chunk.words.view(np.int16)
         old = scores[chunk.score_places]
-        new = self._recipe.new_scores(old, labels.values)
+        new = self._recipe.new_scores(old, labels.values, self._writes_psv)
         if self._recipe.writes_policy:
             words = self._games(chunk, new.view(np.uint16), labels)
         else:
             words, scores[chunk.score_places] = chunk.words, new
         self._file.write(words.data)
+        if progress.output_checksum is not None:
+            progress.output_checksum = zlib.crc32(words.data, progress.output_checksum)
         for index, cause in chunk.faults:
             self._note_fault(index, cause)
         progress.counts.positions += len(old)
         progress.counts.mates_kept += int(np.count_nonzero(is_mate(old)))
+        progress.counts.handicaps += chunk.handicaps
         progress.read += chunk.words.nbytes
         progress.records += chunk.records
         progress.written += words.nbytes
@@ -165,8 +177,9 @@ class _PieceWriter:
             self._progress.counts.unread_bytes += remainder.size
 
     def _save(self) -> None:
-        if Stamp.of(self._piece.output.source) != self._piece.output.stamp:
-            raise KifumillError(f"{self._name} changed while it was read: run the command again")
+        self._progress.origin = self._piece.output.origin
+        self._progress.source_checksum = self._source_checksum.result()
+        check_unchanged(self._piece.output)
         self._file.flush()
         os.fsync(self._file.fileno())
         write_stored(self._piece.file(".json"), self._progress)
@@ -179,8 +192,8 @@ class _PieceWriter:
         self._reported, self._reported_positions = time.monotonic(), positions
 
     def _finish(self) -> None:
-        if self._recipe.writes_policy:
-            self._file.truncate()  # a killed attempt on another device may have written more
+        if self._recipe.writes_policy or not self._piece.output.piece_bytes:
+            self._file.truncate()  # an earlier attempt may have written more
         self._progress.done = True
         self._save()
         self.close()
@@ -189,6 +202,18 @@ class _PieceWriter:
     def close(self) -> None:
         with self._lock:
             self._file.close()
+
+
+def _source_checksum(piece: Piece, progress: Progress) -> Future[int]:
+    """A thread of its own reads the piece's input, so that the device does not wait for that."""
+    if progress.source_checksum is not None:
+        known = Future[int]()
+        known.set_result(progress.source_checksum)
+        return known
+    reader = ThreadPoolExecutor(1, "checksum")
+    future = reader.submit(checksum, piece.output.source, piece.start, piece.size)
+    reader.shutdown(wait=False)
+    return future
 
 
 def _skip(stream: BufferedReader, size: int) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kifumill.data.relabel.chunks import FORMATS, Chunk
-from kifumill.data.relabel.outputs import Output, Piece, Stamp
+from kifumill.data.relabel.outputs import Output, Piece
 from kifumill.data.relabel.recipe import Recipe
+from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.archives import content_extension, is_packed, members
 from kifumill_core.formats.folders import describe_kinds, files_under
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import as_text, open_input
+from kifumill_core.system.text import open_input
 
 PIECE_EVALUATIONS = 1 << 22
 """About how much work a piece is: under a minute on a GPU."""
@@ -31,13 +32,13 @@ def find_inputs(paths: Sequence[Path], out: Path) -> list[tuple[Path, Path]]:
         found += _files_under(path, out) if path.is_dir() else [(path, Path(path.name))]
     for path, _ in found:
         if path.exists() and not path.is_file():
-            raise KifumillError(f"{_shown(path)} is not a regular file: save it to one first")
+            raise KifumillError(f"{shown(path)} is not a regular file: save it to one first")
         open_input(path).close()
         if (extension := content_extension(path)) is None:
-            raise KifumillError(f"{_shown(path)} is an archive: unpack it, and name its files")
+            raise KifumillError(f"{shown(path)} is an archive: unpack it, and name its files")
         if extension not in FORMATS:
             raise KifumillError(
-                f"{_shown(path)} is not a .psv, .bin, .hcpe or .hcpe3 file: convert it with "
+                f"{shown(path)} is not a .psv, .bin, .hcpe or .hcpe3 file: convert it with "
                 "`kifumill import` and `kifumill export`"
             )
     return found
@@ -68,15 +69,15 @@ def plan_outputs(inputs: Sequence[tuple[Path, Path]], out: Path, recipe: Recipe)
         if recipe.writes_policy and extension != ".hcpe3":
             name = name.with_suffix(".hcpe3")
         if (out / name).resolve() in sources:
-            raise KifumillError(f"{_shown(out / name)} is an input: give another --out")
+            raise KifumillError(f"{shown(out / name)} is an input: give another --out")
         if name in outputs and not outputs[name].source.samefile(path):
             raise KifumillError(
-                f"{_shown(outputs[name].source)} and {_shown(path)} would both become "
-                f"{_shown(out / name)}: rename one, or relabel it into another folder"
+                f"{shown(outputs[name].source)} and {shown(path)} would both become "
+                f"{shown(out / name)}: rename one, or relabel it into another folder"
             )
         piece = 0 if is_packed(path) else _piece_records(recipe) * FORMATS[extension].record_bytes
         names = os.fsencode(path), os.fsencode(out), os.fsencode(name)
-        outputs[name] = Output(*names, extension, Stamp.of(path), recipe, piece)
+        outputs[name] = Output(*names, extension, Origin.of(path), recipe, piece)
     return [outputs[name] for name in sorted(outputs)]
 
 
@@ -108,7 +109,3 @@ def check_format(output: Output) -> None:
                 f"{member.label} does not begin as a {output.extension} file does "
                 f"({bad:,} bad of {records:,} records): check its extension"
             )
-
-
-def _shown(path: Path) -> str:
-    return as_text(str(path))

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.scores import CERTAIN, to_scores
+from kifumill_core.records.values import MATE
 
 Scores = NDArray[np.int16]
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     """A finished output is made again if this has changed."""
 
     models: tuple[str, ...]
@@ -24,6 +25,8 @@ class Recipe(msgspec.Struct, frozen=True):
     clip: int
     policy_tail: float | None
     """None unless the output is hcpe3 with new policies."""
+    old_scale: float | None = None
+    """Of the old scores, if they are blended in and it is not `score_scale`."""
 
     @property
     def simulations(self) -> int:
@@ -34,12 +37,20 @@ class Recipe(msgspec.Struct, frozen=True):
     def writes_policy(self) -> bool:
         return self.policy_tail is not None
 
-    def new_scores(self, old: Scores, values: NDArray[np.float32]) -> Scores:
-        """From (n,) scores and chances to win, both for the side to move. Mate scores stay."""
-        scores = to_scores(values, self.score_scale)
+    def new_scores(self, old: Scores, values: NDArray[np.float32], is_psv: bool) -> Scores:
+        """From (n,) scores and chances to win, both for the side to move. Mate scores stay.
+
+        Only a search proves a mate, by a chance of 0 or 1. It does not say how far off that is.
+        """
+        scores, bound = to_scores(values, self.score_scale), min(self.clip, CERTAIN - 1)
         if self.blend != 1:
-            scores = np.rint(self.blend * scores + (1 - self.blend) * old).astype(np.int16)
-        return np.where(is_mate(old), old, scores.clip(-self.clip, self.clip))
+            share = (1 - self.blend) * self.score_scale / (self.old_scale or self.score_scale)
+            scores = np.rint(self.blend * scores + share * old).clip(-bound, bound).astype(np.int16)
+        scores = scores.clip(-bound, bound)
+        if self.simulations and self.blend == 1 and self.clip >= CERTAIN:
+            mate = MATE if is_psv else CERTAIN
+            scores[values == 1], scores[values == 0] = mate, -mate
+        return np.where(is_mate(old), old, scores)
 
 
 def is_mate(scores: Scores) -> NDArray[np.bool_]:

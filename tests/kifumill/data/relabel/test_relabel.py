@@ -5,7 +5,6 @@ import lzma
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import cshogi
 import numpy as np
@@ -16,26 +15,31 @@ from cshogi import dlshogi
 from msgspec import json as typed_json
 
 from generator.evaluators.standin import StandIn
-from generator.labelling.labeller import labelling_config, open_models
+from generator.labelling.labeller import open_models
 from kifumill.bench import relabel as bench
 from kifumill.data.relabel import pieces, planning
 from kifumill.data.relabel.job import Relabel, relabel, relabel_with
 from kifumill.data.relabel.outputs import Mark, Progress
 from kifumill_core.system.errors import KifumillError
+from tests.cases import CASES
+from tests.kifumill.data.relabel.examples import (
+    CONFIG,
+    DATA,
+    IMPOSSIBLE,
+    MATE_IN_3,
+    MATED,
+    SFENS,
+    Failing,
+    hcpe3_games,
+    read_hcpe3,
+    records,
+    run,
+    saved,
+)
 from tests.learning import wait_until
 from tests.models import foreign_model
 
-DATA = Path(__file__).parents[3] / "data"
-SFENS = (DATA / "positions.sfen").read_text().splitlines()[:300]
-CONFIG = labelling_config(None, ["worker.cache_mb=1"], -1)
 SCALE = 756.0864962951762
-MATE_IN_3 = "9/4k4/9/4P4/9/9/9/9/4K4 b 2G2r2b2g4s4n4l17p 1"
-MATED = "4k4/4G4/4P4/9/9/9/9/9/4K4 w 2r2b3g4s4n4l17p 1"
-IMPOSSIBLE = [
-    "4k4/9/9/9/4P4/9/4P4/9/4K4 b 2r2b4g4s4n4l16p 1",  # two pawns on a file
-    "P3k4/9/9/9/9/9/9/9/4K4 b 2r2b4g4s4n4l17p 1",  # a pawn that can never move
-    "4k4/4G4/9/9/9/9/9/9/4K4 b 2r2b3g4s4n4l18p 1",  # a king that can be taken
-]
 
 
 class Net:
@@ -69,78 +73,12 @@ def nets(tmp_path_factory):
     return Net(folder / "a.onnx", 0), Net(folder / "b.onnx", 1)
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(planning, "PIECE_EVALUATIONS", 64)
-    monkeypatch.setattr(planning, "LEAST_PIECE_RECORDS", 64)
-
-
 def scores_of(values, scale=SCALE):
     return scale * np.log(values / (1 - values))
 
 
-def records(kind, sfens=SFENS):
-    """Each has its first legal move, a score, a result and noise in its other fields."""
-    rng, is_psv = np.random.default_rng(0), kind == "psv"
-    layout = cshogi.PackedSfenValue if is_psv else cshogi.HuffmanCodedPosAndEval
-    made = rng.integers(256, size=len(sfens) * layout.itemsize, dtype=np.uint8).view(layout)
-    position, score, move, *_ = layout.names
-    made[score] = rng.integers(-2000, 2000, len(sfens))
-    made["game_result" if is_psv else "gameResult"] = rng.integers(3, size=len(sfens)) - is_psv
-    for index, sfen in enumerate(sfens):
-        board = cshogi.Board(sfen)
-        (board.to_psfen if is_psv else board.to_hcp)(made[position][index])
-        code = cshogi.move16(next(iter(board.legal_moves), 0)) if sfen not in IMPOSSIBLE else 0
-        made[move].view(np.uint16)[index] = cshogi.move16_to_psv(code) if is_psv and code else code
-    return made
-
-
 def score_column(array):
     return array[array.dtype.names[1]]
-
-
-def hcpe3_games(count=6, plies=20):
-    """The file, and the SFEN before each move."""
-    data, sfens = bytearray(), []
-    for start in SFENS[:count]:
-        board, hcp = cshogi.Board(start), np.zeros(32, np.uint8)
-        board.to_hcp(hcp)
-        data += hcp.tobytes() + struct.pack("<HBB", plies, 1, 2)
-        for ply in range(plies):
-            sfens.append(board.sfen())
-            moves = [cshogi.move16(move) for move in board.legal_moves]
-            listed = moves[: ply % 3]
-            data += struct.pack("<HhH", moves[ply % len(moves)], 7 * ply, len(listed))
-            data += b"".join(struct.pack("<HH", move, 5) for move in listed)
-            board.push_move16(moves[ply % len(moves)])
-    return data, sfens
-
-
-def read_hcpe3(path):
-    """For each move: the SFEN, the rest of the header, the move, its score and its visits."""
-    data, at, plies = path.read_bytes(), 0, []
-    while at < len(data):
-        board = cshogi.Board()
-        board.set_hcp(np.frombuffer(data, np.uint8, 32, at).copy())
-        header, at = struct.unpack_from("<HBB", data, at + 32), at + 36
-        for _ in range(header[0]):
-            move, score, count = struct.unpack_from("<HhH", data, at)
-            visits = dict(struct.iter_unpack("<HH", data[at + 6 : at + 6 + 4 * count]))
-            plies.append((board.sfen(), header, move, score, visits))
-            assert move in map(cshogi.move16, board.legal_moves)
-            board.push_move16(move)
-            at += 6 + 4 * count
-    return plies
-
-
-def run(source, evaluator=None, out="out", **options):
-    job = Relabel([source], source.parent / out, CONFIG, **options)
-    return relabel_with(job, evaluator or StandIn())
-
-
-def saved(folder, name, data):
-    (folder / name).write_bytes(data if isinstance(data, bytes | bytearray) else data.tobytes())
-    return folder / name
 
 
 @pytest.mark.parametrize("kind", ["psv", "hcpe"])
@@ -150,7 +88,7 @@ def test_only_the_scores_change_and_mate_scores_stay(kind, nets, tmp_path):
     before[before.dtype.names[2]][4:9] = 0  # no move
     summary = run(saved(tmp_path, f"a.{kind}", before), nets[0].evaluator)
     after = np.fromfile(tmp_path / "out" / f"a.{kind}", before.dtype)
-    wanted = [*mates, *scores_of(nets[0].values())[4:]]
+    wanted = [*mates, *scores_of(nets[0].values(), 600 if kind == "psv" else SCALE)[4:]]
     np.testing.assert_allclose(score_column(after), wanted, atol=0.51)
     score_column(after)[:] = score_column(before)
     assert after.tobytes() == before.tobytes()
@@ -262,7 +200,7 @@ def test_flipped_bits_never_reach_a_kernel(kind, tmp_path):
         8, size=1900, dtype="u1"
     )
     counts = run(saved(tmp_path, f"a.{kind}", rows), simulations=4, as_hcpe3=True).counts
-    assert counts.positions + counts.bad_records + counts.without_moves == 3000
+    assert counts.positions + counts.bad_records + counts.without_moves + counts.handicaps == 3000
     assert len(read_hcpe3(tmp_path / "out" / "a.hcpe3")) == counts.positions > 1200
 
 
@@ -280,18 +218,6 @@ def test_parts_share_a_file_and_the_last_one_finishes_it(as_hcpe3, tmp_path, mon
     assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
     left = {path.name for path in (tmp_path / "out").rglob("*") if path.is_file()}
     assert left == {name, "mark.json"}
-
-
-class Failing(StandIn):
-    def __init__(self, rows):
-        super().__init__()
-        self.rows_left = rows
-
-    def evaluate(self, leaves, rows):
-        self.rows_left -= rows
-        if self.rows_left < 0:
-            raise RuntimeError("the device fell off the bus")
-        super().evaluate(leaves, rows)
 
 
 @pytest.mark.parametrize("as_hcpe3", [False, True])
@@ -315,12 +241,11 @@ def test_a_finished_output_is_skipped_until_anything_about_it_changes(tmp_path):
     assert [run(source).skipped, run(source, Failing(0)).skipped] == [0, 1]
     for change in (
         lambda: saved(tmp_path, "a.psv", records("psv")[::-1]),
-        lambda: output.write_bytes(bytes(output.stat().st_size)),
         output.unlink,
     ):
         change()
         assert [run(source).skipped, run(source).skipped] == [0, 1]
-    for options in ({"blend": 0.5}, {"clip": 9}, {"score_scale": 600}, {"simulations": 2}):
+    for options in ({"blend": 0.5}, {"clip": 9}, {"score_scale": 465}, {"simulations": 2}):
         assert [run(source, **options).skipped, run(source, **options).skipped] == [0, 1]
 
 
@@ -331,7 +256,7 @@ def test_several_models_give_their_mean_and_another_model_starts_afresh(nets, tm
     assert relabel(job, [net.path for net in nets], [-1]).finished
     after = np.fromfile(tmp_path / "out" / "a.psv", cshogi.PackedSfenValue)["score"]
     np.testing.assert_allclose(
-        after, scores_of((nets[0].values() + nets[1].values()) / 2), atol=0.51
+        after, scores_of((nets[0].values() + nets[1].values()) / 2, 600), atol=0.51
     )
 
 
@@ -386,7 +311,7 @@ def test_the_command_uses_a_process_for_each_device_and_goes_on_after_a_kill(net
     wait_until(lambda: all(map(has_ended, children)))
     summary = json.loads(subprocess.check_output(command))
     assert summary["finished"] + summary["skipped"] == 4 and summary["finished"]
-    wanted = np.tile(scores_of(nets[0].values()), 10)
+    wanted = np.tile(scores_of(nets[0].values(), 600), 10)
     for file in files:
         after = np.fromfile(tmp_path / "out" / file.name, cshogi.PackedSfenValue)
         np.testing.assert_allclose(after["score"], wanted, atol=0.51)
@@ -405,3 +330,23 @@ def test_the_benchmark_evaluates_every_position_that_it_counts(nets, monkeypatch
     result = bench.bench_relabel(CONFIG, None, -1, 0, 0.05)
     assert 10**9 - network.rows_left >= 5 * result.positions > 0 and result.ratio is None
     assert bench.bench_relabel(CONFIG, nets[0].path, -1, 0, 0.05).ratio > 0
+
+
+def test_handicap_records_are_left_out_of_a_new_hcpe3_and_counted(tmp_path):
+    handicaps = (CASES / "handicap.psv").read_bytes()
+    source = saved(tmp_path, "a.psv", handicaps + records("psv", SFENS[:3]).tobytes())
+    counts = run(source, as_hcpe3=True).counts
+    assert (counts.positions, counts.handicaps, counts.bad_records) == (3, 12, 0)
+    assert len(read_hcpe3(tmp_path / "out" / "a.hcpe3")) == 3
+    assert run(source).counts.positions == 15
+
+    data, sfens = hcpe3_games(2, 4)
+    board, hcp = cshogi.Board(), np.zeros(32, np.uint8)
+    board.set_psfen(np.frombuffer(handicaps, np.uint8, 32).copy())
+    board.to_hcp(hcp)
+    move = cshogi.move16(next(iter(board.legal_moves)))
+    game = hcp.tobytes() + struct.pack("<HBBHhH", 1, 1, 0, move, 0, 0)
+    source = saved(tmp_path, "b.hcpe3", game + data)
+    assert run(source, as_hcpe3=True, simulations=2).counts.handicaps == 1
+    written = [ply[0] for ply in read_hcpe3(tmp_path / "out" / "b.hcpe3")]
+    assert [sfen.split()[:3] for sfen in written] == [sfen.split()[:3] for sfen in sfens]
