@@ -9,10 +9,12 @@ import numpy as np
 
 from kifumill.data.progress import OnProgress
 from kifumill.data.shuffle.kernels import Entries, new_entries
+from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.archives import Member, members
 from kifumill_core.formats.huffman import HCP, PACKED_SFEN, POSITION_BYTES, Codec
 from kifumill_core.formats.teacher import HCPE, PSV
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import open_input
 
 BLOCK_RECORDS = 4096
 
@@ -43,6 +45,18 @@ class Input(NamedTuple):
     formats: frozenset[str]
     """The names of the formats that it holds. Only an archive can hold several."""
     records: int
+    origin: Origin
+    """From before it was counted."""
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that has been written to, or replaced, since it was counted."""
+        if Origin.of(self.path) != self.origin:
+            raise self.changed()
+
+    def changed(self) -> KifumillError:
+        return KifumillError(
+            f"{shown(self.path)} changed during the shuffle: run the command again"
+        )
 
 
 class Block(NamedTuple):
@@ -60,7 +74,8 @@ def count_records(paths: Sequence[Path], on_progress: OnProgress) -> list[Input]
     """Warns of whatever will not be read. A compressed file is unpacked once to be counted."""
     inputs = []
     for done, path in enumerate(paths):
-        formats, records = set(), 0
+        open_input(path).close()  # for its message, if the file cannot be read
+        formats, records, origin = set(), 0, Origin.of(path)
         for member in members(path):
             if (known := FORMATS.get(member.extension)) is None:
                 if member.label != str(path):
@@ -77,7 +92,7 @@ def count_records(paths: Sequence[Path], on_progress: OnProgress) -> list[Input]
                 f"{path} is not a .psv, .bin, .hcpe or .hcp file: convert games to one of those "
                 "with `kifumill import` and `kifumill export`"
             )
-        inputs.append(Input(path, frozenset(formats), records))
+        inputs.append(Input(path, frozenset(formats), records, origin))
         on_progress(done + 1, len(paths))
     return inputs
 
@@ -100,7 +115,8 @@ def read_blocks(inputs: Sequence[Input], skip: int = 0) -> Iterator[Block]:
             if known := FORMATS.get(member.extension):
                 seen += yield from _member_blocks(member, known, entries, max(0, skip - seen))
         if seen != file.records:
-            raise KifumillError(f"{file.path} changed while it was read: run the command again")
+            raise file.changed()
+        file.check_unchanged()
         skip = 0
 
 

@@ -8,11 +8,12 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from kifumill.data.progress import OnProgress, no_progress
@@ -21,13 +22,15 @@ from kifumill.data.shuffle.identity import WORDS, Words, steps_of
 from kifumill.data.shuffle.inputs import FORMATS, Format, Input, count_records, read_blocks
 from kifumill.data.shuffle.kernels import DUPLICATE, ENTRY_BYTES, Filters
 from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes, check_format
+from kifumill.data.shuffle.publishing import Publisher
+from kifumill.data.shuffle.scales import common_scale
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
 from kifumill_core.formats.huffman import HCP, encode_positions, new_hands
 from kifumill_core.run.memory import Need, require_memory
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.files import sync_folder, try_lock
+from kifumill_core.system.files import try_lock
 
 _BUCKET_FILL = 0.9  # of the memory, on average: the rest is for chance
 _LEAST_WRITE = 4096  # bytes at a time to one bucket
@@ -112,15 +115,10 @@ def _shuffle(
     bar: ProgressBar,
 ) -> Shuffled:
     records, memory = sum(file.records for file in inputs), job.memory_mb << 20
-    buckets, name = _bucket_count(job, records, without), _job_name(job)
-    state = _resume(folder, name, known) or State(
-        STATE_FORMAT,
-        name,
-        secrets.randbits(32) if job.seed is None else job.seed,
-        bucket_entries=[0] * buckets,
-        piece_records=[0] * len(job.pieces()),
-        fates=[0] * (DUPLICATE + 1),
-    )
+    buckets = _bucket_count(job, records, without)
+    scale = None if known.name == "HCP" else common_scale(job.files, job.out)
+    publisher = Publisher(job.out, job.pieces(), job.files, job.without)
+    state = _begin(job, known, _new_state(job, buckets, inputs + without), folder, publisher)
     _check_disk(job, known, records, state, folder)
     folder.path.mkdir(exist_ok=True)
     bound = -1 if job.max_score is None else job.max_score
@@ -131,7 +129,14 @@ def _shuffle(
             passes.deal(inputs, _excluded(without, known), on_progress)
     with bar("Writing (2 of 2)") as on_progress:
         passes.order(on_progress)
-    _publish(job, state, folder)
+    for file in inputs + without:
+        with suppress(FileNotFoundError):  # it has been read whole, and may be deleted for room
+            file.check_unchanged()
+    for number, count in enumerate(state.piece_records):
+        if not count:
+            folder.piece(number).touch()
+    publisher.publish(folder, scale)
+    folder.remove()
     return Shuffled(records, *state.fates, seed=state.seed)  # type: ignore[misc]
 
 
@@ -188,9 +193,45 @@ def _job_name(job: Shuffle) -> str:
     return hashlib.sha256(ascii((files, options, job.memory_mb)).encode()).hexdigest()
 
 
-def _resume(folder: WorkFolder, name: str, known: Format) -> State | None:
-    if (state := folder.saved(name)) is None:
-        return None
+def _new_state(job: Shuffle, buckets: int, files: list[Input]) -> State:
+    return State(
+        STATE_FORMAT,
+        _job_name(job),
+        secrets.randbits(32) if job.seed is None else job.seed,
+        bucket_entries=[0] * buckets,
+        piece_records=[0] * len(job.pieces()),
+        fates=[0] * (DUPLICATE + 1),
+        origins=hashlib.sha256(msgspec.json.encode([file.origin for file in files])).hexdigest(),
+    )
+
+
+def _begin(
+    job: Shuffle, known: Format, new: State, folder: WorkFolder, publisher: Publisher
+) -> State:
+    """The saved state of this very job, or else `new`. Nothing is removed before a refusal."""
+    saved = folder.saved()
+    if saved and saved.job == new.job and saved.origins in ("", new.origins):
+        publisher.old_pieces(_published(job, saved, folder))
+        if _resume(folder, saved, known):
+            saved.origins = new.origins
+            return saved
+    else:
+        publisher.old_pieces()
+        if saved:
+            log.warning("an unfinished shuffle had other inputs or options, so this starts afresh")
+    folder.remove()
+    return new
+
+
+def _published(job: Shuffle, state: State, folder: WorkFolder) -> set[Path]:
+    """The pieces that a killed run of this job had already given their names."""
+    if state.buckets_done < len(state.bucket_entries):
+        return set()
+    return {piece for n, piece in enumerate(job.pieces()) if not folder.piece(n).exists()}
+
+
+def _resume(folder: WorkFolder, state: State, known: Format) -> bool:
+    """Cut the files back to the last save. False if part of that is gone."""
     sizes = {
         folder.bucket(number): entries * ENTRY_BYTES
         for number, entries in enumerate(state.bucket_entries)
@@ -201,10 +242,9 @@ def _resume(folder: WorkFolder, name: str, known: Format) -> State | None:
             sizes[folder.piece(number)] = records * known.record_bytes
     if all(cut_back(path, size) for path, size in sizes.items()):
         log.info("going on with an unfinished shuffle")
-        return state
+        return True
     log.warning("files of an unfinished shuffle are missing, so this starts afresh")
-    folder.remove()
-    return None
+    return False
 
 
 def _check_disk(
@@ -235,21 +275,6 @@ def _excluded(without: list[Input], known: Format) -> Words:
     for label, count in (+damaged).items():
         log.warning("%s: %d records are no positions, so they exclude nothing", label, count)
     return table
-
-
-def _publish(job: Shuffle, state: State, folder: WorkFolder) -> None:
-    for number, (piece, records) in enumerate(zip(job.pieces(), state.piece_records, strict=True)):
-        if not records:
-            folder.piece(number).touch()
-        if folder.piece(number).exists():
-            folder.piece(number).replace(piece)
-        elif not piece.exists():
-            folder.remove()
-            raise KifumillError(f"{piece} was removed before the shuffle ended: run it again")
-    sync_folder(job.out.parent)
-    folder.remove()
-    if job.split and (stale := job.piece(job.split)).exists():
-        log.warning("%s and any later pieces are not from this shuffle", stale)
 
 
 def compile_kernels() -> None:

@@ -13,6 +13,7 @@ from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import Words, steps_of
 from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Format, Input, read_blocks
 from kifumill.data.shuffle.kernels import DAMAGED, DUPLICATE, ENTRY_BYTES, KEPT, Entries, Filters
+from kifumill.data.shuffle.moves import check_moves
 from kifumill.data.shuffle.state import State, WorkFolder
 from kifumill_core.formats.huffman import Bytes, new_hands
 from kifumill_core.system.errors import KifumillError
@@ -61,6 +62,8 @@ class Passes:
                 *(block.entries, state.records_read, fates, hands),
             )
             self._count(block, fates)
+            if self._filters.skip_captures and block.first == 0:
+                check_moves(block)
             start = 0
             while start < block.records:
                 start, full = kernels.deal(block.entries.words, fates, start, buffers, filled)

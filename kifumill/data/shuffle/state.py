@@ -4,7 +4,6 @@ The folder holds the buckets and the unfinished pieces. They are only ever appen
 `state.json` gives their lengths at the last save, so a restart cuts them back to those.
 """
 
-import logging
 import os
 import shutil
 from collections.abc import Iterable
@@ -16,8 +15,6 @@ from kifumill_core.system.files import sync_folder
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 STATE_FORMAT = 1
-
-log = logging.getLogger(__name__)
 
 
 class State(msgspec.Struct):
@@ -33,6 +30,8 @@ class State(msgspec.Struct):
     """Records so far by what became of them. See `kernels.KEPT`."""
     records_read: int = 0
     buckets_done: int = 0
+    origins: str = ""
+    """A hash of the inputs' `Origin`s, which tell a file from another of equal size and time."""
 
 
 class WorkFolder:
@@ -47,15 +46,8 @@ class WorkFolder:
     def piece(self, number: int) -> Path:
         return self.path / f"piece-{number}"
 
-    def saved(self, job: str) -> State | None:
-        """The state of this very job. What another one left is removed."""
-        state = read_stored(self.path / "state.json", State, STATE_FORMAT)
-        if state and state.job == job:
-            return state
-        if state:
-            log.warning("an unfinished shuffle had other inputs or options, so this starts afresh")
-        self.remove()
-        return None
+    def saved(self) -> State | None:
+        return read_stored(self.path / "state.json", State, STATE_FORMAT)
 
     def save(self, state: State, written: Iterable[Path]) -> None:
         """`written` are the files that have grown since the last save."""

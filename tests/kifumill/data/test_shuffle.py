@@ -178,14 +178,12 @@ def test_one_position_repeated_beyond_memory_stays_within_it(large, tmp_path):
     assert peak < 3 << 20
 
 
-def test_pieces_differ_by_one_record_at_most(large, tmp_path, caplog):
-    (tmp_path / "out-007.psv").touch()
+def test_pieces_differ_by_one_record_at_most(large, tmp_path):
     job = Shuffle([large], tmp_path / "out.psv", split=7, memory_mb=1)
     shuffle(job)
     pieces = [records_of(tmp_path / f"out-00{number}.psv") for number in range(7)]
     assert {len(piece) for piece in pieces} == {15_714, 15_715}
     assert sorted(record for piece in pieces for record in piece) == sorted(records_of(large))
-    assert "out-007.psv and any later pieces are not from this shuffle" in caplog.text
 
 
 class Killed(BaseException):

@@ -1,0 +1,121 @@
+"""Giving a shuffle's files their names, in place of an earlier shuffle's and of no one else's.
+
+The user names `train.psv`, but the shuffle itself names `train-000.psv` and so on. So it lists them
+in `.train.psv.pieces`, and replaces or removes only those that are listed and unchanged.
+"""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import msgspec
+
+from kifumill.data.shuffle.scales import forget_scale, leave_scale
+from kifumill.data.shuffle.state import WorkFolder
+from kifumill.data.stamps import Stamp, shown
+from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import sync_folder
+from kifumill_core.system.versioned_json import read_stored, write_stored
+
+PIECES_FORMAT = 1
+
+
+class PieceList(msgspec.Struct):
+    """The pieces that a shuffle made, and what of."""
+
+    format: int
+    sources: list[bytes]
+    """Paths from the output's folder, with links followed."""
+    pieces: list[tuple[str, Stamp]]
+    """The digits in each one's name. During a change, both the old pieces and the new are here."""
+
+
+class Publisher:
+    """For the files `names`, which are `out` itself or its pieces."""
+
+    def __init__(
+        self, out: Path, names: Sequence[Path], files: Sequence[Path], without: Sequence[Path]
+    ) -> None:
+        self._out, self._names, self._is_split = out, names, list(names) != [out]
+        self._list_path = out.with_name(f".{out.name}.pieces")
+        home = out.parent.resolve()
+        self._read = {path.resolve() for path in (*files, *without)}
+        self._sources = [os.fsencode(os.path.relpath(path.resolve(), home)) for path in files]
+        self._pattern = re.compile(rf"{re.escape(out.stem)}-(\d{{3,4}}){re.escape(out.suffix)}")
+
+    def old_pieces(self, published: Collection[Path] = ()) -> list[Path]:
+        """The pieces that are to go. Refuses if others would be lost or be taken for new ones.
+
+        `published` are the files that this very shuffle named before it was killed.
+        """
+        listed = read_stored(self._list_path, PieceList, PIECES_FORMAT)
+        made = set(listed.pieces) if listed else set()
+        found = [path for path in self._pieces_there() if path not in published]
+        old = [path for path in found if path.is_file() and self._entry(path) in made]
+        is_same_source = listed is None or set(listed.sources) <= set(self._sources)
+        if not self._is_split:
+            return old if is_same_source else []
+        names, ours = set(self._names), set(old)
+        # A name such as `train-2024.psv` is no piece, unless there are that many.
+        others = [
+            path
+            for path in found
+            if path not in ours and (path in names or int(self._digits(path)) < 1000)
+        ]
+        if others:
+            raise self._refusal(others, "not known to be an earlier shuffle's unchanged work")
+        if old and not is_same_source:
+            raise self._refusal(old, "from a shuffle of other inputs")
+        return old
+
+    def publish(self, folder: WorkFolder, scale: float | None) -> None:
+        """Name the folder's whole pieces. A kill may come at any point, and this be done again."""
+        drafts = {name: folder.piece(number) for number, name in enumerate(self._names)}
+        published = {name for name, draft in drafts.items() if not draft.exists()}
+        for name in published:
+            if not name.exists():
+                folder.remove()
+                raise KifumillError(
+                    f"{shown(name)} was removed before the shuffle ended: run it again"
+                )
+        old = self.old_pieces(published)
+        new = [
+            (self._digits(name), Stamp.of(name if name in published else draft))
+            for name, draft in drafts.items()
+            if self._is_split
+        ]
+        if new:
+            self._list([*map(self._entry, old), *new])
+        for path in old:  # first, so that old and new pieces are never there together
+            path.unlink()
+            forget_scale(path)
+        for name, draft in drafts.items():
+            if name not in published:
+                draft.replace(name)
+            leave_scale(name, scale)
+        sync_folder(self._out.parent)
+        if old and new:
+            self._list(new)
+
+    def _pieces_there(self) -> list[Path]:
+        """An input is not one of them, whatever its name."""
+        paths = (path for path in self._out.parent.iterdir() if self._pattern.fullmatch(path.name))
+        return sorted(path for path in paths if path.resolve() not in self._read)
+
+    def _digits(self, path: Path) -> str:
+        return path.stem.rpartition("-")[2]
+
+    def _entry(self, path: Path) -> tuple[str, Stamp]:
+        return self._digits(path), Stamp.of(path)
+
+    def _list(self, pieces: list[tuple[str, Stamp]]) -> None:
+        write_stored(self._list_path, PieceList(PIECES_FORMAT, self._sources, pieces))
+
+    def _refusal(self, paths: Sequence[Path], cause: str) -> KifumillError:
+        first, last = shown(paths[0]), shown(paths[-1].name)
+        what = f"{len(paths):,} files from {first} to {last} are" if paths[1:] else f"{first} is"
+        return KifumillError(
+            f"{what} named like this shuffle's pieces, but {cause}: choose another name for --out, "
+            f"or move {'them' if paths[1:] else 'it'} away"
+        )
