@@ -1,6 +1,5 @@
 """An export's file, which has its final name only once it is whole."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,21 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder, try_lock
-from kifumill_core.system.versioned_json import read_stored, write_stored
-
-FOLDER_MARK_FORMAT = 1
-
-
-class FolderMark(msgspec.Struct):
-    """`.NAME.games`, which tells a folder of exported games from one that a user has worked in."""
-
-    format: int
-    listings: list[str]
-    """Digests of the names, sizes and times in it: the export's own, and the one it replaced."""
 
 
 def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -> None:
@@ -34,59 +20,6 @@ def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -
             file.write(separator + record if index else record)
         _sync(file)
         draft.replace(path)
-
-
-def write_apart(path: Path, records: Iterable[bytes]) -> None:
-    """For a format with one game to a file. Several games make `path` a folder of such files.
-
-    It replaces a folder only if that is empty, or is just as an earlier export left it.
-    """
-    _own_listings(path)
-    with _draft_of(path) as draft:
-        draft.mkdir()
-        whole = draft
-        for number, record in enumerate(records, 1):
-            game = draft / f"{number:06d}{path.suffix}"
-            with game.open("wb") as file:
-                file.write(record)
-                _sync(file)
-            whole = game if number == 1 else draft
-        sync_folder(draft)
-        listings = _own_listings(path)
-        if whole == draft:
-            mark = FolderMark(FOLDER_MARK_FORMAT, [_listing(draft), *listings])
-            write_stored(_mark_path(path), mark)
-        earlier = path.with_name(f".{path.name}.old")
-        _remove(earlier)
-        if path.exists():  # a rename does not replace a folder
-            path.rename(earlier)
-        whole.rename(path)
-        _remove(earlier)
-
-
-def _own_listings(path: Path) -> list[str]:
-    """The listing of the folder at `path`, if there is one. Refuses one that must stay."""
-    if not (path.is_dir() and any(path.iterdir())):
-        return []
-    mark = read_stored(_mark_path(path), FolderMark, FOLDER_MARK_FORMAT)
-    if mark is None or (listing := _listing(path)) not in mark.listings:
-        raise KifumillError(
-            f"{path} is a folder with other files in it than an export is known to have left: "
-            "choose another name, or move it away"
-        )
-    return [listing]
-
-
-def _listing(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        status = path.lstat()
-        digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()
-
-
-def _mark_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.games")
 
 
 @contextmanager

@@ -106,7 +106,7 @@ def test_the_scale_of_relabelled_files_is_carried_along_and_not_mixed(source, tm
 
 def test_skip_captures_refuses_second_scores_in_place_of_moves(tmp_path):
     source = saved(tmp_path, "a.psv", (CASES / "dual_label.psv").read_bytes())
-    refused("Leave out --skip-captures", source, skip_captures=True)
+    refused("leave out --skip-captures", source, skip_captures=True)
     assert into_train(source).written == 24
 
 
