@@ -164,16 +164,19 @@ class Connection:
         if user == peers.own_user():
             return True
         self._end()
-        if user is not None:
-            raise OtherUserError(
-                f"{self.address} belongs to another user ({peers.user_name(user)}): connect to "
-                "your own trainer, or give both sides --keys to work for that user's"
-            )
+        self._refuse_other(user)
         if self._unknown_owners >= _HANG_UPS:
             raise OtherUserError(
                 f"this system does not show whose {self.address} is: give both sides --keys"
             )
         return False
+
+    def _refuse_other(self, user: int | None) -> None:
+        if user is not None and user != peers.own_user():
+            raise OtherUserError(
+                f"{self.address} belongs to another user ({peers.user_name(user)}): connect to "
+                "your own trainer, or give both sides --keys to work for that user's"
+            )
 
     def _note_failed_handshake(self, event: int, detail: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -188,6 +191,8 @@ class Connection:
                 else "it admits only workers with a listed key: pass --keys DIR"
             )
         self._hang_ups += 1
+        if self._is_private:  # another user's trainer hangs up on us without a word
+            self._refuse_other(peers.listening_user(self.address))
 
     def _end(self) -> None:
         """Replies that have arrived can still be read, until the next attempt."""

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kifumill_core.transport.address import Address
+
 # See sock_diag(7) and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -55,8 +57,13 @@ def peer_user(descriptor: int) -> int | None:
             ours = _End.of(*connection.getsockname()[:2])
     except OSError:
         return None
-    entry = _ask_kernel(theirs, ours) or _search_tables(theirs, ours)
-    return entry.user if entry and entry.inode else None
+    return _owner(theirs, ours)
+
+
+def listening_user(address: Address) -> int | None:
+    """The user who listens at a loopback address just now, if one does."""
+    local = _End.of(address.host.strip("[]"), address.port)
+    return _owner(local, _End(bytes(len(local.host)), 0))
 
 
 def own_user() -> int:
@@ -80,6 +87,11 @@ def borrowed_socket(descriptor: int) -> Iterator[socket.socket]:
         yield connection
     finally:
         connection.detach()
+
+
+def _owner(local: _End, remote: _End) -> int | None:
+    entry = _ask_kernel(local, remote) or _search_tables(local, remote)
+    return entry.user if entry and entry.inode else None
 
 
 def _ask_kernel(local: _End, remote: _End) -> _Entry | None:

@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from kifumill_core.transport import peers
+from kifumill_core.transport.address import Address
 
 
 @pytest.mark.parametrize("missing", ["_ask_kernel", "_search_tables"])
@@ -22,6 +23,8 @@ def test_each_end_learns_the_others_user_until_it_is_closed(monkeypatch, missing
         pytest.skip("this machine has no IPv6")
     with listener, near, listener.accept()[0] as far:
         assert peers.peer_user(near.fileno()) == peers.peer_user(far.fileno()) == os.geteuid()
+        address = Address(f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        assert peers.listening_user(address) == os.geteuid()
         near.close()
         assert peers.peer_user(far.fileno()) is None
         assert peers.peer_user(listener.fileno()) is None

@@ -130,8 +130,14 @@ def test_no_message_slips_in_while_a_connection_is_being_looked_at(run, monkeypa
     assert stored_ids(run) == [game(0).id]
 
 
-def test_a_worker_gives_another_users_listener_nothing_and_takes_nothing(run, stranger):
-    with serving(run, Config(delivery=OPEN)) as address, relay(stranger, address) as theirs:
+@pytest.mark.parametrize("their_settings", [OPEN, PLAIN], ids=["welcoming", "hanging up"])
+def test_a_worker_gives_another_users_listener_nothing_and_takes_nothing(
+    run, stranger, their_settings
+):
+    with (
+        serving(run, Config(delivery=their_settings)) as address,
+        relay(stranger, address) as theirs,
+    ):
         reason = f"{theirs} belongs to another user ({peers.user_name(stranger)})"
         assert reason in refusal(run, theirs)
         with pytest.raises(KifumillError, match="belongs to another user"):
