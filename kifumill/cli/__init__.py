@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import kifumill
-from kifumill.cli import data, engine, launch, learn, machine, play, relabel, shuffle, store, watch
+from kifumill.cli import (
+    data,
+    engine,
+    launch,
+    learn,
+    machine,
+    play,
+    relabel,
+    rollback,
+    shuffle,
+    store,
+    watch,
+)
 from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import importing as bench_import
 from kifumill.cli.bench import learn as bench_learn
@@ -27,7 +39,19 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help shows every flag with a type, as `--json <bool>`
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (launch, watch, play, learn, store, data, relabel, shuffle, engine, machine):
+for module in (
+    launch,
+    watch,
+    play,
+    learn,
+    rollback,
+    store,
+    data,
+    relabel,
+    shuffle,
+    engine,
+    machine,
+):
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)

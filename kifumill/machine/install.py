@@ -22,6 +22,7 @@ import typer
 from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.settings_history import config_values, read_settings_history
 from kifumill_core.system.cuda import (
     driver_cuda_version,
     installed_cuda,
@@ -75,17 +76,29 @@ log = logging.getLogger(__name__)
 
 
 def require_learner(config: Config, folder: Path, gpu: int, ranks: int = 1) -> None:
-    """Stop unless the framework of this run's learner is installed for this device."""
-    settings, foreign = config.learner, False
-    if settings.framework(ranks) != settings.framework(ranks, True) and not chainer_installed():
-        # The network decides. That is slow to find out, so with Chainer here the learner does it.
-        from trainer.learner.beginning import Beginning
+    """Stop unless the run's learner can go on with these settings, and has its framework."""
+    run, settings, foreign = RunFolder(folder, id=""), config.learner, False
+    # The network decides the framework. With Chainer here, the learner finds that out by itself.
+    is_unsure = settings.framework(ranks) != settings.framework(ranks, True)
+    if _changes_the_network(run, config) or (is_unsure and not chainer_installed()):
+        from trainer.learner.beginning import Beginning  # slow, so a plain restart does without
+        from trainer.learner.descent import check_first_model
 
-        foreign = Beginning(RunFolder(folder, id=""), config).is_foreign
+        check_first_model(run, config)
+        foreign = Beginning(run, config).is_foreign
     if settings.framework(ranks, foreign) == "torch":
         require_torch(gpu)
     else:
         require_chainer()
+
+
+def _changes_the_network(run: RunFolder, config: Config) -> bool:
+    """Whether this start says anything new of the network's shape or its first weights."""
+    if not run.generations():
+        return bool(config.learner.start_from)
+    recorded, values = read_settings_history(run).in_force(), config_values(config)
+    keys = ("learner.start_from", *(key for key in values if key.startswith("network.")))
+    return any(values[key] != recorded.get(key) for key in keys)
 
 
 def require_chainer() -> None:

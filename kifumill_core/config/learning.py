@@ -90,6 +90,12 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     start_from: Annotated[
         str, doc("An ONNX model whose weights a new learner goes on from. Empty: random ones.")
     ] = ""
+    fine_tuning_rate: Annotated[
+        float, doc("The highest learning rate for a network from start_from.", gt=0, le=100)
+    ] = 0.0001
+    fine_tuning_warmup_steps: Annotated[
+        int, doc("warmup_steps for weights from a model's file, as after start_from.", ge=0)
+    ] = 1000
 
     batch_size: Annotated[int, doc("Samples in a minibatch, over all GPUs.", ge=2, le=65_536)] = 128
     learning_rate: Annotated[float, doc("AdamW's peak learning rate.", gt=0, le=100)] = 0.008

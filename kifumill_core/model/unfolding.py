@@ -30,8 +30,12 @@ _Statistics = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Each channel's mean and variance."""
 
 
+class UntrainableModelError(KifumillError):
+    """A model that can be played, but not trained."""
+
+
 class StartingModel:
-    """Takes a checked model. Raises KifumillError if no back end could train it."""
+    """Takes a checked model. Raises UntrainableModelError if no back end could train it."""
 
     def __init__(self, model: bytes) -> None:
         graph, self._spec = parse_model(model)
@@ -42,17 +46,26 @@ class StartingModel:
             self.network = settings_of(self._folded)
         except ForeignModelError:
             if rows := self._spec.fixed_batch:
-                raise KifumillError(
+                raise UntrainableModelError(
                     f"its batch size is fixed at {rows}: to train it, export it with a free one"
                 ) from None
-            read_program(graph, fix="train it elsewhere, or give it as network.first_model")
+            try:
+                read_program(graph, fix="train it elsewhere, or give it as network.first_model")
+            except KifumillError as error:
+                raise UntrainableModelError(str(error)) from None
             weights = split_weights(graph)
             read = {name for node in graph.graph.node for name in node.input}
             self._folded = {name: array for name, array in weights.items() if name in read}
             self._graph = graph.SerializeToString()
 
-    def trainable(self, features: NDArray[np.uint8]) -> tuple[Weights, bytes]:
-        """Weights with batch norms fitted to these positions, and a foreign network's graph."""
+    def trainable(
+        self, features: NDArray[np.uint8], relative: Weights | None = None
+    ) -> tuple[Weights, bytes]:
+        """Weights with batch norms fitted to these positions, and a foreign network's graph.
+
+        Under a batch norm a kernel's size is free, but it decides how far a step turns the kernel.
+        Each gets the size that it has in `relative`, a network of this shape, or else He's.
+        """
         weights, sides = dict(self._folded), {}
         if self._graph:
             model = foreign_model(self._graph, weights)
@@ -63,16 +76,24 @@ class StartingModel:
             tensors = {layer.name: normed_tensor(layer) for layer in layers}
             sides = {layer.name: [layer.side.matrix] for layer in layers if layer.side}
         for layer, statistics in _measure(model, tensors, self._spec, features).items():
-            _unfold(weights, layer, [f"{layer}/W", *sides.get(layer, [])], *statistics)
+            matrices = [f"{layer}/W", *sides.get(layer, [])]
+            sizes = _sizes(relative, matrices) if relative else math.sqrt(2)
+            _unfold(weights, layer, matrices, sizes / _sizes(weights, matrices), statistics)
         return weights, self._graph
 
 
+def _sizes(weights: Weights, matrices: list[str]) -> np.ndarray:
+    """For each channel, the L2 norm of all the weights that lead to it."""
+    channels = weights[matrices[0]].shape[-1]
+    squares = sum(np.square(weights[name]).reshape(-1, channels).sum(0) for name in matrices)
+    return np.sqrt(np.maximum(squares, 1e-8))
+
+
 def _unfold(
-    weights: Weights, layer: str, matrices: list[str], mean: np.ndarray, variance: np.ndarray
+    weights: Weights, layer: str, matrices: list[str], scale: np.ndarray, statistics: _Statistics
 ) -> None:
-    """Under a batch norm a kernel's size is free. It gets He's, which the learning rate suits."""
-    squares = sum(np.square(weights[name]).reshape(-1, len(mean)).sum(0) for name in matrices)
-    scale = math.sqrt(2) / np.sqrt(np.maximum(squares, 1e-8))
+    """Scale each channel's weights, and add a batch norm that makes up for it."""
+    mean, variance = statistics
     for name in matrices:
         weights[name] = (weights[name] * scale).astype(np.float32)
     parts = {

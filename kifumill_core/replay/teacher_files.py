@@ -4,6 +4,7 @@ A file is a row of numbered blocks: 64 records each, or in hcpe3 one game each. 
 checked by the rules as it is read, and one that fails is counted and left out.
 """
 
+import hashlib
 import logging
 import mmap
 import os
@@ -33,6 +34,8 @@ from kifumill_core.system.errors import KifumillError
 BLOCK_RECORDS = 64
 _LAYOUTS = {".hcpe": HCPE, ".psv": PSV, ".bin": PSV}
 _TRIAL_BLOCKS = 16
+_POSITION_BYTES = 32
+"""A record of hcpe or PSV begins with its packed position."""
 _BLACK_RESULTS = np.array([0.5, 1, 0], np.float32)
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,13 @@ class TeacherFile(ABC):
     @abstractmethod
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         """The samples of these blocks, in their order. Only whole games can look ahead."""
+
+    def fingerprint(self) -> str:
+        """A hash of its first block, which a file keeps when it is moved or grows at its end."""
+        return hashlib.blake2b(self._first_block(), digest_size=8).hexdigest()
+
+    @abstractmethod
+    def _first_block(self) -> bytes: ...
 
     def read_twice(
         self, blocks: NDArray[np.int64], value_horizon: float
@@ -133,6 +143,12 @@ class _Records(TeacherFile):
         self.faults += len(records) - samples.rows
         return samples
 
+    def _first_block(self) -> bytes:
+        """Only its positions, which a relabelled copy shares."""
+        size, rows = self._layout.itemsize, min(self.plies, BLOCK_RECORDS)
+        (data,) = self._read_spans(np.array([0]), np.array([rows * size]))
+        return np.frombuffer(data, np.uint8).reshape(rows, size)[:, :_POSITION_BYTES].tobytes()
+
 
 class _Games(TeacherFile):
     """Nothing marks where a game starts, so opening one reads through it, and keeps each end."""
@@ -156,6 +172,9 @@ class _Games(TeacherFile):
     ) -> tuple[Samples, Samples]:
         games = self._games(blocks)
         return game_samples(games), game_samples(games, value_horizon)
+
+    def _first_block(self) -> bytes:
+        return self._read_spans(self._bounds[:1], self._bounds[1:2])[0]
 
     def _games(self, blocks: NDArray[np.int64]) -> list[Game]:
         games = [

@@ -27,7 +27,7 @@ class PublishedModel(msgspec.Struct, frozen=True, kw_only=True):
     training: Losses | None
     held_out: Losses | None
     first_held_out: Losses | None
-    """Of the untrained network, on the same positions as `held_out`."""
+    """Of the network that the learner started from, on the same positions as `held_out`."""
     held_out_positions: int = 0
     """Behind `held_out`. 0 if that is not known."""
     test: Accuracy | None = None

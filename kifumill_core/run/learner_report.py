@@ -79,7 +79,9 @@ class LearnerReport(msgspec.Struct, kw_only=True):
     first_training: Losses | None = None
     training: Losses | None = None
     first_held_out: Losses | None = None
-    """Of the untrained network, on the same positions as `held_out`."""
+    """Of the `baseline`, on the same positions as `held_out`."""
+    baseline: str = "untrained"
+    """What the learner started from: "untrained", a file's name, or such as "model 12"."""
     held_out: Losses | None = None
     held_out_positions: int = 0
     """Behind `held_out`. 0 if that is not known."""

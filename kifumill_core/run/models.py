@@ -8,6 +8,8 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,14 +20,29 @@ import msgspec
 from kifumill_core.config import Config
 from kifumill_core.model.trial import Source, read_user_model
 from kifumill_core.run.folder import RunFolder, numbered
-from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.errors import KifumillError, is_out_of_memory
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 Origin = Literal["random", "user", "learner"]
 RECORD_FORMAT = 1
+_NO_VERDICT = re.compile(r"MemoryError|bad_alloc|Cannot allocate|Killed|did not (load|end) in")
+"""How the trial of a model ends when the machine has too little memory or time for it."""
 
 log = logging.getLogger(__name__)
+
+
+class Descent(msgspec.Struct, frozen=True):
+    """How a learner's network began. Its checkpoints and its models' records hold this."""
+
+    name: str = ""
+    """Of the file that `learner.start_from` named. Empty if it began with random weights."""
+    path: str = ""
+    sha256: str = ""
+    overruled: dict[str, int | bool] = {}
+    """The shape that the settings gave, if the network took its shape from a model instead."""
+    fine_tuning: bool = False
+    """Whether its weights came from the user, so that `learner.fine_tuning_rate` holds."""
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
@@ -38,6 +55,20 @@ class ModelRecord(msgspec.Struct, frozen=True):
     sha256: str = ""
     """Of the model as it was published. Older records have none."""
     source: Source | None = None
+    descent: Descent | None = None
+    """Of a learner's model. Older records have none."""
+    restores: int | None = None
+    """The generation that this is a copy of, if `kifumill rollback` made it."""
+
+
+def new_lineage() -> str:
+    """For a network that no model so far has come from."""
+    return secrets.token_hex(8)
+
+
+def says_nothing_of_the_model(error: KifumillError) -> bool:
+    """Whether a model's trial failed for want of memory or time, so that it may well be sound."""
+    return is_out_of_memory(error) or bool(_NO_VERDICT.search(str(error)))
 
 
 def latest_generation(run: RunFolder) -> int | None:
@@ -64,12 +95,40 @@ def publish_model(
         return _publish(run, model, ModelRecord(RECORD_FORMAT, origin, source=source))
 
 
-def succeed_model(run: RunFolder, incumbent: int | None, model: bytes, lineage: str) -> int | None:
+def succeed_model(
+    run: RunFolder,
+    incumbent: int | None,
+    model: bytes,
+    lineage: str,
+    descent: Descent | None = None,
+) -> int | None:
     """Publish a learner's model, but only while `incumbent` is still the newest."""
     with _locked(run):
         if latest_generation(run) != incumbent:
             return None
-        return _publish(run, model, ModelRecord(RECORD_FORMAT, "learner", lineage))
+        return _publish(run, model, ModelRecord(RECORD_FORMAT, "learner", lineage, descent=descent))
+
+
+def restore_model(run: RunFolder, generation: int) -> int:
+    """Publish a kept model again, and pin it with all that came after it. Gives its new number."""
+    with _locked(run):
+        if generation not in (kept := run.generations()):
+            nearest = sorted(sorted(kept, key=lambda each: abs(each - generation))[:5])
+            fix = f"give one that it keeps, such as {', '.join(map(str, nearest))}"
+            raise KifumillError(
+                f"{run.path} has no model {generation}: {fix if kept else 'it has none yet'}"
+            )
+        if damage := model_damage(run, generation):
+            raise KifumillError(f"{damage}, or go back to another model")
+        record, restored = model_record(run, generation), kept[-1] + 1
+        for each in (*kept[kept.index(generation) :], restored):
+            with run.model(each).with_suffix(".keep").open("ab") as pin:
+                pin.write(b"rollback\n")  # the rater then no longer takes a pin for its own
+        original = generation if record.restores is None else record.restores
+        record = msgspec.structs.replace(record, lineage=new_lineage(), restores=original)
+        _add(run, restored, run.model(generation).read_bytes(), record)
+        _link_latest(run, restored)
+        return restored
 
 
 def ensure_first_model(run: RunFolder, config: Config, model_path: Path | None = None) -> int:
@@ -129,15 +188,17 @@ def _read_record(run: RunFolder, generation: int) -> ModelRecord | None:
 
 def _mend(run: RunFolder, newest: int) -> int:
     """The sound model gets a new number: games name the damaged one's, and workers may hold it."""
-    if not (damage := _damage(run, newest)):
+    if not (damage := model_damage(run, newest)):
         return newest
-    if _read_record(run, newest) is None:  # the user's own file, which may still be arriving
+    if (record := _read_record(run, newest)) is None:  # the user's file may still be arriving
         log.warning("workers cannot play the newest model. %s, or delete it", damage)
         return newest
-    earlier = (each for each in reversed(run.generations()) if each < newest)
-    if (sound := next((each for each in earlier if not _damage(run, each)), None)) is None:
+    last = newest - 1 if record.restores is None else record.restores
+    earlier = (each for each in reversed(run.generations()) if each <= last)
+    if (sound := next((each for each in earlier if not model_damage(run, each)), None)) is None:
         raise KifumillError(f"the run has no sound model. {damage}, or delete it to begin anew")
-    generation = _publish(run, run.model(sound).read_bytes(), model_record(run, sound))
+    record = record if sound == record.restores else model_record(run, sound)
+    generation = _publish(run, run.model(sound).read_bytes(), record)
     aside = run.model(newest).replace(run.model(newest).with_suffix(".damaged"))
     log.warning(
         "%s is damaged, and is kept as %s: model %d is served again, as model %d",
@@ -146,8 +207,8 @@ def _mend(run: RunFolder, newest: int) -> int:
     return generation
 
 
-def _damage(run: RunFolder, generation: int) -> str:
-    """Why the model cannot be played, with its path. Empty if it can."""
+def model_damage(run: RunFolder, generation: int) -> str:
+    """Why the model cannot be played, with its path. Empty if it can. Raises if that is unknown."""
     path, published = run.model(generation), model_record(run, generation).sha256
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() == published:
@@ -155,6 +216,10 @@ def _damage(run: RunFolder, generation: int) -> str:
     try:
         read_user_model(path)
     except KifumillError as error:
+        if says_nothing_of_the_model(error):
+            raise KifumillError(
+                f"there was too little memory or time to check {path}: free some, and start again"
+            ) from error
         return str(error)
     if published:
         log.warning("%s has changed since it was published, and is used as it now is", path)
@@ -166,11 +231,15 @@ def _publish(run: RunFolder, model: bytes, record: ModelRecord) -> int:
     generation = latest_generation(run)
     if generation is None or run.model(generation).read_bytes() != model:
         generation = 0 if generation is None else generation + 1
-        record = msgspec.structs.replace(record, sha256=hashlib.sha256(model).hexdigest())
-        write_stored(run.model(generation).with_suffix(".json"), record)
-        write_atomic(run.model(generation), model)
+        _add(run, generation, model, record)
     _link_latest(run, generation)
     return generation
+
+
+def _add(run: RunFolder, generation: int, model: bytes, record: ModelRecord) -> None:
+    record = msgspec.structs.replace(record, sha256=hashlib.sha256(model).hexdigest())
+    write_stored(run.model(generation).with_suffix(".json"), record)
+    write_atomic(run.model(generation), model)
 
 
 def _link_latest(run: RunFolder, generation: int) -> None:

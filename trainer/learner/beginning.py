@@ -1,7 +1,6 @@
-"""Where a network's weights come from: a checkpoint, a user's model, a seed, or a smaller net."""
+"""Where a network's weights come from: a checkpoint, a model, a seed, or a smaller net."""
 
 import logging
-import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,19 +12,40 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.growing import grown_weights
 from kifumill_core.model.initial import random_weights
-from kifumill_core.model.trial import read_user_model
-from kifumill_core.model.unfolding import CALIBRATION_ROWS, StartingModel
+from kifumill_core.model.trial import Source, read_user_model
+from kifumill_core.model.unfolding import StartingModel
 from kifumill_core.model.weights import Weights
 from kifumill_core.replay.window import Window
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import read_learner_history
+from kifumill_core.run.models import (
+    Descent,
+    model_damage,
+    model_record,
+    model_sources,
+    new_lineage,
+)
+from kifumill_core.run.rollbacks import Rollbacks
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import as_text
+from trainer.learner.adoption import adopted
 from trainer.learner.checkpoints import (
     CHECKPOINT_FORMAT,
     Checkpoint,
     Progress,
     check_foreign_network,
     check_network,
+    check_shape,
+    descent_of,
     load_checkpoint,
+)
+from trainer.learner.descent import (
+    asks_for_another_start,
+    check_start,
+    descent_from_history,
+    shape_changes,
+    shape_of,
+    start_has_changed,
 )
 
 _TRIAL_CALIBRATION_ROWS = 32
@@ -34,24 +54,21 @@ log = logging.getLogger(__name__)
 
 
 class Beginning:
-    """What a learner starts from. A mistake is found at once, and not when the games have come."""
+    """What a learner starts from. A mistake is found at once, and not when the games have come.
+
+    That is its checkpoint, or failing that its newest model. Only a run with neither begins a
+    network, or one whose user has moved the checkpoints away and asks for another network.
+    """
 
     def __init__(self, run: RunFolder, config: Config) -> None:
-        self._saved, self._model = load_checkpoint(run), None
-        self._network, path = config.network, config.learner.start_from
+        self._run, self._config, self._network = run, config, config.network
+        self._saved = load_checkpoint(run)
+        self._model: StartingModel | None = None
+        self._warning = ""
         if self._saved:
-            check_network(run, self._saved, config)
-            self.progress = msgspec.structs.replace(self._saved.progress, format=CHECKPOINT_FORMAT)
-            if path and not self.progress.started_from:
-                log.warning(
-                    "the learner goes on from its checkpoint: to start from %s, move %s away",
-                    *(path, run.checkpoints),
-                )
-            return
-        network = msgspec.structs.replace(config.network, growth=[])
-        self.progress = Progress(lineage=_new_lineage(), network=network)
-        if path:
-            self._model = self._read_model(Path(path), config)
+            self.progress = self._resumed(self._saved)
+        else:
+            self.progress = self._from_own_model() or self._new()
 
     @property
     def is_foreign(self) -> bool:
@@ -59,6 +76,17 @@ class Beginning:
         if self._saved:
             return bool(self._saved.graph)
         return self._model is not None and self._model.network is None
+
+    def announce(self) -> None:
+        """Log whatever about this beginning the settings do not say."""
+        if self._warning:
+            log.warning("%s", self._warning)
+        if self.progress.descent and self.progress.descent.fine_tuning:
+            settings = self._config.learner
+            log.info(
+                "fine-tuning, at a rate of at most %g: learner.fine_tuning_rate limits it",
+                min(settings.fine_tuning_rate, settings.learning_rate),
+            )
 
     def trial_checkpoints(self, features: np.ndarray) -> Iterator[Checkpoint]:
         """One of the largest size that the network will grow to, and one of its size now."""
@@ -76,30 +104,126 @@ class Beginning:
             yield Checkpoint(progress, weights, {}, weights)
 
     def checkpoint(self, window: Window) -> Checkpoint:
-        """Call it once. A user's model is fitted with batch norms on samples from the window."""
+        """Call it once. A model is fitted with batch norms on samples from the window."""
         saved, model, self._saved, self._model = self._saved, self._model, None, None
+        progress = self.progress
+        if saved and model:  # only as the baseline that the checkpoint lacks
+            first = adopted(model, progress, window).weights
+            first = first if saved.graph else grown_weights(first, progress.network)
+            saved = saved._replace(baseline={name: first[name] for name in saved.weights})
         if saved:
-            return saved._replace(progress=self.progress)
-        weights, graph = random_weights(self.progress.network, self.progress.network.seed), b""
+            return saved._replace(progress=progress)
         if model:
-            rows, rng = CALIBRATION_ROWS, np.random.default_rng(0)
-            given, graph = model.trainable(window.draw(rows, rng, mirror=False).features)
-            weights = given if graph else weights | given  # no model holds training's own heads
-        return Checkpoint(self.progress, weights, {}, weights, graph)
+            return adopted(model, progress, window)
+        weights = random_weights(progress.network, progress.network.seed)
+        return Checkpoint(progress, weights, {}, weights)
 
-    def _read_model(self, path: Path, config: Config) -> StartingModel:
+    def _resumed(self, saved: Checkpoint) -> Progress:
+        run, config, descent = self._run, self._config, descent_of(self._run, saved.progress)
+        check_start(run, descent, config)
+        check_network(run, saved, config)
+        if start_has_changed(descent, config):
+            self._warning = (
+                f"{config.learner.start_from} has changed since the learner started from it, and "
+                "is not read again: to start from it as it is now, give another --dir"
+            )
+        progress = msgspec.structs.replace(
+            saved.progress, format=CHECKPOINT_FORMAT, descent=descent
+        )
+        if descent.sha256 and not saved.baseline:
+            for generation, source in model_sources(run).items():
+                if source.sha256 == descent.sha256 and run.model(generation).exists():
+                    self._model, _ = self._read_model(run.model(generation))
+                    progress.baseline = descent.name
+                    break
+        return progress
+
+    def _from_own_model(self) -> Progress | None:
+        """None if the learner has published no model, or the user asks for a new network."""
+        run, config = self._run, self._config
+        has_damage = any(run.checkpoints.glob("*.damaged"))
+        newest_first = reversed(run.generations())
+        own = [each for each in newest_first if model_record(run, each).origin == "learner"]
+        generation = next((each for each in own if not model_damage(run, each)), None)
+        if generation is None:
+            if own or has_damage:
+                raise KifumillError(
+                    f"the learner has no sound checkpoint or model to go on from: restore one, or "
+                    f"to begin anew move away {run.models if own else run.checkpoints}"
+                )
+            return None
+        record, history = model_record(run, generation), read_learner_history(run)
+        first = history[0].generation if history else own[-1]
+        descent = record.descent or descent_from_history(run, None, first)
+        if not has_damage and asks_for_another_start(descent, config):
+            return None
+        model = StartingModel(read_user_model(run.model(generation))[0])
+        asked = msgspec.structs.replace(config.network, growth=[])
+        network = model.network or msgspec.structs.replace(asked, **descent.overruled)
+        is_resized = shape_changes(network, descent, config.network)
+        if is_resized and not has_damage and not config.learner.start_from:
+            return None
+        check_start(run, descent, config)
+        check_shape(run, network, descent, model.network is None, config)
+        if model.network is None:
+            check_foreign_network(config)
+        self._model = model
+        self._warning = (
+            f"{run.checkpoints} has no sound checkpoint: "
+            f"the learner goes on from the weights of model {generation}"
+        )
+        step, samples = (history[-1].step, history[-1].samples) if history else (0, 0)
+        return Progress(
+            lineage=record.lineage or new_lineage(),
+            network=msgspec.structs.replace(network, seed=asked.seed),
+            started_from=descent.name,
+            descent=descent,
+            baseline=f"model {generation}",
+            rollbacks=self._rollbacks(up_to=generation),
+            began=step,
+            from_model=True,
+            step=step,
+            samples=samples,
+            offered_step=step,
+        )
+
+    def _new(self) -> Progress:
+        config, path = self._config, self._config.learner.start_from
+        progress = Progress(
+            lineage=new_lineage(),
+            network=msgspec.structs.replace(config.network, growth=[]),
+            descent=Descent(),
+            rollbacks=self._rollbacks(),
+        )
+        if path:
+            self._model, source = self._read_model(Path(path))
+            progress.network = self._model.network or progress.network
+            progress.started_from = progress.baseline = source.name
+            progress.kin = "" if config.network.first_model else source.sha256
+            progress.descent = Descent(
+                source.name,
+                as_text(path),
+                source.sha256,
+                shape_of(config.network),
+                fine_tuning=True,
+            )
+            progress.from_model = True
+        return progress
+
+    def _rollbacks(self, up_to: int | None = None) -> list[str]:
+        """Those that came before the weights that the learner starts from."""
+        (rollbacks := Rollbacks(self._run)).pending([])
+        return rollbacks.lineages(up_to)
+
+    def _read_model(self, path: Path) -> tuple[StartingModel, Source]:
         data, source = read_user_model(path)
         try:
             model = StartingModel(data)
             if model.network is None:
-                check_foreign_network(config)
+                check_foreign_network(self._config)
         except KifumillError as error:
             raise KifumillError(f"{path}: {error}") from None
-        progress = self.progress
-        progress.network = model.network or progress.network
-        progress.started_from = source.name
-        progress.kin = "" if config.network.first_model else source.sha256
-        return model
+        return model, source
 
 
 def grown_checkpoint(checkpoint: Checkpoint, network: NetworkSettings) -> Checkpoint:
@@ -116,17 +240,27 @@ def grown_checkpoint(checkpoint: Checkpoint, network: NetworkSettings) -> Checkp
         *(larger.blocks, larger.channels),
     )
     weights = grown_weights(checkpoint.averages, larger)
-    changes = {"lineage": _new_lineage(), "kin": "", "network": larger, "began": progress.step}
-    return Checkpoint(msgspec.structs.replace(progress, **changes), weights, {}, weights)
+    grown = msgspec.structs.replace(
+        progress,
+        lineage=new_lineage(),
+        kin="",
+        network=larger,
+        descent=progress.descent and msgspec.structs.replace(progress.descent, fine_tuning=False),
+        began=progress.step,
+        from_model=False,
+    )
+    baseline = checkpoint.baseline and grown_weights(checkpoint.baseline, larger)
+    return Checkpoint(grown, weights, {}, weights, baseline=baseline)
 
 
-def untrained_weights(checkpoint: Checkpoint) -> Weights:
-    """Weights that know nothing: the seed's, or zeros for a network with a graph of its own."""
+def baseline_weights(checkpoint: Checkpoint) -> Weights:
+    """What held-out losses are compared with: the model that it started from, or untrained weights.
+
+    Those are the seed's, or zeros for a network with a graph of its own.
+    """
+    if checkpoint.baseline:
+        return checkpoint.baseline
     if checkpoint.graph:
         return {name: np.zeros_like(array) for name, array in checkpoint.weights.items()}
     weights = random_weights(checkpoint.progress.network, checkpoint.progress.network.seed)
     return {name: weights[name] for name in checkpoint.weights}  # which may lack some heads
-
-
-def _new_lineage() -> str:
-    return secrets.token_hex(8)

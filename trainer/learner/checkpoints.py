@@ -2,12 +2,15 @@
 
 A checkpoint is a NumPy archive, written atomically and read without pickle. `progress` is JSON with
 the format's version; `weights/*`, `moments/*` and `averages/*` are float32; `checksum` covers all.
-From format 2, `graph` holds the ONNX graph of a network that is not ours.
+From format 2, `graph` holds the ONNX graph of a network that is not ours, and `baseline/*` the
+weights of the model that the learner started from, if it did.
 """
 
 import io
 import logging
+import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +22,12 @@ from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.model.weights import Weights
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_report import Accuracy, Losses
+from kifumill_core.run.models import Descent
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.versioned_json import DamagedFileError, NewerFormatError
 from trainer.backends.protocol import State
+from trainer.learner.descent import descent_from_history, shape_changes
 from trainer.learner.feeds.feed import FeedState
 
 CHECKPOINT_FORMAT = 2
@@ -41,8 +47,16 @@ class Progress(msgspec.Struct, kw_only=True):
     """The name of the user's model whose weights it began with, if any."""
     kin: str = ""
     """That file's SHA-256, while its models may follow that one with no match."""
+    descent: Descent | None = None
+    """Older checkpoints have none."""
+    baseline: str = ""
+    """The name of the model that held-out losses are compared with. Empty: untrained weights."""
+    rollbacks: list[str] = []
+    """The lineages of the rollbacks that the learner has followed."""
     began: int = 0
-    """The step at which the optimiser began: 0, or when the network last grew."""
+    """The step at which the optimiser began: 0, or when the network last grew or went back."""
+    from_model: bool = False
+    """Whether the optimiser began on weights from a model's file, and so warms up slowly."""
     step: int = 0
     samples: int = 0
     offered_step: int = 0
@@ -67,10 +81,12 @@ class Checkpoint(NamedTuple):
     moments: Weights
     averages: Weights
     graph: bytes = b""
+    baseline: Weights = {}  # noqa: RUF012 (a tuple's default, which nothing changes)
 
     def state(self) -> State:
         """What a back end restores."""
-        return State(self.progress.step - self.progress.began, *self[1:])
+        steps = self.progress.step - self.progress.began
+        return State(steps, self.weights, self.moments, self.averages, self.graph)
 
 
 def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
@@ -88,6 +104,7 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
         **{f"weights/{name}": array for name, array in checkpoint.weights.items()},
         **{f"moments/{name}": array for name, array in checkpoint.moments.items()},
         **{f"averages/{name}": array for name, array in checkpoint.averages.items()},
+        **{f"baseline/{name}": array for name, array in checkpoint.baseline.items()},
     }
     if checkpoint.graph:
         arrays["graph"] = np.frombuffer(checkpoint.graph, np.uint8)
@@ -98,40 +115,51 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
 
 def load_checkpoint(run: RunFolder) -> Checkpoint | None:
     """The newest that is whole. Damaged ones are renamed, so that retention ignores them."""
-    for path in reversed(_checkpoint_paths(run)):
-        data = path.read_bytes()  # a file that cannot be read is not thereby damaged
-        try:
-            return decode_checkpoint(data, path)
-        except KifumillError:
-            raise
-        except Exception as error:  # zipfile and NumPy fail on damage in many ways
+    return next(filter(None, map(read_checkpoint, reversed(_checkpoint_paths(run)))), None)
+
+
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    """None if its bytes are damaged, and then it is renamed. Any other failure leaves it alone."""
+    try:
+        return _decode_or_find_damage(path.read_bytes(), path)
+    except DamagedFileError as error:
+        with suppress(FileNotFoundError):  # another rank has found the same
             aside = path.replace(path.with_suffix(".damaged"))
             log.warning("%s is damaged (%s): kept as %s and not used", path, error, aside.name)
-    return None
+        return None
+    except MemoryError:
+        raise KifumillError(
+            f"there is too little memory to load {path}: free some, and start again"
+        ) from None
+
+
+def descent_of(run: RunFolder, progress: Progress) -> Descent:
+    """How the network of one of this run's checkpoints began."""
+    return progress.descent or descent_from_history(run, progress.started_from, None)
 
 
 def check_network(run: RunFolder, checkpoint: Checkpoint, config: Config) -> None:
     """Raise unless the config can go on with the checkpoint's network, which may have grown."""
-    saved, network = checkpoint.progress.network, config.network
+    progress = checkpoint.progress
     if checkpoint.graph:
         check_foreign_network(config)
-    if checkpoint.progress.started_from:
-        return  # its sizes came from the model
-    if [saved.blocks, saved.channels] in [stage[1:] for stage in network.growth]:
-        network = msgspec.structs.replace(
-            network, blocks=saved.blocks, channels=saved.channels, growth=[]
-        )
-    needed = [
-        f"network.{key} = {str(value).lower()}"
-        for key, value in msgspec.structs.asdict(saved).items()
-        if key not in ("seed", "first_model", "growth") and value != getattr(network, key)
-    ]
-    if needed:
-        raise KifumillError(
-            f"this run's network has {' and '.join(needed)}: set that "
-            "(network.growth can then enlarge it), "
-            f"or move {run.checkpoints} away to learn a new one from the same games"
-        )
+    check_shape(run, progress.network, descent_of(run, progress), bool(checkpoint.graph), config)
+
+
+def check_shape(
+    run: RunFolder, network: NetworkSettings, descent: Descent, is_foreign: bool, config: Config
+) -> None:
+    """Raise if the config asks for another shape than the network has, and would be ignored."""
+    if not (needed := shape_changes(network, descent, config.network)):
+        return
+    fix = f"has {needed}: set that (network.growth can then enlarge it)"
+    if is_foreign:
+        fix = f"is another program's, and keeps its size: set {needed} again"
+    start = " and --set learner.start_from=''" * bool(config.learner.start_from)
+    raise KifumillError(
+        f"this run's network {fix}, "
+        f"or move {run.checkpoints} away{start} to learn a new one from the same games"
+    )
 
 
 def check_foreign_network(config: Config) -> None:
@@ -158,19 +186,48 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     return checksum
 
 
+def _decode_or_find_damage(data: bytes, path: Path) -> Checkpoint:
+    """zipfile and NumPy fail on damage in many ways, so the bytes decide, and not the error."""
+    try:
+        return decode_checkpoint(data, path)
+    except KifumillError:
+        raise
+    except Exception as error:
+        if not _is_whole(data):
+            raise DamagedFileError(str(error)) from None
+        if isinstance(error, MemoryError):
+            raise
+        raise KifumillError(
+            f"{path} is whole, but could not be loaded ({error}): "
+            "start again, and upgrade kifumill if a newer one wrote it"
+        ) from error
+
+
+def _is_whole(data: bytes) -> bool:
+    """Whether it is an archive with a checkpoint's members and right CRCs. It takes no memory."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            has_members = {"progress.npy", "checksum.npy"} <= set(archive.namelist())
+            return has_members and archive.testzip() is None
+    except MemoryError:
+        raise
+    except Exception:  # it reads only from memory, so any other failure comes from the bytes
+        return False
+
+
 def decode_checkpoint(data: bytes, path: object) -> Checkpoint:
-    """`path` is for the KifumillError over a newer format. Damage raises any other error."""
+    """`path` is for the error over a newer format. Damage raises errors of many kinds."""
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         progress = msgspec.json.decode(archive["progress"].tobytes())
         if (version := progress["format"]) > CHECKPOINT_FORMAT:
-            raise KifumillError(f"{path} has checkpoint format {version}: upgrade kifumill")
+            raise NewerFormatError(f"{path} has checkpoint format {version}: upgrade kifumill")
         arrays = dict(archive)
     if arrays.pop("checksum") != _checksum(arrays):
-        raise ValueError("its checksum does not match")
-    groups = (
+        raise DamagedFileError("its checksum does not match")
+    weights, moments, averages, baseline = (
         {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}
-        for group in ("weights/", "moments/", "averages/")
+        for group in ("weights/", "moments/", "averages/", "baseline/")
     )
     graph = arrays["graph"].tobytes() if "graph" in arrays else b""
-    weights, moments, averages = groups
-    return Checkpoint(msgspec.convert(progress, Progress), weights, moments, averages, graph)
+    progress = msgspec.convert(progress, Progress)
+    return Checkpoint(progress, weights, moments, averages, graph, baseline)

@@ -7,6 +7,7 @@ The same thread sees to it that the newest model stays whole.
 
 import logging
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from kifumill_core.run.models import (
     mend_newest_model,
     prune_models,
     publish_model,
+    says_nothing_of_the_model,
 )
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.pauses import Pause
@@ -29,6 +31,7 @@ Stamps = dict[str, tuple[int, int]]
 """For each file's name, the time of its last change in nanoseconds and its size."""
 
 _POLL_SECONDS = 1.0
+_BUSY_SECONDS = 60.0
 _SERVED_FORMAT = 1
 
 log = logging.getLogger(__name__)
@@ -87,6 +90,8 @@ class Inbox:
         self._served = read_stored(self._ledger, _Served, _SERVED_FORMAT) or _Served()
         self._before: Stamps = {}
         self._refused: dict[str, tuple[Stamps, str]] = {}
+        self._busy_until: dict[str, float] = {}
+        """For each model that the machine had no memory or time to try, when to try again."""
 
     def poll(self) -> None:
         """Publish, oldest first, the new models that are as they were at the last poll."""
@@ -102,11 +107,15 @@ class Inbox:
 
     def _try(self, name: str, folder: Stamps) -> None:
         refused_in, reason = self._refused.get(name, ({}, ""))
-        if refused_in == folder:
+        if refused_in == folder or time.monotonic() < self._busy_until.get(name, 0):
             return
         try:
             model, source = read_user_model(self._run.inbox / name)
         except KifumillError as error:
+            if says_nothing_of_the_model(error):
+                self._busy_until[name] = time.monotonic() + _BUSY_SECONDS
+                log.warning("trying again in a minute: %s", error)
+                return
             if str(error) != reason:
                 log.warning("ignoring, until it changes: %s", error)
             self._refused[name] = folder, str(error)

@@ -1,4 +1,4 @@
-"""The leader's loop: spells of training, checkpoints, rollbacks, and models to publish.
+"""The leader's loop: spells of training, checkpoints, going back, and models to publish.
 
 One thread runs it. Others read games, draw minibatches, save, play matches and rewrite the report.
 """
@@ -12,14 +12,17 @@ import msgspec
 import numpy as np
 
 from kifumill_core.config import Config
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.rollbacks import Rollbacks, keep_checkpoints
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses
-from trainer.backends.schedule import learning_rate
-from trainer.learner.beginning import Beginning, grown_checkpoint, untrained_weights
+from trainer.learner.adoption import rolled_back
+from trainer.learner.beginning import Beginning, baseline_weights, grown_checkpoint
 from trainer.learner.checkpoints import Checkpoint
-from trainer.learner.pacing import allowed_steps, spell_steps
+from trainer.learner.pacing import allowed_steps, rate_at, spell_steps
+from trainer.learner.process import with_space
 from trainer.learner.publisher import publishing_gap
 from trainer.learner.rank import Rank
 from trainer.learner.saver import Saver
@@ -39,6 +42,7 @@ class Learner:
 
     def __init__(
         self,
+        run: RunFolder,
         config: Config,
         rank: Rank,
         beginning: Beginning,
@@ -46,6 +50,7 @@ class Learner:
         report: LearnerReport,
         stop: threading.Event,
     ) -> None:
+        self._run, self._config, self._rollbacks = run, config, Rollbacks(run)
         self._settings, self._network = config.learner, config.network
         self._rank, self._beginning, self._saver = rank, beginning, saver
         self._report, self._stop = report, stop
@@ -70,8 +75,8 @@ class Learner:
                 self._recover(error)
             self._show_progress()
         try:
-            if self._has_unsaved_steps():
-                self._checkpoint()
+            if self._good.weights and self._progress.step > self._progress.offered_step:
+                self._checkpoint(with_model=True)
             self._collect(wait=True)
         except DivergenceError as error:
             self._recover(error)
@@ -105,6 +110,9 @@ class Learner:
             return 0
         if not self._good.weights:
             self._go_to(self._beginning.checkpoint(self._rank.feed.training))
+        if (restored := self._rollbacks.pending(self._progress.rollbacks)) is not None:
+            self._roll_back(restored)
+            progress = self._progress
         if self._network.larger_at(progress.step, progress.network):
             return 0
         limits = [spell_steps(settings, self._report.samples_per_second), self._steps_to_model()]
@@ -128,7 +136,7 @@ class Learner:
     def _train(self, steps: int) -> None:
         progress, settings, report = self._progress, self._settings, self._report
         numbers = range(progress.step, progress.step + steps)
-        rates = [progress.rate_scale * learning_rate(settings, n, progress.began) for n in numbers]
+        rates = [rate_at(settings, progress, number) for number in numbers]
         report.state, started = "training", time.monotonic()
         losses = self._rank.train(rates)
         samples = steps * settings.batch_size
@@ -154,11 +162,11 @@ class Learner:
         self._validator.check_health(state, self._good)
         if with_model:
             self._report.state = "publishing"
-            self._validator.validate(state.averages, progress)
+            self._validator.validate(state.averages, progress, in_haste=self._stop.is_set())
         progress.rate_scale = min(1.0, progress.rate_scale * _RATE_RECOVERY)
         self._report.message = ""
         self._show_progress()
-        checkpoint = Checkpoint(msgspec.structs.replace(progress), *state[1:])
+        checkpoint = Checkpoint(msgspec.structs.replace(progress), *state[1:], self._good.baseline)
         if with_model:
             progress.offered_step = progress.step
         self._save(checkpoint, self._entry() if with_model else None)
@@ -197,6 +205,21 @@ class Learner:
         self._save(grown, None)
         self._report.samples_per_second = 0
 
+    def _roll_back(self, restored: int) -> None:
+        """Follow `kifumill rollback`, once all that has been learned is saved for good."""
+        if self._has_unsaved_steps():
+            self._checkpoint()
+        self._collect(wait=True)
+        with_space(lambda: keep_checkpoints(self._run, restored), self._report, self._stop)
+        followed = sorted({*self._progress.rollbacks, *self._rollbacks.lineages()})
+        progress = msgspec.structs.replace(self._progress, rollbacks=followed)
+        present, window = self._good._replace(progress=progress), self._rank.feed.training
+        earlier = rolled_back(self._run, restored, present, self._config, window)
+        self._progress = msgspec.structs.replace(earlier.progress)
+        self._go_to(earlier)
+        self._save(earlier, None)
+        self._report.samples_per_second = 0
+
     def _recover(self, error: DivergenceError) -> None:
         cause = f"the learner diverged by step {self._progress.step} ({error})"
         with suppress(DivergenceError):
@@ -219,7 +242,7 @@ class Learner:
     def _go_to(self, checkpoint: Checkpoint) -> None:
         self._good, self._saved_step = checkpoint, checkpoint.progress.step
         self._rank.restore(checkpoint)
-        self._validator.untrained = untrained_weights(checkpoint)
+        self._validator.baseline = baseline_weights(checkpoint)
         self._recent_losses.fill(0)
         self._show_progress()
 
@@ -229,4 +252,5 @@ class Learner:
         report.backlog, report.divergences = int(progress.feed.tokens), progress.divergences
         report.first_training, report.training = progress.first_training, progress.training
         report.first_held_out, report.held_out = progress.first_held_out, progress.held_out
+        report.baseline = progress.baseline or "untrained"
         report.held_out_positions, report.test = progress.held_out_positions, progress.test

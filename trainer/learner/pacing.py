@@ -1,7 +1,9 @@
-"""How many steps to take next. There are no clocks here."""
+"""How many steps to take next, and at what rate. There are no clocks here."""
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.replay.window import window_size
+from trainer.backends.schedule import learning_rate
+from trainer.learner.checkpoints import Progress
 from trainer.learner.feeds.feed import FeedState
 
 SPELL_SECONDS = 1.0
@@ -20,6 +22,20 @@ def allowed_steps(
         most = max(rate * window_size(settings, run_positions), settings.batch_size)
         state.tokens = min(state.tokens + rate * new_samples, most)
     return int(state.tokens // settings.batch_size)
+
+
+def rate_at(settings: LearnerSettings, progress: Progress, step: int) -> float:
+    """The schedule's rate, made gentle for weights that were trained before this optimiser began.
+
+    Adam's first steps move every weight by the whole rate, and a run's first games are few.
+    """
+    if not progress.from_model:
+        return progress.rate_scale * learning_rate(settings, step, progress.began)
+    rate = learning_rate(settings, step, began=step - settings.warmup_steps)  # as if it were warm
+    if progress.descent and progress.descent.fine_tuning:
+        rate = min(rate, settings.fine_tuning_rate)
+    warmth = min(1, (step - progress.began + 1) / max(1, settings.fine_tuning_warmup_steps))
+    return progress.rate_scale * warmth * rate
 
 
 def spell_steps(settings: LearnerSettings, samples_per_second: float) -> int:

@@ -21,7 +21,7 @@ _LOCK_SECONDS = 0.2
 @contextmanager
 def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -> Iterator[None]:
     """Hold the learner's lock, and rewrite its report from a thread meanwhile."""
-    lock = with_space(lambda: try_lock(run.path / "learner.lock", _LOCK_SECONDS), report, stop)
+    lock = with_space(lambda: try_lock(run.learner_lock, _LOCK_SECONDS), report, stop)
     if lock is None:
         raise KifumillError(f"another learner is working on {run.path}: stop it first")
     done = threading.Event()

@@ -19,8 +19,10 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
 from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.models import latest_generation, model_record, prune_models, succeed_model
+from kifumill_core.run.rollbacks import Rollbacks
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from trainer.learner.checkpoints import Progress
 from trainer.learner.process import with_space
 
 GatingMatch = Callable[[bytes, bytes], float]
@@ -44,9 +46,8 @@ class Candidate(NamedTuple):
     model: bytes
     entry: PublishedModel
     """For the history, but for its time and generation."""
-    lineage: str
-    kin: str
-    """The SHA-256 of a user's file that it follows with no match. Empty if there is none."""
+    progress: Progress
+    """Of its checkpoint."""
 
 
 class Publisher:
@@ -64,7 +65,7 @@ class Publisher:
         self._report, self._stop = report, stop
         self._thread = ThreadPoolExecutor(1, "gating")
         self._playing: tuple[Candidate, int, Future[bool]] | None = None
-        self._next_match = 0.0
+        self._next_match, self._rollbacks = 0.0, Rollbacks(run)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -80,12 +81,16 @@ class Publisher:
         """Publish the model, or start its match if one is due. The last offer waits for its own."""
         self.tend(wait=last)
         incumbent = latest_generation(self._run)
+        if self._rollbacks.pending(candidate.progress.rollbacks) is not None:
+            _log_entry(candidate.entry, "not published, as the run has been rolled back")
+            return
         if incumbent is None or not self._must_beat(incumbent, candidate):
             self._publish(candidate, incumbent)
             return
         with_space(lambda: self._keep_challenger(candidate.model), self._report, self._stop)
         _log_entry(candidate.entry, "not published")
-        if self._match and not self._playing and (last or time.monotonic() >= self._next_match):
+        is_due = not self._stop.is_set() and (last or time.monotonic() >= self._next_match)
+        if self._match and is_due and not self._playing:
             verdict = self._thread.submit(self._wins, self._match, candidate.model, incumbent)
             self._playing = candidate, incumbent, verdict
             self.tend(wait=last)
@@ -100,9 +105,9 @@ class Publisher:
                     self._publish(candidate, incumbent)
 
     def _must_beat(self, generation: int, candidate: Candidate) -> bool:
-        record = model_record(self._run, generation)
-        is_kin = record.source is not None and record.source.sha256 == candidate.kin
-        return record.origin != "random" and record.lineage != candidate.lineage and not is_kin
+        record, ours = model_record(self._run, generation), candidate.progress
+        is_kin = record.source is not None and record.source.sha256 == ours.kin
+        return record.origin != "random" and record.lineage != ours.lineage and not is_kin
 
     def _keep_challenger(self, model: bytes) -> None:
         self._run.checkpoints.mkdir(exist_ok=True)
@@ -110,8 +115,9 @@ class Publisher:
 
     def _publish(self, candidate: Candidate, incumbent: int | None) -> None:
         run, waiting = self._run, (self._report, self._stop)
+        lineage, descent = candidate.progress.lineage, candidate.progress.descent
         generation = with_space(
-            lambda: succeed_model(run, incumbent, candidate.model, candidate.lineage), *waiting
+            lambda: succeed_model(run, incumbent, candidate.model, lineage, descent), *waiting
         )
         if generation is None:
             _log_entry(candidate.entry, "not published")

@@ -9,6 +9,7 @@ import msgspec
 
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.memory import require_memory, window_need
@@ -102,12 +103,13 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
             rank = _new_rank(task, backend, beginning.progress)
             publisher = Publisher(run, config, match, report, stop)
             saver = Saver(run, config.learner.keep_checkpoints, backend, publisher, report, stop)
-            learner = Learner(config, rank, beginning, saver, report, stop)
+            learner = Learner(run, config, rank, beginning, saver, report, stop)
             if isinstance(backend, SplittingBackend):  # any other has no device to try
                 lead_trial(backend, team, config.learner.batch_size, beginning.trial_checkpoints)
             if steps is not None:  # a live learner's settings are recorded by its launcher
                 remember_settings(run, config, "train", read_totals(run).games)
             log.info("learning with %s, from step %d", report.device, beginning.progress.step)
+            beginning.announce()
             with rank.working(), closing(saver), publisher.open():
                 learner.learn(steps)
     except StoppedWhileFullError:
@@ -126,7 +128,9 @@ def _new_rank(task: _Task, backend: Backend, progress: Progress) -> Rank:
 def _new_feed(task: _Task, progress: Progress) -> Feed:
     settings, share = task.config.learner, Share(task.team.rank, task.team.size)
     if task.data:
-        return FileFeed(task.data, settings, progress.feed, share, progress.network.seed)
+        history = read_learner_history(task.run)
+        earlier = history[-1].positions if history else 0
+        return FileFeed(task.data, settings, progress.feed, share, progress.network.seed, earlier)
     live = task.steps is None
     capacity = settings.max_window if live else archive_capacity(task.run, settings)
     require_memory([window_need(settings, share.of(capacity))])

@@ -11,6 +11,7 @@ from kifumill_core.model.trial import try_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.models import says_nothing_of_the_model
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import Backend
 from trainer.learner.checkpoints import Checkpoint, save_checkpoint
@@ -64,12 +65,19 @@ class Saver:
         try:
             try_model(model, beside_work=self._backend.on_gpu)
         except KifumillError as error:
-            raise DivergenceError(f"its model fails a trial run: {error}") from None
+            if not says_nothing_of_the_model(error):
+                raise DivergenceError(f"its model fails a trial run: {error}") from None
+            self._write(checkpoint)
+            raise KifumillError(
+                f"step {progress.step} is saved, but there was too little memory or time to check "
+                f"its model ({error}): free some, and start again"
+            ) from None
+        self._write(checkpoint)
+        if entry:
+            self._publisher.offer(Candidate(model, entry, progress), last=last)
+        return checkpoint
+
+    def _write(self, checkpoint: Checkpoint) -> None:
         with_space(
             lambda: save_checkpoint(self._run, checkpoint, self._keep), self._report, self._stop
         )
-        if entry:
-            self._publisher.offer(
-                Candidate(model, entry, progress.lineage, progress.kin), last=last
-            )
-        return checkpoint

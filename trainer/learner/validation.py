@@ -24,9 +24,11 @@ class DivergenceError(Exception):
 
 
 def mean_losses(sums: LossSums) -> Losses:
-    """Each head's loss for one target. A head that had none gets 0."""
+    """Each head's loss for one target. With none, the policy and value get 0, and others go."""
     means = dict(zip((head.name for head in HEADS), _means(sums).tolist(), strict=True))
-    return Losses(means.pop("policy"), means.pop("value"), means)
+    policy, value = means.pop("policy"), means.pop("value")
+    counted = {head.name for head, count in zip(HEADS, sums[:, 1], strict=True) if count}
+    return Losses(policy, value, {name: loss for name, loss in means.items() if name in counted})
 
 
 def _means(sums: LossSums) -> np.ndarray:
@@ -39,7 +41,7 @@ class Validator:
     def __init__(self, settings: LearnerSettings, backend: Backend, feed: Feed, seed: int) -> None:
         self._settings, self._backend, self._feed = settings, backend, feed
         self._rng, self._rows = np.random.default_rng(seed), feed.share.of(settings.batch_size)
-        self.untrained: Weights = {}
+        self.baseline: Weights = {}
         """What a model is compared with."""
         self._held_out: Future[list[Encoded]] | None = None
         path, most = Path(settings.test_file), settings.test_samples
@@ -61,8 +63,8 @@ class Validator:
                 raise DivergenceError("its weights are not finite")
         now = np.maximum(loss(state.weights), loss(state.averages))
         before = loss(earlier.averages)
-        if not earlier.progress.started_from:  # a user's model may be sure of other moves
-            before = min(before, loss(self.untrained))
+        if not (earlier.baseline or earlier.progress.started_from):  # a model may know other moves
+            before = min(before, loss(self.baseline))
         if not now <= _WORSE_RATIO * before + _WORSE_MARGIN:
             raise DivergenceError(f"its loss rose from {before:.3g} to {now:.3g}")
 
@@ -74,8 +76,11 @@ class Validator:
             self._held_out = thread.submit(draw, self._settings.validation_samples, self._rows, rng)
             thread.shutdown(wait=False)
 
-    def validate(self, weights: Weights, progress: Progress) -> None:
-        """Put the held-out losses of these weights, and their test accuracy, in `progress`."""
+    def validate(self, weights: Weights, progress: Progress, in_haste: bool = False) -> None:
+        """Put the held-out losses of these weights, and their test accuracy, in `progress`.
+
+        `in_haste` leaves out the test file, which can take longer than a stop may.
+        """
         self.prepare()
         assert self._held_out
         minibatches, self._held_out = self._held_out.result(), None
@@ -83,11 +88,9 @@ class Validator:
             progress.held_out_positions = sum(minibatch.rows for minibatch in minibatches)
             progress.first_held_out, progress.held_out = (
                 mean_losses(self._backend.measure(each, minibatches))
-                for each in (self.untrained, weights)
+                for each in (self.baseline, weights)
             )
-        tally = Tally()
-        for minibatch, answers in zip(
-            self._test, self._backend.answer(weights, self._test), strict=True
-        ):
+        tally, test = Tally(), [] if in_haste else self._test
+        for minibatch, answers in zip(test, self._backend.answer(weights, test), strict=True):
             tally.add(minibatch, *answers)
-        progress.test = tally.accuracy() if self._test else None
+        progress.test = tally.accuracy() if test else None

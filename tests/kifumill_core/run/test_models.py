@@ -18,10 +18,14 @@ from kifumill_core.run.models import (
     model_sources,
     prune_models,
     publish_model,
+    restore_model,
     succeed_model,
 )
+from kifumill_core.system.child import ChildCrashError
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY
+
+SAMPLES = Path(__file__).parents[2] / "data/formats"
 
 
 @pytest.fixture
@@ -106,6 +110,35 @@ def test_a_cut_newest_model_gives_way_to_the_last_sound_one(run, caplog, has_has
     assert model_record(run, 3).lineage == "ours"
     assert (run.models / "000002.damaged").read_bytes() == models[2][:1000]
     assert f"{run.model(2)} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["Killed", "MemoryError", "std::bad_alloc"])
+def test_a_model_that_there_is_no_memory_to_try_is_not_set_aside(run, monkeypatch, fault):
+    def fail(*_, **__):
+        raise ChildCrashError(fault)
+
+    for incumbent, model in ((None, b"first"), (0, b"second")):
+        succeed_model(run, incumbent, model, "ours")
+    shutil.copy(SAMPLES / "model-record-1.json", run.models / "000001.json")  # it has no hash
+    monkeypatch.setattr("kifumill_core.model.trial.ask_child", fail)
+    with pytest.raises(KifumillError, match="too little memory"):
+        ensure_first_model(run, Config())
+    assert run.generations() == [0, 1]
+
+
+def test_a_rollback_whose_copy_is_cut_does_not_bring_back_the_model_that_it_left(run):
+    for model in (b"good", b"bad"):
+        publish_model(run, model, "learner")
+    lineage = model_record(run, restore_model(run, 0)).lineage
+    os.truncate(run.model(2), 0)
+    assert ensure_first_model(run, Config()) == 3
+    assert (latest(run), model_record(run, 3).lineage) == (b"good", lineage)
+
+
+def test_the_stored_sample_of_a_rollbacks_record_still_loads(run):
+    shutil.copy(SAMPLES / "model-record-1-rollback.json", run.models / "000004.json")
+    record = model_record(run, 4)
+    assert (record.restores, record.descent.name) == (3, "mine.onnx")
 
 
 def test_a_run_whose_only_model_is_cut_names_it(run):

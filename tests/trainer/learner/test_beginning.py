@@ -130,12 +130,6 @@ def test_a_model_that_is_also_the_first_model_must_be_beaten(tmp_path):
     assert run.generations() == [0]
 
 
-def test_a_run_with_checkpoints_says_that_it_does_not_start_from_the_model(tmp_path, caplog):
-    train(run := run_with_games(tmp_path), 1)
-    assert train(run, 1, start_from="mine.onnx").step == 2
-    assert "to start from mine.onnx, move" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("form", "backend", "message"),
     [

@@ -61,6 +61,39 @@ def test_damage_anywhere_is_harmless_or_gives_way_to_the_checkpoint_before(run):
     assert path.with_suffix(".damaged").exists()
 
 
+@pytest.mark.parametrize("failure", [MemoryError, RuntimeError, ValueError])
+def test_a_failure_to_load_sound_checkpoints_renames_none(run, monkeypatch, failure):
+    def fail(*_, **__):
+        raise failure
+
+    for step in (1, 2, 3):
+        save(run, step)
+    monkeypatch.setattr(np, "load", fail)
+    with pytest.raises(KifumillError, match=r"003\.npz.*start again"):
+        load_checkpoint(run)
+    assert [path.suffix for path in run.checkpoints.iterdir()] == [".npz"] * 3
+
+
+def test_a_checkpoint_with_an_unknown_network_is_no_damage(run):
+    class Later(NetworkSettings, frozen=True):
+        attention: bool = True
+
+    save_checkpoint(run, Checkpoint(Progress(lineage="a", network=Later(), step=1), {}, {}, {}), 1)
+    with pytest.raises(KifumillError, match=r"is whole.*upgrade kifumill"):
+        load_checkpoint(run)
+    assert run.saved_step() == 1
+
+
+def test_a_stored_checkpoint_with_a_baseline_still_loads(run):
+    shutil.copy(SAMPLES / "checkpoint-2-baseline.npz", run.checkpoint(2))
+    checkpoint = load_checkpoint(run)
+    progress = checkpoint.progress
+    assert checkpoint.baseline.keys() == checkpoint.weights.keys() and progress.from_model
+    assert (progress.descent.name, progress.descent.fine_tuning) == ("mine.onnx", True)
+    assert (progress.baseline, len(progress.rollbacks)) == ("model 0", 1)
+    assert [split.share for split in progress.feed.files.values()] == [0.25]
+
+
 def test_a_pickle_is_never_loaded(run):
     np.savez(run.checkpoints / "5.npz", progress=np.array([{}], object))
     assert load_checkpoint(run) is None

@@ -25,6 +25,7 @@ from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import read_learner_report
 from kifumill_core.run.models import model_record, publish_model
 from kifumill_core.system import files
+from kifumill_core.system.child import ChildCrashError
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
 from trainer.backends.registry import open_backend
@@ -33,6 +34,7 @@ from trainer.learner import process as learner_process
 from trainer.learner import saver
 from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.publisher import publishing_gap
+from trainer.learner.rank import Rank
 from trainer.learner.running import run_learner
 
 pytestmark = needs_chainer
@@ -117,7 +119,7 @@ def test_models_come_often_at_first_and_at_a_bounded_gap_later():
     ]
 
 
-def test_a_live_learner_trains_only_as_games_arrive_and_saves_when_stopped(run):
+def test_a_live_learner_trains_only_as_games_arrive_and_publishes_when_stopped(run):
     changes = {"held_out": 0, "samples_per_position": 0.5, "publish_steps": 8}
     with live_learner(run, **changes) as reaches:
         reaches(lambda report: report.state == "waiting" and report.step == 360 // 32)
@@ -125,7 +127,8 @@ def test_a_live_learner_trains_only_as_games_arrive_and_saves_when_stopped(run):
         reaches(lambda report: report.state == "waiting" and report.step == 420 // 32)
         with pytest.raises(KifumillError, match="another learner"):
             train(run, 1)
-    assert (load_checkpoint(run).progress.step, run.generations()) == (13, [0, 1])
+    assert (load_checkpoint(run).progress.step, run.generations()) == (13, [0, 1, 2])
+    assert [entry.step for entry in read_learner_history(run)] == [8, 13]
     with live_learner(run, **changes) as reaches:
         reaches(lambda report: report.state == "waiting" and report.window == 420)
     assert read_learner_report(run).step == 13
@@ -135,7 +138,7 @@ def test_an_idle_learner_still_saves_on_time(run):
     changes = {"held_out": 0, "samples_per_position": 0.1, "checkpoint_seconds": 1.5}
     with live_learner(run, **changes) as reaches:
         reaches(lambda _: load_checkpoint(run) is not None)
-    assert run.generations() == [0]
+        assert run.generations() == [0]
 
 
 def test_another_network_size_is_refused_with_the_fix(run):
@@ -252,16 +255,37 @@ def test_training_goes_on_during_a_match_and_its_winner_is_published(run):
             may_end.set()
         reaches(lambda _: bool(read_learner_history(run)))
     assert run.model(1).read_bytes() == played[0]
-    assert [(entry.generation, entry.step) for entry in read_learner_history(run)] == [(1, 5)]
+    assert [(entry.generation, entry.step) for entry in read_learner_history(run)] == [
+        (1, 5),
+        (2, 22),
+    ]  # the second at the stop
 
 
-def test_a_learner_that_lost_its_checkpoints_must_beat_the_runs_model(run):
+def test_a_train_that_is_stopped_publishes_its_last_steps(run, either_way, monkeypatch):
+    stop, train_spell = threading.Event(), Rank.train
+    monkeypatch.setattr(Rank, "train", lambda *arguments: stop.set() or train_spell(*arguments))
+    run_learner(run, tiny_config(), -1, stop, 1000)
+    assert [(entry.generation, entry.step) for entry in read_learner_history(run)] == [(1, 1)]
+    assert run.model(1).read_bytes() == to_onnx(fold_norms(load_checkpoint(run).averages))
+
+
+def test_a_new_network_must_beat_the_runs_model(run):
     train(run, 2)
-    for checkpoint in run.checkpoints.iterdir():
-        checkpoint.unlink()
-    train(run, 2, challenge=lambda ours, theirs: 0.0)
-    assert run.generations() == [0, 1]
+    shutil.rmtree(run.checkpoints)
+    config = msgspec.structs.replace(tiny_config(), network=NetworkSettings(blocks=2, channels=8))
+    run_learner(run, config, -1, threading.Event(), 2, lambda ours, theirs: 0.0)
+    assert (run.generations(), run.saved_step()) == ([0, 1], 2)
     check_model((run.checkpoints / "challenger.onnx").read_bytes())
+
+
+def test_no_memory_to_try_a_model_is_no_divergence_and_costs_no_steps(run, monkeypatch):
+    def killed(model, beside_work):
+        raise ChildCrashError("Killed")
+
+    monkeypatch.setattr(saver, "try_model", killed)
+    with pytest.raises(KifumillError, match=r"step 2 is saved, but .* too little memory"):
+        train(run, 2)
+    assert (run.saved_step(), read_learner_report(run).divergences) == (2, 0)
 
 
 def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(run):
@@ -293,7 +317,7 @@ def test_train_goes_on_after_a_folder_was_moved_away(run, tmp_path, folder):
     train(run, 5)
     shutil.move(run.path / folder, tmp_path / "away")
     report = train(run, 3, learning_rate=0.002)
-    assert report.step == run.saved_step() == (3 if folder == "checkpoints" else 8)
+    assert report.step == run.saved_step() == 8
     assert load_config(run.config).learner.learning_rate == 0.002
 
 

@@ -35,9 +35,10 @@ class ArchiveFeed(Feed):
     def __init__(
         self, run: RunFolder, settings: LearnerSettings, state: FeedState, share: Share
     ) -> None:
-        super().__init__(settings, share, archive_capacity(run, settings))
-        self._run, self._state = run, state
-        self.run_positions = read_totals(run).positions
+        super().__init__(settings, state, share, archive_capacity(run, settings))
+        state.hold_out(settings.held_out)
+        self._run = run
+        self.run_positions = state.archived = read_totals(run).positions
         self._sliding, self._owed = False, 0
         laps = self._laps()
         self._parts = Prefetcher(lambda: next(laps, None), ahead=1)
@@ -48,7 +49,8 @@ class ArchiveFeed(Feed):
         self._fill(stop)
         if not len(self.training) and len(self.held_out) and not stop.is_set():
             log.warning("every game fell to validation, so none is held out")
-            self._held_out_share, self.held_out = 0.0, Window(1)
+            self._state.hold_out(0.0)
+            self.held_out = Window(1)
             self._fill(stop)
         if not (len(self.training) or stop.is_set()):
             each = f" for each of {self.share.ranks} ranks" * (self.share.ranks > 1)

@@ -18,6 +18,13 @@ from kifumill_core.replay.window import Window
 from kifumill_core.store.reader import Cursor, StoredGameBatch
 
 
+class FileSplit(NamedTuple):
+    """What decides which of a teacher file's blocks are held out."""
+
+    key: int
+    share: float
+
+
 class FeedState(msgspec.Struct):
     """What a checkpoint keeps of the feed."""
 
@@ -29,6 +36,25 @@ class FeedState(msgspec.Struct):
     """Where `train` goes on, in a run that is larger than its window."""
     blocks_read: int = 0
     """Where `train --data` goes on: the files' blocks that all its epochs have passed."""
+    files: dict[str, FileSplit] = {}
+    """Of each file that `train --data` has been given, by its fingerprint."""
+    held_out: float | None = None
+    """The share of the run's games that is held out now. None if that is not known."""
+    archived: int = 0
+    """The positions that the run held at the last `train` on its games."""
+    smaller_shares: list[tuple[int, float]] = []
+    """Totals of positions up to which the run was learned with a smaller share, and that share."""
+
+    def hold_out(self, share: float) -> None:
+        """Change the share of games. A larger one counts only for those that are still unread."""
+        if self.held_out is not None and self.held_out < share:
+            self.smaller_shares.append((max(self.credited, self.archived), self.held_out))
+        self.held_out = share
+
+    def held_out_of(self, batch: StoredGameBatch) -> float:
+        """The share of this batch's games that has never been trained on."""
+        earlier = (share for end, share in self.smaller_shares if batch.totals.positions <= end)
+        return min([self.held_out or 0.0, *earlier])
 
 
 class Share(NamedTuple):
@@ -49,10 +75,11 @@ class Share(NamedTuple):
 class Feed(ABC):
     """One rank's source of minibatches. Use it within `reading`."""
 
-    def __init__(self, settings: LearnerSettings, share: Share, capacity: int) -> None:
+    def __init__(
+        self, settings: LearnerSettings, state: FeedState, share: Share, capacity: int
+    ) -> None:
         """`capacity` is the most samples in the windows of all ranks together."""
-        self._settings, self.share = settings, share
-        self._held_out_share = settings.held_out
+        self._settings, self._state, self.share = settings, state, share
         self.training = Window(share.of(capacity))
         self.held_out = Window(self._held_out_size(self.training.capacity))
         self.run_positions = 0
@@ -75,15 +102,16 @@ class Feed(ABC):
         return self.training.draw(rows, rng, self._settings.mirror)
 
     def _held_out_size(self, window: int) -> int:
-        return max(math.ceil(window * self._held_out_share), self._settings.validation_samples)
+        return max(math.ceil(window * self._settings.held_out), self._settings.validation_samples)
 
     def _samples(self, batches: Iterable[StoredGameBatch]) -> tuple[Samples, Samples]:
         """This rank's samples to train on, and its held-out ones. A game's id decides which."""
         training: list[Game] = []
         held_out: list[Game] = []
         for batch in batches:
+            share = self._state.held_out_of(batch)
             for game in self.share.games(batch):
-                is_held_out = game_fraction(game, "held out") < self._held_out_share
+                is_held_out = game_fraction(game, "held out") < share
                 (held_out if is_held_out else training).append(game)
         horizon = self._settings.value_horizon
         return game_samples(training, horizon), game_samples(held_out, horizon)

@@ -24,6 +24,7 @@ from kifumill_core.replay.samples import Samples, concatenate, encode, game_samp
 from kifumill_core.replay.teacher_files import open_teacher_file
 from kifumill_core.system.errors import KifumillError
 from trainer.learner.feeds.feed import Feed, FeedState, Share
+from trainer.learner.feeds.split import Split
 from trainer.learner.prefetch import Prefetcher
 
 _STRETCH_BLOCKS = 2048
@@ -31,7 +32,6 @@ _STRETCH_BLOCKS = 2048
 _RECENT_SAMPLES = 8192
 """Kept in the window, on which a checkpoint's health is judged."""
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
-_MIXER = np.uint64(0xD6E8FEB86659FD93)
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,12 @@ class FileFeed(Feed):
         state: FeedState,
         share: Share,
         seed: int,
+        earlier_positions: int = 0,
     ) -> None:
         self._seed = seed
-        super().__init__(settings, share, _RECENT_SAMPLES * share.ranks)
-        self._files, self._state = [open_teacher_file(p, data.scale) for p in data.paths], state
+        super().__init__(settings, state, share, _RECENT_SAMPLES * share.ranks)
+        self._files = [open_teacher_file(path, data.scale) for path in data.paths]
+        self._split = Split(self._files, settings.held_out, state, earlier_positions)
         self._firsts = np.cumsum([0, *(file.blocks for file in self._files)])
         self._blocks = blocks = int(self._firsts[-1])
         self._stride = next(
@@ -100,7 +102,7 @@ class FileFeed(Feed):
             end = min(start + _STRETCH_BLOCKS * self.share.ranks, self._blocks)
             shift = np.random.default_rng([self._seed, epoch]).integers(self._blocks)
             blocks = (self._in_strides(start, end) + shift) % self._blocks
-            blocks = blocks[~self._is_held_out(blocks)]
+            blocks = blocks[~self._split.is_held_out(blocks)]
             if len(blocks) >= self.share.ranks:  # or each rank takes the few that there are
                 blocks = blocks[self.share.rank :: self.share.ranks]
             samples, done = self._read(blocks), done + end - start
@@ -114,10 +116,10 @@ class FileFeed(Feed):
 
     def _fill_held_out(self) -> None:
         blocks = self._in_strides(0, min(self._blocks, 1 << 22))
-        if self._is_held_out(blocks).all():
+        if self._split.is_held_out(blocks).all():
             log.warning("all of the data fell to validation, so none is held out")
-            self._held_out_share = 0.0
-        blocks, wanted = blocks[self._is_held_out(blocks)], self._settings.validation_samples
+            self._split.hold_out_at_most(0.0)
+        blocks, wanted = blocks[self._split.is_held_out(blocks)], self._settings.validation_samples
         if self.share.rank == 0:  # a few samples from each of many blocks make a steadier measure
             samples = self._read(blocks[: min(wanted, _STRETCH_BLOCKS + wanted // 32)])
             self.held_out.add(take(samples, np.random.default_rng(0).permutation(samples.rows)))
@@ -125,11 +127,6 @@ class FileFeed(Feed):
     def _in_strides(self, start: int, end: int) -> NDArray[np.int64]:
         first = start * self._stride % self._blocks  # in Python's integers, which cannot overflow
         return (first + np.arange(end - start) * self._stride) % self._blocks
-
-    def _is_held_out(self, blocks: NDArray[np.int64]) -> NDArray[np.bool_]:
-        mixed = (blocks + 1).astype(np.uint64) * _MIXER
-        mixed = (mixed ^ mixed >> np.uint64(32)) * _MIXER
-        return mixed / 2.0**64 < self._held_out_share
 
     def _read(self, blocks: NDArray[np.int64]) -> Samples:
         by_file = np.split(ordered := np.sort(blocks), np.searchsorted(ordered, self._firsts[1:-1]))

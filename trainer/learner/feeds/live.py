@@ -54,8 +54,9 @@ class LiveFeed(Feed):
     def __init__(
         self, run: RunFolder, settings: LearnerSettings, state: FeedState, share: Share
     ) -> None:
-        super().__init__(settings, share, settings.max_window)
-        self._run, self._state = run, state
+        super().__init__(settings, state, share, settings.max_window)
+        state.hold_out(settings.held_out)
+        self._run = run
         self._last: StoredGameBatch | None = None
         """The newest batch that has been listed."""
         self._gaps: list[_Gap] = []

@@ -46,3 +46,11 @@ def test_it_says_so_when_there_is_nothing_to_learn(tmp_path):
         refusal = pytest.raises(KifumillError, match="no positions to learn from")
         with refusal, new_feed(run).reading(threading.Event()):
             pass
+
+
+def test_a_larger_share_holds_out_no_game_that_was_trained_on(tmp_path):
+    run, state = run_with_games(tmp_path, range(8), 10), FeedState()
+    with (first := new_feed(run, state, held_out=0)).reading(threading.Event()):
+        run_with_games(tmp_path, range(8, 16), 10)
+    with (second := new_feed(run, state, held_out=0.5)).reading(threading.Event()):
+        assert len(second.held_out) and not contents(second.held_out) & contents(first.training)

@@ -10,7 +10,7 @@ from kifumill_core.replay import teacher_files
 from kifumill_core.replay.teacher_files import open_teacher_file
 from tests.games import random_game
 from tests.learning import teacher_file, tiny_config
-from trainer.learner.feeds import files
+from trainer.learner.feeds import files, split
 from trainer.learner.feeds.feed import FeedState, Share
 from trainer.learner.feeds.files import FileFeed, TeacherData
 
@@ -84,6 +84,51 @@ def test_held_out_blocks_are_never_trained_on(paths):
 
 
 def test_a_file_of_one_block_is_trained_on_even_if_it_falls_to_validation(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MIXER", np.uint64(0))
+    monkeypatch.setattr(split, "_MIXER", np.uint64(0))
     found, feed = drawn([teacher_file(tmp_path / "a.psv", [random_game(0, 5)])], 24, held_out=0.5)
     assert (len(found), len(set(found)), len(feed.held_out)) == (24, 5, 0)
+
+
+def held_out_blocks(paths, state, share=0.25, earlier_positions=0):
+    """For each file, the numbers of those that are held out."""
+    opened = list(map(open_teacher_file, paths))
+    is_held_out = split.Split(opened, share, state, earlier_positions).is_held_out
+    flags = np.split(is_held_out(np.arange(30 * len(paths))), len(paths))
+    return [np.flatnonzero(own).tolist() for own in flags]
+
+
+def test_more_files_in_any_order_under_any_names_hold_out_nothing_that_was_trained_on(paths):
+    state, (first, second, third) = FeedState(), paths
+    trained, _ = drawn([first, third], 4 * RECORDS, state, held_out=0.25)
+    first = first.rename(first.with_name("renamed.hcpe"))
+    _, feed = drawn([second, third, first], 12, state, held_out=0.25, validation_samples=1000)
+    everything = Counter(one for path in (first, second, third) for one in stored(path))
+    held_out = {one for one in held(feed.held_out) if everything[one] == 1}
+    assert len(held_out) > 20 and not held_out & set(trained)
+
+
+def test_a_split_needs_no_checkpoint_and_differs_from_file_to_file(paths):
+    splits = held_out_blocks(paths, FeedState())
+    assert held_out_blocks(paths[::-1], FeedState()) == splits[::-1]
+    assert splits[0] != splits[1] != splits[2]
+
+
+def test_a_larger_share_holds_only_for_files_that_are_new(paths):
+    state = FeedState()
+    (before,) = held_out_blocks(paths[:1], state, 0.1)
+    old, new = held_out_blocks(paths[:2], state, 0.5)
+    assert (old, [new]) == (before, held_out_blocks(paths[1:2], FeedState(), 0.5))
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_checkpoint_that_lists_no_files_keeps_its_split_wherever_a_new_file_goes(
+    paths, tmp_path, place
+):
+    mixed = np.arange(1, 61, dtype=np.uint64) * np.uint64(0xD6E8FEB86659FD93)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    earlier = [np.flatnonzero(own).tolist() for own in np.split(mixed / 2.0**64 < 0.25, 2)]
+    new = teacher_file(tmp_path / "new.hcpe3", [random_game(900 + n, 3) for n in range(30)])
+    state, given = FeedState(blocks_read=6), [*paths[:place][:2], new, *paths[place:2]]
+    found = held_out_blocks(given, state, earlier_positions=2 * RECORDS)
+    assert found[:place] + found[place + 1 :] == earlier
+    assert held_out_blocks(paths[1::-1], state) == earlier[::-1]

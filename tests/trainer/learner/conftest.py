@@ -1,0 +1,20 @@
+import hashlib
+
+import pytest
+
+from kifumill_core.model.trial import Source
+
+
+@pytest.fixture
+def quick_learner(monkeypatch):
+    """It reads sound models with no child process, takes no trial step, and checks few samples."""
+
+    def read(path):
+        model = path.read_bytes()
+        return model, Source(path.name, hashlib.sha256(model).hexdigest())
+
+    monkeypatch.setattr("trainer.learner.running.lead_trial", lambda *_: None)
+    monkeypatch.setattr("trainer.learner.validation._HEALTH_SAMPLES", 32)
+    monkeypatch.setattr("kifumill_core.run.models.read_user_model", read)
+    for module in ("adoption", "beginning", "inbox"):
+        monkeypatch.setattr(f"trainer.learner.{module}.read_user_model", read)
