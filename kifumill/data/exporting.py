@@ -17,6 +17,7 @@ from kifumill_core.formats.csa.writer import csa_ending, write_csa
 from kifumill_core.formats.hcpe3 import write_hcpe3
 from kifumill_core.formats.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.pieces import count_absent
+from kifumill_core.formats.scale_marks import marked_scale
 from kifumill_core.formats.scores import default_scale
 from kifumill_core.formats.teacher import write_hcp, write_hcpe, write_psv
 from kifumill_core.formats.usi_lines import write_sfen
@@ -76,13 +77,19 @@ def export_games(
     extension = path.suffix.lower()
     if extension not in _WRITERS:
         raise KifumillError(f"{path} names no format: end it in one of {', '.join(_WRITERS)}")
+    scale = score_scale or default_scale(extension)
+    if (marked := marked_scale(path)) not in (None, scale):
+        raise KifumillError(
+            f"{path} is marked as having a score scale of {marked:g}, at which the export would be "
+            "read too: choose another name"
+        )
     bookmark, report = bookmark_path(run, extension, selection), ExportReport()
     if only_new:
         if _holds_games(path):
             raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
         _resume(run, bookmark, report)
     games = filter(selection.takes, _games(run, report, on_progress))
-    records = _records(games, extension, score_scale or default_scale(extension), report)
+    records = _records(games, extension, scale, report)
     if _holds_games(path):
         if not (first := list(islice(records, 1))):
             log.warning("there is no game to export, so %s is left as it was", path)

@@ -39,19 +39,15 @@ def default_scale(extension: str | None) -> float:
 
 def given_scale(scale: float | None) -> float | None:
     """Check what a user gave with `--score-scale`. None stays None: each file then has its own."""
-    return None if scale is None else check_scale(scale)
-
-
-def check_scale(scale: float | None) -> float:
-    """The scale that a user gave with `--score-scale`, or the default for None."""
-    if scale is None:
-        return SCALE
-    if not _SCALES[0] <= scale <= _SCALES[1]:
+    if scale is not None and not _SCALES[0] <= scale <= _SCALES[1]:
         raise KifumillError(
             f"--score-scale {scale:g} is not between {_SCALES[0]} and {_SCALES[1]:,}: "
             "the custom is 756.09 in hcpe and hcpe3, and 600 in PSV"
         )
     return scale
+
+
+check_scale = given_scale
 
 
 def to_values(scores: ArrayLike, scale: float = SCALE) -> Values:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.replay.samples import Samples, game_samples, take
 from kifumill_core.replay.teacher_files import BLOCK_RECORDS, open_teacher_file
 from kifumill_core.run.folder import RunFolder
@@ -113,7 +112,7 @@ class Source(ABC):
 def open_source(path: Path, value_horizon: float, score_scale: float | None) -> Source:
     """A run's folder or a teacher file. Raises KifumillError for anything else."""
     if path.is_file() or (path.suffix and not path.is_dir()):
-        return _File(path, value_horizon, scale_of(path, score_scale))
+        return _File(path, value_horizon, score_scale)
     return _Run(RunFolder.open(path), value_horizon)
 
 
@@ -163,7 +162,7 @@ class _Run(Source):
 class _File(Source):
     """A piece is the number of its first block. A block counts as 64 positions."""
 
-    def __init__(self, path: Path, value_horizon: float, score_scale: float) -> None:
+    def __init__(self, path: Path, value_horizon: float, score_scale: float | None) -> None:
         super().__init__(value_horizon)
         self._file = open_teacher_file(path, score_scale)
         self.positions = self._file.plies

@@ -19,8 +19,18 @@ from numpy.typing import NDArray
 
 from kifumill_core.formats.hcpe3 import HCPE3, game_ends
 from kifumill_core.formats.imported import ImportedGame
+from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import HCPE, PSV, LegalRecords, legal_records
+from kifumill_core.formats.teacher import (
+    DUAL_LABEL,
+    HCPE,
+    PSV,
+    LegalRecords,
+    Records,
+    is_dual_label,
+    legal_records,
+    without_moves,
+)
 from kifumill_core.jit import kernel, signed
 from kifumill_core.model.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
@@ -94,10 +104,13 @@ class TeacherFile(ABC):
             )
 
 
-def open_teacher_file(path: Path, scale: float = SCALE, played_moves: bool = False) -> TeacherFile:
+def open_teacher_file(
+    path: Path, scale: float | None = SCALE, played_moves: bool = False
+) -> TeacherFile:
     """Raises KifumillError unless the file is of the format that its extension names.
 
-    `scale` turns scores into chances. With `played_moves`, hcpe3's visit counts are ignored.
+    `scale` turns scores into chances. None stands for that of the file's mark or format. With
+    `played_moves`, hcpe3's visit counts are ignored.
     """
     extension = path.suffix.lower()
     try:
@@ -110,6 +123,7 @@ def open_teacher_file(path: Path, scale: float = SCALE, played_moves: bool = Fal
             f"{path} is not a plain .hcpe, .hcpe3, .psv or .bin file: unpack it if it is "
             "compressed, or bring it into a run with `kifumill import`"
         )
+    scale = scale_of(path, scale)
     file: TeacherFile
     if extension == ".hcpe3":
         file = _Games(path, scale, status.st_size, played_moves)
@@ -131,13 +145,18 @@ class _Records(TeacherFile):
         self._layout, self.plies = layout, size // layout.itemsize
         self.blocks = -(-self.plies // BLOCK_RECORDS)
         self._warn_of_tail(size, self.plies * layout.itemsize)
+        self._dual_label = is_dual_label(self._records(np.arange(min(self.blocks, _TRIAL_BLOCKS))))
+        if self._dual_label:
+            log.warning("%s: %s", path, DUAL_LABEL)
 
-    def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
+    def _records(self, blocks: NDArray[np.int64]) -> Records:
         starts, size = blocks * BLOCK_RECORDS, self._layout.itemsize
         ends = np.minimum(starts + BLOCK_RECORDS, self.plies)
-        records = np.frombuffer(
-            b"".join(self._read_spans(starts * size, ends * size)), self._layout
-        )
+        return np.frombuffer(b"".join(self._read_spans(starts * size, ends * size)), self._layout)
+
+    def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
+        records = self._records(blocks)
+        records = without_moves(records) if self._dual_label else records
         samples = _single_positions(legal_records(records, self._scale))
         self.records_read += len(records)
         self.faults += len(records) - samples.rows

@@ -1,12 +1,14 @@
 """The binary inputs of tests/data/cases."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kifumill import batches, read_games
 from kifumill_core.formats.teacher import PSV, holds_moves, is_dual_label
+from kifumill_core.replay.accuracy import played_minibatches
 from tests.cases import CASES
 from tests.kifumill.data.examples import chances, scored_file, stored_values
 
@@ -38,6 +40,9 @@ def test_a_dual_label_file_gives_its_first_scores_and_no_move(kifumill, caplog):
     assert "24 positions with no move" in kifumill("import x.psv --dir new")[1]
     assert "second scores in place of moves" in caplog.text
     assert stored_values("new") == chances(np.fromfile("x.psv", PSV)["score"].tolist(), 600)
+    batch = next(batches("x.psv", shuffle=0))
+    assert (batch.search_value.tolist(), batch.policy.any()) == (stored_values("new"), False)
+    assert [each.rows for each in played_minibatches(Path("x.psv"), 64)] == [24]
 
 
 @pytest.mark.parametrize(

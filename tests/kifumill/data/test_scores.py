@@ -1,5 +1,6 @@
 """Each format's score scale, and large scores and mates on their way through a run."""
 
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,10 @@ import numpy as np
 import pytest
 
 from kifumill import batches, read_games
+from kifumill.launch import learner
+from kifumill.launch.job import Job
+from kifumill_core.config import Config
+from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.formats.scores import to_scores
 from kifumill_core.formats.teacher import HCPE, PSV
 from kifumill_core.shogi.notation import START_SFEN
@@ -18,6 +23,8 @@ from tests.kifumill.data.examples import (
     scripted_game,
     stored_values,
 )
+from trainer.learner.feeds.feed import FeedState, Share
+from trainer.learner.feeds.files import FileFeed
 
 SCORES = [100, -600, 1500, -35]
 LARGE = [14000, -14000, 29999, -29999, 7001, 28000]
@@ -40,6 +47,34 @@ def test_a_file_is_read_at_its_formats_scale(kifumill, extension, scale):
     if extension not in ("pack", "csa"):
         assert batch_values(path) == chances(SCORES, scale)
         assert batch_values(path, score_scale=465) == chances(SCORES, 465)
+
+
+@pytest.mark.parametrize(
+    ("name", "marked", "given", "scale"),
+    [("x.psv", None, None, 600), ("x.hcpe", 600, None, 600), ("x.hcpe", 600, 465, 465)],
+)
+def test_train_reads_a_file_at_its_own_scale(kifumill, monkeypatch, name, marked, given, scale):
+    scored_file(Path(name), SCORES)
+    if marked:
+        mark_as_relabelled(Path(name), marked)
+    drawn = []
+
+    def draw(*_, data, **__):
+        feed = FileFeed(data, LearnerSettings(held_out=0), FeedState(), Share(), 0)
+        with feed.reading(threading.Event()):
+            drawn.extend(feed.draw(4, np.random.default_rng(0)).search_values.tolist())
+
+    monkeypatch.setattr(learner, "run_learner", draw)
+    monkeypatch.setattr(learner, "compile_ahead", lambda *_, **__: None)
+    monkeypatch.setattr(learner, "stop_on_signals", threading.Event)
+    learner.learn_here(Job("learner", Config(), "run", steps=1, data=[name], score_scale=given))
+    assert sorted(drawn) == chances(sorted(SCORES), scale)
+
+
+def test_an_export_does_not_come_under_a_mark_of_another_scale(kifumill):
+    before = scored_file(Path("x.hcpe"), SCORES).read_bytes()
+    mark_as_relabelled(Path("x.hcpe"), 600)
+    assert (kifumill("export run x.hcpe")[0], Path("x.hcpe").read_bytes()) == (2, before)
 
 
 def test_an_export_has_its_formats_scale(kifumill):
