@@ -159,6 +159,7 @@ def _learn(job: "Job") -> bool:
 
 
 def _print_summary(run: "RunFolder") -> None:
+    from kifumill.monitor.status import held_out_comparison
     from kifumill_core.run.learner_history import read_learner_history
     from kifumill_core.run.learner_report import read_learner_report
     from kifumill_core.run.models import latest_generation, model_record
@@ -170,7 +171,7 @@ def _print_summary(run: "RunFolder") -> None:
     if report.training:
         print(f"training loss: {report.training} (at first: {report.first_training})")
     if report.held_out:
-        print(f"held-out loss: {report.held_out_text} (untrained: {report.first_held_out})")
+        print(f"held-out loss: {held_out_comparison(report)}")
     if report.test:
         print(f"test accuracy: {report.test}")
     if model_record(run, generation).origin == "random":

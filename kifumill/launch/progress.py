@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from kifumill.monitor.status import RunStatus, as_lines, read_status
+from kifumill.monitor.status import RunStatus, as_lines, held_out_comparison, read_status
 from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.worker_report import WorkerReport
@@ -108,9 +108,7 @@ class Progress:
             rows.append(("learner", f"{learner.step:,} steps, {learner.samples:,} samples"))
             rows.append(("training loss", f"{learner.first_training} -> {learner.training}"))
             if learner.held_out is not None:
-                rows.append(
-                    ("held-out loss", f"{learner.first_held_out} -> {learner.held_out_text}")
-                )
+                rows.append(("held-out loss", held_out_comparison(learner)))
         rows.append(("log", str(run.logs / "trainer.log")))
         with suppress(OSError):
             print(f"\n{as_lines(rows)}\n\nThe same command goes on from here.", flush=True)

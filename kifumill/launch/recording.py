@@ -7,8 +7,6 @@ from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.settings_history import (
     Command,
-    Values,
-    config_values,
     read_settings_history,
     remember_settings,
     withdrawn_if_refused,
@@ -30,17 +28,6 @@ def recorded_start(run: RunFolder, config: Config, command: Command) -> Iterator
     with ExitStack() as stack:
         if command == "learner" or config.learner.enabled:
             stack.enter_context(trying_files(run, TrainingFiles([])))
-            _check_network(run, config, before)
         start = remember_settings(run, config, command, games)
         with withdrawn_if_refused(run, start, has_worked):
             yield
-
-
-def _check_network(run: RunFolder, config: Config, recorded: Values) -> None:
-    """Refuse at once a shape that the learner would refuse after it has loaded."""
-    network = {key: value for key, value in config_values(config).items() if "network." in key}
-    if run.saved_step() and not network.items() <= recorded.items():
-        from trainer.learner.checkpoints import check_network, load_checkpoint
-
-        if checkpoint := load_checkpoint(run):
-            check_network(run, checkpoint, config)

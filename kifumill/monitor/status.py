@@ -154,6 +154,12 @@ def _read_learner(run: RunFolder, collector: Sighting, since: float) -> LearnerR
     return learner
 
 
+def held_out_comparison(report: LearnerReport) -> str:
+    """The held-out losses, beside those of what the learner started from."""
+    start = report.baseline if report.baseline == "untrained" else f"started from {report.baseline}"
+    return f"{report.held_out_text} ({printable(start)}: {report.first_held_out})"
+
+
 def printable(text: str) -> str:
     """Names come from the network, so nothing in them may steer a terminal or reorder a page."""
     return "".join(character if character.isprintable() else "?" for character in text)

@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 from kifumill.cli import app
 from kifumill.launch import launcher, ranks
 from kifumill.launch.job import Job
+from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
+from kifumill_core.model.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.learner_report import read_learner_report
@@ -48,6 +50,16 @@ def test_train_goes_on_with_its_files_and_settings_but_not_its_gpus(kifumill, tm
     assert len(list(run.checkpoints.iterdir())) == len(read_learner_history(run)) == 5
     assert read_learner_report(run).samples == 40
     assert load_config(run.config).learner.gpus == []
+
+
+@needs_chainer
+def test_the_summary_compares_with_the_model_that_the_run_started_from(kifumill, tmp_path):
+    (tmp_path / "strong.onnx").write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 5))
+    start = "--set learner.start_from=strong.onnx --set learner.held_out=0.5"
+    kifumill(f"train --dir run --steps 1 --data a.hcpe {TINY} {start}")
+    (tmp_path / "strong.onnx").unlink()
+    summary = kifumill("train --dir run --steps 1").stdout
+    assert "(started from strong.onnx: policy" in summary and "untrained" not in summary
 
 
 @needs_chainer
