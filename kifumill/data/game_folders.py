@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill.data.output import _draft_of, _remove, _sync
+from kifumill.data.output import draft_of, remove, sync_file
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder
 from kifumill_core.system.versioned_json import read_stored, write_stored
@@ -31,7 +31,7 @@ def write_apart(path: Path, records: Iterable[bytes], run_id: str) -> None:
     The user did not name those files. So a folder is replaced only if each file in it is as an
     export of this run left it, or is written again just as it is.
     """
-    with _draft_of(path) as draft:
+    with draft_of(path) as draft:
         earlier = _digests_in(path)
         exported = _exported(path, run_id)
         foreign = {name: digest for name, digest in earlier.items() if digest not in exported}
@@ -44,7 +44,7 @@ def write_apart(path: Path, records: Iterable[bytes], run_id: str) -> None:
                 raise _not_ours(path, game.name)
             with game.open("wb") as file:
                 file.write(record)
-                _sync(file)
+                sync_file(file)
             whole = game if number == 1 else draft
         # The folder may have been given more files while the draft was written.
         late = (name for name, digest in _digests_in(path).items() if earlier.get(name) != digest)
@@ -93,7 +93,7 @@ def _not_ours(folder: Path, name: str) -> KifumillError:
 def _replace(path: Path, new: Path) -> None:
     """A rename does not replace a folder, so the old one steps aside first."""
     aside = path.with_name(f".{path.name}.partial.old")
-    _remove(aside)
+    remove(aside)
     try:
         if path.exists():
             path.rename(aside)
@@ -101,4 +101,4 @@ def _replace(path: Path, new: Path) -> None:
     finally:
         if aside.exists() and not path.exists():
             aside.rename(path)
-    _remove(aside)
+    remove(aside)

@@ -15,15 +15,15 @@ def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -
     """Write one file, with `separator` between the records. It replaces `path` once it is whole."""
     if path.is_dir():
         raise KifumillError(f"{path} is a folder: name a file to write")
-    with _draft_of(path) as draft, draft.open("wb") as file:
+    with draft_of(path) as draft, draft.open("wb") as file:
         for index, record in enumerate(records):
             file.write(separator + record if index else record)
-        _sync(file)
+        sync_file(file)
         draft.replace(path)
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def draft_of(path: Path) -> Iterator[Path]:
     """The draft's name is fixed, so that an export clears what a killed one left."""
     draft, lock_path = (path.with_name(f".{path.name}.{end}") for end in ("partial", "lock"))
     try:
@@ -32,11 +32,11 @@ def _draft_of(path: Path) -> Iterator[Path]:
             raise KifumillError(f"another export is writing {path}: wait, or choose another name")
         with lock:
             try:
-                _remove(draft)
+                remove(draft)
                 yield draft
                 sync_folder(path.parent)
             finally:
-                _remove(draft)
+                remove(draft)
                 lock_path.unlink(missing_ok=True)
     except OSError as error:
         raise KifumillError(
@@ -44,12 +44,12 @@ def _draft_of(path: Path) -> Iterator[Path]:
         ) from None
 
 
-def _sync(file: BinaryIO) -> None:
+def sync_file(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

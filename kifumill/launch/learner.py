@@ -7,7 +7,6 @@ from pathlib import Path
 from kifumill.arena.gating import gating_match
 from kifumill.launch.job import Job, Place
 from kifumill_core.cpu import compiling as cpu
-from kifumill_core.formats.scores import check_scale
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder
@@ -38,8 +37,7 @@ def learn_here(job: Job) -> bool:
             silence = config.learner.rank_silence_seconds
             team = stack.enter_context(join_team(address, rank, ranks, job.gpu >= 0, silence))
         run, stop = RunFolder.open(job.folder), stop_on_signals()
-        scale = check_scale(job.score_scale)
-        data = TeacherData(list(map(Path, job.data)), scale) if job.data else None
+        data = TeacherData(list(map(Path, job.data)), job.score_scale) if job.data else None
         match = gating_match(config, job.gpu, stop)
         run_learner(run, config, job.gpu, stop, job.steps, match, data=data, team=team)
     return job.steps is not None and stop.is_set()

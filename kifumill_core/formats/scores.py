@@ -47,9 +47,6 @@ def given_scale(scale: float | None) -> float | None:
     return scale
 
 
-check_scale = given_scale
-
-
 def to_values(scores: ArrayLike, scale: float = SCALE) -> Values:
     """Chances to win, in the shape of `scores`. Only a mate gives 1 or 0. NaN stays NaN."""
     return from_logits(_logits(np.asarray(scores, np.float64), scale))

@@ -105,7 +105,7 @@ class TeacherFile(ABC):
 
 
 def open_teacher_file(
-    path: Path, scale: float | None = SCALE, played_moves: bool = False
+    path: Path, scale: float | None = None, played_moves: bool = False
 ) -> TeacherFile:
     """Raises KifumillError unless the file is of the format that its extension names.
 

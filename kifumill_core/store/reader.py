@@ -15,6 +15,7 @@ from kifumill_core.records.game_batch import GameBatchError, decode_game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent
 from kifumill_core.store.frames import Damage, Frame
+from kifumill_core.store.rescaling import logit_factor
 from kifumill_core.store.shards import list_shards, newest_shard, scan_shard, shard_path, shard_size
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,9 @@ class StoredGameBatch:
     @cached_property
     def games(self) -> list[Game]:
         """Decoded when first asked for. Damage is logged, and gives no games."""
+        factor = logit_factor(self.path.parent, self.frame.header)
         try:
-            return decode_game_batch(self.frame.batch) if self.frame.batch else []
+            return decode_game_batch(self.frame.batch, factor) if self.frame.batch else []
         except GameBatchError as error:
             _report_damage(self.path, self.frame.start, str(error))
             return []

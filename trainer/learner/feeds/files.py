@@ -18,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.formats.scores import SCALE
 from kifumill_core.model.encoded import Encoded
 from kifumill_core.replay.samples import Samples, concatenate, encode, game_samples, take
 from kifumill_core.replay.teacher_files import open_teacher_file
@@ -40,7 +39,8 @@ class TeacherData(NamedTuple):
     """Files to learn from, and the scale that turns their scores into chances."""
 
     paths: list[Path]
-    scale: float = SCALE
+    scale: float | None = None
+    """None gives each file its own."""
 
 
 class FileFeed(Feed):
