@@ -19,6 +19,7 @@ from generator.matches.usi_client import MOST_FAILURES_IN_A_ROW, EngineRunner, E
 from generator.selfplay.opponents import OpponentTotals
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.records.game import NO_MODEL, Game
+from kifumill_core.shogi.handicap import white_may_declare
 from kifumill_core.shogi.position import Outcome, Position
 from kifumill_core.system.errors import KifumillError, brief
 
@@ -212,6 +213,8 @@ def _after_its_turn(game: Game, position: Position, runner: EngineRunner) -> Gam
     answer = runner.ask(position)
     if answer.word == "resign":
         return _ended(game, Outcome("white" if position.turn == "black" else "black", "resign"))
+    if answer.word == "win" and white_may_declare(position.setup(), position.in_check()):
+        return _ended(game, Outcome("white", "declaration"))
     if answer.code is None or answer.code not in position.legal_codes():
         raise KifumillError(f"answered {brief(answer.word)!r}, illegal in {position.sfen()}")
     position.push_code(answer.code)

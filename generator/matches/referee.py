@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from kifumill_core.formats.kifu_import import visit_targets
 from kifumill_core.records.game import POLICY_TOTAL, Game, Opening, unsearched_game
+from kifumill_core.shogi.handicap import white_may_declare
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.results import Colour, Ending
 
@@ -30,8 +31,10 @@ class NoMove(Enum):
     """What a player may reply in place of a move."""
 
     RESIGNS = auto()
+    DECLARES = auto()
+    """Though the referee has not done so for it. That is a foul, unless a handicap allows it."""
     FOULS = auto()
-    """An illegal move or a false declaration, which loses."""
+    """An illegal move, which loses."""
     FAILS = auto()
     """The player crashed or hung, which says nothing of its strength."""
 
@@ -197,7 +200,11 @@ def _apply(reply: Reply) -> Played | None:
         return Played(game.number, game.a_plays, game.record())
     if move is NoMove.RESIGNS:
         return _finished(game, opponent, "resign")
-    if move is NoMove.FOULS or move not in game.position.legal_codes():
+    if move is NoMove.DECLARES and white_may_declare(
+        game.position.setup(), game.position.in_check()
+    ):
+        return _finished(game, "white", "declaration")
+    if isinstance(move, NoMove) or move not in game.position.legal_codes():
         return _finished(game, opponent, "unknown")._replace(foul=True)
     game.position.push_code(move)
     game.moves.append(_Move(reply.value, reply.codes, reply.policy))

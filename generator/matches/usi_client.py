@@ -257,7 +257,8 @@ class EnginePlayer:
         self._failures = 0
         if answer.word == "resign":
             return Reply(game, NoMove.RESIGNS)
-        # `win` is a foul too: the referee has already made any true declaration.
+        if answer.word == "win":
+            return Reply(game, NoMove.DECLARES)
         return Reply(game, NoMove.FOULS if answer.code is None else answer.code, answer.value)
 
     def close(self) -> None:

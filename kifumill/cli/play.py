@@ -26,7 +26,7 @@ Openings = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="Start positions: SFEN or USI lines, HCP, hcpe, PSV, a .db book, CSA or KIF.",
+        help="Start positions: SFEN or USI lines, HCP, hcpe, PSV, a .db or .ybb book, CSA or KIF.",
     ),
 ]
 Positions = Annotated[

@@ -10,6 +10,7 @@ from kifumill_core.formats.imported import (
     Findings,
     ImportedGame,
     MinorFault,
+    Result,
     Targets,
     played_move_targets,
     settle,
@@ -18,6 +19,7 @@ from kifumill_core.formats.kifu import Claim, Fault, Kifu, Visits, replay
 from kifumill_core.formats.scores import SCALE, game_values
 from kifumill_core.records.game import POLICY_TOTAL
 from kifumill_core.records.legality import check_game
+from kifumill_core.shogi.handicap import white_may_declare
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 
@@ -54,7 +56,7 @@ def from_kifu(
             return
         yield MinorFault(fault.place, f"{fault.cause}; the moves before it are kept")
     assert position is not None
-    result = settle(position, _claim(kifu, plies), plies)
+    result = _result(position, _claim(kifu, plies), plies)
     if not result.has_result and kifu.claim in ("mate", "declaration"):
         yield MinorFault(
             where, f"the rules deny the {kifu.claim} at its end; the game has no result"
@@ -88,6 +90,18 @@ def _lost_scores(kifu: Kifu) -> Iterator[MinorFault]:
             f"line {lines[0]}",
             f"what seems to be a score is garbled and left out{more}: mend the file's encoding",
         )
+
+
+def _result(position: Position, claim: Claim, plies: int) -> Result:
+    """As `settle`, but White may also declare by the rule for handicap games."""
+    declares = claim == "declaration" or (claim == "white" and plies > 1)
+    if (
+        declares
+        and not position.outcome()
+        and white_may_declare(position.setup(), position.in_check())
+    ):
+        return Result("declaration", "white")
+    return settle(position, claim, plies)
 
 
 def _claim(kifu: Kifu, plies: int) -> Claim:

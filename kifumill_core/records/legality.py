@@ -21,6 +21,7 @@ from kifumill_core.shogi.endings import (
     repetition,
     ruling,
 )
+from kifumill_core.shogi.handicap import white_may_declare
 from kifumill_core.shogi.moves import list_moves, new_move_list
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.shogi.packing import Boards, read_board, unpack_setup
@@ -140,9 +141,10 @@ def pack_game(game: Game) -> PackedGame:
     packed[0] = start.view(np.uint8)
     move_labels = np.zeros(len(game), np.uint16)
     policy_labels = np.empty(len(game.policy_codes), np.uint16)
+    trail = np.empty(len(packed), TRAIL)
     fault, ply, detail = _replay(
         np.frombuffer(packed.data, BOARD),
-        np.empty(len(packed), TRAIL),
+        trail,
         _read_only(game.move_codes[: 0 if game.is_value_only else None], np.uint16),
         _read_only(game.policy_offsets, np.int32),
         _read_only(game.policy_codes, np.uint16),
@@ -153,6 +155,9 @@ def pack_game(game: Game) -> PackedGame:
     if fault == _WHOLE:
         if game.is_value_only:
             _check_value_only(game, detail)
+        if game.ending == "declaration" and detail == PLAYING:  # it may be a handicap game
+            last = unpack_setup(packed[ply].tobytes(), move_number + ply)
+            detail = DECLARED if white_may_declare(last, trail["in_check"][ply]) else PLAYING
         _check_ending(game, detail, turn)
         return PackedGame(packed[:-1], move_labels, policy_labels, packed[:-1, -1])
     if fault == _BAD_OFFSETS:

@@ -73,7 +73,7 @@ class MemberImport:
 
     def _recognise(self, stream: io.BufferedReader) -> Recognised:
         if not self._layout:
-            return recognise_text(decode_lines(stream, self._label), self._sources)
+            return recognise_text(decode_lines(stream, self._label, quiet=True), self._sources)
         if (head := stream.peek()) and head.count(0) == len(head) > 1:
             raise KifumillError(
                 f"{self._label} begins with {len(head):,} bytes that are all zero, as a failed "

@@ -121,6 +121,13 @@ def test_the_referee_declares_for_a_side_that_may():
     ]
 
 
+@pytest.mark.parametrize(("hands", "winner"), [("9P2n2l3p", "white"), ("10P2n2l2p", "black")])
+def test_a_player_may_declare_by_the_rule_for_handicaps(hands, winner):
+    opening = Opening(f"8K/9/9/9/9/9/+p+p+p+p+p4/ggss+p4/k8 w RB2G2S2N2L{hands} 1")
+    for played in run(Repeats(NoMove.DECLARES), Repeats(NoMove.DECLARES), [opening]):
+        assert (played.game.winner, played.foul) == (winner, winner == "black")
+
+
 def test_openings_differ_and_a_book_is_used_up_before_it_repeats():
     assert len(set(draw_openings(40, 1, 320, random_plies=1))) == 20
     book = [parse_position(f"startpos moves {file}g{file}f") for file in range(1, 6)]

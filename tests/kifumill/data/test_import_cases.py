@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kifumill_core.formats.scores import to_scores
+from kifumill_core.records.legality import check_game
 from tests.cases import CASES
 from tests.kifumill.data.examples import import_into
 
@@ -36,4 +37,10 @@ def test_a_broken_byte_and_the_score_that_it_costs_are_named(tmp_path, caplog):
 def test_mixed_encodings_are_named(tmp_path, caplog):
     import_into(tmp_path, CASES / "joined_utf8_and_sjis.kif")
     assert "line 15: this is not UTF-8, but line 1 is" in caplog.text
-    assert "mixes encodings. It is read as Shift_JIS" in caplog.text
+    assert caplog.text.count("mixes encodings. It is read as Shift_JIS") == 1
+
+
+def test_white_declares_with_the_points_of_its_handicap(tmp_path):
+    _, (game,) = import_into(tmp_path, CASES / "handicap_declaration.csa")
+    assert (game.ending, game.winner, game.has_result) == ("declaration", "white", True)
+    check_game(game)
