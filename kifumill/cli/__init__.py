@@ -30,6 +30,7 @@ from kifumill.cli.bench import relabel as bench_relabel
 from kifumill.cli.bench import shuffle as bench_shuffle
 from kifumill.cli.bench import store as bench_store
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.signals import interrupt_on_signals
 
 app = typer.Typer(
     help="Self-play data generator and trainer for shogi.",
@@ -93,6 +94,7 @@ def _options(
 
 def main() -> None:
     """Run the command line. An error that the user can mend is one line, and status 2."""
+    interrupt_on_signals()  # which ends in status 130, unless a command has its own way to stop
     try:
         app(prog_name="kifumill")
     except (KifumillError, OSError) as error:

@@ -40,6 +40,15 @@ def exit_on_signals(status: int = 0) -> None:
     _handle(lambda: os._exit(status))
 
 
+def interrupt_on_signals() -> None:
+    """Each of the signals raises KeyboardInterrupt, so that drafts are cleared as after Ctrl-C."""
+
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    _handle(interrupt)
+
+
 def die_with_parent() -> None:
     """On Linux, be killed when the thread that started this process ends, GIL or no GIL."""
     if sys.platform == "linux":

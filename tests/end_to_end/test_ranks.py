@@ -46,7 +46,7 @@ def test_ranks_keep_to_the_pace_restart_together_and_stop_together(tmp_path):
         assert learner.wait() == 0 and "Traceback" not in learner.output
         wait_for(lambda: all(map(has_ended, new.values())), "the ranks to end")
     assert load_checkpoint(run).progress.samples == 400
-    assert [entry.step for entry in read_learner_history(run)] == [10, 20]
+    assert [entry.step for entry in read_learner_history(run)] == [10, 20, 25]
 
 
 def test_all_ranks_go_back_after_a_divergence_and_train_outlives_a_killed_one(tmp_path):

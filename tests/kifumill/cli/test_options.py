@@ -1,11 +1,14 @@
 import importlib.metadata
+import signal
+import sys
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 import kifumill
-from kifumill.cli import app
+from kifumill.cli import app, main
+from kifumill_core.run.folder import RunFolder
 
 
 def every_command(group=None, words=()):
@@ -69,3 +72,21 @@ def test_a_mistaken_choice_of_gpus_is_named(words, message):
     result = CliRunner().invoke(app, [*words.split(), "--dir", "unused"])
     assert result.exit_code != 0
     assert message in f"{result.exception} {result.output}"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("words", ["export run a.hcpe", "import a.sfen --dir run", "verify run"])
+def test_a_stop_before_the_work_is_done_gives_130(tmp_path, monkeypatch, words, number):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.sfen").write_text("startpos moves 7g7f")
+    monkeypatch.setattr(RunFolder, "open", lambda _: signal.raise_signal(number))
+    monkeypatch.setattr(sys, "argv", ["kifumill", *words.split()])
+    numbers = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP
+    handlers = {each: signal.getsignal(each) for each in numbers}
+    try:
+        with pytest.raises(SystemExit) as ending:
+            main()
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+    assert ending.value.code == 130
