@@ -3,7 +3,7 @@
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame, Kind
-from kifumill_core.store.ledger import WHOLE_SOURCE, Ledger
+from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path
 
@@ -15,19 +15,25 @@ def reopen_lost_game_batches(run: RunFolder) -> int:
     """
     log, found = ShardLog(run, StorageSettings()), Ledger()
     imports: set[bytes] = set()
+    kept_games = 0
     with log.transaction():
         believed = Ledger.decode(log.ledger.encode())
     for number in list_shards(run):
         for frame in scan_shard(shard_path(run, number), batches=False):
             if isinstance(frame, Frame):
                 found.apply(frame.header)
+                kept_games += frame.header.games
                 if frame.header.kind == Kind.IMPORTED:
                     imports.add(frame.header.source)
     has_all_shards = shard_path(run, 0).exists()
+    # A key with no frame left may be an import's, whose mark is a size or a scale. A stream's mark
+    # counts batches, and each was missing already, was rejected, or held a game that is now gone.
+    most_batches = believed.games - kept_games
+    most_batches += believed.missing_batches + believed.rejected_batches
     lost = [
         (stream, sequence)
         for stream, mark in believed.marks.items()
-        if stream not in imports and mark != WHOLE_SOURCE
+        if stream not in imports and (stream in found.marks or mark <= most_batches)
         for first, last in (*found.gaps.get(stream, ()), (found.mark(stream) + 1, mark))
         if has_all_shards or first > 1  # a stream's start may have gone by retention
         for sequence in range(first, min(last, mark) + 1)
