@@ -147,6 +147,13 @@ def test_trials_are_held_again_when_what_they_depend_on_changes(
     assert in_a_new_process(**asked.get(change, {})) == "onnxruntime"
 
 
+def test_a_verdict_of_version_1_still_serves(trials, tmp_path, pytestconfig):
+    assert in_a_new_process() == "chainer"
+    sample = pytestconfig.rootpath / "tests/data/formats/verdict-1.json"
+    next(tmp_path.glob("verdicts/*.json")).write_bytes(sample.read_bytes())
+    assert in_a_new_process() == "onnxruntime" and len(trials) == 2
+
+
 def test_a_verdict_in_a_read_only_cache_serves_too(trials, monkeypatch, tmp_path):
     in_a_new_process()
     monkeypatch.setattr(verdicts, "cache_folders", lambda: [tmp_path, tmp_path / "own"])
