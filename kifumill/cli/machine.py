@@ -16,7 +16,7 @@ def setup(
     ] = False,
     tensorrt: Annotated[bool, typer.Option("--tensorrt", help="All that, and TensorRT.")] = False,
     torch: Annotated[
-        bool, typer.Option("--torch", help='Also PyTorch, for evaluator.backend = "torch".')
+        bool, typer.Option("--torch", help="Also PyTorch, the fastest on a GPU.")
     ] = False,
     cuda: Annotated[
         int | None,

@@ -1,5 +1,6 @@
 """Where PyTorch learns, and how arrays get there without a wait."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kifumill_core.jit.folders import cache_root
 from kifumill_core.system.allocator import reuse_freed_memory
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
@@ -24,6 +26,8 @@ class TorchDevice:
         self.on_gpu = gpu >= 0
         self.place = torch.device("cuda", gpu) if self.on_gpu else torch.device("cpu")
         if self.on_gpu:
+            # PyTorch's default lies under /tmp, where another user could put code for us to load.
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "inductor"))
             self.precision = _open_gpu(gpu, precision)
         else:
             self.precision = "bf16" if precision == "bf16" else "fp32"
