@@ -13,7 +13,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.loading import (
     check_setting,
     config_from,
-    load_config,
+    default_config_path,
     read_config_file,
     read_overrides,
 )
@@ -34,6 +34,10 @@ from kifumill_core.system.errors import KifumillError, brief
 _FOR_ONE_START = ("delivery.insecure",)
 """Leave to admit anyone is given for one address, and the next start may name another."""
 _READ_AT_EVERY_START = ("selfplay.openings", "learner.test_file", "delivery.keys")
+_WHILE_FINE_TUNING = {
+    "learner.learning_rate": "learner.fine_tuning_rate",
+    "learner.warmup_steps": "learner.fine_tuning_warmup_steps",
+}
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +53,12 @@ def config_for(
     if (folder / "run.json").exists():
         run = RunFolder.open(folder)
     elif not run.config.exists():  # a user may have written one for the run to begin with
-        return load_config(config_file, overrides)
+        return config_from(_with_set(read_config_file(config_file or default_config_path()), named))
     if config_file is None:
         history, values = _own_values(run, named)
     else:
         history, values = read_settings_history(run), read_config_file(config_file)
-    values |= named
+    values = _with_set(values, named)
     config = config_from(values)
     if decides(command, OPPONENT, config, history) and _is_stored_in(run, config_file):
         values = vouched_for(run, history, values, named)
@@ -64,10 +68,22 @@ def config_for(
             values[key] = check_setting(key, value, _origin(run), run.path)
     config = config_from(values)
     refuse_deletions(run, history, command, config, named)
+    if config.network.first_model not in ("", history.in_force().get("network.first_model")):
+        from trainer.learner.descent import check_first_model
+
+        check_first_model(run, config)
     if config_file is None:
         used = (key for key in _READ_AT_EVERY_START if decides(command, key, config, history))
         _require_files(run, {key: values.get(key, "") for key in used if key not in named})
     return config
+
+
+def _with_set(values: Values, named: Values) -> Values:
+    """A rate that is given by `--set` is meant for this run, even if the run is fine-tuning."""
+    if not (values | named).get("learner.start_from"):
+        return values | named
+    implied = {twin: named[key] for key, twin in _WHILE_FINE_TUNING.items() if key in named}
+    return values | implied | named
 
 
 def _own_values(run: RunFolder, named: Values) -> tuple[SettingsHistory, Values]:

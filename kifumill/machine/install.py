@@ -82,9 +82,7 @@ def require_learner(config: Config, folder: Path, gpu: int, ranks: int = 1) -> N
     is_unsure = settings.framework(ranks) != settings.framework(ranks, True)
     if _changes_the_network(run, config) or (is_unsure and not chainer_installed()):
         from trainer.learner.beginning import Beginning  # slow, so a plain restart does without
-        from trainer.learner.descent import check_first_model
 
-        check_first_model(run, config)
         foreign = Beginning(run, config).is_foreign
     if settings.framework(ranks, foreign) == "torch":
         require_torch(gpu)

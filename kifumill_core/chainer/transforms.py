@@ -100,7 +100,8 @@ class BoardTransform:
                 if each is not None:
                     board += each
 
-        self._to_tiles, self._to_board = map(twin_of(_board_source(line)), (to_tiles, to_board))
+        kernel = twin_of(_board_source(line))
+        self._to_tiles, self._to_board = kernel(to_tiles), kernel(to_board)
 
     def to_tiles(self, board: Array, tiles: Array) -> Array:
         """Fills and gives `tiles`."""

@@ -39,6 +39,8 @@ def run_check(order: Order, only: Sequence[str], limit: float, save: Path | None
         processes = Processes(order, Path(scratch), log_path, limit)
         cases = Cases(order, _blank_report(order), processes)
         asked = {words: matching(cases.steps, words) for words in only}
+        if log_path.exists() and (earlier := log_path.read_bytes()) and b"==== " not in earlier:
+            raise KifumillError(f"{log_path} is not a check's log: give another name to --save")
         log_path.write_bytes(b"")
         _Check(cases, processes, Gauge(order.gpu), save).run(asked)
     return cases.report

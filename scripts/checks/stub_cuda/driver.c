@@ -172,6 +172,8 @@ static int synchronize(int sleeps) {
 
 int cudaDeviceSynchronize(void) { return synchronize(contexts[device].flags & cudaDeviceScheduleBlockingSync); }
 int cudaStreamSynchronize(void *stream) { use_stream(stream); return cudaDeviceSynchronize(); }
+int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 1; return 0; }
+int cudaEventElapsedTime_v2(float *milliseconds) { return cudaEventElapsedTime(milliseconds); }
 int cudaEventSynchronize(Event *event) { return synchronize(event->flags & cudaEventBlockingSync); }
 int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing(stream); return 0; }
 int cudaStreamEndCapture(void *stream, void **graph) { TRACE("capture ends\n"); captured_stream = 0; return new_handle(graph); }

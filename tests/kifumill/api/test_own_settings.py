@@ -15,6 +15,7 @@ from kifumill.api.own_settings import config_for
 from kifumill_core.config.loading import default_config_path, load_config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.models import ensure_first_model
 from kifumill_core.run.settings_history import remember_settings, withdrawn_if_refused
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
@@ -224,3 +225,17 @@ def test_the_settings_are_known_before_numpy_chooses_its_threads(run):
         own.config_for("generate", pathlib.Path({str(run.path)!r}), None, [])
         sys.exit("numpy" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_rate_given_with_set_counts_for_fine_tuning_and_a_configs_does_not(run, is_new):
+    folder, tuning = run.path.with_name("new") if is_new else run.path, "learner.start_from=m.onnx"
+    assert config_for("train", folder, CPU, [tuning]).learner.fine_tuning_rate == 0.0001
+    found = config_for("train", folder, CPU, [tuning, "learner.learning_rate=0.0003"])
+    assert found.learner.fine_tuning_rate == 0.0003
+
+
+def test_generate_refuses_a_first_model_that_comes_too_late(run):
+    ensure_first_model(run, start(run, "generate"))
+    with pytest.raises(KifumillError, match="has models already"):
+        config_for("generate", run.path, None, ["network.first_model=late.onnx"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from kifumill.api.own_settings import config_for
 from kifumill.machine.install import require_learner
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
@@ -114,9 +115,8 @@ def test_another_size_is_refused_after_start_from_but_the_models_own_is_not(run,
 
 def test_a_first_model_that_comes_too_late_is_refused(run, mine):
     train(run, 1)
-    network = msgspec.structs.replace(TINY, first_model=mine)
     with pytest.raises(KifumillError, match=r"cannot be its first: .*inbox"):
-        require_learner(msgspec.structs.replace(tiny_config(), network=network), run.path, -1)
+        config_for("run", run.path, None, [f"network.first_model={mine}"])
 
 
 @pytest.mark.parametrize("fate", ["damaged", "missing"])
