@@ -56,16 +56,16 @@ gpu-wheels: | $(VENV)/pyvenv.cfg  ## Gather in wheels/ what scripts/gpu_check.sh
 	rm -r wheels/build
 
 chaos: $(VENV)/.tools setup  ## Harm every kind of process and folder, and check that no game is lost
-	"$(BIN)/python" scripts/checks/chaos $(ARGS)
+	"$(BIN)/python" -m scripts.checks.chaos $(ARGS)
 
 soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat in a long run
-	"$(BIN)/python" scripts/checks/soak.py $(ARGS)
+	"$(BIN)/python" -m scripts.checks.soak $(ARGS)
 
 fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
 	"$(BIN)/python" scripts/checks/fuzz.py $(ARGS)
 
 experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (90 minutes)
-	"$(BIN)/python" scripts/experiments/experiment.py $(ARGS)
+	"$(BIN)/python" -m scripts.experiments.experiment $(ARGS)
 
 many-workers: $(VENV)/.tools setup  ## Run 256 simulated workers against one collector
 	"$(BIN)/python" scripts/checks/many_workers.py $(ARGS)

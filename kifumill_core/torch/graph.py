@@ -30,7 +30,8 @@ class TorchGraph:
         """Weights are of type `floats`, on the device. Other constants are on the host."""
         self._steps, self._constants = steps, constants
         convolver = convolver or Convolver()
-        operators = dict(OPERATORS, FusedConv=convolver, LevelConv=convolver.in_levels)
+        operators = OPERATORS.copy()
+        operators["FusedConv"], operators["LevelConv"] = convolver, convolver.in_levels
         self._calls = [_call(operators[step.op], step, floats) for step in steps]
         last_reader = {name: index for index, step in enumerate(steps) for name in step.inputs}
         self._spent = [

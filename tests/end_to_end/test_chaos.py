@@ -15,8 +15,10 @@ from tests.games import random_game
 
 @pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 def test_every_spooled_game_is_stored_once_through_every_kind_of_fault():
-    command = [sys.executable, SCRIPTS / "chaos", "--faults", "25"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "scripts.checks.chaos", "--faults", "25"]
+    result = subprocess.run(
+        command, cwd=SCRIPTS.parents[1], capture_output=True, text=True, check=False
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "link cuts: 1" in result.stdout
     assert "restores: 1" in result.stdout

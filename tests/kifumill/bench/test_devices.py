@@ -58,9 +58,9 @@ def test_the_smallest_batch_near_the_peak_is_advised_with_threads_to_feed_it():
     rates = {128: 150_000, 256: 290_000, 512: 300_000}
     speeds = [Speed("GPU 0", "tensorrt", "fp16", True, *pair, None) for pair in rates.items()]
     (advice,) = recommend(speeds, search_rate=100_000, cores=16)
-    assert (advice.choice.batch_size, advice.threads) == (256, 5)
+    assert (advice.choice.batch_size, advice.threads) == (256, 8)
     (advice,) = recommend(speeds, search_rate=100_000, cores=4)
-    assert (advice.threads, advice.threads_needed) == (3, 5)
+    assert (advice.threads, advice.threads_needed) == (3, 8)
 
 
 def test_every_case_on_the_cpu_is_measured_and_saved(tmp_path, monkeypatch):

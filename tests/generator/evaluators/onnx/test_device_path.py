@@ -130,7 +130,7 @@ def test_no_session_is_run_by_two_threads(monkeypatch):
 
 
 def test_a_model_that_fp16_spoils_gets_a_session_in_tf32(sessions):
-    settings = EvaluatorSettings(precision="fp16", max_policy_kl=1e-12)
+    settings = EvaluatorSettings(backend="onnxruntime", precision="fp16", max_policy_kl=1e-12)
     evaluator = registry.open_evaluator(foreign_model().SerializeToString(), settings, 0, 8)
     assert [arithmetic(*session) for session in sessions] == ["fp16", "fp16", "tf32", "tf32"]
     assert evaluator.fallback.startswith("runs in tf32, not fp16")
