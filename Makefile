@@ -13,7 +13,7 @@ CUDA ?= 12 13
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
 NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX
-KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search
+KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search tests/fuzz
 
 export PATH := $(BIN):$(PATH)
 
@@ -61,8 +61,8 @@ chaos: $(VENV)/.tools setup  ## Harm every kind of process and folder, and check
 soak: $(VENV)/.tools setup  ## Check that memory, open files and speed stay flat in a long run
 	"$(BIN)/python" -m scripts.checks.soak $(ARGS)
 
-fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to the decoders
-	"$(BIN)/python" scripts/checks/fuzz.py $(ARGS)
+fuzz: $(VENV)/.tools setup  ## Feed damaged records, shards and messages to every reader, with bounds checks
+	NUMBA_BOUNDSCHECK=1 "$(BIN)/python" scripts/checks/fuzz.py $(ARGS)
 
 experiment: $(VENV)/.tools setup  ## Train with Gumbel and with PUCT, and measure both (90 minutes)
 	"$(BIN)/python" -m scripts.experiments.experiment $(ARGS)

@@ -21,6 +21,7 @@ from dataclasses import replace
 import numpy as np
 import zstandard
 from fuzz_binary import binary_cases
+from fuzz_commands import command_cases
 from fuzz_text import text_cases
 
 from kifumill.bench.ingest import dense_games
@@ -131,7 +132,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # of unknown fields and columns
-    decoders, outcomes = cases() | binary_cases(mutate) | text_cases(mutate), {}
+    decoders = cases() | binary_cases(mutate) | command_cases(mutate) | text_cases(mutate)
+    outcomes = {}
     tracemalloc.start()
     for name, (make, decode) in decoders.items():
         rng, outcomes[name] = random.Random(options.seed), Counter[str]()

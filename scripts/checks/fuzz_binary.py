@@ -133,13 +133,18 @@ def read_book(path: Path, checked_whole: int, data: bytes) -> None:
         path.unlink()
 
 
-def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callable[..., None]]]:
+def sample_records() -> dict[str, bytes]:
+    """A few short games in each binary format, by its extension."""
     games = dense_games(3, plies=4)
     writers = {".hcpe3": write_hcpe3, ".hcpe": write_hcpe, ".psv": write_psv, ".pack": write_pack}
-    records = {
+    return {
         extension: b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
         for extension, write in writers.items()
     }
+
+
+def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callable[..., None]]]:
+    records = sample_records()
     scratch = tempfile.TemporaryDirectory(prefix="kifumill-fuzz-")
     atexit.register(scratch.cleanup)
     cases = {}

@@ -1,13 +1,8 @@
-import json
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kifumill_core.transport import wire
-from tests.delivery import SCRIPTS
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 texts = st.text(max_size=20)
@@ -57,10 +52,3 @@ def test_no_flipped_bit_passes_for_a_checked_message_or_for_another_version():
 
 def test_a_peer_cannot_write_lines_or_escapes_into_a_log():
     assert wire.one_line("a\n\x1b[2J将棋\udc80") == "a??[2J将棋?"
-
-
-def test_fuzzed_decoders_give_clean_errors():
-    command = [sys.executable, SCRIPTS / "fuzz.py", "--cases", "400"]
-    outcomes = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert all(outcome["refused"] > 100 for outcome in outcomes.values())
-    assert outcomes["batch columns"]["accepted"] > 0, "mutations must get past the checksum"
