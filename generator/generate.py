@@ -28,8 +28,8 @@ from generator.selfplay.stats import PlayStats
 from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.formats.openings import book_of
-from kifumill_core.model.trial import Source, read_user_model
+from kifumill_core.formats.books.openings import book_of
+from kifumill_core.network.onnx.trial import Source, read_user_model
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
@@ -40,13 +40,13 @@ from kifumill_core.run.models import (
     model_record,
     publish_model,
 )
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.run.settings_history import (
     has_trainer,
     read_settings_history,
     remember_settings,
     withdrawn_if_refused,
 )
-from kifumill_core.run.worker_report import WorkerReport
 from kifumill_core.store.reader import read_games, read_totals
 from kifumill_core.store.root_ledger import RootLedger
 from kifumill_core.store.writer import GameWriter

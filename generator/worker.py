@@ -39,11 +39,11 @@ from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.config.worker import WorkerSettings
-from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import log_to_file
 from kifumill_core.system.pauses import Pause, StoppedWhileFullError, wait_for_room

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 import pytest
 
-from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.formats.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher import write_hcpe, write_psv
-from kifumill_core.model.initial import random_weights
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.positions import write_hcpe, write_psv
+from kifumill_core.network.chainer.setup import chainer_installed
+from kifumill_core.network.initial import random_weights
 from kifumill_core.replay.samples import encode, game_samples
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
@@ -116,12 +116,12 @@ def limit_memory(monkeypatch, backend, most_rows, in_backward=False, fits=lambda
         raise MemoryError if backend == "chainer" else RuntimeError("CUDA out of memory.")
 
     if backend == "torch":
-        from kifumill_core.torch import resnet as owner
+        from kifumill_core.network.torch import resnet as owner
 
         def refuse_later(rows, board):
             board.register_hook(lambda _: refuse(rows))
     else:
-        from kifumill_core.chainer.resnet import ResNet as owner
+        from kifumill_core.network.chainer.resnet import ResNet as owner
 
         def refuse_later(rows, board):
             board.creator_node.backward = lambda *_: refuse(rows)

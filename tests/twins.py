@@ -11,7 +11,7 @@ KERNELS = 12
 
 def one_pass(batch, inputs, outputs):
     """Forward and back through each kind of side and skip, and the same for inference."""
-    from kifumill_core.chainer.layers import WinogradLayers, chainer
+    from kifumill_core.network.chainer.layers import WinogradLayers, chainer
 
     rng, layers = np.random.default_rng(0), WinogradLayers()
 
@@ -35,7 +35,7 @@ def one_pass(batch, inputs, outputs):
 
 def assert_kernels_match_twins(launch, size):
     """`launch(kernel, count, channels, operands)` runs the CUDA source on NumPy's operands."""
-    from kifumill_core.chainer.columns import Kernel
+    from kifumill_core.network.chainer.columns import Kernel
 
     seen = set()
 
@@ -57,7 +57,7 @@ def assert_kernels_match_twins(launch, size):
 
 def on_a_gpu(cupy):
     """A `launch` for CuPy's current device."""
-    from kifumill_core.chainer.columns import Kernel
+    from kifumill_core.network.chainer.columns import Kernel
 
     call = Kernel.__call__
 

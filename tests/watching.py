@@ -8,14 +8,14 @@ import numpy as np
 
 from kifumill.ratings.history import History, Rating, write_history
 from kifumill_core.records.game import unsearched_game
-from kifumill_core.run.collector_report import (
+from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.reports.collector import (
     CollectorReport,
     WorkerContact,
     write_collector_report,
 )
-from kifumill_core.run.learner_history import PublishedModel, append_learner_history
-from kifumill_core.run.learner_report import Losses
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.learner import Losses
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.store.writer import GameWriter
 

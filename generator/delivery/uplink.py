@@ -22,7 +22,7 @@ from generator.delivery.target import Target
 from generator.delivery.transfers import WINDOW_GAME_BATCHES, RetryTimer, SendWindow
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.assignment import Assignment

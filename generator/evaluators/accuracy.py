@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.intake import check_answers, one_line, random_history
+from kifumill_core.network.onnx.intake import check_answers, one_line, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions

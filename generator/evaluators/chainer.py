@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kifumill_core.chainer.device import ChainerDevice
-from kifumill_core.chainer.resnet import ResNet
-from kifumill_core.chainer.setup import import_chainer
-from kifumill_core.model.onnx_graph import from_onnx
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.chainer.device import ChainerDevice
+from kifumill_core.network.chainer.resnet import ResNet
+from kifumill_core.network.chainer.setup import import_chainer
+from kifumill_core.network.onnx.graph import from_onnx
+from kifumill_core.network.weights import Weights
 from kifumill_core.shogi.leaves import POLICY_LABELS, Leaves
 
 

@@ -6,7 +6,7 @@ from generator.evaluators.host import Buffers
 from generator.evaluators.registry import open_evaluator
 from kifumill_core.config import Config
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.compilers import Part
 from kifumill_core.shogi.compiling import use_features
 from kifumill_core.shogi.leaves import new_leaves

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import kernel
-from kifumill_core.model.intake import HISTORY, ModelSpec
+from kifumill_core.network.onnx.intake import HISTORY, ModelSpec
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,

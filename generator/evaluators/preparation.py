@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 
 from generator.evaluators.accuracy import Answers, sound_answers
-from generator.evaluators.compiled.packing import pack_network
 from generator.evaluators.host import Tensors
 from generator.evaluators.onnx.cpu import calibration_inputs, convert_to_int8, open_fp32
 from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.torch.plan import Plan, convert_for_torch, has_finite_filters
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.intake import CheckedModel, ModelSpec, admit_model
-from kifumill_core.model.onnx_graph import from_onnx
+from kifumill_core.network.cpu.packing import pack_network
+from kifumill_core.network.onnx.graph import from_onnx
+from kifumill_core.network.onnx.intake import CheckedModel, ModelSpec, admit_model
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.child import ask_child, serve
 from kifumill_core.system.errors import KifumillError

@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
 from generator.evaluators.choice.candidates import candidates, is_open, triton_installed
 from generator.evaluators.choice.verdicts import choose
-from generator.evaluators.compiled.forward import CompiledModel
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
 from generator.evaluators.onnx.gpu import open_on_gpu
 from generator.evaluators.onnx.providers import require_libraries
 from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
-from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.wide import has_pair_products, has_wide_registers
-from kifumill_core.model.intake import admit_model
-from kifumill_core.model.onnx_graph import is_exported_here
-from kifumill_core.model.trial import CHILD_BYTES
+from kifumill_core.network.chainer.device import ChainerDevice, Precision
+from kifumill_core.network.cpu.forward import CompiledModel
+from kifumill_core.network.onnx.graph import is_exported_here
+from kifumill_core.network.onnx.intake import admit_model
+from kifumill_core.network.onnx.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.cuda import prepare_gpu, require_torch

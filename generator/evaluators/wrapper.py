@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from kifumill_core.model.intake import HISTORY, ModelSpec
-from kifumill_core.model.value_logit import value_logit
+from kifumill_core.network.onnx.intake import HISTORY, ModelSpec
+from kifumill_core.network.onnx.value_logit import value_logit
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
     FEATURE_BYTES,

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.kifu_import import visit_targets
+from kifumill_core.formats.text.kifu_import import visit_targets
 from kifumill_core.records.game import POLICY_TOTAL, Game, Opening, unsearched_game
 from kifumill_core.shogi.handicap import white_may_declare
 from kifumill_core.shogi.position import Position

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from generator.matches.last_words import LastWords
 from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
 from kifumill_core.formats.scores import CERTAIN, to_values
-from kifumill_core.formats.usi_lines import format_usi_line
+from kifumill_core.formats.text.usi_lines import format_usi_line
 from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError

@@ -6,7 +6,7 @@ from collections import deque
 import msgspec
 
 from generator.selfplay.stats import PlayStats
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.logs import ROUTINE
 
 WINDOW_SECONDS = 10.0

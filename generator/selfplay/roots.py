@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from kifumill_core.formats.openings import OpeningBook, require_room
+from kifumill_core.formats.books.openings import OpeningBook, require_room
 from kifumill_core.records.game import Opening
 from kifumill_core.records.root_marks import RootMark
 from kifumill_core.shogi.notation import START_SFEN

@@ -3,7 +3,7 @@
 import msgspec
 
 from generator.selfplay.opponents import OpponentTotals
-from kifumill_core.run.worker_report import PLAYING, WorkerReport
+from kifumill_core.run.reports.worker import PLAYING, WorkerReport
 
 _DEVICE_BOUND = 0.9
 

@@ -10,12 +10,12 @@ from generator.labelling.blocks import LONGEST_HISTORY, Block, Labels, Roots
 from generator.labelling.labeller import Labeller, labelling_config, open_models
 from kifumill.api.engine import EngineOrder, Loaded, Reply, Request
 from kifumill.api.settings import path_from
-from kifumill.arena.sides import find_model
 from kifumill.data.relabel.compiling import relabel_parts
 from kifumill_core.config import Config
-from kifumill_core.formats.usi_lines import parse_usi_line
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.formats.text.usi_lines import parse_usi_line
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
+from kifumill_core.run.models import find_model
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.shogi.position import Position

@@ -18,7 +18,7 @@ from generator.matches.usi_client import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side
 from kifumill.arena.sprt import SprtTally
 from kifumill_core.config import Config
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import Opening
 from kifumill_core.run.compilers import compile_ahead

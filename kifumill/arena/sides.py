@@ -9,8 +9,7 @@ from generator.matches.engines import LADDER, find_engine, is_engine
 from generator.matches.referee import MoveQueue, Reply
 from generator.matches.usi_client import EngineSpec
 from kifumill_core.config import Config
-from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.models import latest_generation
+from kifumill_core.run.models import find_model
 from kifumill_core.system.errors import KifumillError
 
 
@@ -48,13 +47,3 @@ def find_side(name: str, config: Config, go: str = "", options: Sequence[str] = 
         )
     model = find_model(Path(name))
     return Side(str(model), config, model=model)
-
-
-def find_model(path: Path) -> Path:
-    """A run folder stands for its latest model."""
-    if not path.is_dir():
-        return path
-    run = RunFolder.open(path)
-    if (generation := latest_generation(run)) is None:
-        raise KifumillError(f"{path} has no model yet: train it first, or give an ONNX file")
-    return run.model(generation)

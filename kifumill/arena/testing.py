@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from generator.evaluators.registry import open_evaluator
-from kifumill.arena.sides import find_model
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.replay.accuracy import Tally, played_minibatches
-from kifumill_core.run.learner_report import Accuracy
+from kifumill_core.run.models import find_model
+from kifumill_core.run.reports.learner import Accuracy
 from kifumill_core.shogi.leaves import POLICY_LABELS, new_leaves
 
 _CPU_ROWS, _GPU_ROWS = 64, 512

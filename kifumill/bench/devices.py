@@ -16,8 +16,8 @@ from kifumill.machine.cases import Case, cases_for, in_own_process
 from kifumill.machine.diagnosis import cpu_name
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.intake import one_line
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import load_library, prepare_gpu, visible_gpus
 from kifumill_core.system.errors import KifumillError

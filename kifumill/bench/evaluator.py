@@ -16,7 +16,7 @@ import onnxruntime
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.registry import open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.intake import OUTPUTS, check_model
+from kifumill_core.network.onnx.intake import OUTPUTS, check_model
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.encoding import unpack_planes

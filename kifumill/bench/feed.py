@@ -23,9 +23,9 @@ from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
 from kifumill.bench.simulated_device import OnSimulatedDevice, SimulatedDevice
 from kifumill_core.config import Config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.records.game import Opening
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.errors import KifumillError
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kifumill.bench.ingest import dense_games
-from kifumill.data.importing import Importer, find_sources
-from kifumill_core.formats.screening import compile_kernels
-from kifumill_core.formats.teacher import PSV, write_psv
+from kifumill.data.imports.job import Importer, find_sources
+from kifumill_core.formats.teacher.positions import PSV, write_psv
+from kifumill_core.formats.teacher.screening import compile_kernels
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.model.initial import random_weights
+from kifumill_core.network.initial import random_weights
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.replay.samples import Samples, game_samples
 from kifumill_core.replay.window import Window

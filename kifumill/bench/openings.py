@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from kifumill.bench.ingest import dense_games
-from kifumill_core.formats.huffman import HCP, POSITION_BYTES, encode_positions
+from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, encode_positions
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
 

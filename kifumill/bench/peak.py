@@ -9,10 +9,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill.bench.evaluator import calls_per_second
-from kifumill_core.chainer.device import ChainerDevice, Precision
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.layers import SQUARES, Dense
-from kifumill_core.model.network import HEADS, describe
+from kifumill_core.network.chainer.device import ChainerDevice, Precision
+from kifumill_core.network.description import HEADS, describe
+from kifumill_core.network.layers import SQUARES, Dense
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.cuda import torch_installed
 

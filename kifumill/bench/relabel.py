@@ -13,14 +13,14 @@ import numpy as np
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.standin import StandIn
 from generator.labelling.labeller import open_models
-from kifumill.arena.sides import find_model
 from kifumill.bench.ingest import dense_games
 from kifumill.data.relabel.job import Relabel, relabel_with
 from kifumill_core.config import Config
-from kifumill_core.formats.teacher import HCPE, write_hcpe
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
+from kifumill_core.run.models import find_model
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.sfen import parse_sfen

@@ -10,7 +10,7 @@ import numpy as np
 
 from kifumill.bench.ingest import dense_games
 from kifumill.data.shuffle.job import Shuffle, compile_kernels, shuffle
-from kifumill_core.formats.teacher import PSV, write_psv
+from kifumill_core.formats.teacher.positions import PSV, write_psv
 from kifumill_core.shogi.sfen import parse_sfen
 
 _TIMES_MEMORY = 10

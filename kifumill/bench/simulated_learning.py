@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import Weights, fold_norms
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.weights import Weights, fold_norms
 from trainer.backends.protocol import MOMENTS, Answers, LossSums, State, no_losses
 
 _QUEUED_STEPS = 2

@@ -18,7 +18,7 @@ from kifumill.machine.cases import in_own_process
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import encode_game_batch, group_games
 from kifumill_core.run.folder import RunFolder

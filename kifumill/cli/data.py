@@ -50,9 +50,9 @@ def export(
     score_scale: ScoreScale = None,
 ) -> None:
     """Write a run's games for dlshogi, YaneuraOu or a GUI."""
-    from kifumill.data.exporting import export_games
+    from kifumill.data.exports.job import export_games
+    from kifumill.data.exports.selection import Selection, parse_generations
     from kifumill.data.progress import progress_bar
-    from kifumill.data.selection import Selection, parse_generations
     from kifumill_core.formats.scores import given_scale
 
     scale = given_scale(score_scale)
@@ -90,7 +90,7 @@ def import_(
     score_scale: ScoreScale = None,
 ) -> None:
     """Add games, teacher positions or other runs to a run. What it has is not added again."""
-    from kifumill.data.importing import Importer, find_sources
+    from kifumill.data.imports.job import Importer, find_sources
     from kifumill.data.progress import progress_bar
     from kifumill_core.formats.scores import given_scale
     from kifumill_core.run.lock_check import check_locks
@@ -118,7 +118,7 @@ def import_(
 
 
 def _import_remarks(report: "ImportReport") -> Iterator[str]:
-    from kifumill_core.formats.folders import describe_kinds
+    from kifumill_core.formats.packing.folders import describe_kinds
 
     kinds = describe_kinds(report.passed_over)
     remarks = [

@@ -100,7 +100,7 @@ def arena(
     from kifumill.arena.sprt import Sprt, SprtTally
     from kifumill.arena.summary import describe, summarise, was_interrupted
     from kifumill_core.config.loading import load_config
-    from kifumill_core.formats.openings import load_openings
+    from kifumill_core.formats.books.openings import load_openings
     from kifumill_core.system.logs import start_logging
 
     start_logging()

@@ -161,8 +161,8 @@ def _learn(job: "Job") -> bool:
 def _print_summary(run: "RunFolder") -> None:
     from kifumill.monitor.status import held_out_comparison
     from kifumill_core.run.learner_history import read_learner_history
-    from kifumill_core.run.learner_report import read_learner_report
     from kifumill_core.run.models import latest_generation, model_record
+    from kifumill_core.run.reports.learner import read_learner_report
 
     report, generation = read_learner_report(run), latest_generation(run)
     if report is None or generation is None:

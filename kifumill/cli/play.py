@@ -65,7 +65,7 @@ def worker(
     config = load_config(config_file, access_overrides(overrides, keys, insecure))
     _limit_blas_threads(config.evaluator.cpu_threads)
     from generator.worker import run_worker
-    from kifumill_core.formats.openings import OpeningBook
+    from kifumill_core.formats.books.openings import OpeningBook
 
     book = OpeningBook(openings) if openings else None
     stop = stop_on_signals()

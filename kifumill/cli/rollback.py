@@ -18,7 +18,7 @@ def rollback(
     ],
 ) -> None:
     """Take the workers and the learner back to an earlier model. Nothing is deleted."""
-    from kifumill_core.model.onnx_graph import ForeignModelError, from_onnx
+    from kifumill_core.network.onnx.graph import ForeignModelError, from_onnx
     from kifumill_core.run.folder import RunFolder
     from kifumill_core.run.lock_check import check_locks
     from kifumill_core.run.rollbacks import left_behind, roll_back

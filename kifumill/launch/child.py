@@ -40,7 +40,7 @@ def collect(job: Job, run: RunFolder) -> None:
 
     book = None
     if job.config.selfplay.openings:
-        from kifumill_core.formats.openings import book_of
+        from kifumill_core.formats.books.openings import book_of
 
         book = book_of(job.config.selfplay)
     ensure_first_model(run, job.config)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from kifumill.launch.restarts import USER_MISTAKE
 from kifumill.launch.supervisor import Child, stop_together
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.launcher_report import Trouble, write_troubles
+from kifumill_core.run.reports.launcher import Trouble, write_troubles
 from kifumill_core.system.errors import KifumillError
 
 _REVIEW_SECONDS = 1.0

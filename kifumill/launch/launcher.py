@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from kifumill.launch.children import Children
 from kifumill.launch.job import Job
-from kifumill.launch.progress import Progress
+from kifumill.launch.progress import RunDisplay
 from kifumill.launch.recording import recorded_start
 from kifumill.launch.supervisor import STOP_SECONDS, Child
 from kifumill.machine.install import require_chainer, require_learner
@@ -61,7 +61,7 @@ def launch(plan: Plan, quiet: bool = False) -> bool:
     Returns whether a signal stopped it short of its goal.
     """
     exit_on_signals(INTERRUPTED if plan.has_goal else 0)
-    progress = Progress(quiet, waits_for_play=bool(plan.worker_gpus))
+    progress = RunDisplay(quiet, waits_for_play=bool(plan.worker_gpus))
     _check(plan)
     run = RunFolder.create(plan.folder)
     check_locks(run)
@@ -100,7 +100,7 @@ def _check(plan: Plan) -> None:
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
     if config.selfplay.openings or config.selfplay.opening_order == "once":
-        from kifumill_core.formats.openings import book_of
+        from kifumill_core.formats.books.openings import book_of
 
         book_of(config.selfplay)  # which leaves its index for the collector
     for gpu in set(plan.worker_gpus) - {-1}:
@@ -179,7 +179,7 @@ def learner_threads(plan: Plan, cores: int) -> int:
 def _keep_going(
     children: Children,
     seconds: float | None,
-    progress: Progress,
+    progress: RunDisplay,
     stop: threading.Event,
     witness: Witness,
 ) -> None:

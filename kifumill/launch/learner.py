@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kifumill.arena.gating import gating_match
 from kifumill.launch.job import Job, Place
-from kifumill_core.cpu import compiling as cpu
+from kifumill_core.network.cpu import compiling as cpu
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder

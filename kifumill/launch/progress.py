@@ -12,9 +12,9 @@ from rich.live import Live
 from rich.text import Text
 
 from kifumill.monitor.status import RunStatus, as_lines, held_out_comparison, read_status
-from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.collector import read_collector_report
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.logs import start_logging
 
 REFRESH_SECONDS = 0.5
@@ -43,7 +43,7 @@ def terminal_console(quiet: bool) -> Console | None:
     return console if live else None
 
 
-class Progress:
+class RunDisplay:
     """With `waits_for_play`, its clock starts when a worker plays."""
 
     def __init__(self, quiet: bool, waits_for_play: bool) -> None:

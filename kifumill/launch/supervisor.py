@@ -18,7 +18,7 @@ from typing import IO, BinaryIO
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import DONE, LearnerRestarts, Restarts, is_failure
-from kifumill_core.run.launcher_report import Trouble
+from kifumill_core.run.reports.launcher import Trouble
 
 STOP_SECONDS = 30.0
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

@@ -23,14 +23,14 @@ import psutil
 from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
 from generator.evaluators.interface import Evaluator, fallback_of
 from generator.evaluators.registry import check_device, open_evaluator
-from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.config.evaluator import Backend, Convolutions, EvaluatorSettings, Precision
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.jit.wide import has_pair_products
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.intake import one_line
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.chainer.setup import import_chainer
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.onnx.intake import one_line
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.system.cuda import torch_installed
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import start_logging

@@ -9,8 +9,8 @@ from generator.selfplay.compiling import use_self_play
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
-from kifumill_core.cpu import compiling as cpu
-from kifumill_core.formats import screening
+from kifumill_core.formats.teacher import screening
+from kifumill_core.network.cpu import compiling as cpu
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import Part, compile_ahead
 from kifumill_core.shogi import compiling as rules

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kifumill.machine.install import installed_version
-from kifumill_core.chainer.setup import chainer_installed, import_chainer
+from kifumill_core.network.chainer.setup import chainer_installed, import_chainer
 from kifumill_core.system import cuda
 from kifumill_core.system.errors import KifumillError
 

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import typer
 
-from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config import Config
+from kifumill_core.network.chainer.setup import chainer_installed
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.settings_history import config_values, read_settings_history
 from kifumill_core.system.cuda import (

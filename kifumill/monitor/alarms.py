@@ -9,7 +9,7 @@ import msgspec
 from kifumill.arena.wilson import wilson_interval
 from kifumill.monitor.recent import RecentPlay
 from kifumill.monitor.status import RunStatus, WorkerStatus
-from kifumill_core.run.worker_report import PLAYING
+from kifumill_core.run.reports.worker import PLAYING
 
 Kind = Literal[
     "learning_stopped",

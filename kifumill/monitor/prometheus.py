@@ -12,7 +12,7 @@ from kifumill.monitor.alarms import Kind
 from kifumill.monitor.overview import Overview
 from kifumill.monitor.status import printable
 from kifumill_core.config.monitor import MonitorSettings
-from kifumill_core.run.worker_report import PLAYING
+from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.errors import KifumillError
 
 HOST = "127.0.0.1"

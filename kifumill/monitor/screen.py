@@ -13,7 +13,7 @@ from kifumill.monitor.overview import Overview, follow_overview
 from kifumill.monitor.settings import settings_rows
 from kifumill.monitor.status import WorkerStatus, printable
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import PLAYING
+from kifumill_core.run.reports.worker import PLAYING
 
 LISTED_WORKERS = 16
 _FIGURES_WIDTH = 58

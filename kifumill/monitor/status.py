@@ -5,12 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from kifumill_core.run.collector_report import Sighting, sight_collector
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.launcher_report import Trouble, read_troubles
-from kifumill_core.run.learner_report import LearnerReport, read_learner_report
 from kifumill_core.run.models import latest_generation
-from kifumill_core.run.worker_report import PLAYING, WorkerReport
+from kifumill_core.run.reports.collector import Sighting, sight_collector
+from kifumill_core.run.reports.launcher import Trouble, read_troubles
+from kifumill_core.run.reports.learner import LearnerReport, read_learner_report
+from kifumill_core.run.reports.worker import PLAYING, WorkerReport
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.files import is_locked
 

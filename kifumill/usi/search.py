@@ -18,8 +18,8 @@ from generator.search.settings import at_full_strength
 from kifumill.usi.analysis import Variation, proof_line, variations
 from kifumill.usi.mates import short_mate, solve_mate
 from kifumill_core.config import Config
-from kifumill_core.formats.openings import parse_position
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.formats.books.openings import parse_position
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.memory import memory_limit
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position

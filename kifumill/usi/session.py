@@ -98,10 +98,10 @@ class Session:
 
     def _loaded(self) -> "UsiSearch":
         """The searcher that the options ask for. A search in progress keeps its own."""
-        from kifumill.arena.sides import find_model
         from kifumill.usi.compiling import engine_parts
         from kifumill.usi.search import UsiSearch, tree_bytes
         from kifumill_core.run.compilers import compile_ahead
+        from kifumill_core.run.models import find_model
 
         wanted = self._options.model, self._options.spins["BatchSize"]
         hash_mb = self._options.spins["USI_Hash"]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.kifu import Claim, Fault
 from kifumill_core.formats.scores import exact_scores
+from kifumill_core.formats.text.kifu import Claim, Fault
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions

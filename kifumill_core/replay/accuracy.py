@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import encode_in_order
 from kifumill_core.replay.teacher_files import TeacherFile, open_teacher_file
-from kifumill_core.run.learner_report import Accuracy
+from kifumill_core.run.reports.learner import Accuracy
 from kifumill_core.shogi.leaves import POLICY_LABELS
 
 _BLOCKS_AT_ONCE = 256

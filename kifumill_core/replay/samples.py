@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.records.game import Game
 from kifumill_core.replay.unrolling import Unrolled, unroll
 from kifumill_core.shogi.encoding import MIRRORED_LABELS, PACKED_BYTES, encode_positions

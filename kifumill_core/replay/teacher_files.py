@@ -17,11 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.hcpe3 import HCPE3, game_ends
 from kifumill_core.formats.imported import ImportedGame
-from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import (
+from kifumill_core.formats.teacher.hcpe3 import HCPE3, game_ends
+from kifumill_core.formats.teacher.positions import (
     DUAL_LABEL,
     HCPE,
     PSV,
@@ -31,8 +30,9 @@ from kifumill_core.formats.teacher import (
     legal_records,
     without_moves,
 )
+from kifumill_core.formats.teacher.scale_marks import scale_of
 from kifumill_core.jit import kernel, signed
-from kifumill_core.model.encoded import LEAD_PLIES, NO_LEAD
+from kifumill_core.network.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
 from kifumill_core.replay.samples import Samples, as_samples, game_samples
 from kifumill_core.replay.unrolling import Unrolled

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, kernel, signed
-from kifumill_core.model.encoded import LEAD_PLIES, NO_LEAD
+from kifumill_core.network.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.board import (

@@ -10,7 +10,7 @@ from bisect import bisect_left
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import LEAD_PLIES, Encoded
+from kifumill_core.network.encoded import LEAD_PLIES, Encoded
 from kifumill_core.replay.samples import (
     POSITION_BYTES,
     Samples,

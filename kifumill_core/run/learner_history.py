@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import Accuracy, Losses
+from kifumill_core.run.reports.learner import Accuracy, Losses
 from kifumill_core.system.versioned_json import read_stored_lines
 
 HISTORY_FORMAT = 1

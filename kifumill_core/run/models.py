@@ -18,7 +18,7 @@ from typing import Literal
 import msgspec
 
 from kifumill_core.config import Config
-from kifumill_core.model.trial import Source, read_user_model
+from kifumill_core.network.onnx.trial import Source, read_user_model
 from kifumill_core.run.folder import RunFolder, numbered
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
@@ -145,7 +145,7 @@ def ensure_first_model(run: RunFolder, config: Config, model_path: Path | None =
             model, source = read_user_model(Path(path))
             return _publish(run, model, ModelRecord(RECORD_FORMAT, "user", source=source))
         # This loads ONNX, which a restart has no need to wait for.
-        from kifumill_core.model.initial import random_model
+        from kifumill_core.network.initial import random_model
 
         model = random_model(config.network, config.network.seed)
         return _publish(run, model, ModelRecord(RECORD_FORMAT, "random"))
@@ -250,3 +250,13 @@ def _link_latest(run: RunFolder, generation: int) -> None:
     os.link(run.model(generation), draft)
     draft.replace(latest)
     sync_folder(run.models)
+
+
+def find_model(path: Path) -> Path:
+    """A run folder stands for its latest model."""
+    if not path.is_dir():
+        return path
+    run = RunFolder.open(path)
+    if (generation := latest_generation(run)) is None:
+        raise KifumillError(f"{path} has no model yet: train it first, or give an ONNX file")
+    return run.model(generation)

@@ -84,7 +84,7 @@ class Frame(Protocol):
     chosen: Int32
 
 
-class Progress(Protocol):
+class ProofSearch(Protocol):
     """The state of a search, which can be left and taken up again."""
 
     status: Int32
@@ -100,7 +100,7 @@ class Progress(Protocol):
 class Solver(NamedTuple):
     """The memory of one search at a time. One thread owns it."""
 
-    progress: Records[Progress]
+    progress: Records[ProofSearch]
     frames: Records[Frame]
     children: Records[Child]
     entries: Records[Entry]  # from 1 on. There is room for every node, so none is ever replaced
@@ -118,7 +118,7 @@ def new_solver(plies: int, nodes: int, zeros: Callable[[int, Any], Any] = np.zer
         return zeros(size, record_dtype(kind))
 
     return Solver(
-        records(Progress, 1),
+        records(ProofSearch, 1),
         records(Frame, plies + 1),
         records(Child, (plies + 1) * MAX_MOVES),
         records(Entry, nodes + 1),

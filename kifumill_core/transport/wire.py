@@ -24,7 +24,7 @@ import msgspec
 from msgspec import Meta
 
 from kifumill_core.records.game import Opening
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import warn_once
 

@@ -26,7 +26,7 @@ from fuzz_text import text_cases
 
 from kifumill.bench.ingest import dense_games
 from kifumill_core.config import Config
-from kifumill_core.formats.openings import parse_position
+from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.records.game_batch import MAX_RAW_BYTES, decode_game_batch, encode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.store.frames import Damage, FrameHeader, Kind, encode_frame, scan

@@ -20,15 +20,15 @@ import zstandard
 
 from kifumill.bench.ingest import dense_games
 from kifumill.data.imports.reading import parts_of
-from kifumill_core.formats.archives import members
-from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.books import indexing, ybb
-from kifumill_core.formats.hcpe3 import write_hcpe3
+from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.formats.imported import NO_SKIP, Unread
-from kifumill_core.formats.kifu import Fault
-from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.formats.packing.archives import members
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import write_hcp, write_hcpe, write_psv
+from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.positions import write_hcp, write_hcpe, write_psv
+from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.legality import check_game

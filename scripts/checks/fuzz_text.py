@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from kifumill_core.formats.kifu import Fault
-from kifumill_core.formats.kifu_import import from_kifus
-from kifumill_core.formats.text_records import TEXT_READERS
+from kifumill_core.formats.text.kifu import Fault
+from kifumill_core.formats.text.kifu_import import from_kifus
+from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.records.legality import check_game
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import decode_lines

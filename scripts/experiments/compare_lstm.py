@@ -14,12 +14,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kifumill.bench.learner import filled_window, interleaved_rates, median_ratio, random_samples
-from kifumill_core.chainer.device import ChainerDevice
-from kifumill_core.chainer.recurrent import read_history
-from kifumill_core.chainer.resnet import ResNet
-from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_weights
+from kifumill_core.network.chainer.device import ChainerDevice
+from kifumill_core.network.chainer.recurrent import read_history
+from kifumill_core.network.chainer.resnet import ResNet
+from kifumill_core.network.chainer.setup import import_chainer
+from kifumill_core.network.initial import random_weights
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, HISTORY_PLIES
 
 _GATES = [2, 0, 1, 3]

@@ -24,11 +24,11 @@ from kifumill.bench.learner import (
     training_step,
 )
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.layers import Head, SoftmaxLoss
-from kifumill_core.model.network import HEADS, settings_of
-from kifumill_core.model.weights import NORM_DECAY, STATISTICS, Weights
+from kifumill_core.network.description import HEADS, settings_of
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.layers import Head, SoftmaxLoss
+from kifumill_core.network.weights import NORM_DECAY, STATISTICS, Weights
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES
 

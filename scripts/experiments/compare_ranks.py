@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import Losses, read_learner_report
+from kifumill_core.run.reports.learner import Losses, read_learner_report
 
 
 def train(ranks: int, options: argparse.Namespace, seed: int) -> tuple[float, Losses | None]:

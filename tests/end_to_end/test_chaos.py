@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kifumill_core.chainer.setup import chainer_installed
+from kifumill_core.network.chainer.setup import chainer_installed
 from scripts.checks import soak
 from scripts.checks.chaos.__main__ import audit
 from tests.delivery import SCRIPTS

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kifumill import read_games
-from kifumill_core.chainer.setup import chainer_installed
+from kifumill_core.network.chainer.setup import chainer_installed
 from scripts.checks.harness import TINY, Command, status_of
 
 PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]

@@ -11,8 +11,8 @@ from kifumill import KifumillError, read_games
 from kifumill.api.own_settings import config_for
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.trial import Source
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.trial import Source
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import ensure_first_model
 from kifumill_core.run.settings_history import remember_settings

@@ -13,7 +13,7 @@ import pytest
 
 from kifumill import read_games
 from kifumill.api.own_settings import config_for
-from kifumill_core.chainer.setup import chainer_installed
+from kifumill_core.network.chainer.setup import chainer_installed
 from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.games import assert_legal
 

@@ -3,7 +3,7 @@
 import signal
 
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.reports.learner import read_learner_report
 from scripts.checks.harness import TINY, Command, has_ended, wait_for
 from tests.learning import needs_torch, run_with_games
 from trainer.learner.checkpoints import load_checkpoint

@@ -8,7 +8,7 @@ import pytest
 from generator.generate import GenerateJob
 from kifumill import KifumillError, read_games
 from kifumill_core.config.loading import load_config
-from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.root_ledger import RootLedger
 from scripts.checks.harness import TINY, status_of

@@ -9,11 +9,11 @@ from generator.evaluators.registry import open_evaluator
 from generator.selfplay.loop import SelfPlay
 from kifumill.arena.gating import gating_match
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.replay.samples import game_fraction
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import read_learner_report
 from kifumill_core.run.models import ensure_first_model
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.shogi.leaves import new_leaves
 from kifumill_core.store.writer import GameWriter
 from tests.learning import RECURRENT, encoded, needs_chainer

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kifumill_core.chainer.device import ChainerDevice
-from kifumill_core.chainer.elementwise import fused
-from kifumill_core.chainer.resnet import ResNet
-from kifumill_core.chainer.setup import import_chainer
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.layers import Head, SoftmaxLoss
-from kifumill_core.model.network import HEADS
-from kifumill_core.model.weights import Weights, fold_norms
+from kifumill_core.network.chainer.device import ChainerDevice
+from kifumill_core.network.chainer.elementwise import fused
+from kifumill_core.network.chainer.resnet import ResNet
+from kifumill_core.network.chainer.setup import import_chainer
+from kifumill_core.network.description import HEADS
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.layers import Head, SoftmaxLoss
+from kifumill_core.network.weights import Weights, fold_norms
 from trainer.backends.protocol import ILLEGAL_LOGIT, MOMENTS, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.splitting import own_share
@@ -172,14 +172,14 @@ class ChainerTraining:
 
     def _formula(self, head: Head, minibatch: Encoded) -> tuple[Callable[[Any], Any], int]:
         """A function from the head's logits to its summed loss, and the count of its targets."""
-        from kifumill_core.chainer.heads import BinaryCrossEntropy, CrossEntropy
+        from kifumill_core.network.chainer.heads import BinaryCrossEntropy, CrossEntropy
 
         xp = self._device.xp
         if isinstance(head.loss, SoftmaxLoss):
             choices = head.loss.target(minibatch, self._settings)
             count = choices.target_count
             if self._device.compiled:
-                from kifumill_core.chainer.sparse_loss import SparseCrossEntropy
+                from kifumill_core.network.chainer.sparse_loss import SparseCrossEntropy
 
                 return lambda x: SparseCrossEntropy(choices).apply((x,))[0], count
             wanted = choices.probabilities(xp)
@@ -191,7 +191,7 @@ class ChainerTraining:
         return lambda x: BinaryCrossEntropy(chances, mask).apply((x,))[0], known.sum()
 
     def _weighted_mean(self, losses: dict[Head, Any], rows: int) -> Any:
-        from kifumill_core.chainer.heads import WeightedSum
+        from kifumill_core.network.chainer.heads import WeightedSum
 
         weights = [head.weight(self._settings) / rows for head in losses]
         return WeightedSum(weights).apply(tuple(losses.values()))[0]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.network import HEADS
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.description import HEADS
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.weights import Weights
 
 LossSums = NDArray[np.float64]
 """(heads, 2): for each of `HEADS`, a sum of losses and the number of targets that it covers."""

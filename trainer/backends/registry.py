@@ -39,7 +39,7 @@ def _open_torch(
 
 
 def _open_chainer(settings: LearnerSettings, gpu: int) -> Framework:
-    from kifumill_core.chainer.device import ChainerDevice
+    from kifumill_core.network.chainer.device import ChainerDevice
     from trainer.backends.chainer import ChainerFramework
 
     device = ChainerDevice.open(

@@ -13,11 +13,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.foreign import foreign_model
-from kifumill_core.model.network import settings_of
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import Weights, fold_norms
+from kifumill_core.network.description import settings_of
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.onnx.foreign import foreign_model
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.weights import Weights, fold_norms
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
 from trainer.backends.protocol import Answers, LossSums, State
 

@@ -14,8 +14,8 @@ import msgspec
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch, read_header
-from kifumill_core.run.collector_report import CollectorReport, WorkerContact
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports.collector import CollectorReport, WorkerContact
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.shards import aside_folder, lock_path

@@ -16,7 +16,7 @@ from kifumill_core.transport import wire
 from kifumill_core.transport.assignment import Assignment
 
 if TYPE_CHECKING:  # it brings the kernels, which a collector without a book need not wait for
-    from kifumill_core.formats.openings import OpeningBook
+    from kifumill_core.formats.books.openings import OpeningBook
 
 SENT_WHOLE = 10_000
 """A book of up to this many roots that is drawn from at random goes to each worker whole."""

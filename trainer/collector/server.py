@@ -20,8 +20,8 @@ import zmq
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game import unsearched_game
-from kifumill_core.run.collector_report import write_collector_report
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports.collector import write_collector_report
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import warn_once
@@ -45,7 +45,7 @@ from trainer.collector.responder import Responder
 from trainer.collector.roots import RootHandout, assign
 
 if TYPE_CHECKING:
-    from kifumill_core.formats.openings import OpeningBook
+    from kifumill_core.formats.books.openings import OpeningBook
 
 log = logging.getLogger(__name__)
 

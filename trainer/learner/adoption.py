@@ -6,23 +6,27 @@ import msgspec
 import numpy as np
 
 from kifumill_core.config import Config
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.trial import read_user_model
-from kifumill_core.model.unfolding import CALIBRATION_ROWS, StartingModel, UntrainableModelError
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.unfolding import (
+    CALIBRATION_ROWS,
+    StartingModel,
+    UntrainableModelError,
+)
+from kifumill_core.network.weights import Weights
 from kifumill_core.replay.window import Window
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import model_record
 from kifumill_core.run.rollbacks import checkpoints_at
-from trainer.learner.checkpoints import Checkpoint, Progress, read_checkpoint
+from trainer.learner.checkpoints import Checkpoint, LearnerProgress, read_checkpoint
 from trainer.learner.descent import shape_of
 
 log = logging.getLogger(__name__)
 
 
 def adopted(
-    model: StartingModel, progress: Progress, window: Window, relative: Weights | None = None
+    model: StartingModel, progress: LearnerProgress, window: Window, relative: Weights | None = None
 ) -> Checkpoint:
     """The model as a checkpoint, with batch norms fitted to samples from the window.
 

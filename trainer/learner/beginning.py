@@ -10,11 +10,11 @@ import numpy as np
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.growing import grown_weights
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.trial import Source, read_user_model
-from kifumill_core.model.unfolding import StartingModel
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.growing import grown_weights
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.onnx.trial import Source, read_user_model
+from kifumill_core.network.onnx.unfolding import StartingModel
+from kifumill_core.network.weights import Weights
 from kifumill_core.replay.window import Window
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
@@ -32,7 +32,7 @@ from trainer.learner.adoption import adopted
 from trainer.learner.checkpoints import (
     CHECKPOINT_FORMAT,
     Checkpoint,
-    Progress,
+    LearnerProgress,
     check_foreign_network,
     check_network,
     check_shape,
@@ -93,7 +93,7 @@ class Beginning:
         progress = self.progress
         if largest := self._network.larger_at(sys.maxsize, progress.network):
             weights = random_weights(largest, largest.seed)
-            yield Checkpoint(Progress(lineage="", network=largest), weights, {}, weights)
+            yield Checkpoint(LearnerProgress(lineage="", network=largest), weights, {}, weights)
         if self._saved:
             yield self._saved
         elif self._model and self.is_foreign:
@@ -118,7 +118,7 @@ class Beginning:
         weights = random_weights(progress.network, progress.network.seed)
         return Checkpoint(progress, weights, {}, weights)
 
-    def _resumed(self, saved: Checkpoint) -> Progress:
+    def _resumed(self, saved: Checkpoint) -> LearnerProgress:
         run, config, descent = self._run, self._config, descent_of(self._run, saved.progress)
         check_start(run, descent, config)
         check_network(run, saved, config)
@@ -138,7 +138,7 @@ class Beginning:
                     break
         return progress
 
-    def _from_own_model(self) -> Progress | None:
+    def _from_own_model(self) -> LearnerProgress | None:
         """None if the learner has published no model, or the user asks for a new network."""
         run, config = self._run, self._config
         has_damage = any(run.checkpoints.glob("*.damaged"))
@@ -173,7 +173,7 @@ class Beginning:
             f"the learner goes on from the weights of model {generation}"
         )
         step, samples = (history[-1].step, history[-1].samples) if history else (0, 0)
-        return Progress(
+        return LearnerProgress(
             lineage=record.lineage or new_lineage(),
             network=msgspec.structs.replace(network, seed=asked.seed),
             started_from=descent.name,
@@ -187,9 +187,9 @@ class Beginning:
             offered_step=step,
         )
 
-    def _new(self) -> Progress:
+    def _new(self) -> LearnerProgress:
         config, path = self._config, self._config.learner.start_from
-        progress = Progress(
+        progress = LearnerProgress(
             lineage=new_lineage(),
             network=msgspec.structs.replace(config.network, growth=[]),
             descent=Descent(),

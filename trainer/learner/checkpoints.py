@@ -19,10 +19,10 @@ import numpy as np
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.weights import Weights
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import Accuracy, Losses
 from kifumill_core.run.models import Descent
+from kifumill_core.run.reports.learner import Accuracy, Losses
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.versioned_json import DamagedFileError, NewerFormatError
@@ -35,7 +35,7 @@ CHECKPOINT_FORMAT = 2
 log = logging.getLogger(__name__)
 
 
-class Progress(msgspec.Struct, kw_only=True):
+class LearnerProgress(msgspec.Struct, kw_only=True):
     """All that a checkpoint holds beside its arrays."""
 
     format: int = CHECKPOINT_FORMAT
@@ -76,7 +76,7 @@ class Progress(msgspec.Struct, kw_only=True):
 class Checkpoint(NamedTuple):
     """All that a learner needs to go on."""
 
-    progress: Progress
+    progress: LearnerProgress
     weights: Weights
     moments: Weights
     averages: Weights
@@ -133,7 +133,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         ) from None
 
 
-def descent_of(run: RunFolder, progress: Progress) -> Descent:
+def descent_of(run: RunFolder, progress: LearnerProgress) -> Descent:
     """How the network of one of this run's checkpoints began."""
     return progress.descent or descent_from_history(run, progress.started_from, None)
 
@@ -229,5 +229,5 @@ def decode_checkpoint(data: bytes, path: object) -> Checkpoint:
         for group in ("weights/", "moments/", "averages/", "baseline/")
     )
     graph = arrays["graph"].tobytes() if "graph" in arrays else b""
-    progress = msgspec.convert(progress, Progress)
+    progress = msgspec.convert(progress, LearnerProgress)
     return Checkpoint(progress, weights, moments, averages, graph, baseline)

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.config import Config
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import (
     latest_generation,

@@ -14,7 +14,7 @@ import numpy as np
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
-from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.rollbacks import Rollbacks, keep_checkpoints
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses

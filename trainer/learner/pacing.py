@@ -3,7 +3,7 @@
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.replay.window import window_size
 from trainer.backends.schedule import learning_rate
-from trainer.learner.checkpoints import Progress
+from trainer.learner.checkpoints import LearnerProgress
 from trainer.learner.feeds.feed import FeedState
 
 SPELL_SECONDS = 1.0
@@ -24,7 +24,7 @@ def allowed_steps(
     return int(state.tokens // settings.batch_size)
 
 
-def rate_at(settings: LearnerSettings, progress: Progress, step: int) -> float:
+def rate_at(settings: LearnerSettings, progress: LearnerProgress, step: int) -> float:
     """The schedule's rate, made gentle for weights that were trained before this optimiser began.
 
     Adam's first steps move every weight by the whole rate, and a run's first games are few.

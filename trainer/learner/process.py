@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import LearnerReport, write_learner_report
+from kifumill_core.run.reports.learner import LearnerReport, write_learner_report
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, try_lock
 from kifumill_core.system.pauses import Pause, wait_for_room

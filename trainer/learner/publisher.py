@@ -17,12 +17,12 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
-from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.models import latest_generation, model_record, prune_models, succeed_model
+from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.rollbacks import Rollbacks
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
-from trainer.learner.checkpoints import Progress
+from trainer.learner.checkpoints import LearnerProgress
 from trainer.learner.process import with_space
 
 GatingMatch = Callable[[bytes, bytes], float]
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
     model: bytes
     entry: PublishedModel
     """For the history, but for its time and generation."""
-    progress: Progress
+    progress: LearnerProgress
     """Of its checkpoint."""
 
 

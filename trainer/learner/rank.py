@@ -17,7 +17,12 @@ import numpy as np
 from kifumill_core.config.learning import LearnerSettings
 from trainer.backends.protocol import Backend, LossSums
 from trainer.backends.team import Team
-from trainer.learner.checkpoints import Checkpoint, Progress, decode_checkpoint, encode_checkpoint
+from trainer.learner.checkpoints import (
+    Checkpoint,
+    LearnerProgress,
+    decode_checkpoint,
+    encode_checkpoint,
+)
 from trainer.learner.feeds.feed import Feed
 from trainer.learner.prefetch import Prefetcher
 
@@ -61,7 +66,7 @@ class Rank:
         backend: Backend,
         feed: Feed,
         settings: LearnerSettings,
-        progress: Progress,
+        progress: LearnerProgress,
         stop: threading.Event,
     ) -> None:
         self.backend, self.feed = backend, feed

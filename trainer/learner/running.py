@@ -10,10 +10,10 @@ import msgspec
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.memory import require_memory, window_need
 from kifumill_core.run.models import ensure_first_model
+from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.pauses import StoppedWhileFullError
@@ -22,7 +22,7 @@ from trainer.backends.registry import open_backend
 from trainer.backends.splitting import SplittingBackend
 from trainer.backends.team import Solo, Team
 from trainer.learner.beginning import Beginning
-from trainer.learner.checkpoints import Progress
+from trainer.learner.checkpoints import LearnerProgress
 from trainer.learner.feeds.archive import ArchiveFeed, archive_capacity
 from trainer.learner.feeds.feed import Feed, Share
 from trainer.learner.feeds.files import FileFeed, TeacherData
@@ -78,7 +78,7 @@ def _follow(task: _Task) -> None:
     settings, team = task.config.learner, task.team
     backend = task.backend or open_backend(settings, task.gpu, team.size, stop=task.stop)
     if progress := team.broadcast(b""):
-        rank = _new_rank(task, backend, msgspec.json.decode(progress, type=Progress))
+        rank = _new_rank(task, backend, msgspec.json.decode(progress, type=LearnerProgress))
         if isinstance(backend, SplittingBackend):
             follow_trial(backend, team, settings.batch_size)
         with rank.working():
@@ -120,12 +120,12 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
         rank.dismiss()
 
 
-def _new_rank(task: _Task, backend: Backend, progress: Progress) -> Rank:
+def _new_rank(task: _Task, backend: Backend, progress: LearnerProgress) -> Rank:
     feed = _new_feed(task, progress)
     return Rank(task.team, backend, feed, task.config.learner, progress, task.stop)
 
 
-def _new_feed(task: _Task, progress: Progress) -> Feed:
+def _new_feed(task: _Task, progress: LearnerProgress) -> Feed:
     settings, share = task.config.learner, Share(task.team.rank, task.team.size)
     if task.data:
         history = read_learner_history(task.run)

@@ -7,11 +7,11 @@ while training goes on. The learner goes back only to a checkpoint that has come
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kifumill_core.model.trial import try_model
+from kifumill_core.network.onnx.trial import try_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
-from kifumill_core.run.learner_report import LearnerReport
 from kifumill_core.run.models import says_nothing_of_the_model
+from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import Backend
 from trainer.learner.checkpoints import Checkpoint, save_checkpoint

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, POLICY_LABELS
 from kifumill_core.shogi.playouts import sample_leaves
 from trainer.backends.splitting import SplittingBackend

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.network import HEADS
-from kifumill_core.model.weights import Weights
+from kifumill_core.network.description import HEADS
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.weights import Weights
 from kifumill_core.replay.accuracy import Tally, played_minibatches
-from kifumill_core.run.learner_report import Losses
+from kifumill_core.run.reports.learner import Losses
 from trainer.backends.protocol import Backend, LossSums, State
-from trainer.learner.checkpoints import Checkpoint, Progress
+from trainer.learner.checkpoints import Checkpoint, LearnerProgress
 from trainer.learner.feeds.feed import Feed
 
 _HEALTH_SAMPLES = 256
@@ -76,7 +76,7 @@ class Validator:
             self._held_out = thread.submit(draw, self._settings.validation_samples, self._rows, rng)
             thread.shutdown(wait=False)
 
-    def validate(self, weights: Weights, progress: Progress, in_haste: bool = False) -> None:
+    def validate(self, weights: Weights, progress: LearnerProgress, in_haste: bool = False) -> None:
         """Put the held-out losses of these weights, and their test accuracy, in `progress`.
 
         `in_haste` leaves out the test file, which can take longer than a stop may.

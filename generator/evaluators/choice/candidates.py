@@ -8,8 +8,8 @@ import onnxruntime
 from msgspec.structs import replace
 
 from generator.evaluators.onnx.providers import CUDA, TENSORRT
-from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config.evaluator import Backend, Convolutions, EvaluatorSettings
+from kifumill_core.network.chainer.setup import chainer_installed
 from kifumill_core.system.cuda import tensorrt_version, torch_installed
 from kifumill_core.system.errors import KifumillError
 

@@ -10,7 +10,7 @@ import numpy as np
 from generator.evaluators.accuracy import Answers, Drift, answer, drift, pick_rows, trial_leaves
 from generator.evaluators.onnx.cpu import open_fp32
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.intake import admit_model
+from kifumill_core.network.onnx.intake import admit_model
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.child import ChildCrashError, ChildTimeoutError, ask_child
 from kifumill_core.system.cores import usable_cores

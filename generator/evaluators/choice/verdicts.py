@@ -16,7 +16,7 @@ from generator.evaluators.choice.candidates import candidates, library_versions
 from generator.evaluators.choice.trial import Judge, time_limit
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.folders import cache_folders
-from kifumill_core.model.intake import parse_model
+from kifumill_core.network.onnx.intake import parse_model
 from kifumill_core.system.cuda import driver_cuda_version, prepare_gpu
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
 from kifumill_core.system.files import try_lock

@@ -19,7 +19,7 @@ from generator.evaluators.accuracy import device_failure
 from generator.evaluators.host import Buffers, move_capacity, spans
 from generator.evaluators.interface import IN_FLIGHT, Wait
 from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUE_LOGITS
-from kifumill_core.model.intake import HISTORY
+from kifumill_core.network.onnx.intake import HISTORY
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.system.cuda import pinned_zeros, use_gpu
 

@@ -9,7 +9,7 @@ import onnx
 from generator.evaluators.host import Feeder, HostEvaluator, Tensors, plane_feeder
 from generator.evaluators.onnx.int8 import quantise
 from generator.evaluators.onnx.stem import Stem, split_stem
-from kifumill_core.model.intake import OUTPUTS, CheckedModel, ModelSpec, new_session
+from kifumill_core.network.onnx.intake import OUTPUTS, CheckedModel, ModelSpec, new_session
 from kifumill_core.shogi.leaves import FEATURE_BYTES, Leaves
 
 _NAME = "ONNX Runtime on the CPU"

@@ -21,7 +21,7 @@ from generator.evaluators.onnx.tensorrt_cache import EngineCache
 from generator.evaluators.wrapper import wrap
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.cache import cache_root
-from kifumill_core.model.intake import CheckedModel
+from kifumill_core.network.onnx.intake import CheckedModel
 from kifumill_core.system.cuda import prepare_gpu, tensorrt_version
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from generator.evaluators.host import Tensors
-from kifumill_core.model.intake import new_session
+from kifumill_core.network.onnx.intake import new_session
 from kifumill_core.system.errors import KifumillError
 
 WEIGHT_LIMIT = 64

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from kifumill_core.model.intake import new_session
+from kifumill_core.network.onnx.intake import new_session
 from kifumill_core.system.cuda import CUDNN_LIBRARY, cuda_libraries, load_library, tensorrt_version
 from kifumill_core.system.errors import KifumillError
 

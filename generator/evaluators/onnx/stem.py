@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from generator.evaluators.host import Feeder, Tensors, history_input
 from kifumill_core.jit import inline, kernel
-from kifumill_core.model.intake import INPUTS, ModelSpec
+from kifumill_core.network.onnx.intake import INPUTS, ModelSpec
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
 
 STEM = "stem:sums"

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from kifumill_core.network.torch.convolution import convolver_of
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.torch.convolution import convolver_of
 
 _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 """By GPU. PyTorch keeps memory for each stream that was ever used, so a new `Stream` reuses one."""

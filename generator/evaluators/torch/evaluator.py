@@ -23,8 +23,8 @@ from generator.evaluators.torch.device import Stream, kernel_choice
 from generator.evaluators.torch.network import TorchNetwork
 from generator.evaluators.torch.plan import Plan
 from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.network.torch.convolution import Convolver
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.torch.convolution import Convolver
 
 _SIZE_DIVISORS = 1, 2, 4, 16
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from generator.evaluators.host import Buffers, move_capacity
 from generator.evaluators.torch.plan import Plan
 from generator.evaluators.wrapper import plane_bits
-from kifumill_core.model.intake import HISTORY, INPUTS
+from kifumill_core.network.onnx.intake import HISTORY, INPUTS
+from kifumill_core.network.torch.convolution import Convolver
+from kifumill_core.network.torch.graph import TorchGraph
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
-from kifumill_core.torch.convolution import Convolver
-from kifumill_core.torch.graph import TorchGraph
 
 
 class TorchNetwork:

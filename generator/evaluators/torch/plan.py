@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike
 
 from generator.evaluators.host import Tensors
 from generator.evaluators.onnx.int8 import measure_ranges
-from kifumill_core.model.fusion import fuse
-from kifumill_core.model.intake import INPUTS, ModelSpec
-from kifumill_core.model.levels import boards_to_level, exact_constants, in_levels
-from kifumill_core.model.program import Step, read_program
+from kifumill_core.network.onnx.fusion import fuse
+from kifumill_core.network.onnx.intake import INPUTS, ModelSpec
+from kifumill_core.network.onnx.levels import boards_to_level, exact_constants, in_levels
+from kifumill_core.network.onnx.program import Step, read_program
 from kifumill_core.shogi.leaves import BOARD_PLANES
 from kifumill_core.system.errors import KifumillError
 

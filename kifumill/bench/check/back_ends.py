@@ -11,9 +11,9 @@ from kifumill.bench.devices import evaluation_speed
 from kifumill.bench.learner import first_losses, training_speed
 from kifumill.machine.cases import Case, cases_for, lively_model
 from kifumill.machine.diagnosis import examine_machine
-from kifumill_core.chainer.setup import chainer_installed
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
+from kifumill_core.network.chainer.setup import chainer_installed
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 

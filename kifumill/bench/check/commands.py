@@ -18,8 +18,8 @@ from kifumill.bench.peak import flops_a_position
 from kifumill.machine.cases import lively_model
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.formats.scores import to_values
-from kifumill_core.formats.teacher import HCPE, write_hcpe
-from kifumill_core.model.initial import random_model
+from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
+from kifumill_core.network.initial import random_model
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
 

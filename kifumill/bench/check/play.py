@@ -18,8 +18,8 @@ from kifumill.bench.check.order import Order
 from kifumill.bench.check.report import PlayTrial
 from kifumill.monitor.status import read_status
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.learner_report import LearnerReport
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.learner import LearnerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.store.verify import Verifier
 from kifumill_core.system.errors import KifumillError
 

@@ -19,7 +19,7 @@ from kifumill.bench.check.report import CheckReport, Outcome, State
 from kifumill.bench.peak import flops_a_position
 from kifumill.machine.cases import OutOfTime
 from kifumill.machine.diagnosis import cpu_name
-from kifumill_core.model.intake import one_line
+from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError

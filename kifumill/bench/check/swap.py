@@ -20,7 +20,7 @@ from generator.worker import run_worker
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.play import NO_LEARNING
 from kifumill.bench.check.report import SwapTrial
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import ensure_first_model, publish_model
 from kifumill_core.system.errors import KifumillError

@@ -30,8 +30,8 @@ def evaluator(
 
     from kifumill.bench.evaluator import bench_evaluator, recent_games
     from kifumill_core.config.learning import NetworkSettings
-    from kifumill_core.model.initial import random_model
-    from kifumill_core.model.intake import read_model
+    from kifumill_core.network.initial import random_model
+    from kifumill_core.network.onnx.intake import read_model
     from kifumill_core.system.logs import start_logging
 
     start_logging()

@@ -24,7 +24,7 @@ def mate(
 ) -> None:
     """The df-pn mate search: how many positions it solves, and how fast."""
     from kifumill.bench.mate import bench_mate, random_problems
-    from kifumill_core.formats.openings import load_openings
+    from kifumill_core.formats.books.openings import load_openings
 
     problems = [each for file in files or () for each in load_openings(file)] or random_problems()
     result = bench_mate(problems, plies, nodes, confirm)

@@ -22,7 +22,7 @@ def _prepare(
     defaults: list[str], overrides: list[str] | None, openings: Path | None
 ) -> "tuple[Config, list[Opening]]":
     from kifumill_core.config.loading import load_config
-    from kifumill_core.formats.openings import load_openings
+    from kifumill_core.formats.books.openings import load_openings
     from kifumill_core.system.logs import start_logging
 
     start_logging()
@@ -138,8 +138,8 @@ def worker(
         ["network.blocks=4", "network.channels=64", *short], overrides, openings
     )
     from kifumill.bench.feed import bench_worker
-    from kifumill_core.model.initial import random_model
-    from kifumill_core.model.intake import read_model
+    from kifumill_core.network.initial import random_model
+    from kifumill_core.network.onnx.intake import read_model
 
     data = read_model(model) if model else random_model(config.network, 0)
     result = bench_worker(config, data, starts, seconds)

@@ -12,11 +12,11 @@ from kifumill.data.imports.reading import MemberBytes, parts_of, text_findings
 from kifumill.data.imports.recognition import Recognised, recognise_binary, recognise_text
 from kifumill.data.imports.report import FaultLog, ImportReport
 from kifumill.data.imports.scales import Offer, ScaleKeeper
-from kifumill_core.formats.archives import Member
-from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.imported import NO_SKIP, BinaryFindings, ImportedGame, Skip, Unread
-from kifumill_core.formats.kifu import Fault, Kifu
-from kifumill_core.formats.text_records import TEXT_READERS
+from kifumill_core.formats.packing.archives import Member
+from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.text.kifu import Fault, Kifu
+from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.single_positions import SinglePositions

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.archives import CutShortError, Member
 from kifumill_core.formats.imported import Findings, ImportedGame, Skip
-from kifumill_core.formats.kifu import Fault, Kifu
-from kifumill_core.formats.kifu_import import from_kifus
-from kifumill_core.formats.text_records import TEXT_READERS
+from kifumill_core.formats.packing.archives import CutShortError, Member
+from kifumill_core.formats.text.kifu import Fault, Kifu
+from kifumill_core.formats.text.kifu_import import from_kifus
+from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import (
     encode_game_batch,

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from kifumill_core.formats.binary_records import BinaryFormat
 from kifumill_core.formats.imported import Skip
-from kifumill_core.formats.kifu import plain_lines
+from kifumill_core.formats.teacher.binary_records import BinaryFormat
+from kifumill_core.formats.text.kifu import plain_lines
 from kifumill_core.store.ledger import WHOLE_SOURCE
 from kifumill_core.store.sources import Content, SourceLog
 

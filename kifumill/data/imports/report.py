@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kifumill_core.formats.imported import MinorFault, Truncation, Unread
-from kifumill_core.formats.kifu import Fault
+from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.logs import BoundedLog
 

@@ -6,7 +6,15 @@ import shutil
 import socket
 from pathlib import Path
 
-from kifumill.data.relabel.outputs import Counts, MadePiece, Mark, Output, Piece, Progress, Stretch
+from kifumill.data.relabel.outputs import (
+    Counts,
+    MadePiece,
+    Mark,
+    Output,
+    Piece,
+    PieceProgress,
+    Stretch,
+)
 from kifumill.data.relabel.provenance import (
     check_unchanged,
     finished_mark,
@@ -14,7 +22,7 @@ from kifumill.data.relabel.provenance import (
     own_mark,
 )
 from kifumill.data.stamps import Stamp, checksum, shown
-from kifumill_core.formats.scale_marks import MARK_FORMAT
+from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder, try_lock
 from kifumill_core.system.versioned_json import write_stored
@@ -49,7 +57,7 @@ def finish(output: Output, patience: float = 0.0) -> None:
 
 
 def _finish(output: Output) -> None:
-    pieces, saved = output.pieces(), list[Progress]()
+    pieces, saved = output.pieces(), list[PieceProgress]()
     for piece in reversed(pieces):
         if not (progress := piece.progress()).done:
             return
@@ -71,7 +79,7 @@ def _finish(output: Output) -> None:
     clear_work(output)
 
 
-def _made(piece: Piece, progress: Progress) -> MadePiece:
+def _made(piece: Piece, progress: PieceProgress) -> MadePiece:
     if not is_from_input(piece, progress):
         raise KifumillError(
             f"another relabel wrote part of {shown(piece.output.path)} from another input than "

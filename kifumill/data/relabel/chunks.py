@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 from generator.labelling.blocks import LONGEST_HISTORY, Roots, without_history
 from kifumill.data.relabel import decoding
 from kifumill.data.relabel.decoding import HEADER_WORDS, SOUND, Words
-from kifumill_core.formats.huffman import (
+from kifumill_core.formats.teacher.huffman import (
     HCP,
     PACKED_SFEN,
     POSITION_BYTES,
     decode_positions,
     new_hands,
 )
-from kifumill_core.formats.pieces import FULL_SET
-from kifumill_core.formats.teacher import HCPE, PSV, from_yaneuraou
+from kifumill_core.formats.teacher.positions import HCPE, PSV, from_yaneuraou
+from kifumill_core.formats.text.pieces import FULL_SET
 from kifumill_core.shogi.board import BOARD
 
 _READ_BYTES = 1 << 20

@@ -11,8 +11,8 @@ from generator.evaluators.ensemble import Ensemble
 from generator.evaluators.standin import StandIn
 from generator.search.compiling import search_parts
 from kifumill_core.config import Config
-from kifumill_core.formats.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher import write_hcpe
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.positions import write_hcpe
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.compilers import Part
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi

@@ -10,8 +10,14 @@ from numpy.typing import NDArray
 
 from generator.labelling.blocks import LONGEST_HISTORY, Labels, Roots
 from generator.selfplay.targets import write_target
-from kifumill_core.formats.huffman import POSITION_BYTES, Bytes, Codec, decode_row, encode_row
-from kifumill_core.formats.screening import is_possible
+from kifumill_core.formats.teacher.huffman import (
+    POSITION_BYTES,
+    Bytes,
+    Codec,
+    decode_row,
+    encode_row,
+)
+from kifumill_core.formats.teacher.screening import is_possible
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.shogi.board import Board, copy_board, new_board, oriented, turn_round

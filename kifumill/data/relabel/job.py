@@ -44,7 +44,7 @@ from kifumill.data.relabel.summary import Outcome, Summary, damaged_inputs, outc
 from kifumill.data.stamps import shown
 from kifumill_core.config import Config
 from kifumill_core.formats.scores import CERTAIN, SCALE
-from kifumill_core.model.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.service import Service

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill.arena.sides import find_model
 from kifumill.data.relabel.parts import ModelChoice, read_plan
 from kifumill.data.stamps import shown
-from kifumill_core.formats.scale_marks import STATE_FOLDER
+from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER
+from kifumill_core.run.models import find_model
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 NOTE_FORMAT = 1

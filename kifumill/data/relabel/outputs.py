@@ -20,7 +20,7 @@ import msgspec
 
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Origin, Stamp
-from kifumill_core.formats.scale_marks import MARK_FORMAT, STATE_FOLDER
+from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT, STATE_FOLDER
 from kifumill_core.system.versioned_json import read_stored
 
 
@@ -74,7 +74,7 @@ class Mark(msgspec.Struct):
     pieces: list[MadePiece] = []
 
 
-class Progress(msgspec.Struct):
+class PieceProgress(msgspec.Struct):
     """How far a piece has come. Its first `written` bytes are safely on disk.
 
     The earliest of these have no `origin` and no checksums.
@@ -150,8 +150,8 @@ def read_mark(path: Path) -> Mark | None:
     return read_stored(path, Mark, MARK_FORMAT)
 
 
-def read_progress(path: Path) -> Progress | None:
-    return read_stored(path, Progress, MARK_FORMAT)
+def read_progress(path: Path) -> PieceProgress | None:
+    return read_stored(path, PieceProgress, MARK_FORMAT)
 
 
 class Piece(NamedTuple):
@@ -185,14 +185,14 @@ class Piece(NamedTuple):
     def file(self, suffix: str) -> Path:
         return self.output.work / f"{self.number}{suffix}"
 
-    def saved_progress(self) -> Progress | None:
+    def saved_progress(self) -> PieceProgress | None:
         return read_progress(self.file(".json"))
 
-    def progress(self) -> Progress:
+    def progress(self) -> PieceProgress:
         """As last saved."""
-        return self.saved_progress() or Progress()
+        return self.saved_progress() or PieceProgress()
 
-    def holds(self, progress: Progress) -> bool:
+    def holds(self, progress: PieceProgress) -> bool:
         """Whether the records that `progress` speaks of are still there."""
         end = self.data_start + progress.written if progress.written else 0
         return self.data.exists() and Stamp.of(self.data).size >= end

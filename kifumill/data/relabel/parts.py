@@ -22,7 +22,7 @@ from kifumill.data.relabel.planning import share_of
 from kifumill.data.relabel.provenance import finished_mark
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Stamp, checksum, shown
-from kifumill_core.formats.scale_marks import STATE_FOLDER
+from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder
 from kifumill_core.system.versioned_json import read_stored, write_stored

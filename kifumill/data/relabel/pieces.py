@@ -16,11 +16,11 @@ from generator.labelling.blocks import Block, Labels, without_history
 from generator.labelling.labeller import Labeller
 from kifumill.data.relabel.chunks import FORMATS, Chunk, Remainder, without_handicaps
 from kifumill.data.relabel.decoding import MOVE_WORDS, VISIT_WORDS, Words, write_games
-from kifumill.data.relabel.outputs import Piece, Progress
+from kifumill.data.relabel.outputs import Piece, PieceProgress
 from kifumill.data.relabel.provenance import check_unchanged, finished_mark
 from kifumill.data.relabel.recipe import is_mate
 from kifumill.data.stamps import checksum
-from kifumill_core.formats.archives import members
+from kifumill_core.formats.packing.archives import members
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.text import as_text
@@ -204,7 +204,7 @@ class _PieceWriter:
             self._file.close()
 
 
-def _source_checksum(piece: Piece, progress: Progress) -> Future[int]:
+def _source_checksum(piece: Piece, progress: PieceProgress) -> Future[int]:
     """A thread of its own reads the piece's input, so that the device does not wait for that."""
     if progress.source_checksum is not None:
         known = Future[int]()

@@ -10,8 +10,8 @@ from kifumill.data.relabel.chunks import FORMATS, Chunk
 from kifumill.data.relabel.outputs import Output, Piece
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Origin, shown
-from kifumill_core.formats.archives import content_extension, is_packed, members
-from kifumill_core.formats.folders import describe_kinds, files_under
+from kifumill_core.formats.packing.archives import content_extension, is_packed, members
+from kifumill_core.formats.packing.folders import describe_kinds, files_under
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import open_input
 

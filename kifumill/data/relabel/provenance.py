@@ -22,13 +22,13 @@ from kifumill.data.relabel.outputs import (
     Mark,
     Output,
     Piece,
-    Progress,
+    PieceProgress,
     Stretch,
     read_mark,
     read_progress,
 )
 from kifumill.data.stamps import Origin, Stamp, checksum, shown
-from kifumill_core.formats.archives import members
+from kifumill_core.formats.packing.archives import members
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_locked
 from kifumill_core.system.versioned_json import write_stored
@@ -110,7 +110,7 @@ def _others_work(output: Output, folder: Path) -> KifumillError:
     )
 
 
-def is_from_input(piece: Piece, progress: Progress) -> bool:
+def is_from_input(piece: Piece, progress: PieceProgress) -> bool:
     """Whether what a piece has written so far comes from the input as it is now."""
     output = piece.output
     if progress.origin is None:

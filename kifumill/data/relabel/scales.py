@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from kifumill.data.relabel.outputs import Output, read_mark
 from kifumill.data.stamps import shown
-from kifumill_core.formats.scale_marks import STATE_FOLDER, marked_scale
 from kifumill_core.formats.scores import SCALE, default_scale
+from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER, marked_scale
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import numpy as np
 from numba.core import types
 from numpy.typing import NDArray
 
-from kifumill_core.formats.huffman import Bytes, Codec
-from kifumill_core.formats.pieces import FULL_SET
+from kifumill_core.formats.teacher.huffman import Bytes, Codec
+from kifumill_core.formats.text.pieces import FULL_SET
 from kifumill_core.jit import inline, signed
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.primitives import stack_array

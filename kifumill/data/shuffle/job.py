@@ -25,7 +25,7 @@ from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes, check_format
 from kifumill.data.shuffle.publishing import Publisher
 from kifumill.data.shuffle.scales import common_scale
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
-from kifumill_core.formats.huffman import HCP, encode_positions, new_hands
+from kifumill_core.formats.teacher.huffman import HCP, encode_positions, new_hands
 from kifumill_core.run.memory import Need, require_memory
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen

@@ -23,7 +23,7 @@ from kifumill.data.shuffle.identity import (
     place_in,
     same_identity,
 )
-from kifumill_core.formats.huffman import Bytes, Codec, decode_row, encode_row
+from kifumill_core.formats.teacher.huffman import Bytes, Codec, decode_row, encode_row
 from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.primitives import prefetch, stack_array

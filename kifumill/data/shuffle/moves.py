@@ -1,7 +1,7 @@
 """Whether a file's move fields hold moves, which `--skip-captures` relies on."""
 
 from kifumill.data.shuffle.inputs import Block
-from kifumill_core.formats.teacher import HCPE, PSV, holds_moves
+from kifumill_core.formats.teacher.positions import HCPE, PSV, holds_moves
 from kifumill_core.system.errors import KifumillError
 
 _FEW = 10  # so many illegal moves prove nothing about a large file

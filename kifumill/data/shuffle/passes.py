@@ -15,7 +15,7 @@ from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Format, Input, re
 from kifumill.data.shuffle.kernels import DAMAGED, DUPLICATE, ENTRY_BYTES, KEPT, Entries, Filters
 from kifumill.data.shuffle.moves import check_moves
 from kifumill.data.shuffle.state import State, WorkFolder
-from kifumill_core.formats.huffman import Bytes, new_hands
+from kifumill_core.formats.teacher.huffman import Bytes, new_hands
 from kifumill_core.system.errors import KifumillError
 
 SAVE_SECONDS = 30.0

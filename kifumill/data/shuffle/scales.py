@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from kifumill.data.stamps import Stamp, shown
-from kifumill_core.formats.scale_marks import MARK_FORMAT, STATE_FOLDER, marked_scale
 from kifumill_core.formats.scores import default_scale
+from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT, STATE_FOLDER, marked_scale
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import write_stored
 

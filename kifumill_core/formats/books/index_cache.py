@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kifumill_core.formats.archives import is_packed
 from kifumill_core.formats.books.indexing import (
     FILE_NAMES,
     INDEX_FORMAT,
@@ -24,6 +23,7 @@ from kifumill_core.formats.books.indexing import (
     write_index,
 )
 from kifumill_core.formats.books.roots import RootFile
+from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.jit.cache import cache_root
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.files import try_lock

@@ -16,7 +16,6 @@ from typing import BinaryIO
 
 import msgspec
 
-from kifumill_core.formats.archives import HIDDEN, Member, content_extension, members
 from kifumill_core.formats.books import ybb
 from kifumill_core.formats.books.roots import (
     LAYOUTS,
@@ -27,9 +26,10 @@ from kifumill_core.formats.books.roots import (
     Stretch,
     count_records,
 )
-from kifumill_core.formats.kifu import Fault, Kifu, replay
-from kifumill_core.formats.text_records import TEXT_READERS
-from kifumill_core.formats.usi_lines import format_usi_line, position_lines, read_usi_lines
+from kifumill_core.formats.packing.archives import HIDDEN, Member, content_extension, members
+from kifumill_core.formats.text.kifu import Fault, Kifu, replay
+from kifumill_core.formats.text.text_records import TEXT_READERS
+from kifumill_core.formats.text.usi_lines import format_usi_line, position_lines, read_usi_lines
 from kifumill_core.system.progress import ProgressLines
 from kifumill_core.system.text import decode_lines
 

@@ -17,10 +17,16 @@ import msgspec
 import numpy as np
 
 from kifumill_core.formats.books import ybb
-from kifumill_core.formats.huffman import HCP, PACKED_SFEN, POSITION_BYTES, Codec, decode_positions
-from kifumill_core.formats.kifu import replay
-from kifumill_core.formats.teacher import HCPE, PSV
-from kifumill_core.formats.usi_lines import parse_usi_line
+from kifumill_core.formats.teacher.huffman import (
+    HCP,
+    PACKED_SFEN,
+    POSITION_BYTES,
+    Codec,
+    decode_positions,
+)
+from kifumill_core.formats.teacher.positions import HCPE, PSV
+from kifumill_core.formats.text.kifu import replay
+from kifumill_core.formats.text.usi_lines import parse_usi_line
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 

@@ -26,7 +26,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from kifumill_core.model.intake import check_model
+from kifumill_core.network.onnx.intake import check_model
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.run.folder import RunFolder

@@ -23,7 +23,7 @@ from generator.evaluators.registry import open_evaluator
 from kifumill.bench.learner import training_step
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 
 GPU = 1
 STEPS_BEFORE_AVERAGING = 11

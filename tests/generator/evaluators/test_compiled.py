@@ -7,15 +7,15 @@ import pytest
 
 from generator.evaluators import registry
 from generator.evaluators.accuracy import answer, drift, trial_leaves
-from generator.evaluators.compiled.forward import CompiledModel
-from generator.evaluators.compiled.packing import pack_network
 from generator.evaluators.registry import check_device, open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.jit.wide import has_pair_products
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.onnx_graph import from_onnx, to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.cpu.forward import CompiledModel
+from kifumill_core.network.cpu.packing import pack_network
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.graph import from_onnx, to_onnx
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET
 from kifumill_core.system.errors import KifumillError
 from tests.learning import RECURRENT, TINY, rough_weights

@@ -11,15 +11,15 @@ from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.onnx.providers import CPU, device_session
 from generator.evaluators.registry import open_evaluator
 from generator.evaluators.torch.plan import convert_for_torch
-from kifumill_core.chainer.device import ChainerDevice
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.formats.scores import SCALE, to_scores
 from kifumill_core.jit.wide import has_pair_products
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.intake import admit_model
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.chainer.device import ChainerDevice
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.onnx.intake import admit_model
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.playouts import sample_leaves
 from tests.learning import needs_torch
 from tests.models import edit_weight, foreign_model

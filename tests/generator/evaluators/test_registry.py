@@ -16,10 +16,10 @@ from generator.evaluators.onnx.providers import CPU
 from generator.evaluators.registry import check_device, open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.intake import check_model
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.onnx.intake import check_model
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.leaves import HISTORY_OFFSET, new_leaves

@@ -20,13 +20,13 @@ from generator.evaluators.torch import evaluator as torch_evaluator
 from generator.evaluators.torch.plan import convert_for_torch
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.intake import parse_model
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.onnx.intake import parse_model
+from kifumill_core.network.torch.convolution import Convolver, by_cudnn_on_zeros
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.leaves import HAND_OFFSET, MAX_MOVES, new_leaves
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.torch.convolution import Convolver, by_cudnn_on_zeros
 from tests.learning import RECURRENT, rough_weights
 from tests.models import edit_weight, foreign_model, plain_answers
 from tests.torch_models import STYLES, exported_model

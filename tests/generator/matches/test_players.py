@@ -10,7 +10,7 @@ from generator.matches.openings import draw_openings
 from generator.matches.referee import NoMove, Reply, referee
 from kifumill.arena.sides import RandomPlayer
 from kifumill_core.config.loading import load_config
-from kifumill_core.formats.openings import parse_position
+from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError

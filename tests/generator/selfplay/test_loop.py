@@ -9,7 +9,7 @@ from generator.selfplay.loop import SelfPlay
 from generator.selfplay.stats import PlayStats
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
-from kifumill_core.formats.openings import parse_position
+from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.records.game import NO_MODEL, unsearched_game
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.notation import START_SFEN

@@ -17,10 +17,10 @@ from generator.selfplay.roots import Root
 from kifumill.monitor.recent import summarise_play
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
-from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
-from kifumill_core.formats.openings import parse_position
+from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.formats.scores import to_scores
-from kifumill_core.formats.transcript import player_names
+from kifumill_core.formats.teacher.hcpe3 import read_hcpe3, write_hcpe3
+from kifumill_core.formats.text.transcript import player_names
 from kifumill_core.records.engine_side import engine_side
 from kifumill_core.records.game_batch import decode_game_batch, encode_game_batch
 from kifumill_core.records.root_marks import RootMark, root_number

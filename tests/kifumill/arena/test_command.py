@@ -11,13 +11,13 @@ import kifumill
 from generator.matches.engines import LADDER
 from kifumill.arena.sides import find_side
 from kifumill.cli import app, engine
-from kifumill.data.exporting import export_games
+from kifumill.data.exports.job import export_games
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.formats.hcpe3 import read_hcpe3
 from kifumill_core.formats.scores import to_scores
-from kifumill_core.formats.transcript import player_names
-from kifumill_core.model.initial import random_model
+from kifumill_core.formats.teacher.hcpe3 import read_hcpe3
+from kifumill_core.formats.text.transcript import player_names
+from kifumill_core.network.initial import random_model
 from kifumill_core.records.engine_side import engine_side
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model

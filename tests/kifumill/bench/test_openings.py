@@ -1,5 +1,5 @@
 from kifumill.bench import openings
-from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.store.reader import read_games
 
 

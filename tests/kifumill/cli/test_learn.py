@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 import kifumill
 from kifumill.cli import app
-from kifumill_core.model.onnx_graph import to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.shogi.leaves import new_leaves
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game

@@ -12,10 +12,10 @@ from kifumill.launch import launcher, ranks
 from kifumill.launch.job import Job
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.reports.learner import read_learner_report
 from tests.books import SFENS, write_book
 from tests.games import random_game
 from tests.learning import needs_chainer, teacher_file

@@ -10,10 +10,10 @@ import cshogi
 import numpy as np
 import pytest
 
-from kifumill.data.importing import Importer, find_sources
-from kifumill_core.formats.csa.writer import write_csa
-from kifumill_core.formats.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher import HCPE, PSV, write_hcpe, write_psv
+from kifumill.data.imports.job import Importer, find_sources
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.positions import HCPE, PSV, write_hcpe, write_psv
+from kifumill_core.formats.text.csa.writer import write_csa
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen

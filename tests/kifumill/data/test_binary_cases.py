@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kifumill import batches, read_games
-from kifumill_core.formats.teacher import PSV, holds_moves, is_dual_label
+from kifumill_core.formats.teacher.positions import PSV, holds_moves, is_dual_label
 from kifumill_core.replay.accuracy import played_minibatches
 from tests.cases import CASES
 from tests.kifumill.data.examples import chances, scored_file, stored_values

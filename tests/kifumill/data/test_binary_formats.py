@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kifumill.data.imports.reading import parts_of
-from kifumill_core.formats import teacher
-from kifumill_core.formats.binary_records import BINARY_FORMATS
 from kifumill_core.formats.imported import NO_SKIP, Truncation, Unread
-from kifumill_core.formats.kifu import Fault
+from kifumill_core.formats.teacher import positions as teacher
+from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.records.game_batch import decode_game_batch, encode_game_batch, read_header
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.notation import START_SFEN
@@ -208,7 +208,7 @@ def test_a_position_without_a_move_is_stored_verified_and_exported_as_such(kifum
 
 @pytest.mark.parametrize("extension", ["hcpe3", "hcpe", "psv", "csa"])
 def test_a_game_without_values_and_a_level_game_both_come_back_as_they_were(tmp_path, extension):
-    from kifumill_core.formats.csa.writer import write_csa
+    from kifumill_core.formats.text.csa.writer import write_csa
 
     games = [with_values(GAMES[0], np.nan), with_values(GAMES[1], 0.5), GAMES[2]]
     write = BINARY_WRITERS.get(f".{extension}", lambda *game: write_csa(*game) + b"/\n")

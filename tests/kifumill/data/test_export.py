@@ -14,12 +14,12 @@ import pytest
 from cshogi import CSA, KIF
 from rsshogi.record import Record
 
-from kifumill.data.exporting import export_games
-from kifumill.data.game_folders import write_apart
+from kifumill.data.exports.game_folders import write_apart
+from kifumill.data.exports.job import export_games
+from kifumill.data.exports.selection import Bookmark, Selection, parse_generations, read_bookmark
 from kifumill.data.output import write_joined
-from kifumill.data.selection import Bookmark, Selection, parse_generations, read_bookmark
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.formats.kif.notation import STARTS
+from kifumill_core.formats.text.kif.notation import STARTS
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.store.reader import Cursor
 from kifumill_core.store.shards import shard_path

@@ -5,14 +5,14 @@ import shutil
 import numpy as np
 import pytest
 
-from kifumill_core.formats import teacher
-from kifumill_core.formats.csa.writer import write_csa
-from kifumill_core.formats.hcpe3 import read_hcpe3, write_hcpe3
-from kifumill_core.formats.huffman import HCP, decode_positions, encode_positions
-from kifumill_core.formats.kif.writer import write_kifu
-from kifumill_core.formats.kifu import Kifu, replay
-from kifumill_core.formats.screening import MATES, PLAYS_ON, judge, screen
-from kifumill_core.formats.usi_lines import write_sfen
+from kifumill_core.formats.teacher import positions as teacher
+from kifumill_core.formats.teacher.hcpe3 import read_hcpe3, write_hcpe3
+from kifumill_core.formats.teacher.huffman import HCP, decode_positions, encode_positions
+from kifumill_core.formats.teacher.screening import MATES, PLAYS_ON, judge, screen
+from kifumill_core.formats.text.csa.writer import write_csa
+from kifumill_core.formats.text.kif.writer import write_kifu
+from kifumill_core.formats.text.kifu import Kifu, replay
+from kifumill_core.formats.text.usi_lines import write_sfen
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.position import Position

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from kifumill.data.importing import Importer
 from kifumill.data.imports import member, merging
+from kifumill.data.imports.job import Importer
 from kifumill_core.config.delivery import StorageSettings
-from kifumill_core.formats import teacher
-from kifumill_core.formats.csa.writer import write_csa
-from kifumill_core.formats.usi_lines import write_sfen
+from kifumill_core.formats.teacher import positions as teacher
+from kifumill_core.formats.text.csa.writer import write_csa
+from kifumill_core.formats.text.usi_lines import write_sfen
 from kifumill_core.records import game_batch
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_game_batches, read_games

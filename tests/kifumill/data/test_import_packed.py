@@ -7,9 +7,9 @@ import lzma
 import pytest
 
 from kifumill.data import progress
-from kifumill.data.importing import Importer
-from kifumill_core.formats import archives
-from kifumill_core.formats.teacher import write_psv
+from kifumill.data.imports.job import Importer
+from kifumill_core.formats.packing import archives
+from kifumill_core.formats.teacher.positions import write_psv
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_games
 from tests.games import random_game

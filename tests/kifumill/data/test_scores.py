@@ -13,7 +13,7 @@ from kifumill.launch.job import Job
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.formats.scores import to_scores
-from kifumill_core.formats.teacher import HCPE, PSV
+from kifumill_core.formats.teacher.positions import HCPE, PSV
 from kifumill_core.shogi.notation import START_SFEN
 from tests.kifumill.data.examples import (
     chances,

@@ -17,8 +17,8 @@ from kifumill.data.shuffle import kernels, passes
 from kifumill.data.shuffle.identity import steps_of
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder
-from kifumill_core.formats.huffman import HCP, PACKED_SFEN, decode_positions
-from kifumill_core.formats.teacher import HCPE, PSV, write_hcpe, write_psv
+from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN, decode_positions
+from kifumill_core.formats.teacher.positions import HCPE, PSV, write_hcpe, write_psv
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock

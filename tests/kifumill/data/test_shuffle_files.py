@@ -9,7 +9,7 @@ from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill.data.shuffle.publishing import PieceList
 from kifumill.data.shuffle.state import State
-from kifumill_core.formats.scale_marks import marked_scale
+from kifumill_core.formats.teacher.scale_marks import marked_scale
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import read_stored
 from tests.cases import CASES

@@ -12,8 +12,8 @@ import pytest
 from kifumill.monitor import overview
 from kifumill.monitor.overview import read_overview
 from kifumill_core.config.loading import load_config
-from kifumill_core.run.collector_report import CollectorReport, write_collector_report
-from kifumill_core.run.learner_report import LearnerReport
+from kifumill_core.run.reports.collector import CollectorReport, write_collector_report
+from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.shards import shard_path
 from kifumill_core.system.files import try_lock, write_atomic

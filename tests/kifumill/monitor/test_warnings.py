@@ -7,7 +7,7 @@ from kifumill.monitor import alarms
 from kifumill.monitor.overview import read_overview
 from kifumill.monitor.recent import RecentPlay, summarise_play
 from kifumill_core.records.game import NO_MODEL
-from kifumill_core.run.learner_report import LearnerReport, write_learner_report
+from kifumill_core.run.reports.learner import LearnerReport, write_learner_report
 from tests.games import random_game
 from tests.watching import contact, publish, serve, sketch, store
 

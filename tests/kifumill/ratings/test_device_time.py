@@ -6,7 +6,7 @@ from kifumill.ratings import anchors
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.rater import Pace
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model
 

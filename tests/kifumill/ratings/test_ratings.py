@@ -11,7 +11,7 @@ from kifumill.ratings.history import Match, history_path, read_history, read_rat
 from kifumill.ratings.rater import Pace, rate_run, run_rater
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import prune_models, publish_model
 from kifumill_core.system.errors import KifumillError

@@ -16,7 +16,7 @@ from kifumill.report.page import render_report, write_report
 from kifumill.report.statistics import Line, Results, count_games
 from kifumill.report.workers import worker_rows
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.trial import Source
+from kifumill_core.network.onnx.trial import Source
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model

@@ -16,7 +16,7 @@ from kifumill.cli import app
 from kifumill.usi.session import LONGEST_COMMAND, Session, read_commands
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.system.errors import KifumillError
 from tests.cases import CASES
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from kifumill_core.formats import archives
-from kifumill_core.formats.archives import (
+from kifumill_core.formats.packing import archives
+from kifumill_core.formats.packing.archives import (
     BombError,
     CutShortError,
     UnreadableError,

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kifumill_core.formats.books import index_cache, indexing
-from kifumill_core.formats.openings import OpeningBook, load_openings
+from kifumill_core.formats.books.openings import OpeningBook, load_openings
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.system.errors import KifumillError

@@ -4,7 +4,12 @@ import cshogi
 import numpy as np
 import pytest
 
-from kifumill_core.formats.huffman import HCP, PACKED_SFEN, decode_positions, encode_positions
+from kifumill_core.formats.teacher.huffman import (
+    HCP,
+    PACKED_SFEN,
+    decode_positions,
+    encode_positions,
+)
 from kifumill_core.shogi.sfen import parse_sfen
 
 ROOTS = (Path(__file__).parents[2] / "data" / "positions.sfen").read_text().splitlines()[::8]

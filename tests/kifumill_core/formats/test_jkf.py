@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from kifumill_core.formats.jkf import read_jkf
-from kifumill_core.formats.kifu import Fault, replay
+from kifumill_core.formats.text.jkf import read_jkf
+from kifumill_core.formats.text.kifu import Fault, replay
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 
 EXCHANGE = "7g7f 3c3d 8h2b+ 3a2b B*4e"

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rsshogi.record import Record
 
-from kifumill_core.formats.csa.writer import write_csa
 from kifumill_core.formats.imported import MinorFault
-from kifumill_core.formats.kif.writer import write_kifu
-from kifumill_core.formats.kifu import Fault
-from kifumill_core.formats.kifu_import import from_kifus
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.text_records import TEXT_READERS
-from kifumill_core.formats.usi_lines import format_usi_line
+from kifumill_core.formats.text.csa.writer import write_csa
+from kifumill_core.formats.text.kif.writer import write_kifu
+from kifumill_core.formats.text.kifu import Fault
+from kifumill_core.formats.text.kifu_import import from_kifus
+from kifumill_core.formats.text.text_records import TEXT_READERS
+from kifumill_core.formats.text.usi_lines import format_usi_line
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.records.legality import check_game
 from kifumill_core.shogi.notation import START_SFEN

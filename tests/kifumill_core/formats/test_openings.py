@@ -2,7 +2,7 @@ import cshogi
 import numpy as np
 import pytest
 
-from kifumill_core.formats.openings import load_openings, parse_position
+from kifumill_core.formats.books.openings import load_openings, parse_position
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError

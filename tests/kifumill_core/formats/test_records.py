@@ -5,11 +5,11 @@ import itertools
 import pytest
 from cshogi import KIF
 
-from kifumill_core.formats.csa.reader import read_csa
-from kifumill_core.formats.kif.notation import STARTS
-from kifumill_core.formats.kif.reader import read_kif
-from kifumill_core.formats.kif.writer import write_kifu
-from kifumill_core.formats.kifu import Fault, replay
+from kifumill_core.formats.text.csa.reader import read_csa
+from kifumill_core.formats.text.kif.notation import STARTS
+from kifumill_core.formats.text.kif.reader import read_kif
+from kifumill_core.formats.text.kif.writer import write_kifu
+from kifumill_core.formats.text.kifu import Fault, replay
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.sfen import parse_sfen

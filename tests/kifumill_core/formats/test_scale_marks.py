@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.formats.scores import SCALE
+from kifumill_core.formats.teacher.scale_marks import scale_of
 from kifumill_core.system.errors import KifumillError
 
 STORED_MARK = Path(__file__).parents[2] / "data/formats/relabel-mark-1.json"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cshogi.dlshogi import make_move_label
 
-from kifumill_core.model.encoded import NO_LEAD, Choices
+from kifumill_core.network.encoded import NO_LEAD, Choices
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.replay.samples import concatenate, encode, game_samples, take
 from kifumill_core.shogi.leaves import HISTORY_OFFSET

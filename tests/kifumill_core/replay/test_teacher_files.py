@@ -6,7 +6,7 @@ import gzip
 import numpy as np
 import pytest
 
-from kifumill_core.formats.teacher import HCPE
+from kifumill_core.formats.teacher.positions import HCPE
 from kifumill_core.replay.samples import encode, game_samples
 from kifumill_core.replay.teacher_files import open_teacher_file
 from kifumill_core.system.errors import KifumillError

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from kifumill_core.run import collector_report
-from kifumill_core.run.collector_report import (
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports import collector as collector_report
+from kifumill_core.run.reports.collector import (
     CollectorReport,
     WorkerContact,
     read_collector_report,
     sight_collector,
     write_collector_report,
 )
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.shards import write_lock
 from kifumill_core.system.files import try_lock
 from tests.delivery import game, serving, stored_ids, wait_for

@@ -9,7 +9,7 @@ import pytest
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import (
     ModelRecord,
@@ -120,7 +120,7 @@ def test_a_model_that_there_is_no_memory_to_try_is_not_set_aside(run, monkeypatc
     for incumbent, model in ((None, b"first"), (0, b"second")):
         succeed_model(run, incumbent, model, "ours")
     shutil.copy(SAMPLES / "model-record-1.json", run.models / "000001.json")  # it has no hash
-    monkeypatch.setattr("kifumill_core.model.trial.ask_child", fail)
+    monkeypatch.setattr("kifumill_core.network.onnx.trial.ask_child", fail)
     with pytest.raises(KifumillError, match="too little memory"):
         ensure_first_model(run, Config())
     assert run.generations() == [0, 1]

@@ -1,9 +1,9 @@
 import pytest
 
-from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.reports.collector import read_collector_report
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system.versioned_json import NewerFormatError
 from kifumill_core.transport.address import read_notice
 from tests.delivery import SAMPLES

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import NO_LEAD
-from kifumill_core.model.initial import random_weights
+from kifumill_core.network.encoded import NO_LEAD
+from kifumill_core.network.initial import random_weights
 from tests import learning
 from tests.games import random_game
 from tests.learning import TINY, encoded, moves_only, needs_chainer, needs_torch, rough_weights

@@ -7,8 +7,8 @@ import pytest
 
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_weights
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.network.initial import random_weights
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import (

@@ -18,12 +18,12 @@ from generator.delivery.spool_folders import spooled_ids
 from generator.delivery.target import Target
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records import game_batch
-from kifumill_core.run.collector_report import (
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports.collector import (
     CollectorReport,
     read_collector_report,
     write_collector_report,
 )
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.address import Address, Notice, read_notice
 from tests.delivery import (

@@ -18,7 +18,7 @@ from kifumill_core.config.section import doc
 from kifumill_core.records.game_batch import decode_game_batch, encode_game_batch, read_header
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.store.reader import read_games
 from kifumill_core.system.logs import warn_once
 from kifumill_core.transport import wire

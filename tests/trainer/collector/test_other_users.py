@@ -15,8 +15,8 @@ from generator.delivery.discovery import identify_run
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game_batch import encode_game_batch
-from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports.collector import read_collector_report
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import peers, wire
 from kifumill_core.transport.address import Address, post_notice

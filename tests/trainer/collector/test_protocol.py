@@ -11,9 +11,9 @@ from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.records import game_batch
 from kifumill_core.records.game_batch import MAX_GAME_BATCH_BYTES, encode_game_batch
 from kifumill_core.records.legality import check_game
-from kifumill_core.run.collector_report import read_collector_report
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.collector import read_collector_report
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.store.reader import read_game_batches
 from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
 from kifumill_core.store.verify import Verifier

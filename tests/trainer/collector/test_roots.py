@@ -12,7 +12,7 @@ from generator.selfplay.provenance import settings_text
 from kifumill_core.config import Config
 from kifumill_core.config.play import SelfPlaySettings
 from kifumill_core.formats.books import indexing
-from kifumill_core.formats.openings import OpeningBook
+from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_games

@@ -19,10 +19,10 @@ from kifumill.bench.ingest import dense_games, measure_ingest
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.config.play import SearchSettings
-from kifumill_core.formats.openings import OpeningBook, parse_position
-from kifumill_core.run.collector_report import read_collector_report
+from kifumill_core.formats.books.openings import OpeningBook, parse_position
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.worker_report import WorkerReport
+from kifumill_core.run.reports.collector import read_collector_report
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.address import Address, post_notice, read_notice
 from kifumill_core.transport.assignment import Assignment

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from kifumill_core.model.trial import Source
+from kifumill_core.network.onnx.trial import Source
 
 
 @pytest.fixture

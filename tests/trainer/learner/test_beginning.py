@@ -11,14 +11,14 @@ from generator.evaluators.registry import open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.growing import grown_weights
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.network import settings_of
-from kifumill_core.model.onnx_graph import from_onnx, to_onnx
-from kifumill_core.model.unfolding import StartingModel
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.description import settings_of
+from kifumill_core.network.growing import grown_weights
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.graph import from_onnx, to_onnx
+from kifumill_core.network.onnx.unfolding import StartingModel
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import (

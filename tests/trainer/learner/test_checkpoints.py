@@ -9,14 +9,19 @@ import numpy as np
 import pytest
 
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_weights
-from kifumill_core.model.weights import without_training_heads
+from kifumill_core.network.initial import random_weights
+from kifumill_core.network.weights import without_training_heads
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import Losses, read_learner_report
+from kifumill_core.run.reports.learner import Losses, read_learner_report
 from kifumill_core.system.errors import KifumillError
 from tests.learning import needs_chainer, needs_torch, run_with_games, tiny_config
-from trainer.learner.checkpoints import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from trainer.learner.checkpoints import (
+    Checkpoint,
+    LearnerProgress,
+    load_checkpoint,
+    save_checkpoint,
+)
 from trainer.learner.running import run_learner
 
 SAMPLES = Path(__file__).parents[2] / "data/formats"
@@ -28,7 +33,7 @@ def run(tmp_path):
 
 
 def save(run, step, keep=3, **progress):
-    progress = Progress(lineage="a", network=NetworkSettings(), step=step, **progress)
+    progress = LearnerProgress(lineage="a", network=NetworkSettings(), step=step, **progress)
     arrays = np.random.default_rng(step).random((3, 40), np.float32)
     checkpoint = Checkpoint(progress, *({"stem/W": array} for array in arrays))
     save_checkpoint(run, checkpoint, keep)
@@ -78,7 +83,9 @@ def test_a_checkpoint_with_an_unknown_network_is_no_damage(run):
     class Later(NetworkSettings, frozen=True):
         attention: bool = True
 
-    save_checkpoint(run, Checkpoint(Progress(lineage="a", network=Later(), step=1), {}, {}, {}), 1)
+    save_checkpoint(
+        run, Checkpoint(LearnerProgress(lineage="a", network=Later(), step=1), {}, {}, {}), 1
+    )
     with pytest.raises(KifumillError, match=r"is whole.*upgrade kifumill"):
         load_checkpoint(run)
     assert run.saved_step() == 1

@@ -11,14 +11,14 @@ from kifumill.api.own_settings import config_for
 from kifumill.machine.install import require_learner
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import Descent, model_record
 from kifumill_core.run.settings_history import read_settings_history
 from kifumill_core.system.errors import KifumillError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config
 from tests.trainer.learner.test_beginning import difference, our_model, train
-from trainer.learner.checkpoints import Progress, load_checkpoint, save_checkpoint
+from trainer.learner.checkpoints import LearnerProgress, load_checkpoint, save_checkpoint
 from trainer.learner.pacing import rate_at
 
 pytestmark = [needs_chainer, pytest.mark.usefixtures("quick_learner")]
@@ -59,7 +59,7 @@ def as_the_last_release_saved_it(run):
 @pytest.mark.parametrize("name", ["cpu", "gpu", "cluster"])
 def test_fine_tuning_is_gentle_under_every_shipped_config(name):
     settings = load_config(Path(__file__).parents[3] / f"configs/{name}.toml").learner
-    progress = Progress(
+    progress = LearnerProgress(
         lineage="", network=TINY, descent=Descent(fine_tuning=True), from_model=True
     )
     rates = [rate_at(settings, progress, step) for step in (149, 999, 10_000)]

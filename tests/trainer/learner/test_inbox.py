@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 from kifumill_core.config import Config
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.onnx_graph import from_onnx
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.graph import from_onnx
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import model_record, publish_model
 from tests.learning import TINY, wait_until

@@ -16,14 +16,14 @@ import pytest
 
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.config.loading import load_config
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.intake import check_model
-from kifumill_core.model.onnx_graph import from_onnx, to_onnx
-from kifumill_core.model.weights import fold_norms
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.graph import from_onnx, to_onnx
+from kifumill_core.network.onnx.intake import check_model
+from kifumill_core.network.weights import fold_norms
 from kifumill_core.run import memory
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.learner_report import read_learner_report
 from kifumill_core.run.models import model_record, publish_model
+from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system import files
 from kifumill_core.system.child import ChildCrashError
 from kifumill_core.system.errors import KifumillError

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from kifumill.cli import app
 from kifumill.ratings.anchors import _pin_only
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.run.models import publish_model
 from kifumill_core.run.rollbacks import left_behind, roll_back
 from kifumill_core.system.errors import KifumillError

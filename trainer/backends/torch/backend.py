@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
-from kifumill_core.model.network import HEADS, network_of
-from kifumill_core.model.weights import STATISTICS, VECTORS, Weights
-from kifumill_core.torch.foreign import ForeignPass
-from kifumill_core.torch.resnet import RunLayer, run_network
+from kifumill_core.network.description import HEADS, network_of
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.network.torch.foreign import ForeignPass
+from kifumill_core.network.torch.resnet import RunLayer, run_network
+from kifumill_core.network.weights import STATISTICS, VECTORS, Weights
 from trainer.backends.protocol import Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.torch.device import TorchDevice, to_host

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Choices, Encoded
-from kifumill_core.model.layers import Head, SoftmaxLoss
-from kifumill_core.model.network import HEADS
+from kifumill_core.network.description import HEADS
+from kifumill_core.network.encoded import Choices, Encoded
+from kifumill_core.network.layers import Head, SoftmaxLoss
 from trainer.backends.protocol import ILLEGAL_LOGIT, no_losses
 from trainer.backends.torch.device import TorchDevice
 

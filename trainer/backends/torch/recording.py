@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from kifumill_core.network.torch.resnet import RunLayer, convolution_layer
 from kifumill_core.system.errors import brief, is_out_of_memory
-from kifumill_core.torch.resnet import RunLayer, convolution_layer
 from trainer.backends.torch.device import TorchDevice
 
 Work = Callable[[], None]

@@ -9,7 +9,7 @@ from itertools import takewhile
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import Samples
 from kifumill_core.replay.window import Window
 from kifumill_core.run.folder import RunFolder

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.records.game import Game
 from kifumill_core.replay.samples import Samples, game_fraction, game_samples
 from kifumill_core.replay.window import Window

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.model.encoded import Encoded
+from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import Samples, concatenate, encode, game_samples, take
 from kifumill_core.replay.teacher_files import open_teacher_file
 from kifumill_core.system.errors import KifumillError

@@ -13,7 +13,7 @@ from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
 from generator.evaluators.choice import candidates, trial, verdicts
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_model
+from kifumill_core.network.initial import random_model
 from kifumill_core.system.cuda import Gpu
 from kifumill_core.system.errors import KifumillError
 

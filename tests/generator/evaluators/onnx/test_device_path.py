@@ -16,7 +16,7 @@ from generator.evaluators.onnx.providers import CPU, CUDA, TENSORRT, device_sess
 from generator.evaluators.onnx.tensorrt_builder import build_in_child
 from generator.evaluators.wrapper import wrap
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.model.intake import parse_model
+from kifumill_core.network.onnx.intake import parse_model
 from kifumill_core.shogi.leaves import MAX_MOVES, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.system.errors import KifumillError

@@ -9,8 +9,8 @@ from generator.evaluators.onnx.cpu import open_int8
 from generator.evaluators.onnx.int8 import quantise
 from generator.evaluators.onnx.stem import STEM, split_stem
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.model.initial import random_model
-from kifumill_core.model.intake import admit_model, new_session, parse_model
+from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx.intake import admit_model, new_session, parse_model
 from kifumill_core.shogi.leaves import FEATURE_BYTES
 from kifumill_core.shogi.playouts import sample_leaves
 from tests.models import edit_weight, foreign_model, plain_answers

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kifumill.data.relabel import job, model_choice, parts
-from kifumill_core.formats.teacher import PSV
+from kifumill_core.formats.teacher.positions import PSV
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import read_stored

@@ -12,7 +12,7 @@ from kifumill.cli import app
 from kifumill.cli import relabel as command
 from kifumill.data.relabel import job, pieces
 from kifumill.data.relabel.outputs import read_mark, read_progress
-from kifumill_core.formats.teacher import PSV
+from kifumill_core.formats.teacher.positions import PSV
 from kifumill_core.system import logs
 from kifumill_core.system.errors import KifumillError
 from tests.kifumill.data.relabel.examples import (

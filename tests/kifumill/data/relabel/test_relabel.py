@@ -19,7 +19,7 @@ from generator.labelling.labeller import open_models
 from kifumill.bench import relabel as bench
 from kifumill.data.relabel import pieces, planning
 from kifumill.data.relabel.job import Relabel, relabel, relabel_with
-from kifumill.data.relabel.outputs import Mark, Progress
+from kifumill.data.relabel.outputs import Mark, PieceProgress
 from kifumill_core.system.errors import KifumillError
 from tests.cases import CASES
 from tests.kifumill.data.relabel.examples import (
@@ -294,7 +294,7 @@ def test_the_stored_samples_still_read():
     mark = typed_json.decode((DATA / "formats" / "relabel-mark-1.json").read_bytes(), type=Mark)
     assert (mark.recipe.simulations, mark.recipe.score_scale, mark.counts.positions) == (8, 600, 30)
     sample = (DATA / "formats" / "relabel-progress-1.json").read_bytes()
-    assert typed_json.decode(sample, type=Progress).written == 1200
+    assert typed_json.decode(sample, type=PieceProgress).written == 1200
 
 
 def test_the_command_uses_a_process_for_each_device_and_goes_on_after_a_kill(nets, tmp_path):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kifumill_core.formats.scale_marks import scale_of
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher import HCPE, PSV
+from kifumill_core.formats.teacher.positions import HCPE, PSV
+from kifumill_core.formats.teacher.scale_marks import scale_of
 from tests.kifumill.data.relabel.examples import (
     MATE_IN_3,
     MATED,

@@ -1,1 +1,0 @@
-"""Our own networks in our own kernels, in 16-bit integers."""

@@ -1,0 +1,1 @@
+"""`kifumill export`: a run's games in another program's format."""

@@ -1,0 +1,168 @@
+"""Streams a run's games into one of the formats, and counts what the format cannot hold."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from kifumill.data.exports.game_folders import write_apart
+from kifumill.data.exports.selection import Selection, bookmark_path, read_bookmark, write_bookmark
+from kifumill.data.output import write_joined
+from kifumill.data.progress import OnProgress, no_progress
+from kifumill_core.formats.scores import default_scale
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.positions import write_hcp, write_hcpe, write_psv
+from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.text.csa.writer import csa_ending, write_csa
+from kifumill_core.formats.text.kif.writer import write_kif, write_kifu
+from kifumill_core.formats.text.pieces import count_absent
+from kifumill_core.formats.text.usi_lines import write_sfen
+from kifumill_core.records.game import Game
+from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.sfen import Setup, parse_sfen
+from kifumill_core.store.bookmarks import resume
+from kifumill_core.store.reader import Cursor, Seal, read_game_batches, read_totals
+from kifumill_core.system.errors import KifumillError
+
+log = logging.getLogger(__name__)
+
+_WRITERS: dict[str, Callable[[Game, Setup, float], bytes]] = {
+    ".hcpe3": write_hcpe3,
+    ".hcpe": write_hcpe,
+    ".hcp": write_hcp,
+    ".psv": write_psv,
+    ".bin": write_psv,
+    ".csa": write_csa,
+    ".kif": write_kif,
+    ".kifu": write_kifu,
+    ".sfen": write_sfen,
+}
+_POSITION_FORMATS = (".hcpe", ".hcp", ".psv", ".bin")
+_TRAINING_FORMATS = (".hcpe3", *_POSITION_FORMATS)
+_ALL_GAMES = Selection()
+
+
+@dataclass
+class ExportReport:
+    """What an export wrote, and where in the run it ended."""
+
+    games: int = 0
+    positions: int = 0
+    remarks: Counter[str] = field(default_factory=Counter)
+    """How many games each applies to."""
+    cursor: Cursor = field(default_factory=Cursor)
+    seal: Seal | None = None
+    written: bool = True
+    """False if there was nothing to write, and the games already at that path were spared."""
+
+
+def export_games(
+    run: RunFolder,
+    path: Path,
+    selection: Selection = _ALL_GAMES,
+    *,
+    only_new: bool = False,
+    score_scale: float | None = None,
+    on_progress: OnProgress = no_progress,
+) -> ExportReport:
+    """Write the selected games to `path`, in the format that its extension names.
+
+    `only_new` starts where the last such export of this format and selection ended. Until there
+    has been one, it starts where the last plain export ended. Progress is in positions.
+    """
+    extension = path.suffix.lower()
+    if extension not in _WRITERS:
+        raise KifumillError(f"{path} names no format: end it in one of {', '.join(_WRITERS)}")
+    scale = score_scale or default_scale(extension)
+    if (marked := marked_scale(path)) not in (None, scale):
+        raise KifumillError(
+            f"{path} is marked as having a score scale of {marked:g}, at which the export would be "
+            "read too: choose another name"
+        )
+    bookmark, report = bookmark_path(run, extension, selection), ExportReport()
+    if only_new:
+        if _holds_games(path):
+            raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
+        _resume(run, bookmark, report)
+    games = filter(selection.takes, _games(run, report, on_progress))
+    records = _records(games, extension, scale, report)
+    if _holds_games(path):
+        if not (first := list(islice(records, 1))):
+            log.warning("there is no game to export, so %s is left as it was", path)
+            report.written = False
+            return report
+        records = chain(first, records)
+    if extension in (".kif", ".kifu"):
+        write_apart(path, records, run.id)
+    else:
+        write_joined(path, records, b"/\n" if extension == ".csa" else b"")
+    try:  # after the file, so that a crash between the two repeats games and never skips any
+        if only_new or not ((last := read_bookmark(bookmark)) and last.by_new):
+            write_bookmark(bookmark, extension, selection, report.cursor, report.seal, only_new)
+    except (KifumillError, OSError) as error:
+        log.warning("cannot note where this export ended, so --new will repeat it: %s", error)
+    return report
+
+
+def _holds_games(path: Path) -> bool:
+    return path.exists() and bool(any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+
+
+def _resume(run: RunFolder, bookmark: Path, report: ExportReport) -> None:
+    if last := read_bookmark(bookmark):
+        report.cursor, warning = resume(run, last.cursor, last.seal)
+        report.seal = last.seal if report.cursor == last.cursor else None
+        if warning:
+            log.warning("since the last export, %s", warning)
+
+
+def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
+    end, done = read_totals(run).positions, 0
+    for batch in read_game_batches(run, report.cursor):
+        yield from batch.games
+        report.cursor, report.seal = batch.cursor, batch.seal
+        done += batch.positions
+        on_progress(done, done + max(0, end - batch.totals.positions))
+
+
+def _records(
+    games: Iterator[Game], extension: str, scale: float, report: ExportReport
+) -> Iterator[bytes]:
+    for game in games:
+        start = parse_sfen(game.start_sfen)
+        if reason := _unfit(game, start, extension):
+            report.remarks[f"left out: {reason}"] += 1
+            continue
+        report.remarks.update(_caveats(game, start, extension))
+        report.games += 1
+        trained_only = extension in _TRAINING_FORMATS
+        report.positions += int(game.full_search.sum()) if trained_only else len(game)
+        yield _WRITERS[extension](game, start, scale)
+
+
+def _unfit(game: Game, start: Setup, extension: str) -> str:
+    if game.is_value_only and extension not in _POSITION_FORMATS:
+        return "they have no move, which only hcpe, HCP and PSV can do without"
+    if extension not in _TRAINING_FORMATS:
+        return ""
+    if not game.has_result and extension != ".hcp":
+        return "they have no result, which this format would turn into a draw"
+    if extension == ".hcpe3" and any(count_absent(start)):
+        return "handicap games abort dlshogi's loader"
+    return "" if game.full_search.any() else "they have no position to train on"
+
+
+def _caveats(game: Game, start: Setup, extension: str) -> Iterator[str]:
+    if extension in (".hcpe", ".hcp") and any(count_absent(start)):
+        yield "written with a handicap, which cshogi reads and dlshogi's loader does not"
+    if extension == ".csa" and game.has_result and not csa_ending(game, start):
+        yield "written without their result, as CSA cannot say that the side to move won"
+    if extension == ".hcpe" and game.is_value_only:
+        yield "written with a move of 0, which a policy must not be trained on"
+    scored = extension in _TRAINING_FORMATS and extension != ".hcp"
+    if scored and np.isnan(game.search_values[game.full_search]).any():
+        yield "written with a score of 0 where they have no search value"

@@ -1,0 +1,1 @@
+"""The binary files of teacher positions and games."""

@@ -1,0 +1,169 @@
+"""The network, described once: a residual trunk, and named heads with their losses.
+
+The first weights, the Chainer pass, the ONNX graph and the learner's loss all follow from this
+file. A new head is one more entry in `HEADS`.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.network.layers import (
+    BOARD,
+    SQUARES,
+    Convolution,
+    Dense,
+    Head,
+    Layer,
+    Planes,
+    Side,
+    SigmoidLoss,
+    SoftmaxLoss,
+    Trunk,
+)
+from kifumill_core.shogi.leaves import (
+    BOARD_PLANES,
+    ENTERING_KING_HAND_PLANES,
+    HAND_PLANES,
+    POLICY_LABELS,
+)
+
+_HEAD_GAIN = 0.1
+"""Small heads start the policy near uniform and the value near one half."""
+_POLICY_PLANES = POLICY_LABELS // SQUARES
+_SOFT_TEMPERATURE = 4.0
+
+
+def _policy_layers(trunk: Trunk) -> list[Layer]:
+    side = trunk.history("history/policy", _HEAD_GAIN)
+    return [Planes("policy", trunk.name, trunk.channels, _POLICY_PLANES, _HEAD_GAIN, side)]
+
+
+def _hidden_units(trunk: Trunk) -> int:
+    return max(32, trunk.channels)
+
+
+def _value_layers(trunk: Trunk) -> list[Layer]:
+    planes, units = max(2, trunk.channels // 8), _hidden_units(trunk)
+    side = trunk.history("history/value", 0.5)
+    return [
+        Convolution("value", trunk.name, trunk.channels, planes, size=1),
+        Dense("hidden", "value", planes * SQUARES, units, side=side, relu=True),
+        Dense("outcome", "hidden", units, 1, _HEAD_GAIN),
+    ]
+
+
+HEADS = [
+    Head("policy", _policy_layers, SoftmaxLoss(lambda minibatch, _: minibatch.moves)),
+    Head(
+        "value",
+        _value_layers,
+        SigmoidLoss(lambda minibatch, learner: minibatch.value_targets(learner.search_value_share)),
+        weight=lambda learner: learner.value_weight,
+    ),
+    # The search's target is nearly one move. This one also teaches how the others rank.
+    Head(
+        "soft_policy",
+        lambda trunk: [Planes("soft", trunk.name, trunk.channels, _POLICY_PLANES, _HEAD_GAIN)],
+        SoftmaxLoss(lambda minibatch, _: minibatch.moves.softened(_SOFT_TEMPERATURE)),
+        weight=lambda _: 2.0,
+        exported=False,
+    ),
+    # A game has one result but many exchanges, so this gives the value's layers more to learn from.
+    Head(
+        "material",
+        lambda trunk: [Dense("material", "hidden", _hidden_units(trunk), 4, _HEAD_GAIN)],
+        SigmoidLoss(lambda minibatch, _: minibatch.material_targets()),
+        weight=lambda learner: learner.value_weight,
+        exported=False,
+    ),
+]
+
+
+class Network(NamedTuple):
+    """One network's layers, at their sizes."""
+
+    layers: list[Layer]
+    """In running order."""
+    outputs: list[tuple[Head, str]]
+    """Each head, and the layer that gives its logits."""
+    hand_planes: int
+    """Of `input2`."""
+    history_units: int
+    """The size of the LSTM, whose weights are named `history/part`. 0 if there is none."""
+
+    def is_board(self, source: str) -> bool:
+        """Whether the layer of this name gives a board, and not rows."""
+        return any(each.name == source and isinstance(each, Convolution) for each in self.layers)
+
+    def training_layers(self) -> list[Layer]:
+        """Those that no exported head needs."""
+        needed = {last for head, last in self.outputs if head.exported}
+        for layer in reversed(self.layers):
+            if layer.name in needed:
+                needed.add(layer.source)
+        return [layer for layer in self.layers if layer.name not in needed]
+
+    def spent_layers(self) -> list[list[str]]:
+        """For each layer, those that it is the last to read, whose memory can then be freed."""
+        last_reader: dict[str, str] = {}
+        for layer in self.layers:
+            last_reader |= dict.fromkeys([layer.source, getattr(layer, "skip", "")], layer.name)
+        kept = {"", *(last for _, last in self.outputs)}
+        spent: dict[str, list[str]] = {layer.name: [] for layer in self.layers}
+        for name in last_reader.keys() - kept:
+            spent[last_reader[name]].append(name)
+        return list(spent.values())
+
+
+def describe(settings: NetworkSettings, heads: list[Head] = HEADS) -> Network:
+    """The network that these settings ask for."""
+    hand_planes = ENTERING_KING_HAND_PLANES if settings.entering_king else HAND_PLANES
+    layers: list[Layer] = list(_trunk_layers(settings, hand_planes))
+    trunk, outputs = _trunk(settings), []
+    for head in heads:
+        layers += head.layers(trunk)
+        outputs.append((head, layers[-1].name))
+    return Network(layers, outputs, hand_planes, settings.history_units)
+
+
+def network_of(weights: Mapping[str, np.ndarray]) -> Network:
+    """The network that has these weights. It lacks any head that was added since they were made."""
+    settings = settings_of(weights)
+    trunk = _trunk(settings)
+    return describe(settings, [h for h in HEADS if f"{h.layers(trunk)[-1].name}/W" in weights])
+
+
+def settings_of(weights: Mapping[str, np.ndarray]) -> NetworkSettings:
+    """The sizes of a network, from its weights: folded or not, in our order of axes or ONNX's."""
+    channels = weights["stem/W"].size // (9 * BOARD_PLANES)
+    return NetworkSettings(
+        blocks=next(block for block in count() if f"block{block}a/W" not in weights),
+        channels=channels,
+        entering_king=weights["hand/W"].size == ENTERING_KING_HAND_PLANES * channels,
+        global_pooling=any(name.endswith("/pool") for name in weights),
+        history_units=weights["history/moves"].shape[-1] if "history/moves" in weights else 0,
+    )
+
+
+def _trunk(settings: NetworkSettings) -> Trunk:
+    return Trunk(f"block{settings.blocks - 1}b", settings.channels, settings.history_units)
+
+
+def _trunk_layers(settings: NetworkSettings, hand_planes: int) -> Iterator[Convolution]:
+    """Residual branches start small, so that depth does not inflate the trunk."""
+    width, source = settings.channels, "stem"
+    hands = Side("hands", "hand/W", hand_planes, gain=0.5)
+    yield Convolution("stem", BOARD, BOARD_PLANES, width, side=hands)
+    for block in range(settings.blocks):
+        first, second = f"block{block}a", f"block{block}b"
+        pooled = settings.global_pooling and (settings.blocks - block) % 2 == 1
+        mean = Side("mean", f"{first}/pool", width, gain=0.5) if pooled else None
+        yield Convolution(first, source, width, width, side=mean)
+        yield Convolution(
+            second, first, width, width, gamma=0.5 / settings.blocks**0.5, skip=source
+        )
+        source = second

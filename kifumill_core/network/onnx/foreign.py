@@ -1,0 +1,122 @@
+"""Another program's network in a form that can be trained: its own graph, and named weights.
+
+The weights follow the names and the order of axes of `weights.py`, with a node's index for its
+layer. The graph is the model without them. An exporter folds most batch norms into convolutions, so
+such a convolution may have a batch norm again among the weights, which the graph does not show.
+"""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from kifumill_core.network.onnx.fusion import with_swish
+from kifumill_core.network.onnx.intake import OUTPUTS
+from kifumill_core.network.onnx.program import Program, Step, read_program
+from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON, NORM_PARTS, Weights, fold_norm
+
+_PARTS: dict[str, tuple[str, ...]] = {
+    "Add": ("b", "b"),
+    "BatchNormalization": ("", *NORM_PARTS),
+    "Conv": ("", "W", "b"),
+    "Gather": ("W",),
+    "Gemm": ("", "W", "b"),
+    "LSTM": ("", "W", "R", "b"),
+    "MatMul": ("W", "W"),
+}
+"""For each operator, what its inputs are called if they are weights. Other constants stay fixed."""
+_PREFIX = "learned"
+
+
+def split_weights(model: onnx.ModelProto) -> Weights:
+    """Take the weights out of a checked model, which becomes the graph.
+
+    Each use of a weight gets its own copy, since exporters merge weights that happen to be equal.
+    """
+    constants, weights = _all_constants(model), {}
+    for index, node in enumerate(model.graph.node):
+        for place, part in enumerate(_PARTS.get(node.op_type, ())[: len(node.input)]):
+            array = constants.get(node.input[place])
+            if part and array is not None and array.dtype == np.float32:
+                if node.op_type == "Add" and array.size == 1:
+                    continue  # such as an epsilon
+                node.input[place] = name = f"{_PREFIX}{index}/{part}"
+                weights[name] = np.array(array.transpose(2, 3, 1, 0) if array.ndim == 4 else array)
+    _drop_unread(model.graph)
+    return weights
+
+
+def folded_convolutions(graph: onnx.ModelProto) -> dict[str, str]:
+    """By layer, the output of each convolution that has a bias and no batch norm after it."""
+    nodes = graph.graph.node
+    normed = {node.input[0] for node in nodes if node.op_type == "BatchNormalization"}
+    return {
+        node.input[1].removesuffix("/W"): node.output[0]
+        for node in nodes
+        if node.op_type == "Conv" and node.output[0] not in normed
+        if len(node.input) == 3 and all(name.startswith(_PREFIX) for name in node.input[1:])
+    }
+
+
+def foreign_model(graph: bytes, weights: Weights) -> bytes:
+    """A model file with the graph of the original, and these weights."""
+    model, folded = onnx.load_model_from_string(graph), dict(weights)
+    for layer in folded_convolutions(model):
+        if f"{layer}/gamma" in folded:
+            fold_norm(folded, layer)
+    for name, array in sorted(folded.items()):
+        array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return model.SerializeToString()
+
+
+def foreign_program(graph: bytes, weights: Weights, training: bool) -> Program:
+    """Steps that take the weights as inputs, with ONNX's axes, and give the value's logit."""
+    program, steps = with_swish(read_program(onnx.load_model_from_string(graph))), []
+    for step in program.steps:
+        layer = step.inputs[1].removesuffix("/W") if step.op == "Conv" else ""
+        if f"{layer}/gamma" in weights:
+            raw, norm = f"{layer}:raw", [f"{layer}/{part}" for part in NORM_PARTS]
+            steps.append(Step("Conv", step.inputs[:2], [raw], step.attributes))
+            step = Step("BatchNormalization", [raw, *norm], step.outputs, {"epsilon": NORM_EPSILON})
+        if step.op == "BatchNormalization":
+            step.attributes |= {"training_mode": int(training), "momentum": NORM_DECAY}
+        steps.append(step)
+    return Program(_with_value_logit(steps), program.constants)
+
+
+def _with_value_logit(steps: list[Step]) -> list[Step]:
+    value = OUTPUTS[1]
+    last = next(step for step in steps if value in step.outputs)
+    if last.op == "Sigmoid":
+        last.op = "Identity"
+        return steps
+    return [*steps, Step("Logit", [value], [value])]  # which takes the chance's place
+
+
+def _all_constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Identity" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        elif node.op_type == "Constant" and node.attribute[0].name == "value":
+            tensor = helper.get_attribute_value(node.attribute[0])
+            constants[node.output[0]] = numpy_helper.to_array(tensor)
+    return constants
+
+
+def _drop_unread(graph: onnx.GraphProto) -> None:
+    """Leave only what the policy and the value need: nothing else would be trained."""
+    needed, nodes = set(OUTPUTS), []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            nodes.append(node)
+            needed.update(filter(None, node.input))
+    kept = (
+        (graph.node, nodes[::-1]),
+        (graph.initializer, [each for each in graph.initializer if each.name in needed]),
+        (graph.output, [each for each in graph.output if each.name in OUTPUTS]),
+    )
+    for field, messages in kept:
+        copies = [type(each).FromString(each.SerializeToString()) for each in messages]
+        del field[:]
+        field.extend(copies)

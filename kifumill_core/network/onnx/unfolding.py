@@ -1,0 +1,137 @@
+"""A user's model as weights to go on training from.
+
+A model file has its batch norms folded into its convolutions, and a deep network trains badly
+without them. So each is put back, with the mean and variance that the convolution gives on real
+positions, and with a scale and shift that undo it. The network then answers as the file does.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.network.description import network_of, settings_of
+from kifumill_core.network.layers import Convolution
+from kifumill_core.network.onnx.foreign import folded_convolutions, foreign_model, split_weights
+from kifumill_core.network.onnx.graph import ForeignModelError, from_onnx, normed_tensor, to_onnx
+from kifumill_core.network.onnx.intake import HISTORY, ModelSpec, new_session, parse_model
+from kifumill_core.network.onnx.program import read_program
+from kifumill_core.network.weights import NORM_EPSILON, Weights
+from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_OFFSET
+from kifumill_core.system.errors import KifumillError
+
+CALIBRATION_ROWS = 512
+_ROWS_AT_ONCE = 32
+_Statistics = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""Each channel's mean and variance."""
+
+
+class UntrainableModelError(KifumillError):
+    """A model that can be played, but not trained."""
+
+
+class StartingModel:
+    """Takes a checked model. Raises UntrainableModelError if no back end could train it."""
+
+    def __init__(self, model: bytes) -> None:
+        graph, self._spec = parse_model(model)
+        self.network: NetworkSettings | None = None
+        """Its sizes if it is our network, or None if only its own graph describes it."""
+        try:
+            self._folded, self._graph = from_onnx(model), b""
+            self.network = settings_of(self._folded)
+        except ForeignModelError:
+            if rows := self._spec.fixed_batch:
+                raise UntrainableModelError(
+                    f"its batch size is fixed at {rows}: to train it, export it with a free one"
+                ) from None
+            try:
+                read_program(graph, fix="train it elsewhere, or give it as network.first_model")
+            except KifumillError as error:
+                raise UntrainableModelError(str(error)) from None
+            weights = split_weights(graph)
+            read = {name for node in graph.graph.node for name in node.input}
+            self._folded = {name: array for name, array in weights.items() if name in read}
+            self._graph = graph.SerializeToString()
+
+    def trainable(
+        self, features: NDArray[np.uint8], relative: Weights | None = None
+    ) -> tuple[Weights, bytes]:
+        """Weights with batch norms fitted to these positions, and a foreign network's graph.
+
+        Under a batch norm a kernel's size is free, but it decides how far a step turns the kernel.
+        Each gets the size that it has in `relative`, a network of this shape, or else He's.
+        """
+        weights, sides = dict(self._folded), {}
+        if self._graph:
+            model = foreign_model(self._graph, weights)
+            tensors = folded_convolutions(onnx.load_model_from_string(self._graph))
+        else:
+            model = to_onnx(weights)
+            layers = [each for each in network_of(weights).layers if isinstance(each, Convolution)]
+            tensors = {layer.name: normed_tensor(layer) for layer in layers}
+            sides = {layer.name: [layer.side.matrix] for layer in layers if layer.side}
+        for layer, statistics in _measure(model, tensors, self._spec, features).items():
+            matrices = [f"{layer}/W", *sides.get(layer, [])]
+            sizes = _sizes(relative, matrices) if relative else math.sqrt(2)
+            _unfold(weights, layer, matrices, sizes / _sizes(weights, matrices), statistics)
+        return weights, self._graph
+
+
+def _sizes(weights: Weights, matrices: list[str]) -> np.ndarray:
+    """For each channel, the L2 norm of all the weights that lead to it."""
+    channels = weights[matrices[0]].shape[-1]
+    squares = sum(np.square(weights[name]).reshape(-1, channels).sum(0) for name in matrices)
+    return np.sqrt(np.maximum(squares, 1e-8))
+
+
+def _unfold(
+    weights: Weights, layer: str, matrices: list[str], scale: np.ndarray, statistics: _Statistics
+) -> None:
+    """Scale each channel's weights, and add a batch norm that makes up for it."""
+    mean, variance = statistics
+    for name in matrices:
+        weights[name] = (weights[name] * scale).astype(np.float32)
+    parts = {
+        "gamma": np.sqrt(variance * scale**2 + NORM_EPSILON) / scale,
+        "beta": mean,
+        "mean": (mean - weights.pop(f"{layer}/b")) * scale,
+        "variance": variance * scale**2,
+    }
+    weights |= {f"{layer}/{part}": array.astype(np.float32) for part, array in parts.items()}
+
+
+def _measure(
+    model: bytes, tensors: dict[str, str], spec: ModelSpec, features: NDArray[np.uint8]
+) -> dict[str, _Statistics]:
+    """By layer. A tensor that is no whole board, as in squeeze-and-excitation, is left out."""
+    if not tensors:
+        return {}
+    probe = onnx.load_model_from_string(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors.values())
+    session, sums = new_session(probe, threads=0), {}  # type: ignore[var-annotated]
+    for inputs in _inputs(features, spec):
+        for layer, board in zip(tensors, session.run(None, inputs), strict=True):
+            if board.shape[2:] == (9, 9):
+                powers = [(board.astype(np.float64) ** n).mean((2, 3)).sum(0) for n in (1, 2)]
+                sums[layer] = sums.get(layer, 0) + np.array(powers) / len(features)
+    return {
+        layer: (mean, np.maximum(square - mean**2, 0)) for layer, (mean, square) in sums.items()
+    }
+
+
+def _inputs(features: NDArray[np.uint8], spec: ModelSpec) -> Iterator[dict[str, np.ndarray]]:
+    for start in range(0, len(features), _ROWS_AT_ONCE):
+        part = features[start : start + _ROWS_AT_ONCE]
+        board = np.empty((len(part), BOARD_PLANES, 9, 9), np.float32)
+        hands = np.empty((len(part), spec.hand_planes, 9, 9), np.float32)
+        unpack_planes(part, board, hands)
+        history = part[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
+        yield {"input1": board, "input2": hands} | (
+            {HISTORY: history} if spec.reads_history else {}
+        )

@@ -1,0 +1,113 @@
+"""The network's forward pass in PyTorch, from packed features."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kifumill_core.network.description import Network
+from kifumill_core.network.layers import BOARD, Convolution, Dense, Planes
+from kifumill_core.network.torch.operators import OPERATORS
+from kifumill_core.network.torch.planes import unpack_inputs
+from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON, NORM_PARTS, ONNX_GATES
+
+Tensors = Mapping[str, Tensor]
+RunLayer = Callable[..., Tensor]
+"""`convolution_layer`, compiled or not."""
+
+
+def convolution_layer(
+    source: Tensor,
+    kernel: Tensor,
+    norm: Sequence[Tensor],
+    side_rows: Tensor | None,
+    side_matrix: Tensor | None,
+    skip: Tensor | None,
+    training: bool,
+) -> Tensor:
+    """A `Convolution`. A side matrix with no rows reads the means of the source's planes.
+
+    It sees no names, so that a compiler makes one program for all the layers of a kind.
+    """
+    board = _convolve(source, kernel)
+    if side_matrix is not None:
+        rows = source.mean((2, 3)) if side_rows is None else side_rows
+        board = board + (rows @ side_matrix)[:, :, None, None]
+    gamma, beta, mean, variance = norm
+    board = functional.batch_norm(
+        board, mean, variance, gamma, beta, training, 1 - NORM_DECAY, NORM_EPSILON
+    )
+    return (board if skip is None else board.add_(skip)).relu_()
+
+
+def run_network(
+    network: Network,
+    weights: Tensors,
+    features: Tensor,
+    training: bool,
+    run_layer: RunLayer = convolution_layer,
+) -> dict[str, Tensor]:
+    """Each head's logits of (batch, outputs) by its name. Weights have `model.weights`'s shapes.
+
+    In training, batch norm uses the minibatch's statistics, and updates the running ones in place.
+    """
+    board, hands, history = unpack_inputs(features, network.hand_planes)
+    made = {BOARD: board.float(), "hands": hands.float()}
+    if network.history_units:
+        made["history"] = _read_history(history, weights)
+    for layer, spent in zip(network.layers, network.spent_layers(), strict=True):
+        if isinstance(layer, Convolution):
+            made[layer.name] = _convolution(layer, weights, made, training, run_layer)
+        else:
+            made[layer.name] = _rows(layer, weights, made)
+        for name in spent:
+            del made[name]
+    return {head.name: made[last] for head, last in network.outputs}
+
+
+def _convolve(board: Tensor, kernel: Tensor) -> Tensor:
+    if kernel.ndim == 2:
+        return (board.permute(0, 2, 3, 1) @ kernel).permute(0, 3, 1, 2)
+    return functional.conv2d(board, kernel.permute(3, 2, 0, 1), padding=1)
+
+
+def _convolution(
+    layer: Convolution, weights: Tensors, made: Tensors, training: bool, run_layer: RunLayer
+) -> Tensor:
+    side = layer.side
+    return run_layer(
+        made[layer.source],
+        weights[f"{layer.name}/W"],
+        [weights[f"{layer.name}/{part}"] for part in NORM_PARTS],
+        made[side.rows] if side and side.rows != "mean" else None,
+        weights[side.matrix] if side else None,
+        made[layer.skip] if layer.skip else None,
+        training,
+    )
+
+
+def _rows(layer: Planes | Dense, weights: Tensors, made: Tensors) -> Tensor:
+    source, matrix = made[layer.source], weights[f"{layer.name}/W"]
+    if isinstance(layer, Planes):
+        rows = _convolve(source, matrix).flatten(1)
+    else:
+        rows = source.flatten(1) @ matrix
+    rows = rows + weights[f"{layer.name}/b"]
+    if side := layer.side:
+        rows = rows + made[side.rows] @ weights[side.matrix]
+    return rows.relu() if isinstance(layer, Dense) and layer.relu else rows
+
+
+def _read_history(history: Tensor, weights: Tensors) -> Tensor:
+    """The LSTM's last state, in float32. Moves come newest first, so it runs in reverse."""
+
+    def by_onnx_gates(gates: Tensor) -> Tensor:
+        return torch.cat([gates[gate] for gate in ONNX_GATES])[None]
+
+    with torch.autocast(history.device.type, enabled=False):
+        moves = OPERATORS["Gather"](weights["history/moves"], history.T)
+        matrices = (by_onnx_gates(weights[f"history/{part}"]) for part in "WR")
+        biases = torch.cat([by_onnx_gates(half) for half in weights["history/b"].chunk(2)], 1)
+        lengths = (history > 0).sum(1)
+        return OPERATORS["LSTM"](moves, *matrices, biases, lengths, direction="reverse")[1][0]
