@@ -12,7 +12,7 @@ PACKAGE = $(if $(WHEEL),'$(WHEEL)$(1)',--editable '.$(1)')
 CUDA ?= 12 13
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
-NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX
+NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX tomli-w
 KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search tests/fuzz
 
 export PATH := $(BIN):$(PATH)

@@ -15,8 +15,6 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from generator.delivery.discovery import identify_run
 from generator.delivery.root_feed import RootFeed
 from generator.delivery.spool import Spool
@@ -277,11 +275,6 @@ class Worker:
         if self._playing is not None:
             log.info("the trainer has new settings: the games in progress go on under them")
             self.put_away()
-        if assignment.ignored:
-            log.warning(
-                "playing without the trainer's %s, which this kifumill does not know: upgrade it",
-                ", ".join(assignment.ignored),
-            )
         self._assignment, self._measured = assignment, None
         self._follow_book(assignment)
         self._follow_opponents(assignment)
@@ -362,7 +355,7 @@ class Worker:
             self._next_save = time.monotonic() + self._config.worker.save_seconds
 
     def _report(self) -> WorkerReport:
-        if self._playing is None or self._assignment is None:
+        if self._playing is None:
             lacks_roots = self._model and self._feed and not self._feed.is_ready
             wait = (
                 "waiting for start positions"
@@ -372,5 +365,4 @@ class Worker:
             return WorkerReport(state=wait)
         play, meter = self._playing
         stats = play.stats()
-        report = meter.report(stats, self._pause.reason or stats.fault)
-        return msgspec.structs.replace(report, ignored_settings=", ".join(self._assignment.ignored))
+        return meter.report(stats, self._pause.reason or stats.fault)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kifumill.api.engine import Answer, Engine
     from kifumill.api.generating import generate
+    from kifumill.report.charts import elo_chart
     from kifumill_core.records.game import Game
-    from kifumill_core.replay.minibatches import Minibatch, ValuedMinibatch, batches
+    from kifumill_core.replay.minibatches import Minibatch, batches
     from kifumill_core.shogi.position import Outcome, Position
     from kifumill_core.store.reader import read_games
     from kifumill_core.system.errors import KifumillError
@@ -25,8 +26,8 @@ __all__ = [
     "Minibatch",
     "Outcome",
     "Position",
-    "ValuedMinibatch",
     "batches",
+    "elo_chart",
     "generate",
     "read_games",
 ]
@@ -39,8 +40,8 @@ _HOMES = {
     "Minibatch": "kifumill_core.replay.minibatches",
     "Outcome": "kifumill_core.shogi.position",
     "Position": "kifumill_core.shogi.position",
-    "ValuedMinibatch": "kifumill_core.replay.minibatches",
     "batches": "kifumill_core.replay.minibatches",
+    "elo_chart": "kifumill.report.charts",
     "generate": "kifumill.api.generating",
     "read_games": "kifumill_core.store.reader",
 }

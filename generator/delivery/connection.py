@@ -70,7 +70,7 @@ class Connection:
         if not self._may_talk():
             return False
         try:
-            self.socket.send(wire.encode(message, self.is_checked), zmq.NOBLOCK)
+            self.socket.send(wire.encode(message), zmq.NOBLOCK)
         except zmq.Again:
             return False
         return True
@@ -80,11 +80,9 @@ class Connection:
         while self._may_talk() and (frame := try_receive(self.socket)) is not None:
             discard_rest(self.socket)
             try:
-                reply = wire.decode_reply(frame)
-                self.is_checked |= wire.is_checked(frame)
-                yield reply
+                yield wire.decode_reply(frame)
             except wire.VersionError as error:
-                raise KifumillError(f"the trainer at {self.address} refused us: {error}") from None
+                raise self._refusal(str(error)) from None
             except wire.WireError as error:
                 warn_once(log, f"ignored a reply from {self.address}: {error}")
 
@@ -115,8 +113,6 @@ class Connection:
             self.socket.close()
 
     def _connect(self) -> None:
-        self.is_checked = False
-        """Whether the trainer on this connection has shown that it knows checked frames."""
         self._is_trusted = False
         self._descriptor = -1
         self._retry_at: float | None = None

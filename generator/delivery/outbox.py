@@ -42,8 +42,6 @@ class Outbox:
         self._strays: set[Path] = set()
         self.size = 0
         """Bytes."""
-        self.deferred: set[bytes] = set()
-        """Streams that `first` passes over."""
         self.on_publish: Callable[[], None] = lambda: None
         self.is_in_place: Callable[[], bool] = lambda: True
         """False while the spool's path shows something else, which must then be left alone."""
@@ -105,8 +103,7 @@ class Outbox:
     def first(self, count: int) -> list[tuple[GameBatchId, int]]:
         """The batches to send next, with their sizes. A stream's oldest comes before its others."""
         with self._lock:
-            due = (each for each in self._sizes.items() if each[0].stream not in self.deferred)
-            return list(islice(due, count))
+            return list(islice(self._sizes.items(), count))
 
     def last_of_each_stream(self) -> list[GameBatchId]:
         """The newest game batch that each stream has here."""

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
+import msgspec
 import zmq
 
 from generator.delivery.connection import Connection, OtherUserError
@@ -105,8 +106,10 @@ class Uplink:
         self._waker.wake()
 
     def set_report(self, report: WorkerReport) -> None:
-        """What the trainer's status shows of this worker."""
-        self._report = report
+        """What the trainer's status shows of this worker. Its texts are cut to fit a message."""
+        fields = msgspec.structs.asdict(report).items()
+        texts = {key: wire.one_line(value) for key, value in fields if isinstance(value, str)}
+        self._report = msgspec.structs.replace(report, **texts)
 
     def check(self) -> None:
         """Raise what has ended the uplink: a refusal is a KifumillError."""
@@ -198,7 +201,7 @@ class Uplink:
     def _say_hello(self) -> None:
         if self._games:
             receipt = self._spool.outbox.receipt if self._greeted else None
-            self._games.send(wire.Hello.of(self._spool.run_id, self._name, receipt, self._report))
+            self._games.send(wire.Hello(self._spool.run_id, self._name, receipt, self._report))
 
     def _exchange_games(self, games: Connection, now: float) -> None:
         if games.has_reconnected():
@@ -210,7 +213,7 @@ class Uplink:
             self._handle(games, reply, now)
         if not self._greeted:
             return
-        if games.is_checked and now >= self._next_audit:
+        if now >= self._next_audit:
             self._next_audit = now + _AUDIT_SECONDS
             games.send(wire.Audit(self._spool.run_id, self._spool.outbox.all_receipts()))
         feed = self._root_feed
@@ -246,10 +249,6 @@ class Uplink:
                 self._download_link.receive(reply, now)
             case wire.Roots() if feed := self._root_feed:
                 feed.receive(reply)
-            case wire.Deferred():
-                self._spool.outbox.deferred.add(reply.id.stream)
-                self._window.restart(now)
-                self._complain(f"batches wait in the spool: {wire.one_line(reply.reason)}")
             case wire.Missing():
                 self._spool.bring_back(reply.spans)
             case wire.Malformed():
@@ -275,7 +274,6 @@ class Uplink:
             self._downloads.restart(now)
             if feed := self._root_feed:
                 feed.restart()
-            self._spool.outbox.deferred.clear()  # the trainer may have been upgraded
             self._next_audit = self._next_hello = now
         if self._away or not self._greeted:
             log.info("in touch with the trainer at %s", self._target)

@@ -1,17 +1,14 @@
 """The settings in a game's record: those it began with, and each change that it has spanned."""
 
-import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from kifumill_core.config.growth import implied_settings, stated_settings
+from kifumill_core.config.implied import IMPLIED, stated_settings
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.game import Game
 from kifumill_core.records.root_marks import RootMark
-
-log = logging.getLogger(__name__)
 
 
 class Continuation(NamedTuple):
@@ -29,22 +26,23 @@ def settings_text(
     mark: RootMark | None = None,
 ) -> str:
     """The JSON for a new game's `Game.settings`."""
-    sections = {"search": stated_settings(search), "selfplay": stated_settings(selfplay)}
+    sections = {"search": search, "selfplay": selfplay}
+    stated = {name: stated_settings(name, section) for name, section in sections.items()}
     opening = {"opening": mark} if mark else {}
-    return msgspec.json.encode({**sections, "resign_below": resign_below, **opening}).decode()
+    return msgspec.json.encode({**stated, "resign_below": resign_below, **opening}).decode()
 
 
 def carry_on(game: Game, search: SearchSettings, selfplay: SelfPlaySettings) -> Continuation:
-    """A saved game keeps its threshold and its opening, and notes what else is now different."""
-    if game.extra_columns:  # we could not fill them in for the moves to come
-        log.warning("game %s goes on without its columns %s", game.id, list(game.extra_columns))
-        game = replace(game, extra_columns={})
+    """Prepare a saved game to be played on under these settings.
+
+    It keeps its resignation threshold and its random opening. Every setting that differs from
+    those it was last played with is added to its record's `changes`, with the ply.
+    """
     record = msgspec.json.decode(game.settings)
     entries = [record, *record.get("changes", ())]
     change: dict[str, Any] = {}
     for name, section in (("search", search), ("selfplay", selfplay)):
-        # A record may predate a setting.
-        in_force = {**msgspec.to_builtins(type(section)()), **implied_settings(type(section))}
+        in_force = msgspec.to_builtins(type(section)()) | IMPLIED[name]
         for entry in entries:
             in_force |= entry.get(name, {})
         wanted = msgspec.to_builtins(section).items()

@@ -17,12 +17,10 @@ Kind = Literal[
     "lost_games",
     "missing_batches",
     "rejected_batches",
-    "newer_batches",
     "refused_connections",
     "silent_worker",
     "stale_models",
     "precision",
-    "older_worker",
     "opponent",
     "learner_behind",
     "repeated_games",
@@ -86,11 +84,6 @@ def undelivered(status: RunStatus) -> Iterator[Alarm]:
             f"{count:,} batches were rejected, so their games are not in the run: "
             "logs/trainer.log says why",
         )
-    if count := status.newer_batches:
-        yield Alarm(
-            "newer_batches",
-            f"{count:,} batches of a newer format wait in their spools: upgrade the trainer",
-        )
     if count := status.refused_connections:
         yield Alarm(
             "refused_connections",
@@ -135,17 +128,6 @@ def higher_precision(status: RunStatus) -> Alarm | None:
     return Alarm(
         "precision",
         f"play is slower on {_names(slowed)}, where model {report.generation} {report.fallback}",
-    )
-
-
-def older_workers(status: RunStatus) -> Alarm | None:
-    """Workers that are too old to follow one of the trainer's settings."""
-    if not (older := [worker for worker in status.workers if worker.report.ignored_settings]):
-        return None
-    return Alarm(
-        "older_worker",
-        f"games are played without {older[0].report.ignored_settings} on {_names(older)}: "
-        "upgrade kifumill there",
     )
 
 

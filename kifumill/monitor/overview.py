@@ -63,7 +63,6 @@ class OverviewReader:
             alarms.silent_workers(status, now),
             *_model_alarms(run, status, now),
             alarms.higher_precision(status),
-            alarms.older_workers(status),
             alarms.failing_opponents(status),
             alarms.learner_behind(status),
             alarms.repeated_games(self._recent),

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from kifumill.monitor.sampling import recent_games
-from kifumill_core.config.growth import adopt_settings
+from kifumill_core.config.implied import IMPLIED
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.settings_history import Values
@@ -29,12 +28,11 @@ def shown_play(run: RunFolder) -> Values:
         if game.worker.startswith("generate/") != has_workers:
             with suppress(msgspec.DecodeError):  # an imported game states no settings
                 stated = msgspec.json.decode(game.settings, type=_Stated)
-                sections = {
-                    "search": adopt_settings(SearchSettings, stated.search)[0],
-                    "selfplay": adopt_settings(SelfPlaySettings, stated.selfplay)[0],
+                return {
+                    f"{name}.{key}": value
+                    for name, implied in IMPLIED.items()
+                    for key, value in (implied | getattr(stated, name)).items()
                 }
-                tables = msgspec.to_builtins(sections).items()
-                return {f"{name}.{key}": table[key] for name, table in tables for key in table}
     return {}
 
 

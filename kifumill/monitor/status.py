@@ -43,7 +43,6 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     rejected_batches: int = 0
     missing_batches: int = 0
     """Acknowledged once, but no longer in the run."""
-    newer_batches: int = 0
     """Of a format that the trainer cannot read. They wait in their spools."""
     refused_connections: int = 0
     workers: list[WorkerStatus] = []
@@ -135,7 +134,6 @@ def read_status(run: RunFolder, since: float = 0.0, patience: float = 0.0) -> Ru
         address=collector.address,
         collector="serving",
         paused=collector.paused,
-        newer_batches=collector.newer_batches,
         refused_connections=collector.refused_connections,
         workers=[worker for worker in known if worker.last_contact >= heard_since],
         silent_workers=[worker for worker in gone if worker.report.state != "stopped"],

@@ -4,6 +4,7 @@ No name from a run is drawn here, and mathtext is off besides.
 """
 
 import io
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
@@ -15,7 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from kifumill.monitor.sampling import evenly
-from kifumill.ratings.history import Rating
+from kifumill.ratings.history import read_ratings
+from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.throughput import Throughput
 
@@ -29,9 +31,13 @@ _MARKED_POINTS = 40
 _MOST_BINS = 40
 
 
-def elo_chart(curve: Sequence[Rating], size: Size = LARGE) -> str:
-    """Elo by generation, with its intervals. For a run: `elo_chart(read_ratings(run))`."""
-    if not (curve := evenly(curve, _MOST_POINTS)):
+def elo_chart(run: str | os.PathLike[str] | RunFolder, size: Size = LARGE) -> str:
+    """A run's Elo by generation, with 95% intervals, as SVG text. Empty if no model is rated.
+
+    `run` is the run's folder, and `size` is the chart's width and height in inches.
+    """
+    folder = run if isinstance(run, RunFolder) else RunFolder.open(run)
+    if not (curve := evenly(read_ratings(folder), _MOST_POINTS)):
         return ""
     generations = [point.generation for point in curve]
     low, high = [point.low for point in curve], [point.high for point in curve]

@@ -18,7 +18,6 @@ from markupsafe import Markup
 from kifumill.monitor.overview import read_overview
 from kifumill.monitor.sampling import recent_games, spread_games
 from kifumill.monitor.status import printable
-from kifumill.ratings.history import read_ratings
 from kifumill.report import charts
 from kifumill.report.exhibits import ENDINGS, choose_exhibits
 from kifumill.report.statistics import GameStatistics, Results, count_games
@@ -87,7 +86,7 @@ def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
 def _charts(run: RunFolder, throughput: Throughput, counts: GameStatistics) -> dict[str, Markup]:
     history = read_learner_history(run)
     drawn = {
-        "elo": charts.elo_chart(read_ratings(run), charts.SMALL),
+        "elo": charts.elo_chart(run, charts.SMALL),
         "policy": charts.loss_chart(history, "policy"),
         "value": charts.loss_chart(history, "value"),
         "accuracy": charts.accuracy_chart(history),

@@ -159,11 +159,12 @@ def check_setting(key: str, value: Any, origin: str, folder: Path) -> Any:
 
 
 def _shown(value: Any) -> str:
-    """A dotted key makes a table of any depth."""
+    """A refused value, for its message. It may be any TOML, such as a very deep table."""
     try:
-        return brief(as_toml(value))
+        text = as_toml(value)
     except (ValueError, RecursionError):
         return "..."
+    return "..." if isinstance(value, dict) or "\n" in text else brief(text)
 
 
 def _fits(setting: Setting, value: Any) -> bool:

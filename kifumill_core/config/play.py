@@ -32,8 +32,7 @@ class SearchSettings(Section, frozen=True, kw_only=True):
     ] = 0.3
     q_rescale: Annotated[bool, doc("Gumbel: stretch each node's Q values to span 0 to 1.")] = True
     q_span_floor: Annotated[
-        float,
-        doc("Gumbel: a narrower span of Q is stretched no more than this.", ge=0, le=1, before=0.0),
+        float, doc("Gumbel: a narrower span of Q is stretched no more than this.", ge=0, le=1)
     ] = 0.15
     gumbel_noise: Annotated[
         float, doc("Gumbel: scale of the root noise. 0 always plays the same move.", ge=0, le=100)
@@ -49,17 +48,11 @@ class SearchSettings(Section, frozen=True, kw_only=True):
         int, doc("PUCT: first plies whose move is drawn by visit count.", ge=0, le=10_000)
     ] = 30
     sampling_temperature: Annotated[
-        float,
-        doc("PUCT: that draw weighs a move by visits^(1 / this).", ge=0.05, le=100, before=1.0),
+        float, doc("PUCT: that draw weighs a move by visits^(1 / this).", ge=0.05, le=100)
     ] = 1.0
     sampling_cutoff: Annotated[
         float,
-        doc(
-            "PUCT: most that a drawn move's Q lies below the most visited one's.",
-            ge=0,
-            le=1,
-            before=1.0,
-        ),
+        doc("PUCT: most that a drawn move's Q lies below the most visited one's.", ge=0, le=1),
     ] = 1.0
     close_call_ratio: Annotated[
         float,
@@ -67,36 +60,26 @@ class SearchSettings(Section, frozen=True, kw_only=True):
             "PUCT: later, draw between the top two if their visits are nearer than this.",
             ge=1,
             le=100,
-            before=1.0,
         ),
     ] = 1.0
     reuse_tree: Annotated[
-        bool,
-        doc("PUCT: keep the tree under the move. Its visits count as simulations.", before=False),
+        bool, doc("PUCT: keep the tree under the move. Its visits count as simulations.")
     ] = False
     early_stop: Annotated[
-        bool, doc("PUCT: stop once no other move could get the most visits.", before=False)
+        bool,
+        doc("PUCT: stop once no other move could get the most visits."),
     ] = False
     policy_temperature: Annotated[
-        float,
-        doc("The network's logits are divided by this, at every node.", ge=0.1, le=10, before=1.0),
+        float, doc("The network's logits are divided by this, at every node.", ge=0.1, le=10)
     ] = 1.0
     leaf_mate_plies: Annotated[MatePlies, doc("Depth of the mate search at each leaf.")] = 3
     root_mate_plies: Annotated[
         MatePlies, doc("Depth of the mate search before each move, if deeper than the leaves'.")
     ] = 5
     dfpn_nodes: Annotated[
-        int,
-        doc(
-            "Most nodes for df-pn's mate search before each move. 0: none.",
-            ge=0,
-            le=10**7,
-            before=0,
-        ),
+        int, doc("Most nodes for df-pn's mate search before each move. 0: none.", ge=0, le=10**7)
     ] = 300
-    dfpn_plies: Annotated[
-        int, doc("The longest mate that df-pn looks for.", ge=1, le=255, before=31)
-    ] = 31
+    dfpn_plies: Annotated[int, doc("The longest mate that df-pn looks for.", ge=1, le=255)] = 31
 
 
 class SelfPlaySettings(Section, frozen=True, kw_only=True):
@@ -106,14 +89,14 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
         int, doc("A game is drawn after this many plies, its opening's too.", ge=1, le=LONGEST_GAME)
     ] = 320
     limit_from_root: Annotated[
-        bool, doc("Count `max_plies` from the end of the opening's moves.", before=False)
+        bool, doc("Count `max_plies` from the end of the opening's moves.")
     ] = False
     openings: Annotated[
         str, doc("A file of start positions, relative to the config. Empty: the usual start.")
     ] = ""
     opening_order: Annotated[
         Literal["random", "once"],
-        doc("Draw start positions at random, or use each once in the run.", before="random"),
+        doc("Draw start positions at random, or use each once in the run."),
     ] = "random"
     random_plies: Annotated[
         int,
@@ -129,22 +112,20 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
         float, doc("Most probability that cutting a policy target's tail may lose.", ge=0, le=0.5)
     ] = 0.005
     opponent: Annotated[
-        str,
-        doc("`usi:COMMAND` or a rung of the ladder, or several parted by `;`.", before=""),
+        str, doc("`usi:COMMAND` or a rung of the ladder, or several parted by `;`.")
     ] = ""
     opponent_share: Annotated[
-        float,
-        doc("Share of games against `opponent`, if it keeps up.", ge=0, le=1, before=0.1),
+        float, doc("Share of games against `opponent`, if it keeps up.", ge=0, le=1)
     ] = 0.1
     opponent_side: Annotated[
-        Literal["random", "black", "white"], doc("The opponent's colour.", before="random")
+        Literal["random", "black", "white"],
+        doc("The opponent's colour."),
     ] = "random"
     opponent_go: Annotated[
-        str,
-        doc("A `usi:` opponent's limit, as in `nodes 1000`. Empty: a second a move.", before=""),
+        str, doc("A `usi:` opponent's limit, as in `nodes 1000`. Empty: a second a move.")
     ] = ""
     opponent_options: Annotated[
-        str, doc("A `usi:` opponent's options, as in `Threads=1; USI_Hash=64`.", before="")
+        str, doc("A `usi:` opponent's options, as in `Threads=1; USI_Hash=64`.")
     ] = ""
 
     def last_ply(self, opening_moves: int) -> int:

@@ -3,7 +3,6 @@
 Error messages and the reference in docs/config.md are both made from this.
 """
 
-import json
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -40,10 +39,10 @@ class Setting:
 
 
 def as_toml(value: Any) -> str:
-    """A value as a config would spell it."""
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
+    """A number, text or list as a config would spell it, on one line."""
+    if isinstance(value, list | tuple):  # the library gives each element a line
+        return f"[{', '.join(map(as_toml, value))}]"
+    return msgspec.toml.encode({"value": value}).decode().removeprefix("value = ").rstrip("\n")
 
 
 def _describe(field: msgspec.structs.FieldInfo, default: Any) -> Setting:

@@ -15,22 +15,16 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from kifumill_core.records.extra_columns import (
-    StoredColumn,
-    StoredColumns,
-    pack_columns,
-    unpack_columns,
-)
+from kifumill_core.records.exact_column import ExactColumn, games_with_exact_scores
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
-from kifumill_core.records.values import EXACT, rescale
+from kifumill_core.records.values import EXACT, Values, exact_of, rescale
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
 
-PLAIN_FORMAT = 1
-"""Every release reads it. It is written unless a game has extra columns, or has no move."""
 GAME_BATCH_FORMAT = 2
+"""The version that is written. Version 1, which has no exact scores, is still read."""
 MAX_GAMES = 4096
 MAX_RAW_BYTES = 8 << 20
 """After decompression. A game of 2,048 plies with 593 policy moves at each fits."""
@@ -76,8 +70,16 @@ _POLICY_BYTES = sum(dtype.itemsize for dtype in _POLICY_COLUMNS.values())
 
 Columns = dict[str, NDArray[Any]]
 _Texts = Annotated[list[str], msgspec.Meta(max_length=3 * MAX_GAMES)]
-_TAILS = {PLAIN_FORMAT: _Texts, GAME_BATCH_FORMAT: tuple[_Texts, StoredColumns]}
-"""What follows the fixed columns, in MessagePack."""
+
+
+class _RareColumns(msgspec.Struct, omit_defaults=True):
+    """The columns that most batches do without."""
+
+    exact_scores: ExactColumn | None = None
+
+
+_TAILS: dict[int, Any] = {1: _Texts, 2: tuple[_Texts, _RareColumns]}
+"""By version: what follows the fixed columns, in MessagePack."""
 
 
 class GameBatchError(KifumillError):
@@ -85,7 +87,7 @@ class GameBatchError(KifumillError):
 
 
 class GameBatchHeader(NamedTuple):
-    """A batch's version and sizes. `text_bytes` includes the extra columns."""
+    """A batch's version and sizes. `text_bytes` includes the exact scores."""
 
     format: int
     games: int
@@ -109,7 +111,7 @@ def encode_game_batch(games: Sequence[Game]) -> bytes:
         name: np.concatenate([_column_of(game, name) for game in games])
         for name in _PLY_COLUMNS | _POLICY_COLUMNS
     }
-    return _encode(table, columns, [_printable(each) for each in texts], pack_columns(games))
+    return _encode(table, columns, [_printable(each) for each in texts], _exact_scores(games))
 
 
 def encode_single_positions(
@@ -131,27 +133,22 @@ def encode_single_positions(
         "policy_codes": moves[moves != 0],
         "policy_weights": np.ones(np.count_nonzero(moves), np.uint16),
     }
-    extras = {}
-    if (has_exact := ~np.isnan(positions.exact_scores)).any():
-        entries = positions.exact_scores[has_exact].astype("<f4").tobytes()
-        extras[EXACT] = StoredColumn("f4", has_exact.astype(int).tolist(), entries)
-    return _encode(table, columns, [*positions.sfens, _printable(worker), "{}"], extras)
+    texts = [*positions.sfens, _printable(worker), "{}"]
+    return _encode(table, columns, texts, positions.exact_scores)
 
 
-def _encode(
-    table: NDArray[Any], columns: Columns, texts: list[str], extras: StoredColumns
-) -> bytes:
-    # Release 0.1 would take a position without a move for damage, and asks for an upgrade instead.
-    plain = not extras and columns["move_codes"].all()
-    version, tail = (PLAIN_FORMAT, texts) if plain else (GAME_BATCH_FORMAT, (texts, extras))
-    text = msgspec.msgpack.encode(tail)
+def _encode(table: NDArray[Any], columns: Columns, texts: list[str], exact: Values | None) -> bytes:
+    rare = _RareColumns()
+    if exact is not None and not np.isnan(exact).all():
+        rare.exact_scores = ExactColumn.pack(exact, table["plies"])
+    text = msgspec.msgpack.encode((texts, rare))
     layout = _PLY_COLUMNS | _POLICY_COLUMNS
     planes = [_to_planes(columns[name].astype(dtype)) for name, dtype in layout.items()]
     raw = b"".join([_to_planes(table), *planes, text])
     _check_raw_size(len(raw))
     body = zstandard.ZstdCompressor(level=3).compress(raw)
     counts = len(table), len(columns["move_codes"]), len(columns["policy_codes"])
-    checked = _SIZES.pack(version, *counts, len(text), len(body)) + body
+    checked = _SIZES.pack(GAME_BATCH_FORMAT, *counts, len(text), len(body)) + body
     return _PREFIX.pack(_MAGIC, zlib.crc32(checked)) + checked
 
 
@@ -168,19 +165,16 @@ def decode_game_batch(data: bytes, logit_factor: float = 1) -> list[Game]:
         count = header.positions if name in _PLY_COLUMNS else header.policy_entries
         columns[name] = _from_planes(raw, offset, count, dtype)
         offset += columns[name].nbytes
+    _check_columns(header, table, columns)
     try:
         tail = msgspec.msgpack.decode(raw[offset:], type=_TAILS[header.format])
-        texts, stored = (tail, {}) if header.format == PLAIN_FORMAT else tail
-        extras = unpack_columns(stored, header.games)
+        texts, rare = (tail, _RareColumns()) if header.format == 1 else tail
+        exact = rare.exact_scores and rare.exact_scores.unpack(table["plies"])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise GameBatchError(
-            f"the batch's texts or extra columns are malformed ({error})"
-        ) from None
-    _check_columns(header, table, columns)
+        raise GameBatchError(f"the batch's texts or exact scores are malformed ({error})") from None
     if logit_factor != 1:
-        values = columns["search_values"]
-        columns["search_values"] = rescale(values, extras, table["plies"], logit_factor)
-    return list(_build_games(table, columns, texts, extras))
+        columns["search_values"], exact = rescale(columns["search_values"], exact, logit_factor)
+    return list(_build_games(table, columns, texts, exact))
 
 
 def read_header(data: bytes) -> GameBatchHeader:
@@ -274,6 +268,15 @@ def _column_of(game: Game, name: str) -> NDArray[Any]:
     return getattr(game, name)
 
 
+def _exact_scores(games: Sequence[Game]) -> Values | None:
+    """(positions,), with NaN for the games that have none. None if no game has any."""
+    own = [exact_of(game.extra_columns, len(game)) for game in games]
+    if all(each is None for each in own):
+        return None
+    pairs = zip(games, own, strict=True)
+    return np.concatenate([np.full(len(game), np.nan) if it is None else it for game, it in pairs])
+
+
 def _to_planes(column: NDArray[Any]) -> bytes:
     """All first bytes, then all second bytes and so on: alike bytes together compress better."""
     return column.view(np.uint8).reshape(len(column), column.itemsize).T.tobytes()
@@ -310,13 +313,14 @@ def _check_columns(header: GameBatchHeader, table: NDArray[Any], columns: Column
 
 
 def _build_games(
-    table: NDArray[Any], columns: Columns, texts: list[str], extras: list[Columns]
+    table: NDArray[Any], columns: Columns, texts: list[str], exact: Values | None
 ) -> Iterator[Game]:
     offsets = np.zeros(len(columns["move_codes"]) + 1, np.int32)
     np.cumsum(columns["policy_lengths"], out=offsets[1:])
     full_search = columns["full_search"].view(np.bool_)
     start = 0
-    for row, extra_columns in zip(table.tolist(), extras, strict=True):
+    has_exact = [] if exact is None else games_with_exact_scores(exact, table["plies"])
+    for number, row in enumerate(table.tolist()):
         game_id, seed, length, sfen, worker, settings, ending, winner, has_result, played_out = row
         if (
             max(sfen, worker, settings) >= len(texts)
@@ -344,6 +348,6 @@ def _build_games(
             seed=seed,
             settings=texts[settings],
             played_out=bool(played_out),
-            extra_columns=extra_columns,
+            extra_columns={EXACT: exact[plies]} if exact is not None and has_exact[number] else {},
         )
         start += length

@@ -63,21 +63,8 @@ def exact_of(columns: Mapping[str, NDArray[Any]], plies: int) -> Values | None:
     return None if column is None or len(column) != plies else np.asarray(column, np.float32)
 
 
-def rescale(
-    values: Values, extras: list[dict[str, NDArray[Any]]], plies: NDArray[Any], factor: float
-) -> Values:
-    """The values of a batch's games with each logit multiplied by `factor`. Mates stay mates.
-
-    `extras` and `plies` are each game's extra columns and length. The former are changed to fit.
-    """
-    bounds = np.append(0, np.cumsum(plies, dtype=np.int64))
-    exact = np.full(len(values), np.nan, np.float32)
-    for game, own in enumerate(extras):
-        if own and (column := exact_of(own, plies[game])) is not None:
-            exact[bounds[game] : bounds[game + 1]] = column
-            del own[EXACT]
+def rescale(values: Values, exact: Values | None, factor: float) -> tuple[Values, Values]:
+    """The values and their exact scores, with each logit multiplied by `factor`. Mates stay."""
     logits = to_logits(values, exact) * factor
-    exact = exact_column(logits, exact)
-    for game in np.unique(np.searchsorted(bounds, np.flatnonzero(~np.isnan(exact)), "right") - 1):
-        extras[game][EXACT] = exact[bounds[game] : bounds[game + 1]]
-    return from_logits(logits)
+    scores = np.zeros_like(values) if exact is None else exact
+    return from_logits(logits), exact_column(logits, scores)

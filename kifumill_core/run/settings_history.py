@@ -9,7 +9,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -40,7 +40,7 @@ _SECTIONS_USED = {
 }
 _HEADING = (
     f"# This run's settings in force (format {SETTINGS_FORMAT}). A start with no config takes them,"
-    " with your edits.\n# A start with other settings rewrites it, and keeps it in history/.\n"
+    " with your edits.\n# A start with other settings rewrites it, and keeps it in history/.\n\n"
 )
 
 log = logging.getLogger(__name__)
@@ -290,16 +290,12 @@ def _write_config(run: RunFolder, values: Values) -> Path | None:
 
 
 def _config_text(values: Values) -> bytes:
-    return "".join(_toml_lines(values)).encode()
-
-
-def _toml_lines(values: Values) -> Iterable[str]:
     """Defaults are written too, since a later version may have others."""
-    yield _HEADING
-    known = (key for key in SETTINGS if key in values)
-    for section, keys in itertools.groupby(known, lambda key: key.partition(".")[0]):
-        yield f"\n[{section}]\n"
-        yield from (f"{key.partition('.')[2]} = {as_toml(values[key])}\n" for key in keys)
+    tables: dict[str, Values] = {}
+    for key in filter(values.__contains__, SETTINGS):
+        section, name = key.split(".")
+        tables.setdefault(section, {})[name] = values[key]
+    return _HEADING.encode() + msgspec.toml.encode(tables)
 
 
 def _storable(value: Value | tuple[int, ...]) -> Value:

@@ -1,23 +1,15 @@
 """The messages between workers and the collector. Each is one ZeroMQ frame.
 
-A frame is a magic number, the protocol version and a MessagePack body. The first two never change,
-so that each side can name the other's version.
+A frame is a magic number, the protocol's number, a CRC-32 and a MessagePack body. The first two
+never move, so that each side can name the other's protocol. The checksum covers the rest of the
+frame, so that damage on the way can never pass for another batch's id or ack.
 
-A checked frame is one of those behind another magic number and a CRC-32, so that damage on the way
-can never pass for another batch's id or ack. A worker offers checks in its Hello's report, a
-collector that knows them answers with a checked frame, and both then keep to them. `Audit` and its
-like pass only between such peers.
-
-Messages can grow. A reader names a field that it does not know in its log, and reads past it. A
-field that older peers must not miss needs a new `PROTOCOL`. The first release refuses unknown
-fields, so a new one is sent only to a peer that has shown that it knows it.
+Both sides must have the same `PROTOCOL`. Raise it for any change to a message, and for a new format
+of game batch.
 """
 
 import hashlib
-import logging
-import struct
 import zlib
-from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -26,9 +18,8 @@ from msgspec import Meta
 from kifumill_core.records.game import Opening
 from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.logs import warn_once
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_MESSAGE_BYTES = 16 << 20
 """ZeroMQ cuts the connection beyond this. It leaves room to reject an oversized batch by name."""
 MAX_CONTROL_BYTES = 16 << 10
@@ -40,20 +31,15 @@ MAX_STREAMS = 256
 """In an audit, or in the answer to one."""
 MAX_ROOTS = 1024
 """In one answer. That many of the longest openings still fit in a message."""
-OFFERS_CHECKS = "checked_frames"
 
-_PREFIX = struct.Struct("<4sH")
 _MAGIC = b"KMW\x00"
-_CHECK = struct.Struct("<4sI")
-_CHECK_MAGIC = b"kmc\xc3"
+_PREFIX = _MAGIC + PROTOCOL.to_bytes(2, "little")
+_HEADER_BYTES = len(_PREFIX) + 4
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Serial = Annotated[int, Meta(ge=1, le=1 << 62)]
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Report = dict[str, float | int | str | bool | None]
-
-log = logging.getLogger(__name__)
 
 
 class WireError(KifumillError):
@@ -86,7 +72,7 @@ class FileOffer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return cls(hashlib.sha256(data).digest(), len(data))
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
     """Its class's name travels in the field `type`."""
 
 
@@ -97,27 +83,7 @@ class Hello(Message, frozen=True):
     worker: Text = ""
     receipt: GameBatchId | None = None
     """The last batch that was acknowledged. A run that lacks it has been rolled back."""
-    report: Annotated[Report, Meta(max_length=64)] = {}
-    """The fields of a `WorkerReport`, and `OFFERS_CHECKS`."""
-
-    @classmethod
-    def of(cls, run: str, worker: str, receipt: GameBatchId | None, report: WorkerReport) -> Self:
-        """A worker's greeting, with its texts cut to fit."""
-        fields = {
-            key: one_line(value) if isinstance(value, str) else value
-            for key, value in msgspec.structs.asdict(report).items()
-        }
-        return cls(run, worker, receipt, {**fields, OFFERS_CHECKS: True})
-
-    def worker_report(self) -> WorkerReport:
-        """The report, without the fields that this release does not know."""
-        _note_unknown(
-            "report", self.report.keys() - {*WorkerReport.__struct_fields__, OFFERS_CHECKS}
-        )
-        try:
-            return msgspec.convert(self.report, WorkerReport)
-        except msgspec.ValidationError:
-            return WorkerReport(state="sends a report of another version")
+    report: WorkerReport = msgspec.field(default_factory=WorkerReport)
 
 
 class Deliver(Message, frozen=True):
@@ -194,13 +160,6 @@ class Ack(Message, frozen=True):
     rejection: Text = ""
 
 
-class Deferred(Message, frozen=True):
-    """The batch may well be sound, but this trainer cannot take it. It stays in its spool."""
-
-    id: GameBatchId
-    reason: Text
-
-
 class Missing(Message, frozen=True):
     """The batches of an audit's streams that the run lacks, each span as its first and its last."""
 
@@ -230,23 +189,17 @@ class Malformed(Message, frozen=True):
 
 
 Request = Hello | Deliver | Fetch | Audit | AskRoots
-Reply = Welcome | Ack | Deferred | Missing | Chunk | Roots | WrongRun | Malformed
+Reply = Welcome | Ack | Missing | Chunk | Roots | WrongRun | Malformed
 
 _BULKY = Deliver, Chunk, AskRoots, Roots
 _REQUESTS = msgspec.msgpack.Decoder(Request)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
-_FIELDS = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
 
 
-def encode(message: msgspec.Struct, checked: bool = False) -> bytes:
-    """One frame. `checked` is for a peer that knows checked frames."""
-    frame = _PREFIX.pack(_MAGIC, PROTOCOL) + msgspec.msgpack.encode(message)
-    return _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)) + frame if checked else frame
-
-
-def is_checked(frame: bytes) -> bool:
-    """Whether the frame carries a checksum."""
-    return frame.startswith(_CHECK_MAGIC)
+def encode(message: object) -> bytes:
+    """The frame of a message, or of an assignment."""
+    body = msgspec.msgpack.encode(message)
+    return _PREFIX + _checksum(body) + body
 
 
 def decode_request(frame: bytes) -> Request:
@@ -259,20 +212,23 @@ def decode_reply(frame: bytes) -> Reply:
     return _decode_message(frame, _REPLIES)
 
 
-def decode_frame(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> tuple[Any, list[str]]:
-    """The struct in an unchecked frame, and the names of the fields that it has no place for."""
-    if len(frame) < _PREFIX.size or not frame.startswith(_MAGIC):
+def decode_frame(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    """The struct in a frame. Raises `VersionError` over another protocol, or else `WireError`."""
+    if len(frame) < len(_PREFIX) or not frame.startswith(_MAGIC):
         raise WireError("this is not a kifumill message")
-    _, version = _PREFIX.unpack_from(frame)
-    if version != PROTOCOL:
+    version = int.from_bytes(frame[len(_MAGIC) : len(_PREFIX)], "little")
+    body = memoryview(frame)[_HEADER_BYTES:]
+    # If the checksum fits our own protocol's number, another number in the frame is only damage.
+    fits = frame[len(_PREFIX) : _HEADER_BYTES] == _checksum(body)
+    if version != PROTOCOL and not fits:
         raise VersionError(
             f"the other side speaks protocol {version} and this side protocol {PROTOCOL}: "
             "install the same kifumill on both"
         )
-    body = memoryview(frame)[_PREFIX.size :]
+    if version != PROTOCOL or not fits:
+        raise WireError("the message was damaged on its way")
     try:
-        value = decoder.decode(body)
-        return value, sorted(_FIELDS.decode(body).keys() - {"type", *value.__struct_fields__})
+        return decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise WireError(one_line(f"malformed message: {error}")) from None
 
@@ -285,21 +241,11 @@ def one_line(text: str) -> str:
 def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
     if len(frame) > MAX_MESSAGE_BYTES:
         raise WireError(f"the message is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
-    if was_checked := is_checked(frame):
-        check, frame = frame[: _CHECK.size], frame[_CHECK.size :]
-        if check != _CHECK.pack(_CHECK_MAGIC, zlib.crc32(frame)):
-            raise WireError("the message was damaged on its way")
-    message, unknown = decode_frame(frame, decoder)
+    message = decode_frame(frame, decoder)
     if len(frame) > MAX_CONTROL_BYTES and not isinstance(message, _BULKY):
         raise WireError(f"the message is over the limit of {MAX_CONTROL_BYTES:,} bytes")
-    if unknown and not was_checked and isinstance(message, Deliver | Ack):
-        # With no checksum, this may be a damaged name, as of an ack's `rejection`.
-        raise WireError(one_line(f"malformed message: unknown field {unknown[0]}"))
-    _note_unknown(type(message).__name__, unknown)
     return message
 
 
-def _note_unknown(owner: str, names: Iterable[str]) -> None:
-    for name in names:
-        field = one_line(f"{owner}.{name}")
-        warn_once(log, f"ignoring {field}, which a newer kifumill sends: upgrade this side")
+def _checksum(body: bytes | memoryview) -> bytes:
+    return zlib.crc32(body, zlib.crc32(_PREFIX)).to_bytes(4, "little")

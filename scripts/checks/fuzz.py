@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import zstandard
 from fuzz_binary import binary_cases
@@ -29,11 +30,12 @@ from kifumill_core.config import Config
 from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.records.game_batch import MAX_RAW_BYTES, decode_game_batch, encode_game_batch
 from kifumill_core.records.legality import check_game
+from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.store.frames import Damage, FrameHeader, Kind, encode_frame, scan
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
-from kifumill_core.transport.assignment import Assignment, decode_assignment, encode_assignment
+from kifumill_core.transport.assignment import Assignment, decode_assignment
 
 HANG_SECONDS = 60
 MOST_BYTES = 4 * MAX_RAW_BYTES
@@ -56,6 +58,13 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
             case _:
                 out[at : at + len(new)] = new
     return bytes(out)
+
+
+def mutate_message(message: msgspec.Struct, rng: random.Random) -> bytes:
+    """One frame in ten is damaged anywhere. The others have a damaged body and a true checksum."""
+    if rng.random() < 0.1:
+        return mutate(wire.encode(message), rng)
+    return wire.encode(msgspec.Raw(mutate(msgspec.msgpack.encode(message), rng)))
 
 
 def reseal(data: bytes) -> bytes:
@@ -85,32 +94,30 @@ def cases() -> dict[str, Case]:
     games = dense_games(2, plies=6)
     check_game(games[0])
     batch, batch_id = encode_game_batch(games), wire.GameBatchId(bytes(16), 3)
-    grown = encode_game_batch([replace(each, extra_columns={"a": np.arange(40)}) for each in games])
+    exact = np.full(len(games[0]), 20, np.float32)
+    scored = encode_game_batch([replace(games[0], extra_columns={"exact_scores": exact}), games[1]])
     offer = wire.FileOffer.of(batch)
     shard = encode_frame(FrameHeader(Kind.GAMES, bytes(16), 0, 2, 12, 2, 12), batch) * 3
     ledger = Ledger(2, 12, {bytes(16): 9}, {bytes(16): [(2, 4)]}, {bytes(16): 1}).encode()
-    hello = wire.Hello("run", "worker", batch_id, {"rate": 1.5, "bottleneck": "search"})
+    hello = wire.Hello("run", "worker", batch_id, WorkerReport(batch_fill=0.5, bottleneck="a"))
     requests = [hello, wire.Deliver("r", "w", batch_id, 1, b"x"), wire.Fetch(offer.sha256, 0)]
     replies = [wire.Welcome("r", offer, offer, 1), wire.Ack(batch_id, 2), wire.WrongRun("r")]
     requests.append(wire.Audit("r", [batch_id] * 2))
-    replies += [wire.Missing([(batch_id, 9)]), wire.Deferred(batch_id, "newer")]
+    replies.append(wire.Missing([(batch_id, 9)]))
     opening = parse_position("position startpos moves 7g7f")
     requests.append(wire.AskRoots("r", "b", "s", "t", 1, 8, [(2, 5)]))
     replies.append(wire.Roots("t", 1, [(3, opening)], True, 2))
-    assignment = encode_assignment(Assignment(Config().search, Config().selfplay, (opening,)))
+    assignment = Assignment(Config().search, Config().selfplay, (opening,))
     return {
         "batch": (lambda rng: reseal(mutate(batch, rng)), read_batch),
         "batch header": (lambda rng: reseal(mutate(batch[:48], rng) + batch[48:]), read_batch),
         "batch columns": (lambda rng: mutate_columns(batch, rng), read_batch),
-        "extra columns": (lambda rng: mutate_columns(grown, rng), read_batch),
+        "exact scores": (lambda rng: mutate_columns(scored, rng), read_batch),
         "shard": (lambda rng: mutate(shard, rng), read_shard),
         "ledger": (lambda rng: reseal(mutate(ledger, rng)), Ledger.decode),
-        "request": (
-            lambda rng: mutate(wire.encode(rng.choice(requests)), rng),
-            wire.decode_request,
-        ),
-        "reply": (lambda rng: mutate(wire.encode(rng.choice(replies)), rng), wire.decode_reply),
-        "assignment": (lambda rng: mutate(assignment, rng), decode_assignment),
+        "request": (lambda rng: mutate_message(rng.choice(requests), rng), wire.decode_request),
+        "reply": (lambda rng: mutate_message(rng.choice(replies), rng), wire.decode_reply),
+        "assignment": (lambda rng: mutate_message(assignment, rng), decode_assignment),
     }
 
 
@@ -131,7 +138,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=50_000, help="for each decoder")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    logging.disable(logging.WARNING)  # of unknown fields and columns
+    logging.disable(logging.WARNING)  # of the records that readers skip
     decoders = cases() | binary_cases(mutate) | command_cases(mutate) | text_cases(mutate)
     outcomes = {}
     tracemalloc.start()

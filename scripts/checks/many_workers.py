@@ -129,7 +129,7 @@ class SimulatedWorker:
 
     def step(self, now: float) -> None:
         if now >= self._next_hello:
-            hello = wire.Hello(self._run.id, self._name, None, {wire.OFFERS_CHECKS: True})
+            hello = wire.Hello(self._run.id, self._name)
             self._next_hello = now + 0.5 * self._games.send(hello)
         for reply in self._games.replies():
             if isinstance(reply, wire.Welcome):

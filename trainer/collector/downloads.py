@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.transport import wire
-from kifumill_core.transport.assignment import Assignment, encode_assignment, for_first_release
+from kifumill_core.transport.assignment import Assignment
 
 _IDLE_SECONDS = 60.0
 """An old model is closed once no one has asked for it for this long."""
@@ -32,16 +32,12 @@ class _OpenModel:
 
 
 class OfferedFiles:
-    """The files that a `Welcome` offers: `assignment`, and the `newest` model once there is one.
-
-    A worker of the first release is offered `first_assignment`.
-    """
+    """The files that a `Welcome` offers: `assignment`, and the `newest` model once there is one."""
 
     def __init__(self, run: RunFolder, assignment: Assignment) -> None:
         self._run = run
-        data, first = map(encode_assignment, (assignment, for_first_release(assignment)))
-        self.assignment, self.first_assignment = wire.FileOffer.of(data), wire.FileOffer.of(first)
-        self._assignments = {self.assignment.sha256: data, self.first_assignment.sha256: first}
+        self._assignment_file = wire.encode(assignment)
+        self.assignment = wire.FileOffer.of(self._assignment_file)
         self.newest: NewestModel | None = None
         self._seen: tuple[int, int, int] | None = None
         self._models: dict[bytes, _OpenModel] = {}
@@ -64,8 +60,8 @@ class OfferedFiles:
 
     def chunk(self, fetch: wire.Fetch, now: float) -> wire.Chunk:
         """The bytes that were asked for, or none if the file is no longer offered."""
-        if assignment := self._assignments.get(fetch.sha256):
-            data = assignment[fetch.offset : fetch.offset + wire.CHUNK_BYTES]
+        if fetch.sha256 == self.assignment.sha256:
+            data = self._assignment_file[fetch.offset : fetch.offset + wire.CHUNK_BYTES]
         else:
             data = self._read_model(fetch, now)
         return wire.Chunk(fetch.sha256, fetch.offset, data)

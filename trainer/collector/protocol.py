@@ -22,7 +22,6 @@ from kifumill_core.store.shards import aside_folder, lock_path
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.logs import warn_once
 from kifumill_core.system.pauses import Pause
-from kifumill_core.system.versioned_json import NewerFormatError
 from kifumill_core.transport import wire
 from trainer.collector.downloads import OfferedFiles
 
@@ -40,7 +39,6 @@ _LOCK_SECONDS = 0.2
 """The longest that another writer keeps us from answering workers."""
 _LOCKED_OUT_SECONDS = 5.0
 _MAX_CONTACTS = 4096
-_MAX_PEERS = 1 << 16
 _CONTACT_SECONDS = 3600.0
 
 
@@ -57,9 +55,6 @@ class CollectorProtocol:
         self._contacts: dict[str, WorkerContact] = {}  # the longest silent first
         self._waiting: list[tuple[Peer, wire.Deliver]] = []
         self._waiting_bytes = 0
-        self._notices: list[tuple[Peer, wire.Reply]] = []
-        self._checking: dict[Peer, None] = {}  # those that know checked frames, the latest last
-        self._newer: set[wire.GameBatchId] = set()
         self.on_fetch: Callable[[Peer, wire.Fetch], None] | None = None
         """Takes the requests for chunks, which are otherwise answered at once."""
         self.on_ask_roots: Callable[[Peer, wire.AskRoots], None] | None = None
@@ -85,10 +80,6 @@ class CollectorProtocol:
     def shard_log(self) -> ShardLog:
         return self._log
 
-    def encode(self, peer: Peer, reply: wire.Reply) -> bytes:
-        """The frame for a reply, checked if the peer knows checked frames."""
-        return wire.encode(reply, checked=peer in self._checking)
-
     def receive(self, peer: Peer, frame: bytes, now: float) -> wire.Reply | None:
         """Take a request. Gives its answer, unless that comes later or there is none."""
         try:
@@ -104,12 +95,8 @@ class CollectorProtocol:
             return (
                 self.on_fetch(peer, request) if self.on_fetch else self._files.chunk(request, now)
             )
-        if isinstance(request, wire.Hello) and request.report.get(wire.OFFERS_CHECKS):
-            self._checking[peer] = self._checking.pop(peer, None)
-            if len(self._checking) > _MAX_PEERS:
-                del self._checking[next(iter(self._checking))]
         if isinstance(request, wire.Hello) and not request.run:
-            return self._welcome(request)
+            return self._welcome()
         if request.run != self._run.id:
             name = "a worker" if isinstance(request, wire.Audit | wire.AskRoots) else request.worker
             self.refuse(wire.one_line(f"{name}: its spool is of run {request.run}"))
@@ -120,9 +107,9 @@ class CollectorProtocol:
             return self.on_ask_roots(peer, request) if self.on_ask_roots else None
         contact = self._contact(request.worker, now)
         if isinstance(request, wire.Hello):
-            contact.report = request.worker_report()
+            contact.report = request.report
             self._note_receipt(request.receipt)
-            return self._welcome(request)
+            return self._welcome()
         if not self.is_full:
             self._waiting.append((peer, request))
             self._waiting_bytes += len(request.batch)
@@ -144,11 +131,6 @@ class CollectorProtocol:
         """End a `pause`."""
         self._pause.update("")
 
-    def take_notices(self) -> list[tuple[Peer, wire.Reply]]:
-        """For the senders of the batches that `settle` could neither store nor reject."""
-        notices, self._notices = self._notices, []
-        return notices
-
     def settle(self, check: Check, now: float) -> list[tuple[Peer, wire.Ack]]:
         """Store the waiting batches. When the disk fails they are dropped, to be sent again."""
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -159,7 +141,7 @@ class CollectorProtocol:
             with self._log.transaction(_LOCK_SECONDS):
                 for receipt in self._receipts:
                     self._record_missing(receipt.stream, receipt.sequence)
-                acks = [(peer, self._settle(peer, each, check, stored)) for peer, each in waiting]
+                acks = [(peer, self._settle(each, check, stored)) for peer, each in waiting]
         except OSError as error:
             if error.errno in (errno.EWOULDBLOCK, errno.EMFILE):  # these pass: keep the batches
                 self._waiting = waiting
@@ -204,12 +186,10 @@ class CollectorProtocol:
             spans += [(wire.GameBatchId(receipt.stream, first), last) for first, last in gaps]
         return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
 
-    def _welcome(self, hello: wire.Hello) -> wire.Welcome:
-        is_first_release = wire.OFFERS_CHECKS not in hello.report
-        assignment = self._files.first_assignment if is_first_release else self._files.assignment
+    def _welcome(self) -> wire.Welcome:
         generation, model = self._files.newest or (0, None)
         trouble = self._pause.reason, self._report.missing_batches
-        return wire.Welcome(self._run.id, assignment, model, generation, *trouble)
+        return wire.Welcome(self._run.id, self._files.assignment, model, generation, *trouble)
 
     def _contact(self, worker: str, now: float) -> WorkerContact:
         name = wire.one_line(worker)
@@ -226,7 +206,7 @@ class CollectorProtocol:
             self._receipts.add(receipt)
 
     def _settle(
-        self, peer: Peer, delivery: wire.Deliver, check: Check, stored: list[_Stored]
+        self, delivery: wire.Deliver, check: Check, stored: list[_Stored]
     ) -> wire.Ack | None:
         ledger, stream, sequence = self._log.ledger, delivery.id.stream, delivery.id.sequence
         if delivery.oldest == sequence:
@@ -235,11 +215,7 @@ class CollectorProtocol:
             return None  # an earlier one was lost on the way, and will be sent again
         is_settled = ledger.is_settled(stream, sequence)
         is_stored = is_settled and not self._log.was_rejected(stream, sequence)
-        try:
-            rejection, trainable = _examine(delivery.batch, None if is_stored else check)
-        except NewerFormatError as error:
-            self._defer(peer, delivery, error)
-            return None
+        rejection, trainable = _examine(delivery.batch, None if is_stored else check)
         if not (rejection or is_stored):
             self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
             stored.append((delivery, trainable))
@@ -248,16 +224,6 @@ class CollectorProtocol:
         else:
             self._reject(delivery, rejection)
         return wire.Ack(delivery.id, _game_count(delivery.batch), rejection)
-
-    def _defer(self, peer: Peer, delivery: wire.Deliver, error: NewerFormatError) -> None:
-        reason = f"{error} on the trainer"
-        warn_once(log, wire.one_line(f"left a batch in the spool of {delivery.worker}: {reason}"))
-        if len(self._newer) < _MAX_PEERS:
-            self._newer.add(delivery.id)
-        self._report.newer_batches = len(self._newer)
-        knows = peer in self._checking
-        notice = wire.Deferred(delivery.id, reason) if knows else wire.Malformed(reason)
-        self._notices.append((peer, notice))
 
     def _record_missing(self, stream: bytes, last: int) -> None:
         """The sender no longer has the batches up to `last`: waiting for them would never end."""
@@ -311,8 +277,6 @@ def _examine(batch: bytes, check: Check | None) -> tuple[str, int]:
             return "", 0
         for game in (games := decode_game_batch(batch)):
             check(game)
-    except NewerFormatError:
-        raise
     except ValueError as error:
         return wire.one_line(str(error)) or "the batch is not valid", 0
     return "", sum(game.trainable_positions for game in games)

@@ -26,7 +26,7 @@ _IDLE_SECONDS = 1.0
 class Responder(Generic[Request]):
     """While it is entered, `answer` gets up to `at_once` requests, or none after an idle second.
 
-    It gives a reply or None for each. `checked` replies go in checked frames.
+    It gives a reply or None for each.
     """
 
     def __init__(
@@ -34,9 +34,8 @@ class Responder(Generic[Request]):
         context: zmq.Context,
         answer: Callable[[Sequence[Request]], Sequence[wire.Message | None]],
         at_once: int = 1,
-        checked: bool = False,
     ) -> None:
-        self._answer, self._at_once, self._checked = answer, at_once, checked
+        self._answer, self._at_once = answer, at_once
         self._requests: dict[tuple[bytes, bytes], Request] = {}  # in order, and each once
         self._changed = threading.Condition()
         self._closing = False
@@ -92,5 +91,5 @@ class Responder(Generic[Request]):
         for (peer, _), reply in zip(keys, self._answer(requests), strict=True):
             while reply and not self._closing:
                 if self._outlet.poll(50, zmq.POLLOUT):
-                    self._outlet.send_multipart([peer, wire.encode(reply, self._checked)])
+                    self._outlet.send_multipart([peer, wire.encode(reply)])
                     break

@@ -66,12 +66,6 @@ def check_bind(bind: str, settings: DeliverySettings) -> Address:
     return address
 
 
-def check_can_serve(run: RunFolder, config: Config, bind: str) -> None:
-    """Raise now what `run_collector` would raise over access, or over another collector."""
-    check_bind(bind, config.delivery)
-    RunLock(run).close()
-
-
 def run_collector(
     run: RunFolder,
     config: Config,
@@ -136,8 +130,7 @@ def _root_responder(
     router: zmq.Socket, run: RunFolder, config: Config, book: "OpeningBook"
 ) -> Iterator[Responder[wire.AskRoots]]:
     handout = RootHandout(run, book, once=config.selfplay.opening_order == "once")
-    responder = Responder(router.context, handout.answer, _ROUND_ASKS, checked=True)
-    with closing(handout), responder:
+    with closing(handout), Responder(router.context, handout.answer, _ROUND_ASKS) as responder:
         yield responder
 
 
@@ -164,10 +157,10 @@ def _serve_round(router: zmq.Socket, protocol: CollectorProtocol, check: Check |
         if discard_rest(router):
             frame = b""  # a message of several frames is malformed
         if reply := protocol.receive(peer, frame, time.time()):
-            router.send_multipart([peer, protocol.encode(peer, reply)])
+            router.send_multipart([peer, wire.encode(reply)])
     if check:
-        for peer, reply in (*protocol.settle(check, time.time()), *protocol.take_notices()):
-            router.send_multipart([peer, protocol.encode(peer, reply)])
+        for peer, ack in protocol.settle(check, time.time()):
+            router.send_multipart([peer, wire.encode(ack)])
 
 
 def _publish(

@@ -56,8 +56,6 @@ class CollectorReport(msgspec.Struct):
     new_trainable: int = 0
     """Those of the new positions that can be trained on."""
     duplicate_batches: int = 0
-    newer_batches: int = 0
-    """Of a format that this trainer cannot read. They wait in their spools for its upgrade."""
     refused_connections: int = 0
     """Turned away for want of descriptors."""
     malformed_messages: int = 0

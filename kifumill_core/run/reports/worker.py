@@ -32,8 +32,6 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     resign_below: Figure = 0.0
     mean_positions_per_second: Figure = 0.0
     mean_batch_fill: Figure = 0.0
-    ignored_settings: str = ""
-    """The trainer's settings that this worker is too old to follow, parted by commas."""
     opponent_games: int = 0
     """Finished against engines. This and the next two count from the latest change of settings."""
     opponent_games_discarded: int = 0

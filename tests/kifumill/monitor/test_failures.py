@@ -91,8 +91,8 @@ def test_a_trainer_on_another_clock_is_seen_at_work(run, monkeypatch, lag):
 
 def test_batches_that_are_not_in_the_run_show_even_after_it_has_stopped(run):
     counts = {"rejected_batches": 2, "missing_batches": 3}
-    collector_says(run, **counts, newer_batches=4, refused_connections=5)
-    assert kinds(run)[2:] == ["newer_batches", "refused_connections"]
+    collector_says(run, **counts, refused_connections=5)
+    assert kinds(run)[2:] == ["refused_connections"]
     collector_says(run, **counts, serving=False)
     assert kinds(run) == ["missing_batches", "rejected_batches"]
     assert "not running, 2 batches rejected, 3 batches missing" in status(run)

@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 import cshogi
 import pytest
 
-from kifumill.ratings.history import read_ratings
 from kifumill.report.charts import elo_chart
 from kifumill.report.exhibits import choose_exhibits
 from kifumill.report.page import render_report, write_report
@@ -111,7 +110,7 @@ def test_a_workers_rate_leaves_out_the_time_that_it_was_away():
 
 def test_the_elo_chart_stands_alone(run):
     rate(run, 0, 250, 400)
-    root = ElementTree.fromstring(elo_chart(read_ratings(run)))
+    root = ElementTree.fromstring(elo_chart(run))
     assert {"Elo", "model", "400"} <= {text.strip() for text in root.itertext()}
 
 

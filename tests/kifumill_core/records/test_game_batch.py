@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kifumill_core.records import game_batch
-from kifumill_core.records.game import Game
+from kifumill_core.records.exact_column import ExactColumn
+from kifumill_core.records.game import Game, unsearched_game
 from kifumill_core.records.game_batch import (
     GameBatchError,
     decode_game_batch,
@@ -98,5 +99,30 @@ def test_any_number_of_games_is_grouped_into_batches_that_fit():
     assert sum(len(decode_game_batch(encode_game_batch(group))) for group in groups) == 5000
 
 
-def test_the_sample_of_format_1_opens_whole():
-    assert_same_games(decode_game_batch((SAMPLES / "batch-1.kmb").read_bytes()), games(0, 2))
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_opens_whole(version):
+    sample = (SAMPLES / f"batch-{version}.kmb").read_bytes()
+    assert game_batch.read_header(sample).format == version
+    assert_same_games(decode_game_batch(sample), games(0, 2))
+
+
+def test_the_newest_format_is_written():
+    assert game_batch.read_header(encode_game_batch([game(0)])).format == 2
+
+
+def with_exact_score(some_game):
+    exact = np.full(len(some_game), np.nan, np.float32)
+    exact[-1] = 20
+    return replace(some_game, extra_columns={"exact_scores": exact})
+
+
+def test_exact_scores_come_back_with_the_games_that_had_them():
+    no_moves = unsearched_game("0" * 32, game(0).start_sfen, [])
+    some = [game(0), with_exact_score(game(1)), no_moves, with_exact_score(game(2)), game(3)]
+    assert_same_games(decode_game_batch(encode_game_batch(some)), some)
+
+
+@pytest.mark.parametrize(("lengths", "entries"), [([2], 2), ([3], 2), ([3, 3], 6), ([], 0)])
+def test_exact_scores_that_do_not_fit_their_games_are_refused(lengths, entries):
+    with pytest.raises(ValueError, match="do not fit"):
+        ExactColumn("f4", lengths, bytes(4 * entries)).unpack(np.array([3]))

@@ -236,14 +236,14 @@ def test_a_stream_of_a_newer_format_stays_in_the_spool_and_holds_up_no_other(
     run, tmp_path, monkeypatch, caplog
 ):
     with monkeypatch.context() as patch, Spool(tmp_path / "spool", run.id, PLAIN) as spool:
-        patch.setattr(game_batch, "PLAIN_FORMAT", 3)
+        patch.setattr(game_batch, "GAME_BATCH_FORMAT", 3)
         spool_each(spool, games(1, 12))
     with serving(run), worker(run, run.path, folder=spool.folder) as (spool, _):
         spool.add(game(0))
-        wait_for(lambda: stored_ids(run) == [game(0).id])
-    assert len(list(spool.folder.glob("outbox/*/*.kmb"))) >= 11
-    assert "batches wait in the spool: the batch has format 3" in caplog.text
-    assert losses(run) == (0, 0)
+        wait_for(lambda: spool.empty)
+    assert stored_ids(run) == [game(0).id]
+    assert len(list(spool.folder.glob("rejected/*/*.kmb"))) == 11
+    assert "rejected: the batch has format 3: upgrade kifumill" in caplog.text
 
 
 def test_a_model_that_cannot_be_read_is_named(run, caplog):

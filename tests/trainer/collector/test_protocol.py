@@ -129,26 +129,18 @@ def test_a_batch_that_a_repair_set_aside_is_stored_when_it_comes_again(run):
     assert sorted(stored_ids(run)) == sorted(ids(games(1, 13)))
 
 
-def test_a_batch_of_a_newer_format_waits_for_the_trainers_upgrade(run, monkeypatch):
+def test_a_batch_of_a_newer_format_is_kept_and_can_be_stored_after_an_upgrade(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(game_batch, "PLAIN_FORMAT", 3)
+        patch.setattr(game_batch, "GAME_BATCH_FORMAT", 3)
         frame = delivery(run, 1)
-    protocol = start(run)
-    assert deliver(protocol, frame, frame) == []
-    assert "upgrade kifumill on the trainer" in protocol.take_notices()[0][1].reason
-    assert (protocol.report(0).rejected_batches, protocol.report(0).newer_batches) == (0, 1)
+    (ack,) = deliver(start(run), frame)
+    assert ack.rejection == "the batch has format 3: upgrade kifumill"
+    (copy,) = run.path.rglob("rejected-*")
+    assert copy.read_bytes() == wire.decode_request(frame).batch
     monkeypatch.setattr(game_batch, "GAME_BATCH_FORMAT", 3)
-    monkeypatch.setattr(game_batch, "PLAIN_FORMAT", 3)
-    monkeypatch.setitem(game_batch._TAILS, 3, list[str])
+    monkeypatch.setitem(game_batch._TAILS, 3, game_batch._TAILS[2])
     assert deliver(start(run), frame) == [wire.Ack(wire.GameBatchId(STREAM, 1), 1)]
     assert stored_ids(run) == [game(1).id]
-
-
-def test_only_a_worker_that_offers_checks_gets_checked_frames(run):
-    protocol = start(run)
-    for peer, report in ((b"old", {}), (b"new", {wire.OFFERS_CHECKS: True})):
-        welcome = protocol.receive(peer, wire.encode(wire.Hello(run.id, "w", None, report)), 0)
-        assert wire.is_checked(protocol.encode(peer, welcome)) == bool(report)
 
 
 def test_a_full_disk_holds_back_acks_until_there_is_room(run, monkeypatch):

@@ -44,7 +44,7 @@ def new_feed(book, spool="a", once=True):
 
 def exchange(feed, handout):
     (reply,) = handout.answer([feed.due(0, lambda: True)])
-    feed.receive(wire.decode_reply(wire.encode(reply, checked=True)))
+    feed.receive(wire.decode_reply(wire.encode(reply)))
 
 
 class SimulatedWorker:

@@ -41,7 +41,7 @@ from tests.delivery import (
 )
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.key_list import KeyList
-from trainer.collector.server import check_bind, check_can_serve
+from trainer.collector.server import check_bind
 
 PLAIN = DeliverySettings(resend_seconds=0.2)
 
@@ -145,8 +145,9 @@ def test_a_download_that_makes_no_headway_delays_no_ack(run, monkeypatch):
 
 def test_a_second_collector_and_a_taken_port_are_refused(run, tmp_path):
     with serving(run) as address:
-        with pytest.raises(KifumillError, match="already running"):
-            check_can_serve(run, Config(), "tcp://127.0.0.1:*")
+        with pytest.raises(KifumillError, match="already running"), serving(run):
+            pass
+        assert read_notice(run).bound == address
         other = RunFolder.create(tmp_path / "other")
         with pytest.raises(KifumillError, match="cannot listen"), serving(other, bind=address):
             pass
@@ -165,7 +166,7 @@ def test_a_trainer_of_another_version_is_named(run):
             target=lambda: router.send_multipart([router.recv_multipart()[0], b"KMW\0\x09\0"])
         )
         reply.start()
-        assert "protocol 9 and this side protocol 1" in refusal(run, f"tcp://127.0.0.1:{port}")
+        assert "protocol 9 and this side protocol 2" in refusal(run, f"tcp://127.0.0.1:{port}")
         reply.join()
 
 
