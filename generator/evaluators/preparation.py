@@ -20,8 +20,8 @@ from kifumill_core.network.cpu.packing import pack_network
 from kifumill_core.network.onnx.graph import from_onnx
 from kifumill_core.network.onnx.intake import CheckedModel, ModelSpec, admit_model
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.system.child import ask_child, serve
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ask_child, serve
 
 LOSSY = ("int8", "int16", "fp16")
 """The precisions whose answers are compared with fp32's."""

@@ -13,7 +13,7 @@ import msgspec
 from kifumill.api.settings import AnyPath, overrides, path_bytes, whole_number
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.service import Service
+from kifumill_core.system.process import ChildProcess
 
 if TYPE_CHECKING:
     from kifumill_core.shogi.position import Position
@@ -103,7 +103,7 @@ class Engine:
         _engines.add(self)
 
     def _start(self) -> None:
-        self._service = Service("kifumill.api.engine_service")
+        self._service = ChildProcess("kifumill.api.engine_service")
         self._stop = weakref.finalize(self, self._service.close)
         loaded, self.description, self._batch_size, self._simulations = self._exchange(
             self._order, tuple[Loaded | None, str, int, int]

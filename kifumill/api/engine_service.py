@@ -19,9 +19,9 @@ from kifumill_core.run.models import find_model
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.packing import read_board
 from kifumill_core.shogi.position import Position
-from kifumill_core.system.child import decode_message, encode_message
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.service import Parent, run_service
+from kifumill_core.system.messages import decode_message, encode_message
+from kifumill_core.system.process import Parent, run_service
 
 
 def _read(line: str) -> tuple[bytes, bytes, list[int]]:

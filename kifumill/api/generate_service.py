@@ -8,7 +8,7 @@ from kifumill.api.generating import Generated, GenerateOrder
 from kifumill.api.own_settings import config_for
 from kifumill.api.settings import path_from
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.service import Parent, run_service
+from kifumill_core.system.process import Parent, run_service
 from kifumill_core.system.signals import stop_on_signals
 
 

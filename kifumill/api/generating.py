@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kifumill.api.settings import AnyPath, overrides, path_bytes, whole_number
-from kifumill_core.system.service import Service
+from kifumill_core.system.process import ChildProcess
 
 
 class Generated(NamedTuple):
@@ -69,7 +69,7 @@ def generate(
         None if config is None else path_bytes(config),
         overrides({**(settings or {}), **starts}),
     )
-    with closing(Service("kifumill.api.generate_service")) as service:
+    with closing(ChildProcess("kifumill.api.generate_service")) as service:
         service.send(order)
         while True:
             done, totals = service.receive(tuple[bool, Generated])

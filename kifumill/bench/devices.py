@@ -12,8 +12,9 @@ from generator.evaluators.speed import evaluation_rates
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.learner import training_speed
 from kifumill.bench.search import search_rate
-from kifumill.machine.cases import Case, cases_for, in_own_process
+from kifumill.machine.cases import Case, cases_for
 from kifumill.machine.diagnosis import cpu_name
+from kifumill.machine.own_process import in_own_process
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.network.initial import random_model

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from kifumill.bench.simulated_learning import SimulatedBackend
-from kifumill.machine.cases import in_own_process
+from kifumill.machine.own_process import in_own_process
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.config.learning import LearnerSettings

@@ -6,10 +6,7 @@ Each imports only what its role needs, so the collector serves without waiting f
 import faulthandler
 import logging
 import os
-import signal
-import sys
 import threading
-import time
 from typing import NoReturn
 
 from kifumill.launch.job import Job
@@ -17,16 +14,8 @@ from kifumill.launch.restarts import DONE, TRY_AGAIN, USER_MISTAKE
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.logs import is_routine, start_logging
-from kifumill_core.system.signals import (
-    INTERRUPTED,
-    die_with_parent,
-    exit_now,
-    exit_on_signals,
-    stop_on_signals,
-)
-
-ORPHAN_SECONDS = 20.0
-"""How long a child may take to stop in good order after its launcher has died."""
+from kifumill_core.system.process import Parent
+from kifumill_core.system.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
 
 log = logging.getLogger(__spec__.name)  # __name__ is "__main__" here
 
@@ -62,8 +51,6 @@ def learn(job: Job, run: RunFolder) -> None:
         _end_as(*run_ranks(job, stop_on_signals()))
     if job.steps:
         exit_on_signals(INTERRUPTED)
-    if job.place:
-        die_with_parent()  # or it would hold the learner's lock against the next start
     from kifumill.launch.learner import learn_here
 
     if learn_here(job):
@@ -96,30 +83,16 @@ def rate(job: Job, run: RunFolder) -> None:
     run_rater(run, job.config, job.gpu, stop_on_signals())
 
 
-def _follow_launcher() -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(ORPHAN_SECONDS)
-    os._exit(1)
-
-
-def _log_to_launcher() -> None:
-    pipe = logging.StreamHandler()
-    pipe.setFormatter(logging.Formatter("<%(levelno)d>%(message)s"))
-    pipe.addFilter(lambda record: not is_routine(record))
-    start_logging(pipe)
-
-
 def main() -> int:
-    """Read the job from standard input and do it. Gives the exit status."""
+    """Receive the job from the launcher, and do it. Gives the exit status."""
     exit_on_signals()
     faulthandler.enable()  # so that the log shows where a library crashed
-    _log_to_launcher()
-    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
-        return 0  # the launcher died as it started us
-    job = Job.from_line(line)
-    threading.Thread(target=_follow_launcher, daemon=True).start()
+    launcher = Parent()
+    launcher.addFilter(lambda record: not is_routine(record))
+    start_logging(launcher)
+    job = Job.from_bytes(launcher.receive_bytes())
+    if job.place:
+        launcher.die_together()  # or a rank would hold the learner's lock against the next start
     try:
         role = {"collector": collect, "learner": learn, "worker": play, "rater": rate}[job.role]
         role(job, RunFolder.open(job.folder))

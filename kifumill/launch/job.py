@@ -52,11 +52,10 @@ class Job(msgspec.Struct, frozen=True):
         """Whether this is a learner's job that has yet to be shared among processes."""
         return self.place is None and len(self.learner_gpus) > 1
 
-    # msgspec's own JSON refuses a path with bytes that are no UTF-8.
-    def as_line(self) -> bytes:
-        """One line of JSON, for the child's standard input."""
-        return f"{json.dumps(msgspec.to_builtins(self))}\n".encode()
+    def as_bytes(self) -> bytes:
+        """For the child. msgspec itself cannot encode a path with bytes that are not UTF-8."""
+        return json.dumps(msgspec.to_builtins(self)).encode()
 
     @classmethod
-    def from_line(cls, line: bytes) -> Self:
-        return msgspec.convert(json.loads(line), cls)
+    def from_bytes(cls, data: bytes) -> Self:
+        return msgspec.convert(json.loads(data), cls)

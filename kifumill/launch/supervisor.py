@@ -1,28 +1,23 @@
 """One child of the launcher: started, listened to, restarted and stopped.
 
-A child's job arrives on its standard input, which the launcher then keeps open: end of file
-tells the child that the launcher has died. Its log comes back on a pipe that a thread reads.
+Threads copy its log, and whatever it prints, into the launcher's log under the child's name.
 """
 
 import logging
-import os
-import re
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import IO, BinaryIO
+from contextlib import closing, suppress
+from typing import BinaryIO
 
 from kifumill.launch.job import Job
 from kifumill.launch.restarts import DONE, LearnerRestarts, Restarts, is_failure
 from kifumill_core.run.reports.launcher import Trouble
+from kifumill_core.system.process import ChildError, ChildProcess
 
 STOP_SECONDS = 30.0
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_LEVEL = re.compile(r"<(\d+)>")
 
 log = logging.getLogger(__name__)
 
@@ -34,60 +29,47 @@ class Child:
         self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO | None
     ) -> None:
         self.name, self.job = name, job
-        self.last_words = ""
         self.given_up = self.is_done = False
         self.failure = ""
-        """Why the launcher, whenever it ends, must not report success."""
-        threads = dict.fromkeys(_THREAD_VARIABLES, str(blas_threads))
-        self._environment = {**threads, **os.environ}
-        if threads.keys() & os.environ.keys():  # the user has chosen
-            self._environment = dict(os.environ)
-        self._children_lock = children_lock
+        """If it is not empty, why the launcher must not report success when it ends."""
+        self._blas_threads, self._children_lock = blas_threads, children_lock
         self._restarts = LearnerRestarts() if job.role == "learner" else Restarts()
-        self._last_death = ""
-        self._process: subprocess.Popen[bytes] | None = None
-        self._listener: threading.Thread | None = None
+        self._last_death = self._fatal_error = self._last_printed = ""
+        self._process: ChildProcess | None = None
+        self._listeners: list[threading.Thread] = []
         self._start_time = 0.0
         """When the process was started, or is next to be."""
 
+    @property
+    def last_words(self) -> str:
+        """The error with which the latest process gave up, or else the last line it printed."""
+        return self._fatal_error or self._last_printed
+
     def start_when_due(self) -> None:
-        if (
-            self._process is not None
-            or self.given_up
-            or self.is_done
-            or time.monotonic() < self._start_time
-        ):
+        if self.running or self.given_up or self.is_done or time.monotonic() < self._start_time:
             return
-        self._start_time, self.last_words = time.monotonic(), ""
-        self._process = process = subprocess.Popen(
-            # -P keeps the current folder, and so a user's own trainer.py, off the path.
-            [sys.executable, "-P", "-m", "kifumill.launch.child", self.name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=self._environment,
-            pass_fds=[self._children_lock.fileno()] if self._children_lock else [],
-            process_group=0,  # Ctrl-C reaches the launcher alone, which stops the rest in order
+        self._start_time, self._fatal_error, self._last_printed = time.monotonic(), "", ""
+        self._process = process = ChildProcess(
+            "kifumill.launch.child",
+            self.name,
+            threads=self._blas_threads,
+            output=subprocess.PIPE,
+            on_log=self._log,
+            inherited=[self._children_lock.fileno()] if self._children_lock else [],
         )
-        assert process.stdin is not None
-        with suppress(BrokenPipeError):
-            process.stdin.write(self.job.as_line())
-            process.stdin.flush()
-        self._listener = threading.Thread(target=self._relay, args=[process.stdout], daemon=True)
-        self._listener.start()
+        self._listeners = [
+            threading.Thread(target=relay, args=[process], daemon=True)
+            for relay in (self._relay_log, self._relay_output)
+        ]
+        for listener in self._listeners:
+            listener.start()
 
     def reap(self, timeout: float = 0) -> int | None:
         """The exit status, once, of a process that has ended."""
-        if self._process is None or self._listener is None:
+        if self._process is None or (status := self._process.wait(timeout)) is None:
             return None
-        try:
-            status = self._process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            return None
-        self._listener.join(1)
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
+        for listener in self._listeners:
+            listener.join(1)
         self._process = None
         return status
 
@@ -126,23 +108,31 @@ class Child:
 
     def signal(self, number: int) -> None:
         if self._process is not None:
-            self._process.send_signal(number)
+            self._process.popen.send_signal(number)
 
     @property
     def running(self) -> bool:
         return self._process is not None
 
-    def _relay(self, pipe: IO[bytes]) -> None:
-        with pipe:
+    def _relay_log(self, process: ChildProcess) -> None:
+        process.send_bytes(self.job.as_bytes())
+        with closing(process), suppress(ChildError):
+            process.receive(type(None))  # it sends nothing but its log, so this lasts until it ends
+
+    def _relay_output(self, process: ChildProcess) -> None:
+        """What a child prints is a traceback, or a library's complaint."""
+        assert process.popen.stdout
+        with process.popen.stdout as pipe:
             for raw in iter(lambda: pipe.readline(2**16), b""):
-                line = raw.decode(errors="replace").rstrip()
-                marked = _LEVEL.match(line)
-                level = int(marked[1]) if marked else logging.WARNING  # a traceback or a library
-                text = line[marked.end() :] if marked else line
-                if level >= logging.CRITICAL or not marked:
-                    self.last_words = text
-                if level < logging.CRITICAL and text:
-                    log.log(level, "%s: %s", self.name, text)
+                self._last_printed = raw.decode(errors="replace").rstrip()
+                self._log("", logging.WARNING, self._last_printed)
+
+    def _log(self, _logger: str, level: int, text: str) -> None:
+        if level >= logging.CRITICAL:
+            self._fatal_error = text
+        else:
+            for line in filter(None, text.splitlines()):
+                log.log(level, "%s: %s", self.name, line)
 
 
 def stop_together(children: Sequence[Child]) -> None:

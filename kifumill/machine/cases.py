@@ -4,21 +4,7 @@ A CUDA fault spoils its process, and CUDA's libraries read their settings only o
 shared a process would spoil each other.
 """
 
-import faulthandler
-import functools
-import multiprocessing
-import os
-import signal
-import sys
-import time
-import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
-
-import psutil
+from typing import NamedTuple
 
 from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
 from generator.evaluators.interface import Evaluator, fallback_of
@@ -29,24 +15,12 @@ from kifumill_core.jit.wide import has_pair_products
 from kifumill_core.network.chainer.setup import import_chainer
 from kifumill_core.network.initial import random_weights
 from kifumill_core.network.onnx.graph import to_onnx
-from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.system.cuda import torch_installed
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.logs import start_logging
-from kifumill_core.system.signals import die_with_parent
 
 FP32_TOLERANCE = 1e-4
 _PARITY_ROWS = 64
-_DYING_SECONDS = 10.0
-"""A killed process that is stuck in a driver is not waited for any longer."""
-_CRASHED = "its process crashed"
-
-Result = TypeVar("Result")
-
-
-class OutOfTime(KifumillError):
-    """A measurement did not fit in the time that was left."""
 
 
 class Case(NamedTuple):
@@ -138,81 +112,3 @@ def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> b
     if case.precision == "fp32":
         return loss.largest <= fp32_tolerance
     return loss.is_within(EvaluatorSettings())
-
-
-def in_own_process(
-    function: Callable[..., Result],
-    *arguments: object,
-    seconds: float | None = None,
-    log: Path | None = None,
-) -> Result:
-    """Any failure comes back as a KifumillError, and so do a crash and running over `seconds`.
-
-    No process that it starts outlives the call. What they print is added to `log`, and so is the
-    traceback of a failure, a crash or a hang.
-    """
-    context, call = multiprocessing.get_context("spawn"), functools.partial(function, *arguments)
-    deadline = None if seconds is None else time.monotonic() + seconds
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(theirs, call, deadline, log))
-    with ours:
-        with theirs:
-            child.start()
-        assert child.pid
-        try:
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if not wait([ours, child.sentinel], left):
-                raise OutOfTime(f"it did not end within {seconds:.0f} s")
-            fault, result = ours.recv() if ours.poll() else (_CRASHED, None)
-        except EOFError:
-            fault = _CRASHED
-        finally:
-            _kill_tree(child.pid)
-            child.join(_DYING_SECONDS)
-    if fault is not None:
-        raise KifumillError(fault)
-    return cast(Result, result)
-
-
-def _answer(
-    parent: Connection, call: Callable[[], object], deadline: float | None, log: Path | None
-) -> None:
-    """The child's whole life. It sends why it failed or None, and the result."""
-    os.setsid()  # its session then names its descendants, orphans too
-    die_with_parent()
-    if log:
-        with log.open("ab") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
-        start_logging()
-        faulthandler.enable()
-        if deadline:
-            faulthandler.dump_traceback_later(max(0.01, deadline - time.monotonic() - 0.5))
-    reply: tuple[str | None, object]
-    try:
-        reply = None, call()
-    except Exception as error:  # the back ends' errors share no base class
-        if log:
-            traceback.print_exception(_with_causes(error))
-        reply = one_line(error), None
-    sys.stdout.flush()
-    parent.send(reply)
-
-
-def _with_causes(error: BaseException) -> BaseException:
-    """Undo each `from None`, which spares a user the library's own error."""
-    link: BaseException | None = error
-    while link:
-        link.__suppress_context__ = False
-        link = link.__context__
-    return error
-
-
-def _kill_tree(leader: int) -> None:
-    tree = {leader}
-    with suppress(psutil.Error):
-        tree |= {each.pid for each in psutil.Process(leader).children(recursive=True)}
-    for pid in psutil.pids():
-        with suppress(OSError):
-            if pid in tree or os.getsid(pid) == leader:
-                os.kill(pid, signal.SIGKILL)

@@ -66,9 +66,9 @@ def try_back_ends(gpu: int) -> Iterator[Finding]:
         agrees,
         cases_for,
         drift_from_cpu,
-        in_own_process,
         lively_model,
     )
+    from kifumill.machine.own_process import in_own_process
     from kifumill_core.config.evaluator import EvaluatorSettings
     from kifumill_core.config.learning import NetworkSettings
 

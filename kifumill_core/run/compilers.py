@@ -27,9 +27,9 @@ import psutil
 from kifumill_core.jit.cache import folder_of, kernels_in_use
 from kifumill_core.jit.folders import cache_folders, cache_root, use_cache_folders
 from kifumill_core.run.memory import memory_limit
-from kifumill_core.system.child import ChildError, ask_child, serve
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.files import is_locked, try_lock, write_atomic
+from kifumill_core.system.process import ChildError, ask_child, serve
 from kifumill_core.system.progress import LOG_SECONDS
 from kifumill_core.system.signals import stop_on_signals
 
@@ -100,7 +100,7 @@ class _Order(msgspec.Struct):
 
 
 class _Pool:
-    """This process's children. A thread waits for each, and the child dies with that thread."""
+    """This process's children. A thread waits for each, and holds its seat meanwhile."""
 
     def __init__(self, parts: list[Part], one_core: bool) -> None:
         self.fault = ""

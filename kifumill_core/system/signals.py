@@ -4,7 +4,6 @@ Slurm sends TERM twice at a time limit and a user may press Ctrl-C twice, so a s
 changes nothing. Call these from the main thread.
 """
 
-import ctypes
 import os
 import signal
 import sys
@@ -15,7 +14,6 @@ from typing import NoReturn
 
 INTERRUPTED = 130
 """The exit status of a command that was stopped before it had done all that was asked."""
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def stop_on_signals() -> threading.Event:
@@ -47,12 +45,6 @@ def interrupt_on_signals() -> None:
         raise KeyboardInterrupt
 
     _handle(interrupt)
-
-
-def die_with_parent() -> None:
-    """On Linux, be killed when the thread that started this process ends, GIL or no GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -12,9 +12,9 @@ from generator.evaluators.onnx.cpu import open_fp32
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.network.onnx.intake import admit_model
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.system.child import ChildCrashError, ChildTimeoutError, ask_child
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildCrashError, ChildTimeoutError, ask_child
 
 CHILD = "generator.evaluators.choice.trial_child"
 SECONDS, TENSORRT_SECONDS = 240.0, 1800.0

@@ -5,7 +5,7 @@ from generator.evaluators.choice.trial import Outcome, Trial
 from generator.evaluators.registry import open_evaluator
 from generator.evaluators.speed import evaluation_rates
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.system.child import serve
+from kifumill_core.system.process import serve
 
 _SECONDS = 1.0
 

@@ -10,8 +10,8 @@ from generator.evaluators.onnx.providers import (
     device_session,
     require_libraries,
 )
-from kifumill_core.system.child import ChildError, ask_child, serve
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildError, ask_child, serve
 
 
 def build_in_child(model: bytes, providers: Providers) -> None:

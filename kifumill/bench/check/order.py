@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kifumill_core.config import Config
-from kifumill_core.system.signals import die_with_parent
 
 
 class Order(NamedTuple):
@@ -33,9 +32,6 @@ class Order(NamedTuple):
             command += ["--config"] * (words[0] == "relabel") + [str(self.path)]
         command += [word for each in (*self.overrides, *settings) for word in ("--set", each)]
         print("$ kifumill", *command[4:], flush=True)
-        return subprocess.Popen(
-            command,
-            stdout=subprocess.PIPE if piped else None,
-            stderr=subprocess.STDOUT,
-            preexec_fn=die_with_parent,  # so that a killed check leaves nothing on the GPU
-        )
+        # It joins this case's process group, so a check that is killed leaves nothing on the GPU.
+        output = subprocess.PIPE if piped else None
+        return subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kifumill.bench.check.order import Order
-from kifumill.machine.cases import in_own_process
+from kifumill.machine.own_process import in_own_process
 from kifumill_core.system.errors import KifumillError
 
 Result = TypeVar("Result")

@@ -17,13 +17,13 @@ from kifumill.bench.check.order import Order
 from kifumill.bench.check.processes import Processes
 from kifumill.bench.check.report import CheckReport, Outcome, State
 from kifumill.bench.peak import flops_a_position
-from kifumill.machine.cases import OutOfTime
 from kifumill.machine.diagnosis import cpu_name
 from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.process import ChildTimeoutError
 
 _LEAST_CASE_SECONDS = 10.0
 
@@ -133,7 +133,7 @@ class _Check:
         try:
             step.run()
             outcome.state = "passed"
-        except OutOfTime as error:
+        except ChildTimeoutError as error:
             advice = ", so raise --limit" * (self._processes.seconds_left <= 0)
             self._fail(outcome, "timed out", f"{error}{advice}")
         except KifumillError as error:

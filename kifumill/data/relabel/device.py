@@ -6,7 +6,7 @@ from generator.labelling.labeller import Labeller, open_models
 from kifumill.data.relabel.outputs import Output, Piece
 from kifumill.data.relabel.pieces import relabel_pieces
 from kifumill_core.config import Config
-from kifumill_core.system.service import Parent, run_service
+from kifumill_core.system.process import Parent, run_service
 
 
 class DeviceOrder(msgspec.Struct):

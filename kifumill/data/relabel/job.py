@@ -47,7 +47,7 @@ from kifumill_core.formats.scores import CERTAIN, SCALE
 from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.service import Service
+from kifumill_core.system.process import ChildProcess
 
 Device = Callable[[Sequence[Piece], Callable[[Report], None]], None]
 """Relabels the pieces that it can claim, and reports on them."""
@@ -159,7 +159,7 @@ def _in_child(
     pieces: Sequence[Piece],
     report: Callable[[Report], None],
 ) -> None:
-    with closing(Service("kifumill.data.relabel.device")) as child:
+    with closing(ChildProcess("kifumill.data.relabel.device")) as child:
         children.callback(child.stop)
         child.send(DeviceOrder(job.config, models, job.simulations, gpu, list(pieces)))
         while news := child.receive(Report | None):  # type: ignore[arg-type]

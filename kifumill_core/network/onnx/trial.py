@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.network.onnx.model_file import check_model_file
-from kifumill_core.system.child import ChildCrashError, ChildTimeoutError, ask_child, serve
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildCrashError, ChildTimeoutError, ask_child, serve
 from kifumill_core.system.text import as_text
 
 _MOST_SECONDS = 600.0

@@ -17,10 +17,12 @@ from kifumill.bench.check.report import CheckReport, MatchTrial, PlayTrial
 from kifumill.bench.device_report import read_report
 from kifumill.bench.peak import flops_a_position
 from kifumill.cli import app
-from kifumill.machine.cases import Case, OutOfTime, cases_for, in_own_process, lively_model
+from kifumill.machine.cases import Case, cases_for, lively_model
+from kifumill.machine.own_process import in_own_process
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildTimeoutError
 from tests.learning import needs_torch
 
 TRIAL = PlayTrial("a device", 1, 1000, 1, 1, None, games=9, steps=9, generation=1)
@@ -127,7 +129,7 @@ def test_a_case_for_which_there_is_no_time_is_a_failure(tmp_path):
 
 
 def test_a_case_that_times_out_fails_and_the_rest_go_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases, "play_alone", raising(OutOfTime("it did not end")))
+    monkeypatch.setattr(cases, "play_alone", raising(ChildTimeoutError("it did not end")))
     monkeypatch.setattr(commands, "match", lambda *_: MatchTrial("a device", 2, 1))
     status, report = check(tmp_path, "worker", "match")
     assert (status, states(report)) == (1, {"worker alone": "timed out", "match": "passed"})
@@ -135,7 +137,7 @@ def test_a_case_that_times_out_fails_and_the_rest_go_on(tmp_path, monkeypatch):
 
 
 def test_a_case_that_hangs_is_ended():
-    with pytest.raises(OutOfTime):
+    with pytest.raises(ChildTimeoutError):
         in_own_process(time.sleep, 1000, seconds=0.1)
 
 

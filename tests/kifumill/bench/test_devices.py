@@ -10,7 +10,8 @@ from kifumill.bench import devices
 from kifumill.bench.device_report import Speed, print_reports, read_report, recommend
 from kifumill.bench.evaluator import bench_evaluator
 from kifumill.cli import app
-from kifumill.machine.cases import cases_for, in_own_process
+from kifumill.machine.cases import cases_for
+from kifumill.machine.own_process import in_own_process
 from kifumill_core.config.loading import load_config
 from kifumill_core.system.errors import KifumillError
 from tests.models import foreign_model

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from generator.evaluators.accuracy import Drift
 from kifumill.cli import app
-from kifumill.machine import cases, diagnosis
+from kifumill.machine import cases, diagnosis, own_process
 
 
 def doctor(*words):
@@ -15,7 +15,7 @@ def doctor(*words):
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    monkeypatch.setattr(cases, "in_own_process", lambda function, *rest: function(*rest))
+    monkeypatch.setattr(own_process, "in_own_process", lambda function, *rest: function(*rest))
 
 
 def test_every_part_is_reported_and_the_cpus_back_ends_agree():

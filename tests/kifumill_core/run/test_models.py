@@ -21,8 +21,8 @@ from kifumill_core.run.models import (
     restore_model,
     succeed_model,
 )
-from kifumill_core.system.child import ChildCrashError
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildCrashError
 from tests.learning import TINY
 
 SAMPLES = Path(__file__).parents[2] / "data/formats"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.service import Service, run_service
+from kifumill_core.system.process import ChildProcess, run_service
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -35,14 +35,14 @@ def test_a_fork_can_neither_use_nor_end_a_service_nor_keep_it_alive(monkeypatch)
             has_tried.set()
         may_end.wait(120)
 
-    with closing(Service("test_service")) as service:
+    with closing(ChildProcess("test_service")) as service:
         service.send("first")
         (fork := forking.Process(target=meddle, daemon=True)).start()
         assert has_tried.wait(60)
         service.send("second")
         assert [service.receive(str), service.receive(str)] == ["first", "second"]
-        service._child.stdin.close()  # as the parent's death does
-        assert service._child.wait(60) and fork.is_alive()
+        service.popen.stdin.close()  # as the parent's death does
+        assert service.wait(60) and fork.is_alive()
         may_end.set()
         fork.join()
     assert fork.exitcode == 0

@@ -25,8 +25,8 @@ from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import model_record, publish_model
 from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system import files
-from kifumill_core.system.child import ChildCrashError
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.process import ChildCrashError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
 from trainer.backends.registry import open_backend
 from trainer.backends.splitting import SplittingBackend
