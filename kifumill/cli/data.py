@@ -52,8 +52,8 @@ def export(
     """Write a run's games for dlshogi, YaneuraOu or a GUI."""
     from kifumill.data.exports.job import export_games
     from kifumill.data.exports.selection import Selection, parse_generations
-    from kifumill.data.progress import progress_bar
     from kifumill_core.formats.scores import given_scale
+    from kifumill_core.system.progress import progress_bar
 
     scale = given_scale(score_scale)
     generations = None if generation is None else parse_generations(generation)
@@ -91,9 +91,9 @@ def import_(
 ) -> None:
     """Add games, teacher positions or other runs to a run. What it has is not added again."""
     from kifumill.data.imports.job import Importer, find_sources
-    from kifumill.data.progress import progress_bar
     from kifumill_core.formats.scores import given_scale
     from kifumill_core.run.lock_check import check_locks
+    from kifumill_core.system.progress import progress_bar
 
     scale = given_scale(score_scale)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop, with the status of Ctrl-C

@@ -77,10 +77,10 @@ def relabel(
     from msgspec.structs import asdict
 
     from generator.labelling.labeller import labelling_config
-    from kifumill.data.progress import progress_bar
     from kifumill.data.relabel import job
     from kifumill_core.formats.scores import given_scale
     from kifumill_core.system.logs import start_logging
+    from kifumill_core.system.progress import progress_bar
 
     config = labelling_config(config_file, overrides or (), max(devices))
     order = job.Relabel(

@@ -60,9 +60,9 @@ def shuffle(
 ) -> None:
     """Shuffle and filter teacher files of any size. The same command goes on after a kill."""
     exit_on_signals(INTERRUPTED)
-    from kifumill.data.progress import progress_bar
     from kifumill.data.shuffle.job import Shuffle, shuffle
     from kifumill_core.system.logs import start_logging
+    from kifumill_core.system.progress import progress_bar
     from kifumill_core.system.text import as_text
 
     start_logging()

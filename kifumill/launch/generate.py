@@ -1,14 +1,11 @@
 """`generate` as a user sees it: a progress bar on a terminal, and a closing summary."""
 
-from contextlib import nullcontext
 from pathlib import Path
-
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from generator.generate import GenerateJob, GenerateTotals
 from kifumill.launch.progress import terminal_console
 from kifumill_core.config import Config
-from kifumill_core.system.progress import ProgressLines
+from kifumill_core.system.progress import progress_bar
 from kifumill_core.system.signals import stop_on_signals
 
 _LINE_SECONDS = 60.0
@@ -30,18 +27,12 @@ def generate_with_progress(
     """Play as `GenerateJob.play` does. False if a signal stopped it early."""
     console = terminal_console(quiet)
     job = GenerateJob(config, folder, gpu, model)
-    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
-    bar = Progress(*columns, console=console, transient=True, speed_estimate_period=600)
-    task = bar.add_task("", total=1)
-    lines = ProgressLines("generating", _LINE_SECONDS)
+    with progress_bar("generating", _LINE_SECONDS, console) as bar:
 
-    def show(totals: GenerateTotals) -> None:
-        text = f"{totals.games:,} games, {totals.report.positions_per_second:,.0f} positions/s"
-        bar.update(task, completed=totals.share_done, description=text)
-        if console is None:
-            lines(round(totals.share_done * _STEPS), _STEPS)
+        def show(totals: GenerateTotals) -> None:
+            note = f"{totals.games:,} games, {totals.report.positions_per_second:,.0f} positions/s"
+            bar(round(totals.share_done * _STEPS), _STEPS, note)
 
-    with bar if console else nullcontext():
         job.play(games, seed, stop_on_signals(), show, positions=positions, part=part)
     _summarise(job.totals, job.run.shards, " in this part" if part[1] > 1 else "")
     return job.totals.is_complete

@@ -35,12 +35,12 @@ class ConsoleLog(logging.Handler):
             self._console.print(Text(self.format(record), style), soft_wrap=True)
 
 
-def terminal_console(quiet: bool) -> Console | None:
-    """Start logging, and return the console if it can hold a live display."""
+def terminal_console(quiet: bool) -> Console:
+    """Start logging. The console counts as a terminal only if it is to hold a live display."""
     console = Console(stderr=True)
     live = console.is_interactive and not quiet
     start_logging(ConsoleLog(console) if live else None, quiet=quiet)
-    return console if live else None
+    return console if live else Console(stderr=True, force_terminal=False)
 
 
 class RunDisplay:
@@ -48,7 +48,8 @@ class RunDisplay:
 
     def __init__(self, quiet: bool, waits_for_play: bool) -> None:
         console = terminal_console(quiet)
-        self._live = Live(console=console, auto_refresh=False, transient=True) if console else None
+        live = Live(console=console, auto_refresh=False, transient=True)
+        self._live = live if console.is_terminal else None
         self._waits_for_play = waits_for_play
         self._began: float | None = None
         self._next_refresh = self._next_line = 0.0

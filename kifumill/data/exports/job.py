@@ -12,7 +12,6 @@ import numpy as np
 from kifumill.data.exports.game_folders import write_apart
 from kifumill.data.exports.selection import Selection, bookmark_path, read_bookmark, write_bookmark
 from kifumill.data.output import write_joined
-from kifumill.data.progress import OnProgress, no_progress
 from kifumill_core.formats.scores import default_scale
 from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
 from kifumill_core.formats.teacher.positions import write_hcp, write_hcpe, write_psv
@@ -27,6 +26,7 @@ from kifumill_core.shogi.sfen import Setup, parse_sfen
 from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.reader import Cursor, Seal, read_game_batches, read_totals
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.progress import OnProgress, no_progress
 
 log = logging.getLogger(__name__)
 

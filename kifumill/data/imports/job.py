@@ -11,7 +11,6 @@ from kifumill.data.imports.merging import merge_run, shard_bytes
 from kifumill.data.imports.reading import MemberBytes
 from kifumill.data.imports.report import ImportReport
 from kifumill.data.imports.scales import Offer
-from kifumill.data.progress import OnProgress, no_progress
 from kifumill_core.formats.packing.archives import (
     CutShortError,
     Member,
@@ -28,6 +27,7 @@ from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.sources import SourceLog
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.progress import OnProgress, no_progress
 from kifumill_core.system.text import open_input
 
 EXTENSIONS = [*BINARY_FORMATS, *TEXT_READERS]

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from kifumill.data.progress import OnProgress
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.folder import RunFolder
@@ -25,6 +24,7 @@ from kifumill_core.store.shards import list_shards, scan_shard, shard_path, shar
 from kifumill_core.store.sources import Copy, SourceLog, source_id
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
+from kifumill_core.system.progress import OnProgress
 from kifumill_core.system.versioned_json import NewerFormatError
 
 _COMMIT_BYTES = 1 << 20

@@ -22,7 +22,6 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device
 from generator.labelling.labeller import Labeller, open_models
 from generator.search.settings import at_full_strength
-from kifumill.data.progress import OnProgress, no_progress
 from kifumill.data.relabel.assembly import clear_work, finish, prepare
 from kifumill.data.relabel.compiling import relabel_parts
 from kifumill.data.relabel.device import DeviceOrder
@@ -48,6 +47,7 @@ from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.process import ChildProcess
+from kifumill_core.system.progress import OnProgress, no_progress
 
 Device = Callable[[Sequence[Piece], Callable[[Report], None]], None]
 """Relabels the pieces that it can claim, and reports on them."""

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.data.progress import OnProgress
 from kifumill.data.shuffle.kernels import Entries, new_entries
 from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.packing.archives import Member, members
 from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN, POSITION_BYTES, Codec
 from kifumill_core.formats.teacher.positions import HCPE, PSV
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.progress import OnProgress
 from kifumill_core.system.text import open_input
 
 BLOCK_RECORDS = 4096

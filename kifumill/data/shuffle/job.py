@@ -16,7 +16,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from kifumill.data.progress import OnProgress, no_progress
 from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import WORDS, Words, steps_of
 from kifumill.data.shuffle.inputs import FORMATS, Format, Input, count_records, read_blocks
@@ -31,6 +30,7 @@ from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.files import try_lock
+from kifumill_core.system.progress import OnProgress, no_progress
 
 _BUCKET_FILL = 0.9  # of the memory, on average: the rest is for chance
 _LEAST_WRITE = 4096  # bytes at a time to one bucket

@@ -8,7 +8,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from kifumill.data.progress import OnProgress
 from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import Words, steps_of
 from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Format, Input, read_blocks
@@ -17,6 +16,7 @@ from kifumill.data.shuffle.moves import check_moves
 from kifumill.data.shuffle.state import State, WorkFolder
 from kifumill_core.formats.teacher.huffman import Bytes, new_hands
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.progress import OnProgress
 
 SAVE_SECONDS = 30.0
 ORDERING_BYTES = ENTRY_BYTES + 8
