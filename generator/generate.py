@@ -33,7 +33,7 @@ from kifumill_core.network.onnx.trial import Source, read_user_model
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
-from kifumill_core.run.memory import play_needs, require_memory
+from kifumill_core.run.memory import play_needs
 from kifumill_core.run.models import (
     ensure_first_model,
     latest_generation,
@@ -52,6 +52,7 @@ from kifumill_core.store.root_ledger import RootLedger
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_locked, try_lock
+from kifumill_core.system.memory import require_memory
 from kifumill_core.system.pauses import Pause
 from kifumill_core.system.threads import repeating
 

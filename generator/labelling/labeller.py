@@ -16,7 +16,8 @@ from generator.search.driver import Driver, drive_here
 from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
-from kifumill_core.run.memory import play_needs, require_memory
+from kifumill_core.run.memory import play_needs
+from kifumill_core.system.memory import require_memory
 
 _CPU_DEFAULTS = ("worker.batch_size=32",)
 _GPU_DEFAULTS = ("worker.batch_size=1024",)

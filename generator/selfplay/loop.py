@@ -21,7 +21,8 @@ from generator.selfplay.stats import PlayStats
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.records.game import Game, Opening
-from kifumill_core.run.memory import play_needs, require_memory
+from kifumill_core.run.memory import play_needs
+from kifumill_core.system.memory import require_memory
 
 
 def games_at_once(worker: WorkerSettings) -> int:

@@ -23,9 +23,10 @@ from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import Opening
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.memory import match_needs, require_memory
+from kifumill_core.run.memory import match_needs
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.memory import require_memory
 from kifumill_core.system.text import as_text
 
 PROGRESS_SECONDS = 10.0

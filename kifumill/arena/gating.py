@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 
 from kifumill_core.config import Config
-from kifumill_core.run.memory import match_needs, require_memory
+from kifumill_core.run.memory import match_needs
+from kifumill_core.system.memory import require_memory
 
 
 def gating_match(

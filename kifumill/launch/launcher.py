@@ -19,12 +19,13 @@ from kifumill.machine.install import require_chainer, require_learner
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import Witness, check_locks
-from kifumill_core.run.memory import Need, play_needs, require_memory, window_need
+from kifumill_core.run.memory import play_needs, window_need
 from kifumill_core.run.settings_history import Command
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.logs import log_to_file
+from kifumill_core.system.memory import Need, require_memory
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
 from kifumill_core.transport.address import Address
 from kifumill_core.transport.keys import own_keys

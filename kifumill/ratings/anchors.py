@@ -16,8 +16,9 @@ from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.history import History, Match, read_history, write_history
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.memory import match_needs, require_memory
+from kifumill_core.run.memory import match_needs
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.memory import require_memory
 
 _OUR_PIN = b"ratings\n"
 """What a pin of ours holds, to tell it from a user's."""

@@ -20,9 +20,9 @@ from kifumill.usi.mates import short_mate, solve_mate
 from kifumill_core.config import Config
 from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.network.onnx.trial import read_user_model
-from kifumill_core.run.memory import memory_limit
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position
+from kifumill_core.system.memory import memory_limit
 
 INFO_SECONDS = 0.5
 CPU_BATCH, GPU_BATCH = 16, 256

@@ -19,10 +19,11 @@ from kifumill_core.replay.samples import (
     newest,
     take,
 )
-from kifumill_core.run.memory import WINDOW_POSITION_BYTES, Need, require_memory
+from kifumill_core.run.memory import WINDOW_POSITION_BYTES
 from kifumill_core.shogi.leaves import MAX_MOVES
 from kifumill_core.system.allocator import take_pages
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.memory import Need, require_memory
 
 _GROWTH = 0.4
 """KataGo's beta: what the window gains for each new position when it starts to slide."""

@@ -26,9 +26,9 @@ import psutil
 
 from kifumill_core.jit.cache import folder_of, kernels_in_use
 from kifumill_core.jit.folders import cache_folders, cache_root, use_cache_folders
-from kifumill_core.run.memory import memory_limit
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.files import is_locked, try_lock, write_atomic
+from kifumill_core.system.memory import memory_limit
 from kifumill_core.system.process import ChildError, ask_child, serve
 from kifumill_core.system.progress import LOG_SECONDS
 from kifumill_core.system.signals import stop_on_signals

@@ -11,11 +11,12 @@ from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.lock_check import check_locks
-from kifumill_core.run.memory import require_memory, window_need
+from kifumill_core.run.memory import window_need
 from kifumill_core.run.models import ensure_first_model
 from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.reader import read_totals
+from kifumill_core.system.memory import require_memory
 from kifumill_core.system.pauses import StoppedWhileFullError
 from trainer.backends.protocol import Backend
 from trainer.backends.registry import open_backend

@@ -25,11 +25,11 @@ from kifumill.data.shuffle.publishing import Publisher
 from kifumill.data.shuffle.scales import common_scale
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
 from kifumill_core.formats.teacher.huffman import HCP, encode_positions, new_hands
-from kifumill_core.run.memory import Need, require_memory
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.files import try_lock
+from kifumill_core.system.memory import Need, require_memory
 from kifumill_core.system.progress import OnProgress, no_progress
 
 _BUCKET_FILL = 0.9  # of the memory, on average: the rest is for chance

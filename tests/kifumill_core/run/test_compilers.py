@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from kifumill_core.run import compilers
-from kifumill_core.run.memory import Limit
+from kifumill_core.system.memory import Limit
 from tests.delivery import wait_for
 
 PARTS = """
