@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.network.onnx.intake import check_answers, one_line, random_history
+from kifumill_core.network.onnx.intake import check_answers, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
@@ -17,6 +17,7 @@ from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import one_line
 
 _POOL = 4096
 """Positions to draw from, in whole games."""

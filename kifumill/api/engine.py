@@ -14,6 +14,7 @@ from kifumill.api.settings import AnyPath, overrides, path_bytes, whole_number
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ChildProcess
+from kifumill_core.system.text import as_text
 
 if TYPE_CHECKING:
     from kifumill_core.shogi.position import Position
@@ -189,7 +190,7 @@ def _is_one(positions: object) -> bool:
 
 def _line(position: "str | Position") -> str:
     if isinstance(position, str):
-        return position.encode(errors="replace").decode()
+        return as_text(position)
     if not hasattr(position, "move_codes") or not hasattr(position, "sfen"):
         raise KifumillError(f"a position is an SFEN or a Position, not {type(position).__name__}")
     return " ".join([position.start_sfen, "moves", *map(_usi, position.move_codes)])

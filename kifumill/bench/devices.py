@@ -18,10 +18,10 @@ from kifumill.machine.own_process import in_own_process
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.network.initial import random_model
-from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import load_library, prepare_gpu, visible_gpus
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import one_line
 
 CPU_BATCH_SIZES = (8, 16, 32, 64)
 GPU_BATCH_SIZES = (128, 256, 512, 1024, 2048)

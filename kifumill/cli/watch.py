@@ -47,9 +47,9 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
-    from kifumill.monitor.status import printable
     from kifumill.report.page import write_report
     from kifumill_core.run.folder import RunFolder
+    from kifumill_core.system.text import printable
 
     run = RunFolder.open(folder)
     path = out or run.path / "report.html"

@@ -19,6 +19,7 @@ from kifumill.machine.install import installed_version
 from kifumill_core.network.chainer.setup import chainer_installed, import_chainer
 from kifumill_core.system import cuda
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import one_line
 
 _SETUP_GPU = "run `kifumill setup --gpu`"
 _CUPY_CUDNN = "run `python -m cupyx.tools.install_library --library cudnn --cuda 12.x`"
@@ -54,7 +55,7 @@ def examine_machine() -> Iterator[Finding]:
             with warnings.catch_warnings(action="ignore"):
                 finding = check()
         except Exception as error:  # a broken install can fail in any way
-            finding = _found("broken", " ".join(str(error).split())[-200:])
+            finding = _found("broken", one_line(error))
         fix = "" if finding.state == "ok" else finding.fix or fix
         yield finding._replace(subject=subject, fix=fix)
 

@@ -15,10 +15,10 @@ from typing import Any, TypeVar, get_type_hints
 
 import psutil
 
-from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import start_logging
 from kifumill_core.system.process import ChildProcess, Parent, run_service
+from kifumill_core.system.text import one_line
 
 Result = TypeVar("Result")
 

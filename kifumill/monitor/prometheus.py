@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kifumill.monitor.alarms import Kind
 from kifumill.monitor.overview import Overview
-from kifumill.monitor.status import printable
 from kifumill_core.config.monitor import MonitorSettings
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import printable
 
 HOST = "127.0.0.1"
 _WORKER_RATES = {

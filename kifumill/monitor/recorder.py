@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from kifumill.monitor.overview import Overview, OverviewReader
-from kifumill.monitor.status import printable
 from kifumill_core.config.monitor import MonitorSettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.run.throughput import Throughput, read_throughput, write_throughput
+from kifumill_core.system.text import printable
 
 if TYPE_CHECKING:  # imported when first used, so that the collector need not wait for them
     from kifumill.monitor.boards import Boards

@@ -11,9 +11,10 @@ from rich.text import Text
 from kifumill.monitor.alarms import brief_time
 from kifumill.monitor.overview import Overview, follow_overview
 from kifumill.monitor.settings import settings_rows
-from kifumill.monitor.status import WorkerStatus, printable
+from kifumill.monitor.status import WorkerStatus
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.reports.worker import PLAYING
+from kifumill_core.system.text import printable
 
 LISTED_WORKERS = 16
 _FIGURES_WIDTH = 58

@@ -13,6 +13,7 @@ from kifumill_core.run.reports.learner import LearnerReport, read_learner_report
 from kifumill_core.run.reports.worker import PLAYING, WorkerReport
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.files import is_locked
+from kifumill_core.system.text import printable
 
 SILENT_SECONDS = 30.0
 """A process that has not reported for this long counts as gone."""
@@ -156,11 +157,6 @@ def held_out_comparison(report: LearnerReport) -> str:
     """The held-out losses, beside those of what the learner started from."""
     start = report.baseline if report.baseline == "untrained" else f"started from {report.baseline}"
     return f"{report.held_out_text} ({printable(start)}: {report.first_held_out})"
-
-
-def printable(text: str) -> str:
-    """Names come from the network, so nothing in them may steer a terminal or reorder a page."""
-    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def as_lines(rows: list[tuple[str, str]]) -> str:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kifumill.monitor.status import printable
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.system.text import printable
 
 ENDINGS = {
     "mate": "mate",

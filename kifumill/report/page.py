@@ -17,7 +17,6 @@ from markupsafe import Markup
 
 from kifumill.monitor.overview import read_overview
 from kifumill.monitor.sampling import recent_games, spread_games
-from kifumill.monitor.status import printable
 from kifumill.report import charts
 from kifumill.report.exhibits import ENDINGS, choose_exhibits
 from kifumill.report.statistics import GameStatistics, Results, count_games
@@ -31,6 +30,7 @@ from kifumill_core.run.settings_history import Value, Values, config_values, unu
 from kifumill_core.run.throughput import Throughput, read_throughput
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.text import printable
 
 SAMPLED_GAMES = 4000
 _EXHIBIT_POOL = 100

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.monitor.status import printable
 from kifumill_core.run.throughput import Throughput
+from kifumill_core.system.text import printable
 
 _TRACE_STEPS = 80
 

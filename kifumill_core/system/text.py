@@ -122,6 +122,17 @@ def as_text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
+def printable(text: str) -> str:
+    """Others' text for a terminal, a log or a page. Whatever could steer one becomes a `?`."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, cut to fit in one of our messages."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:120]} ... {text[-280:]}"
+
+
 def expand_home(path: str, origin: str) -> Path:
     """`path` with its leading ~ spelled out. `origin` says where the user gave it."""
     try:

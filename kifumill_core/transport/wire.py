@@ -18,6 +18,7 @@ from msgspec import Meta
 from kifumill_core.records.game import Opening
 from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import printable
 
 PROTOCOL = 2
 MAX_MESSAGE_BYTES = 16 << 20
@@ -235,7 +236,7 @@ def decode_frame(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
 
 def one_line(text: str) -> str:
     """Text from a peer, or for one, made fit for a message and for a log."""
-    return "".join(each if each.isprintable() else "?" for each in text[:MAX_TEXT])
+    return printable(text[:MAX_TEXT])
 
 
 def _decode_message(frame: bytes, decoder: msgspec.msgpack.Decoder[Any]) -> Any:

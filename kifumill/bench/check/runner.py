@@ -18,12 +18,12 @@ from kifumill.bench.check.processes import Processes
 from kifumill.bench.check.report import CheckReport, Outcome, State
 from kifumill.bench.peak import flops_a_position
 from kifumill.machine.diagnosis import cpu_name
-from kifumill_core.network.onnx.intake import one_line
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.process import ChildTimeoutError
+from kifumill_core.system.text import one_line
 
 _LEAST_CASE_SECONDS = 10.0
 

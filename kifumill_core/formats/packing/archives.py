@@ -29,7 +29,7 @@ import zstandard
 
 from kifumill_core.formats.packing.compression import BLOCK, COMPRESSIONS, Blocks
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.text import as_text, open_input
+from kifumill_core.system.text import as_text, one_line, open_input, printable
 
 FREE_BYTES = 64 << 20
 MOST_EXPANSION = 200
@@ -188,9 +188,8 @@ def _named_failures(label: str) -> Iterator[None]:
         zipfile.BadZipFile,
         tarfile.TarError,
     ) as error:
-        cause = " ".join(str(error).split())[:100]
         raise UnreadableError(
-            f"cannot unpack {label} ({cause}): fetch it again, or unpack it yourself"
+            f"cannot unpack {label} ({one_line(error)}): fetch it again, or unpack it yourself"
         ) from None
 
 
@@ -217,8 +216,7 @@ def _unpack(
     with _named_failures(label):
         for inner_path, blocks in _ARCHIVES[extension](stream):
             meter.count(layer, _MEMBER_BYTES)
-            printable = "".join(each if each.isprintable() else "?" for each in inner_path)
-            place = printable.replace("\\", "/")
+            place = printable(inner_path).replace("\\", "/")
             inner_name, inner_label = PurePosixPath(place).name, f"{label}/{place}"
             content = opened(blocks, inner_label)
             if is_hidden(place):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kifumill_core.formats.packing.archives import HIDDEN, content_extension, is_hidden
 from kifumill_core.system.errors import KifumillError, brief
+from kifumill_core.system.text import printable
 
 _KINDS_NAMED = 12
 
@@ -38,7 +39,9 @@ def files_under(
 def describe_kinds(counts: Counter[str]) -> str:
     """Such as "3 .txt, 1 hidden", from counts of files by extension. The commonest come first."""
     named = sorted(counts.items(), key=lambda kind: (-kind[1], kind[0]))[:_KINDS_NAMED]
-    parts = [f"{count:,} {_printable(kind) or 'with no extension'}" for kind, count in named]
+    parts = [
+        f"{count:,} {printable(brief(kind, 20)) or 'with no extension'}" for kind, count in named
+    ]
     if rest := counts.total() - sum(count for _, count in named):
         parts.append(f"{rest:,} of other kinds")
     return ", ".join(parts)
@@ -53,7 +56,3 @@ def _walk(folder: Path, others: Counter[str]) -> list[Path]:
         files += [Path(parent, name) for name in names]
         others.update("link to a folder" for name in folders if Path(parent, name).is_symlink())
     return files
-
-
-def _printable(kind: str) -> str:
-    return "".join(each if each.isprintable() else "?" for each in brief(kind, 20))

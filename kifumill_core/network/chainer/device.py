@@ -13,6 +13,7 @@ import numpy as np
 from kifumill_core.network.chainer.setup import import_chainer
 from kifumill_core.system.allocator import reuse_freed_memory
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import one_line
 
 if TYPE_CHECKING:
     from kifumill_core.network.chainer.layers import Layers
@@ -50,9 +51,8 @@ class ChainerDevice:
             capability = int(_select(gpu).compute_capability)
             float(cuda.cupy.ones(2).sum())  # compiles and runs a kernel
         except Exception as error:  # CuPy's errors share no base class
-            cause = " ".join(str(error).split())[-200:]
             raise KifumillError(
-                f"CuPy cannot use GPU {gpu} ({cause}): run `kifumill doctor`"
+                f"CuPy cannot use GPU {gpu} ({one_line(error)}): run `kifumill doctor`"
             ) from None
         cudnn = cudnn and cuda.cudnn_enabled
         if precision == "fp16" and not cudnn:

@@ -27,6 +27,7 @@ from kifumill_core.shogi.leaves import (
     VALUE_SLACK,
 )
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.text import one_line
 
 INPUTS = ("input1", "input2")
 HISTORY = "history"
@@ -161,12 +162,6 @@ def random_history(rows: int, random: np.random.Generator) -> np.ndarray:
     """Arbitrary moves: none in the first row, and more in each row until it is full."""
     moves = random.integers(1, POLICY_LABELS, (rows, HISTORY_PLIES), np.uint16, endpoint=True)
     return moves * (np.arange(HISTORY_PLIES) < 8 * np.arange(rows)[:, None])
-
-
-def one_line(error: BaseException) -> str:
-    """A library's error, cut to fit in one of our messages."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= 400 else f"{text[:120]} ... {text[-280:]}"
 
 
 def _decode(data: bytes) -> onnx.ModelProto:
