@@ -4,16 +4,13 @@ Any process may publish; a lock on the folder orders them. A model's record is w
 model, so a model that can be seen always has one.
 """
 
-import fcntl
 import hashlib
 import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 
@@ -21,7 +18,13 @@ from kifumill_core.config import Config
 from kifumill_core.network.onnx.trial import Source, read_user_model
 from kifumill_core.run.folder import RunFolder, numbered
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
-from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
+from kifumill_core.system.files import (
+    file_sha256,
+    remove_drafts,
+    sync_folder,
+    wait_for_lock,
+    write_atomic,
+)
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 Origin = Literal["random", "user", "learner"]
@@ -174,12 +177,9 @@ def prune_models(run: RunFolder, keep: int) -> None:
                 model.unlink(missing_ok=True)
 
 
-@contextmanager
-def _locked(run: RunFolder) -> Iterator[None]:
+def _locked(run: RunFolder) -> BinaryIO:
     run.models.mkdir(exist_ok=True)
-    with (run.models / ".lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return wait_for_lock(run.models / ".lock")
 
 
 def _read_record(run: RunFolder, generation: int) -> ModelRecord | None:
@@ -210,9 +210,8 @@ def _mend(run: RunFolder, newest: int) -> int:
 def model_damage(run: RunFolder, generation: int) -> str:
     """Why the model cannot be played, with its path. Empty if it can. Raises if that is unknown."""
     path, published = run.model(generation), model_record(run, generation).sha256
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() == published:
-            return ""
+    if file_sha256(path) == published:
+        return ""
     try:
         read_user_model(path)
     except KifumillError as error:

@@ -4,7 +4,6 @@ RUN/history/settings.json is the record. RUN/config.toml is written from it, for
 edit, and a config.toml that is replaced is kept as RUN/history/config-N.toml.
 """
 
-import fcntl
 import itertools
 import logging
 import os
@@ -21,7 +20,7 @@ from kifumill_core.config.loading import read_config_file
 from kifumill_core.config.schema import SETTINGS, as_toml
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.files import write_atomic
+from kifumill_core.system.files import wait_for_lock, write_atomic
 from kifumill_core.system.text import as_text
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
@@ -121,7 +120,7 @@ def settings_in_force(run: RunFolder) -> tuple[SettingsHistory, Values]:
     """The history, and its settings with whatever a user has since edited in RUN/config.toml."""
     with ExitStack() as stack:
         with suppress(FileNotFoundError):  # a start that is under way must finish both files
-            fcntl.flock(stack.enter_context(_lock_path(run).open("rb")), fcntl.LOCK_SH)
+            stack.enter_context(wait_for_lock(_lock_path(run), shared=True, mode="rb"))
         history = read_settings_history(run)
         values = history.in_force()
         if run.config.exists() and run.config.read_bytes() != _config_text(values):
@@ -195,8 +194,7 @@ def _recording(run: RunFolder) -> Iterator[None]:
     """Holds the lock on the history. A full disk ends the body, with a warning."""
     try:
         _history_path(run).parent.mkdir(exist_ok=True)
-        with _lock_path(run).open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with wait_for_lock(_lock_path(run)):
             yield
     except OSError as error:
         if not is_disk_full(error):

@@ -18,6 +18,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.reader import Cursor, Seal, cursor_before, read_game_batches
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import wait_for_lock
 from kifumill_core.system.spans import Span, Spans, total
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
@@ -139,8 +140,7 @@ class RootLedger:
 
     def _save(self) -> None:
         """Write what is used, together with what the run's other processes have written."""
-        with self._stem.with_suffix(".used.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with wait_for_lock(self._stem.with_suffix(".used.lock")):
             if theirs := self._read_used():
                 self._note_used(theirs.spans)
             with self._lock:

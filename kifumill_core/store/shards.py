@@ -1,7 +1,6 @@
 """Where a run's shards lie, and the few things that are done to one as a file."""
 
 import errno
-import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import FILLER, Damage, Frame, scan
-from kifumill_core.system.files import try_lock, write_atomic
+from kifumill_core.system.files import try_lock, wait_for_lock, write_atomic
 
 
 def shard_path(run: RunFolder, number: int) -> Path:
@@ -76,11 +75,10 @@ def write_lock(run: RunFolder, patience: float | None = None) -> Iterator[None]:
 
     Raises BlockingIOError if it is not to be had within `patience` seconds.
     """
-    file = lock_path(run).open("ab") if patience is None else try_lock(lock_path(run), patience)
+    file = wait_for_lock(lock_path(run)) if patience is None else try_lock(lock_path(run), patience)
     if file is None:
         raise BlockingIOError(errno.EWOULDBLOCK, f"another process holds {lock_path(run)}")
     with file:
-        fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 

@@ -1,11 +1,12 @@
 """Crash-safe writes, and locks that die with their process."""
 
 import fcntl
+import hashlib
 import os
 import secrets
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 
 def sync_folder(folder: Path) -> None:
@@ -42,6 +43,12 @@ def is_there(path: Path) -> bool:
     return True
 
 
+def file_sha256(path: Path) -> str:
+    """In hex, as `sha256sum` gives it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def make_private_folder(folder: Path) -> Path:
     """Make a folder that only this user can enter, at a name that others may have taken first.
 
@@ -62,6 +69,20 @@ def remove_drafts(folder: Path) -> None:
     """Clear what a killed `write_atomic` left. Only the folder's one writer may call this."""
     for draft in folder.glob(".*.tmp"):
         draft.unlink(missing_ok=True)
+
+
+def wait_for_lock(path: Path, *, shared: bool = False, mode: str = "a+b") -> BinaryIO:
+    """Take a lock, held until the returned file closes. Many can hold a `shared` one at once.
+
+    `mode` is that of `open`. With "rb", the file must exist, and its folder may be read-only.
+    """
+    file = cast(BinaryIO, path.open(mode))
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+    except BaseException:
+        file.close()
+        raise
+    return file
 
 
 def try_lock(path: Path, patience: float = 0.0) -> BinaryIO | None:

@@ -3,7 +3,6 @@
 A setting that only counts when a network begins is refused once it could only be ignored.
 """
 
-import hashlib
 from pathlib import Path
 
 import msgspec
@@ -15,6 +14,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import Descent, model_record, model_sources
 from kifumill_core.run.settings_history import Values, read_settings_history
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import file_sha256
 from kifumill_core.system.text import as_text
 
 _NOT_SHAPE = ("seed", "first_model", "growth")
@@ -45,14 +45,14 @@ def asks_for_another_start(descent: Descent, config: Config) -> bool:
     if not config.learner.start_from or as_text(config.learner.start_from) == descent.path:
         return False
     if descent.sha256 and path.is_file():
-        return _sha256(path) != descent.sha256
+        return file_sha256(path) != descent.sha256
     return as_text(path.name) != descent.name
 
 
 def start_has_changed(descent: Descent, config: Config) -> bool:
     """Whether another model now lies where the network's first one was."""
     path = Path(config.learner.start_from)
-    return bool(descent.sha256) and path.is_file() and _sha256(path) != descent.sha256
+    return bool(descent.sha256) and path.is_file() and file_sha256(path) != descent.sha256
 
 
 def check_start(run: RunFolder, descent: Descent, config: Config) -> None:
@@ -76,7 +76,7 @@ def check_first_model(run: RunFolder, config: Config) -> None:
         return  # nothing says which file it was
     sources = model_sources(run).values()
     if path.is_file():
-        is_served = _sha256(path) in (source.sha256 for source in sources)
+        is_served = file_sha256(path) in (source.sha256 for source in sources)
     else:
         is_served = as_text(path.name) in (source.name for source in sources)
     if not is_served:
@@ -105,8 +105,3 @@ def descent_from_history(run: RunFolder, name: str | None, generation: int | Non
     defaults = shape_of(NetworkSettings())
     shape = {key: values.get(f"network.{key}", value) for key, value in defaults.items()}
     return Descent(name, path, next(digests, ""), msgspec.convert(shape, dict[str, int | bool]))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,6 @@ A worker holds a shared lock while it loads from a folder, and an exclusive one 
 it. Locks are shared out by name among files that are never deleted.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -16,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from kifumill_core.system.files import sync_folder, try_lock, write_atomic
+from kifumill_core.system.files import sync_folder, try_lock, wait_for_lock, write_atomic
 
 
 class EngineCache:
@@ -48,8 +47,7 @@ class EngineCache:
     def _lock_built(self, folder: Path, build: Callable[[Path], None]) -> BinaryIO:
         """No one queues for the exclusive lock: after a build, all who waited load at once."""
         while True:
-            reader = self._lock_path(folder).open("a+b")
-            fcntl.flock(reader, fcntl.LOCK_SH)
+            reader = wait_for_lock(self._lock_path(folder), shared=True)
             if folder.is_dir():
                 return reader
             reader.close()

@@ -3,7 +3,6 @@
 An index is named for the paths, sizes and times of its files, so a file that changes gets another.
 """
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -26,7 +25,7 @@ from kifumill_core.formats.books.roots import RootFile
 from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.jit.cache import cache_root
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.files import try_lock
+from kifumill_core.system.files import try_lock, wait_for_lock
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 _KEPT_FROM_BYTES = 16 << 10
@@ -73,7 +72,7 @@ def _build_alone(sources: Sequence[Path], folder: Path) -> Index:
     folder.mkdir(parents=True, exist_ok=True)
     if (lock := try_lock(folder / "lock")) is None:
         log.info("waiting for another process that is indexing %s", sources[0])
-        fcntl.flock(lock := (folder / "lock").open("ab"), fcntl.LOCK_EX)
+        lock = wait_for_lock(folder / "lock")
     with lock:
         if index := _read(folder):
             return index

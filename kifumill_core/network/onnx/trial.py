@@ -1,6 +1,5 @@
 """Checks a user's model in a child process, since a model can crash the runtime that tries it."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import msgspec
 
 from kifumill_core.network.onnx.model_file import check_model_file
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import file_sha256
 from kifumill_core.system.process import ChildCrashError, ChildTimeoutError, ask_child, serve
 from kifumill_core.system.text import as_text
 
@@ -65,8 +65,7 @@ def _read(name: bytes, model: bytes) -> tuple[bytes, str]:
         model = read_model(path)
     except KifumillError as error:
         raise KifumillError(str(error).removeprefix(f"{path}: ")) from None
-    with path.open("rb") as file:
-        return model, hashlib.file_digest(file, "sha256").hexdigest()
+    return model, file_sha256(path)
 
 
 if __name__ == "__main__":
