@@ -1,14 +1,13 @@
 """Text files as people save them: any common encoding, any line ending."""
 
-import codecs
 import io
 import logging
 import os
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from kifumill_core.system.errors import KifumillError, brief
 
@@ -45,43 +44,54 @@ def decode_lines(stream: io.BufferedIOBase, name: str, quiet: bool = False) -> I
     """
     import chardet  # 50 ms, which a command that reads no text need not wait for
 
-    head = stream.read1(_BLOCK)
+    buffered = io.BufferedReader(_Borrowed(stream), _BLOCK)
+    head = buffered.peek()
     encoding = chardet.detect(
         head, max_bytes=_BLOCK, include_encodings=_ENCODINGS, no_match_encoding="cp932"
     )["encoding"]
     if encoding is None:
         before, nul, _ = head.partition(b"\0")
         raise _no_text(name, before.count(b"\n") + 1 if nul else None)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), True)
-    legacy, rest, number, misfits = _ENCODING_NAMES.get(encoding.upper()), "", 0, 0
+    legacy, misfits = _ENCODING_NAMES.get(encoding.upper()), 0
     if legacy and not quiet:
         # Lines that are sound UTF-8 do not fit either, and naming them would hide the cause.
         quiet = _report_mixture(head, name, legacy)
-    for block in chain([head], iter(partial(stream.read1, _BLOCK), b""), [b""]):
-        *lines, rest = (rest + decoder.decode(block, final=not block)).split("\n")
-        if rest and not block:
-            lines, rest = [*lines, rest], ""
-        if max(map(len, [*lines, rest])) > LONGEST_LINE:
+    text = io.TextIOWrapper(buffered, encoding, "replace")
+    for number, whole in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+        if len(line := whole.removesuffix("\n")) > LONGEST_LINE:
             raise KifumillError(
                 f"{name} has a line of over {LONGEST_LINE:,} characters: check its name and "
                 "extension, or break the line"
             )
-        for line in lines:
-            number += 1
-            if "\0" in line:
-                raise _no_text(name, number)
-            if not (quiet or line.isascii()) and MISFIT.search(line):
-                misfits += 1
-                if misfits <= _NAMED_LINES:
-                    log.warning(
-                        "%s, line %d: some bytes are not %s, so the file is damaged there or mixes "
-                        "encodings: mend the line, or save each part as UTF-8",
-                        *(name, number, legacy or encoding.upper().removesuffix("-SIG")),
-                    )
-            # Joined files keep a byte order mark each, and DOS tools end a file with Ctrl-Z.
-            yield line.rstrip("\x1a").lstrip("\ufeff")
+        if "\0" in line:
+            raise _no_text(name, number)
+        if not (quiet or line.isascii()) and MISFIT.search(line):
+            misfits += 1
+            if misfits <= _NAMED_LINES:
+                log.warning(
+                    "%s, line %d: some bytes are not %s, so the file is damaged there or mixes "
+                    "encodings: mend the line, or save each part as UTF-8",
+                    *(name, number, legacy or encoding.upper().removesuffix("-SIG")),
+                )
+        # Joined files keep a byte order mark each, and DOS tools end a file with Ctrl-Z.
+        yield line.rstrip("\x1a").lstrip("\ufeff")
     if misfits > _NAMED_LINES:
         log.warning("%s has %s more such lines", name, f"{misfits - _NAMED_LINES:,}")
+
+
+class _Borrowed(io.RawIOBase):
+    """A stream that its reader cannot close. All that lies before a fault in it is handed over."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _no_text(name: str, nul_line: int | None) -> KifumillError:

@@ -6,12 +6,12 @@ import lzma
 
 import pytest
 
-from kifumill.data import progress
 from kifumill.data.imports.job import Importer
 from kifumill_core.formats.packing import archives
 from kifumill_core.formats.teacher.positions import write_psv
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_games
+from kifumill_core.system import progress
 from tests.games import random_game
 from tests.kifumill.data.examples import as_bytes, imported
 from tests.kifumill_core.formats.packing import COMPRESSIONS, packed

@@ -7,8 +7,8 @@ import pytest
 from kifumill.launch.launcher import Plan, launch, memory_needs
 from kifumill_core.config.loading import load_config
 from kifumill_core.replay.window import Window
-from kifumill_core.run import memory
 from kifumill_core.run.memory import WINDOW_POSITION_BYTES
+from kifumill_core.system import memory
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.memory import Limit, memory_limit, require_memory
 

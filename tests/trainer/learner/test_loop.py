@@ -20,11 +20,10 @@ from kifumill_core.network.initial import random_model
 from kifumill_core.network.onnx.graph import from_onnx, to_onnx
 from kifumill_core.network.onnx.intake import check_model
 from kifumill_core.network.weights import fold_norms
-from kifumill_core.run import memory
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import model_record, publish_model
 from kifumill_core.run.reports.learner import read_learner_report
-from kifumill_core.system import files
+from kifumill_core.system import files, memory
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ChildCrashError
 from tests.learning import TINY, needs_chainer, run_with_games, tiny_config, wait_until
