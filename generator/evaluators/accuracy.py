@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from generator.evaluators.host import history_of
 from generator.evaluators.interface import Evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
+from kifumill_core.network.onnx.feeding import history_of
 from kifumill_core.network.onnx.intake import check_answers, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
@@ -27,8 +27,11 @@ class Answers(NamedTuple):
     """A copy of what an evaluator gave for a batch."""
 
     offsets: NDArray[np.int32]
+    """(rows + 1,): where each position's moves begin in `logits`, and where the last one's end."""
     logits: NDArray[np.float32]
+    """One for each legal move."""
     values: NDArray[np.float32]
+    """(rows,): the chance to win, from 0 to 1, for the side to move."""
 
     @classmethod
     def of(cls, leaves: Leaves) -> Self:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from generator.evaluators.interface import IN_FLIGHT, answers_later, submit
+from generator.evaluators.interface import IN_FLIGHT
 from generator.evaluators.lineup import Lineup, Model
 from kifumill_core.jit import kernel
 from kifumill_core.shogi.leaves import Leaves, new_leaves
@@ -87,7 +87,8 @@ class Batcher:
     """Batches of `size` rows for `threads` search threads. Another thread must run `serve`.
 
     If it is `eager`, a batch that is over half full leaves at once. That is for a lone thread with
-    two groups: once they straddled batches, search and device would take turns for good.
+    two groups: if its groups shared a batch, it could no longer search one while the device
+    evaluates the other.
     """
 
     def __init__(self, lineup: Lineup, size: int, threads: int, eager: bool = False) -> None:
@@ -224,8 +225,8 @@ class Batcher:
             if (model := self.lineup.current()) is None:
                 return False
             self._count_in_flight(+1)
-            wait = submit(model.evaluator, batch.leaves, batch.rows)
-            if answers_later(model.evaluator) and not self._followers:
+            wait = model.evaluator.submit(batch.leaves, batch.rows)
+            if model.evaluator.answers_later and not self._followers:
                 self._start_followers()
         finally:
             self._turn.release()

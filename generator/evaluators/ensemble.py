@@ -30,12 +30,12 @@ def _add_policies(leaves: Leaves, rows: int, sums: NDArray[np.float32]) -> None:
             sums[first + index] += logits[index] / total
 
 
-class Ensemble:
+class Ensemble(Evaluator):
     """The members run one after another. Each is checked for NaN, and falls back, on its own."""
 
     def __init__(self, members: Sequence[Evaluator]) -> None:
         self._members = [DirectBatcher(Lineup(member)) for member in members]
-        self.reads_history = any(getattr(member, "reads_history", False) for member in members)
+        self.reads_history = any(member.reads_history for member in members)
         self.description = f"the mean of {len(members)} models, {members[0].description}"
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:

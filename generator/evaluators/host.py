@@ -1,30 +1,22 @@
 """The host's share of an evaluation: cutting a batch into runs, and feeding them to a model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
 
+from generator.evaluators.interface import Evaluator
 from kifumill_core.jit import kernel
-from kifumill_core.network.onnx.intake import HISTORY, ModelSpec
-from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.network.onnx.feeding import NewFeeder, history_of, plane_feeder
+from kifumill_core.network.onnx.intake import OUTPUTS, ModelSpec
 from kifumill_core.shogi.leaves import (
-    BOARD_PLANES,
     FEATURE_BYTES,
-    HISTORY_OFFSET,
     HISTORY_PLIES,
     MAX_MOVES,
     POLICY_LABELS,
     Leaves,
 )
-
-Tensors = dict[str, NDArray[Any]]
-Feeder = Callable[[NDArray[np.uint8]], Tensors]
-"""From features to a model's inputs, which last until the next call."""
-Forward = Callable[[Tensors], Sequence[NDArray[np.float32]]]
-"""From those inputs to logits (rows, 2187) and values (rows, 1)."""
-
 
 _MOVES_A_ROW = 160  # real games average about 90
 
@@ -54,15 +46,10 @@ def index_moves(leaves: Leaves, first: int, end: int, indices: NDArray[np.int32]
             indices[move - start] = (row - first) * POLICY_LABELS + leaves.labels[move]
 
 
-def history_of(features: NDArray[np.uint8]) -> NDArray[np.uint16]:
-    """A view, (rows, HISTORY_PLIES)."""
-    return features[:, HISTORY_OFFSET:].view(np.uint16)
-
-
 class Buffers:
     """What one run sends to a device and gets back: packed bits in, the legal moves' logits out.
 
-    What a short run leaves of the run before it is evaluated again and ignored.
+    A run with fewer rows leaves the rest as they were. They are evaluated again, and ignored.
     """
 
     def __init__(self, rows: int, zeros: Callable[..., np.ndarray], reads_history: bool) -> None:
@@ -106,38 +93,23 @@ def _take_answers(
         leaves.values[first + row] = values[row]
 
 
-def history_input(spec: ModelSpec, features: NDArray[np.uint8]) -> Tensors:
-    """The `history` input of packed rows, (rows, 16), if the model reads one."""
-    return {HISTORY: history_of(features).astype(np.int32)} if spec.reads_history else {}
+class HostEvaluator(Evaluator):
+    """An ONNX Runtime session on the CPU. Kernels make its inputs and pick out the legal logits.
 
-
-def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
-    """Turns up to `rows` packed rows into the model's inputs, in buffers that it reuses."""
-    board = np.zeros((rows, BOARD_PLANES, 9, 9), np.float32)
-    hands = np.zeros((rows, spec.hand_planes, 9, 9), np.float32)
-
-    def feed(features: NDArray[np.uint8]) -> Tensors:
-        planes = {"input1": board[: len(features)], "input2": hands[: len(features)]}
-        unpack_planes(features, *planes.values())
-        return planes | history_input(spec, features)
-
-    return feed
-
-
-class HostEvaluator:
-    """Makes the inputs and picks out the legal logits itself, around a model's `Forward`."""
+    With a checked model's own session and the defaults, it is the reference for all the others.
+    """
 
     def __init__(
         self,
-        forward: Forward,
-        new_feeder: Callable[[ModelSpec, int], Feeder],
+        session: onnxruntime.InferenceSession,
         spec: ModelSpec,
-        batch_size: int,
-        description: str,
+        batch_size: int = 16,
+        precision: str = "fp32",
+        new_feeder: NewFeeder = plane_feeder,
     ) -> None:
-        self.description, self.reads_history = description, spec.reads_history
-        self._rows = spec.fixed_batch or batch_size
-        self._forward, self._feed = forward, new_feeder(spec, self._rows)
+        self.description = f"ONNX Runtime on the CPU, {precision}"
+        self.reads_history, self._rows = spec.reads_history, spec.fixed_batch or batch_size
+        self._session, self._feed = session, new_feeder(spec, self._rows)
         self._padded = np.zeros((spec.fixed_batch or 0, FEATURE_BYTES), np.uint8)
         self._indices = np.zeros(self._rows * MAX_MOVES, np.int32)
 
@@ -147,7 +119,7 @@ class HostEvaluator:
             if len(features) < len(self._padded):
                 self._padded[: len(features)] = features
                 features = self._padded
-            policy, values = self._forward(self._feed(features))
+            policy, values = self._session.run(OUTPUTS, self._feed(features))
             index_moves(leaves, first, end, self._indices)
             logits = leaves.logits[leaves.offsets[first] : leaves.offsets[end]]
             policy.take(self._indices[: len(logits)], out=logits, mode="clip")  # clip: unbuffered

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from generator.evaluators.interface import Evaluator, model_tag, reopener_of
+from generator.evaluators.interface import Evaluator, model_tag
 from generator.evaluators.soundness import settle_answers
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.errors import KifumillError
@@ -78,14 +78,14 @@ class Lineup:
         return sound
 
     def _drop(self, model: Model) -> None:
-        """It gave answers that cannot be used. Each batch that was in flight may say so."""
+        """Take out a model whose answers were unusable. Each of its batches may call this."""
         with self._changed:
             if not any(kept is model for kept in self._models):
                 return
             self._models = [kept for kept in self._models if kept is not model]
             name = f"model {model.generation}" if self._expects_more else "the model"
             fault = f"{name} returns NaN or values out of range"
-            if (reopen := reopener_of(model.evaluator)) is None:
+            if (reopen := model.evaluator.reopen) is None:
                 self._give_up(fault)
                 return
             log.warning("%s on %s: trying a higher precision", fault, model.evaluator.description)

@@ -6,87 +6,40 @@ Any thread may open an evaluator while another one runs.
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from generator.evaluators.accuracy import drift, sound_answers, trial_leaves
-from generator.evaluators.choice.candidates import candidates, is_open, triton_installed
+from generator.evaluators.accuracy import Answers, drift, sound_answers, trial_leaves
+from generator.evaluators.back_end import Order
+from generator.evaluators.choice.candidates import candidates
 from generator.evaluators.choice.verdicts import choose
 from generator.evaluators.interface import Evaluator
-from generator.evaluators.onnx.cpu import open_fp32, open_on_cpu
-from generator.evaluators.onnx.gpu import open_on_gpu
-from generator.evaluators.onnx.providers import require_libraries
-from generator.evaluators.preparation import LOSSY, Order, Prepared, prepare, prepare_in_child
-from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.jit.wide import has_pair_products, has_wide_registers
-from kifumill_core.network.chainer.device import ChainerDevice, Precision
-from kifumill_core.network.cpu.forward import CompiledModel
-from kifumill_core.network.onnx.graph import is_exported_here
-from kifumill_core.network.onnx.intake import admit_model
+from generator.evaluators.preparation import LOSSY, prepare, prepare_in_child
+from generator.evaluators.table import BACK_ENDS, DEFAULT
+from kifumill_core.config.evaluator import EvaluatorSettings, Precision
 from kifumill_core.network.onnx.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
-from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.system.cuda import prepare_gpu, require_torch
+from kifumill_core.shogi.leaves import new_leaves
+from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
 
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
 
-_VNNI_MOST_BYTES = 2 << 20
-"""With VNNI, ONNX Runtime's int8 gains on our kernels as models grow, and draws level at 4x64."""
-_NEXT_PRECISION = {"int8": "fp32", "int16": "fp32", "fp16": "tf32", "tf32": "fp32"}
-
 log = logging.getLogger(__name__)
 
 
 def check_device(settings: EvaluatorSettings, gpu: int) -> None:
     """Raise if these settings cannot run on this device. It needs no model."""
-    precision = chosen_precision(settings, gpu)
-    if settings.backend == "numba" or precision == "int16":
-        if gpu >= 0 or not has_pair_products():
-            raise KifumillError('the back end "numba" needs a CPU with AVX2: use "auto"')
-        return
-    if gpu < 0 and settings.backend == "tensorrt":
-        raise KifumillError('evaluator.backend "tensorrt" needs a GPU: give one, or "onnxruntime"')
-    if gpu < 0 and precision not in ("fp32", "int8"):
-        raise KifumillError(f'evaluator.precision "{precision}" is not for the CPU: use "auto"')
-    if precision == "int8":
-        settings = _for_int8(settings, gpu)
+    settings, _ = _narrowed(settings, gpu)
     if gpu >= 0:
         prepare_gpu(gpu)
-    if gpu >= 0 and settings.backend == "auto":
+    if settings.backend == "auto":
         candidates(settings, gpu)
-    elif settings.backend == "chainer":
-        _chainer_device(gpu, precision, settings.cudnn)
-    elif settings.backend == "torch":
-        require_torch(gpu)
-        if gpu >= 0 and settings.convolutions == "triton" and not triton_installed():
-            raise KifumillError("Triton is not installed: run `kifumill setup --gpu --torch`")
-    elif gpu >= 0:
-        require_libraries(tensorrt=settings.backend == "tensorrt")
-
-
-def _for_int8(settings: EvaluatorSettings, gpu: int) -> EvaluatorSettings:
-    """Each device has one way to run in int8. Raises if the settings name another."""
-    way = {"backend": "onnxruntime"} if gpu < 0 else {"backend": "torch", "convolutions": "triton"}
-    for key, needed in way.items():
-        if (named := getattr(settings, key)) not in ("auto", needed):
-            raise KifumillError(
-                f'evaluator.precision "int8" on {"the CPU" if gpu < 0 else "a GPU"} needs '
-                f'evaluator.{key} "{needed}", not "{named}"'
-            )
-    return replace(settings, **way)
-
-
-def chosen_precision(settings: EvaluatorSettings, gpu: int) -> str:
-    """The precision to try first, with `auto` resolved for this device and any model."""
-    if settings.precision != "auto":
-        return settings.precision
-    if gpu >= 0:
-        return "fp16"
-    return {"auto": "int8", "onnxruntime": "int8", "numba": "int16"}.get(settings.backend, "fp32")
+    else:
+        BACK_ENDS[settings.backend].check(_with_precision(settings, gpu), gpu)
 
 
 def open_evaluator(
@@ -98,35 +51,78 @@ def open_evaluator(
     *,
     beside_play: bool = False,
 ) -> Evaluator:
-    """`calibration` holds recent games, oldest first. Without any, random play stands in.
+    """An evaluator of an ONNX model on the GPU of index `gpu`, or for -1 on the CPU.
 
-    A model that fails at one precision runs at the next higher, with a warning. `beside_play` keeps
-    the work off this process's GIL. Equal arguments give evaluators with equal answers on the CPU.
+    A model that fails at one precision runs at the next higher, with a warning. `calibration` holds
+    recent games, oldest first, on which it is tried. Without any, random play stands in.
+    `beside_play` keeps the work off this process's GIL. Equal arguments give evaluators with equal
+    answers on the CPU.
     """
     check_device(settings, gpu)
-    if settings.precision == "int8":
-        settings = _for_int8(settings, gpu)
-    elif gpu >= 0 and is_open(settings):
+    request = _Request(model, settings.precision, gpu, batch_size, calibration, beside_play)
+    if gpu < 0 and settings.backend == settings.precision == "auto":
+        for name, back_end in BACK_ENDS.items():
+            if back_end.beats_default(model, settings) and back_end.is_installed(gpu):
+                try:
+                    return _open_at(request, _with_precision(replace(settings, backend=name), gpu))
+                except _PrecisionError as error:
+                    log.debug("not %s: %s", name, error)
+    settings, needs_trials = _narrowed(settings, gpu)
+    if needs_trials:
         settings = choose(model, settings, gpu, batch_size)
         check_device(settings, gpu)
-    request = _Request(model, settings, gpu, batch_size, calibration, beside_play)
-    may_compile = gpu < 0 and settings.cpu_threads == 1 and has_pair_products()
-    is_faster = len(model) <= _VNNI_MOST_BYTES or not has_wide_registers()
-    if _is_automatic(settings) and may_compile and is_faster and is_exported_here(model):
-        return _open_from(request, "int16")
-    return _open_from(request, chosen_precision(settings, gpu))
+    return _open_from(request, _with_precision(settings, gpu))
 
 
-def _is_automatic(settings: EvaluatorSettings) -> bool:
-    return settings.backend == settings.precision == "auto"
+def _narrowed(settings: EvaluatorSettings, gpu: int) -> tuple[EvaluatorSettings, bool]:
+    """The settings with the back end named if that takes no trials, and whether any are needed."""
+    backend, precision = settings.backend, settings.precision
+    device = "a GPU" if gpu >= 0 else "the CPU"
+    able = [name for name, back_end in BACK_ENDS.items() if back_end.offers(precision, gpu)]
+    if not able:
+        raise KifumillError(f'evaluator.precision "{precision}" is not for {device}: use "auto"')
+    if backend == "auto":
+        if gpu >= 0 and len(able) > 1:
+            return settings, True
+        settings = replace(settings, backend=DEFAULT if DEFAULT in able else able[0])
+    elif not BACK_ENDS[backend].precisions(gpu):
+        raise KifumillError(f'evaluator.backend "{backend}" is not for {device}: use "auto"')
+    elif backend not in able:
+        names = " or ".join(f'"{name}"' for name in able)
+        raise KifumillError(
+            f'evaluator.precision "{precision}" on {device} needs evaluator.backend {names}, '
+            f'not "{backend}"'
+        )
+    only, *others = BACK_ENDS[settings.backend].variants(settings).values()
+    return (settings, gpu >= 0) if others else (only, False)
+
+
+def _with_precision(settings: EvaluatorSettings, gpu: int) -> EvaluatorSettings:
+    """Fills in the precision `auto`: fp16 on a GPU, and the back end's lowest on the CPU."""
+    if settings.precision != "auto":
+        return settings
+    lowest = BACK_ENDS[settings.backend].precisions(gpu)[0]
+    return replace(settings, precision=lowest if gpu < 0 else "fp16")
+
+
+def _next_higher(settings: EvaluatorSettings, precision: str, gpu: int) -> EvaluatorSettings | None:
+    """What to try when a model has failed at `precision`. None if that is fp32."""
+    if precision == "fp32":
+        return None
+    offered = BACK_ENDS[settings.backend].precisions(gpu)
+    if higher := offered[offered.index(precision) + 1 :]:
+        return replace(settings, precision=higher[0])
+    return replace(settings, backend=DEFAULT, precision="fp32")
 
 
 class _Request(NamedTuple):
+    """The arguments of `open_evaluator` that stay the same at each precision that is tried."""
+
     model: bytes
-    settings: EvaluatorSettings
+    asked_precision: Precision
     gpu: int
     batch_size: int
-    calibration: Sequence[Game]
+    games: Sequence[Game]
     beside_play: bool
 
 
@@ -134,50 +130,41 @@ class _PrecisionError(KifumillError):
     """The model is sound, and may yet run at a higher precision."""
 
 
-def _open_from(request: _Request, precision: str, cause: str = "") -> Evaluator:
-    """At this precision or the lowest above it that works. `cause` is why a lower one did not."""
-    higher = _next_precision(precision, request.gpu)
+def _open_from(request: _Request, settings: EvaluatorSettings, cause: str = "") -> Evaluator:
+    """At the settings' precision or the lowest above it that works.
+
+    `cause` says why a lower one was given up, if one was.
+    """
+    precision = settings.precision
     try:
-        evaluator: Any = _open_at(request, precision)
+        evaluator = _open_at(request, settings)
     except _PrecisionError as error:
-        if precision == "int16" and _is_automatic(request.settings):
-            log.debug("not int16: %s", error)
-            return _open_from(request, "int8")
-        if higher is None:
+        if (higher := _next_higher(settings, precision, request.gpu)) is None:
             raise KifumillError(str(error)) from None
         return _open_from(request, higher, cause or f"not {precision}: {error}")
-    in_use = evaluator.description.rpartition(" ")[2]
-    if in_use != precision == request.settings.precision:
-        cause = f"not {precision}: Chainer has fp16 only with cuDNN, and TF32 only from Ampere on"
+    if evaluator.precision != precision == request.asked_precision:
+        cause = f"not {precision}: {BACK_ENDS[settings.backend].precision_limits}"
     if cause:
-        evaluator.fallback = f"runs in {in_use}, {cause}"
+        evaluator.fallback = f"runs in {evaluator.precision}, {cause}"
         log.warning("this model %s", evaluator.fallback)
-    if higher := _next_precision(in_use, request.gpu):
-        overflow = f"not {in_use}: that gave NaN or values out of range in play"
-        evaluator.reopen = functools.partial(_open_from, request, higher, overflow)
     return evaluator
 
 
-def _next_precision(precision: str, gpu: int) -> str | None:
-    return "fp16" if precision == "int8" and gpu >= 0 else _NEXT_PRECISION.get(precision)
-
-
-def _open_at(request: _Request, precision: str) -> Evaluator:
-    model, settings, gpu, batch_size, games, beside_play = request
-    rows = TRIAL_ROWS if precision in LOSSY else min(batch_size, TRIAL_ROWS)
+def _open_at(request: _Request, settings: EvaluatorSettings) -> Evaluator:
+    """Raises a _PrecisionError if the model cannot be converted, or its answers then drift."""
+    model, _, gpu, batch_size, games, beside_play = request
+    rows = TRIAL_ROWS if settings.precision in LOSSY else min(batch_size, TRIAL_ROWS)
     trial = trial_leaves(games, rows, seed=1)
-    calibration = trial_leaves(games, CALIBRATION_ROWS, seed=0) if precision == "int8" else ()
-    order = Order(settings, precision, gpu, batch_size, list(trial), list(calibration))
-    if beside_play and len(model) > CHILD_BYTES:
-        prepared = prepare_in_child(order, model)
-    elif settings.backend not in ("chainer", "torch") and precision == "fp32" and gpu < 0:
-        exact = open_fp32(admit_model(model, settings.cpu_threads), batch_size)
-        sound_answers(exact, trial)
-        return exact
-    else:
-        prepared = prepare(order, model)
+    is_int8 = settings.precision == "int8"
+    calibration = trial_leaves(games, CALIBRATION_ROWS, seed=0) if is_int8 else new_leaves(0)
+    order = Order(settings, gpu, batch_size, calibration.features, list(trial))
+    in_child = beside_play and len(model) > CHILD_BYTES
+    prepared = (prepare_in_child if in_child else prepare)(order, model)
     try:
-        return _if_faithful(_open_prepared(order, prepared), prepared, trial, settings)
+        if prepared.refusal:
+            raise KifumillError(prepared.refusal)
+        evaluator = BACK_ENDS[settings.backend].open(order, prepared.form)
+        answers = sound_answers(evaluator, trial)
     except Exception as error:  # the back ends' errors share no base class
         if is_out_of_memory(error):  # a higher precision would need more still
             raise KifumillError(
@@ -187,42 +174,12 @@ def _open_at(request: _Request, precision: str) -> Evaluator:
         if isinstance(error, KifumillError):
             raise _PrecisionError(str(error)) from None
         raise
-
-
-def _open_prepared(order: Order, prepared: Prepared) -> Evaluator:
-    settings, precision, gpu = order.settings, order.precision, order.gpu
-    if prepared.refusal:
-        raise KifumillError(prepared.refusal)
-    if precision == "int16":
-        return CompiledModel(prepared.arrays)
-    if settings.backend == "chainer":
-        from generator.evaluators import chainer
-
-        kind = chainer.ChainerModel if gpu < 0 else chainer.ChainerModelOnGpu
-        return kind(prepared.arrays, _chainer_device(gpu, precision, settings.cudnn))
-    if prepared.plan:
-        from generator.evaluators.torch.evaluator import open_with_torch  # and so is PyTorch
-
-        weights = prepared.arrays["weights"]
-        return open_with_torch(prepared.plan, weights, settings, precision, gpu, order.batch_size)
-    if gpu >= 0:
-        return open_on_gpu(prepared.graph, settings, precision, gpu)
-    graph, stem, threads = prepared.graph, prepared.arrays, settings.cpu_threads
-    return open_on_cpu(graph, stem, prepared.spec, precision, order.batch_size, threads)
-
-
-def _if_faithful(
-    evaluator: Evaluator, prepared: Prepared, trial: Leaves, settings: EvaluatorSettings
-) -> Evaluator:
-    answers = sound_answers(evaluator, trial)
-    if reference := prepared.reference_answers():
-        loss = drift(reference, answers)
-        if not loss.is_within(settings):
-            raise KifumillError(f"that would give {loss}")
+    if prepared.reference:
+        if not (loss := drift(Answers(*prepared.reference), answers)).is_within(settings):
+            raise _PrecisionError(f"that would give {loss}")
         log.debug("%s: %s", evaluator.description, loss)
+    in_use = evaluator.precision = evaluator.precision or settings.precision
+    if higher := _next_higher(settings, in_use, gpu):
+        overflow = f"not {in_use}: that gave NaN or values out of range in play"
+        evaluator.reopen = functools.partial(_open_from, request, higher, overflow)
     return evaluator
-
-
-def _chainer_device(gpu: int, precision: str, cudnn: bool) -> ChainerDevice:
-    """Only a variable that the learner would inherit stops cuDNN's TF32, so fp32 is Winograd's."""
-    return ChainerDevice.open(gpu, cudnn and precision != "fp32", cast(Precision, precision))

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from generator.evaluators.accuracy import trial_leaves
-from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait, submit
+from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait
 
 _ROUNDS = 5
 
@@ -20,7 +20,7 @@ def evaluation_rates(evaluator: Evaluator, batch_size: int, seconds: float) -> l
         while rows < IN_FLIGHT * batch_size or time.perf_counter() - started < seconds:
             if len(waits) == IN_FLIGHT:
                 waits.popleft()()
-            waits.append(submit(evaluator, next(batches), batch_size))
+            waits.append(evaluator.submit(next(batches), batch_size))
             rows += batch_size
         for wait in waits:
             wait()

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from generator.evaluators.interface import Evaluator
 from kifumill_core.jit import kernel
 from kifumill_core.jit.hashing import bytes_hasher, mix
 from kifumill_core.shogi.leaves import HAND_OFFSET, HAND_PLANES, POLICY_LABELS, Leaves
@@ -22,7 +23,7 @@ def _answer(leaves: Leaves, rows: int, logits: NDArray[np.float32]) -> None:
         leaves.logits[index] = logits[leaves.labels[index]]
 
 
-class StandIn:
+class StandIn(Evaluator):
     """Fixed pseudo-random logits from -2 to 2, and a value of 0.4 to 0.6 hashed from the planes."""
 
     description = "stand-in"

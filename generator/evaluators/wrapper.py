@@ -6,12 +6,11 @@ A recurrent model keeps its history input. The value's sigmoid is left to the ho
 TensorRT chooses each layer's type itself, and fp16 is too coarse for it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from kifumill_core.network.onnx.editing import needed_nodes, with_graph
 from kifumill_core.network.onnx.intake import HISTORY, ModelSpec
 from kifumill_core.network.onnx.value_logit import value_logit
 from kifumill_core.shogi.leaves import (
@@ -56,22 +55,18 @@ def wrap(model: onnx.ModelProto, spec: ModelSpec, rows: int, moves: int) -> onnx
         helper.make_node("Reshape", ["packed:value", "packed:flat"], [values]),
     ]
     history = helper.make_tensor_value_info(HISTORY, TensorProto.INT32, [rows, HISTORY_PLIES])
-    graph = helper.make_graph(
-        _needed([*before, *model.graph.node, *after], {LOGITS, values}),
-        "packed",
-        [
-            helper.make_tensor_value_info(FEATURES, TensorProto.UINT8, [rows, FEATURE_BYTES]),
-            helper.make_tensor_value_info(MOVES, TensorProto.INT32, [moves]),
-            *([history] if spec.reads_history else []),
-        ],
-        [
-            helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, [moves]),
-            helper.make_tensor_value_info(values, TensorProto.FLOAT, [rows]),
-        ],
-        [*model.graph.initializer, *_tables(spec.hand_planes)],
-        sparse_initializer=model.graph.sparse_initializer,
-    )
-    return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+    inputs = [
+        helper.make_tensor_value_info(FEATURES, TensorProto.UINT8, [rows, FEATURE_BYTES]),
+        helper.make_tensor_value_info(MOVES, TensorProto.INT32, [moves]),
+        *([history] if spec.reads_history else []),
+    ]
+    sizes = {LOGITS: moves, values: rows}
+    outputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, [sizes[n]]) for n in sizes]
+    # ONNX Runtime would also run the nodes that lead to no output.
+    nodes = needed_nodes([*before, *model.graph.node, *after], sizes)
+    wrapped = with_graph(model, "packed", nodes, inputs, outputs)
+    wrapped.graph.initializer.extend(_tables(spec.hand_planes))
+    return wrapped
 
 
 def plane_bits(hand_planes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,19 +75,6 @@ def plane_bits(hand_planes: int) -> tuple[np.ndarray, np.ndarray]:
     board = np.arange(BOARD_PLANES, dtype=np.int32)[:, None, None] * 8 * PLANE_BYTES
     hands = np.arange(hand_planes, dtype=np.int32)[:, None, None] + 8 * HAND_OFFSET
     return board + squares, np.tile(hands, (9, 9))
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> Sequence[onnx.NodeProto]:
-    """ONNX Runtime also runs the nodes that lead to no output."""
-    if any(attribute.HasField("g") for node in nodes for attribute in node.attribute):
-        return nodes  # a subgraph reads outer tensors without naming them as inputs
-    makers = {name: node for node in nodes for name in node.output if name}
-    wanted, waiting = set(outputs), list(outputs)
-    while waiting:  # not one pass backwards: the conversion to fp16 leaves the nodes out of order
-        if node := makers.get(waiting.pop()):
-            waiting += set(node.input) - wanted
-            wanted.update(filter(None, node.input))
-    return [node for node in nodes if not wanted.isdisjoint(node.output)]
 
 
 def _tables(hand_planes: int) -> list[TensorProto]:

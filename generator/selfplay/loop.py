@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from generator.evaluators.interface import Evaluator, fallback_of
+from generator.evaluators.interface import Evaluator
 from generator.evaluators.lineup import Lineup
 from generator.search.driver import Driver
 from generator.selfplay.lobby import Lobby
@@ -157,7 +157,7 @@ class SelfPlay:
             seconds=time.perf_counter() - self._started,
             generation=model.generation,
             device=model.evaluator.description,
-            fallback=fallback_of(model.evaluator),
+            fallback=model.evaluator.fallback,
             fault=self._lineup.fault,
             resign_below=self._starter.resignation.threshold,
             opponents=self._opponents.totals() if self._opponents else OpponentTotals(),

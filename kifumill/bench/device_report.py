@@ -124,7 +124,7 @@ def _summary(report: DeviceReport) -> Iterator[str]:
         yield (
             f"  recommended for {choice.device}: --set evaluator.backend={choice.backend} "
             f"--set evaluator.precision={choice.precision} "
-            + "--set evaluator.cudnn=false " * (choice.backend == "chainer" and not choice.cudnn)
+            + "--set evaluator.cudnn=false " * (choice.device != "CPU" and not choice.cudnn)
             + f"--set worker.batch_size={choice.batch_size} --set worker.threads={advice.threads}"
         )
         if advice.threads_needed > advice.threads:

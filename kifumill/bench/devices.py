@@ -9,6 +9,7 @@ import msgspec
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.speed import evaluation_rates
+from generator.evaluators.table import BACK_ENDS
 from kifumill.bench.device_report import DeviceReport, Speed, recommend
 from kifumill.bench.learner import training_speed
 from kifumill.bench.search import search_rate
@@ -75,7 +76,8 @@ def _measure(
     for size in sorted(set(batch_sizes)):
         try:
             evaluations = evaluation_speed(case.open(model, size), size, seconds)
-            samples = case_training_speed(case, network, size, seconds)
+            learner = case_learner(case, size)
+            samples = training_speed(network, learner, case.gpu, seconds) if learner else None
         except Exception as error:  # such as running out of memory, in any back end's words
             return speeds, f"from batch {size}, " * bool(speeds) + one_line(error)
         speeds.append(case_speed(case, device, size, evaluations, samples))
@@ -84,8 +86,8 @@ def _measure(
 
 def case_speed(case: Case, device: str, size: int, rate: float, samples: float | None) -> Speed:
     """A case's row in a report."""
-    cudnn = case.cudnn if case.backend == "chainer" else case.gpu >= 0
-    kind = case.convolutions if case.backend == "torch" and case.gpu >= 0 else ""
+    cudnn = case.cudnn if case.reads("cudnn") else case.gpu >= 0
+    kind = case.convolutions if case.reads("convolutions") and case.gpu >= 0 else ""
     return Speed(device, case.backend, case.precision, cudnn, size, rate, samples, kind)
 
 
@@ -95,19 +97,9 @@ def evaluation_speed(evaluator: Evaluator, size: int, seconds: float) -> float:
 
 
 def case_learner(case: Case, size: int) -> LearnerSettings | None:
-    """The learner's nearest mode to an evaluator's, or None. PyTorch's 16 bits are bf16 there."""
-    precision = "bf16" if (case.backend, case.precision) == ("torch", "fp16") else case.precision
-    if case.backend not in ("chainer", "torch") or precision in ("fp16", "int8") or size < 2:
-        return None
-    if case.convolutions != "fused":  # it would be the same learner again
+    """The settings of the learner that is nearest to this evaluator, or None if there is none."""
+    precision = dict(BACK_ENDS[case.backend].learner_precisions).get(case.precision)
+    if not precision or size < 2 or case.convolutions != "fused":  # a learner has only one kind
         return None
     mode = {"backend": case.backend, "precision": precision, "cudnn": case.cudnn}
     return msgspec.convert({**mode, "batch_size": size}, LearnerSettings)
-
-
-def case_training_speed(
-    case: Case, network: NetworkSettings, size: int, seconds: float
-) -> float | None:
-    """Samples a second, or None where the learner has no such mode."""
-    settings = case_learner(case, size)
-    return None if settings is None else training_speed(network, settings, case.gpu, seconds)

@@ -10,17 +10,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import onnxruntime
 
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.registry import open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.network.onnx.intake import OUTPUTS, check_model
+from kifumill_core.network.onnx.feeding import plane_feeder
+from kifumill_core.network.onnx.intake import OUTPUTS, ModelSpec, check_model
 from kifumill_core.records.game import Game
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.shogi.encoding import unpack_planes
-from kifumill_core.shogi.leaves import BOARD_PLANES, Leaves
+from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.store.reader import cursor_before, read_game_batches
 from kifumill_core.system.errors import KifumillError
 
@@ -82,10 +81,7 @@ def bench_evaluator(
     loss = drift(answer(exact, unseen), answer(evaluator, unseen))
 
     batch = trial_leaves(games, batch_size, seed=3)
-    contenders = (
-        lambda: evaluator.evaluate(batch, batch_size),
-        _plain_run(model, spec.hand_planes, batch),
-    )
+    contenders = lambda: evaluator.evaluate(batch, batch_size), _plain_run(model, spec, batch)
     turn = seconds / (2 * ROUNDS)
     rounds = [
         [batch_size * calls_per_second(call, turn, time.process_time) for call in contenders]
@@ -103,11 +99,9 @@ def bench_evaluator(
     )
 
 
-def _plain_run(model: bytes, hand_planes: int, batch: Leaves) -> Callable[[], object]:
+def _plain_run(model: bytes, spec: ModelSpec, batch: Leaves) -> Callable[[], object]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    board = np.zeros((len(batch.values), BOARD_PLANES, 9, 9), np.float32)
-    hands = np.zeros((len(batch.values), hand_planes, 9, 9), np.float32)
-    unpack_planes(batch.features, board, hands)
-    return lambda: session.run(OUTPUTS, {"input1": board, "input2": hands})
+    inputs = plane_feeder(spec, len(batch.values))(batch.features)
+    return lambda: session.run(OUTPUTS, inputs)

@@ -67,7 +67,7 @@ class WorkerResult(msgspec.Struct):
     games_spooled: int
 
 
-class _Sampled:
+class _Sampled(Evaluator):
     """Passes batches on, and keeps a copy of one when asked."""
 
     def __init__(self, evaluator: Evaluator) -> None:

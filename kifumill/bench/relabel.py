@@ -45,7 +45,7 @@ class RelabelSpeed(NamedTuple):
     ratio: float | None
 
 
-class _BareEvaluator:
+class _BareEvaluator(Evaluator):
     """Times an evaluator on ready-made batches.
 
     As an evaluator itself, it follows each call with as much bare work. The machine's speed drifts
@@ -54,7 +54,7 @@ class _BareEvaluator:
 
     def __init__(self, evaluator: Evaluator, rows: int, games: list[Game]) -> None:
         self._evaluator, self._rows, self.description = evaluator, rows, evaluator.description
-        self.reads_history = getattr(evaluator, "reads_history", False)
+        self.reads_history = evaluator.reads_history
         boards = np.concatenate([pack_game(game).positions for game in games])
         batches, rng = [new_leaves(rows) for _ in range(_BARE_BATCHES)], np.random.default_rng(0)
         for leaves in batches:

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from generator.evaluators.interface import Evaluator, Wait
+from generator.evaluators.interface import DeviceEvaluator, Evaluator, Wait
 from generator.evaluators.standin import StandIn
 from kifumill_core.shogi.leaves import Leaves
 
@@ -44,8 +44,8 @@ class SimulatedDevice:
         return Usage(1 - sum(pauses) / (end - start), max(pauses))
 
 
-class OnSimulatedDevice:
-    """It keeps a real model, which is freed when a worker would free it. A stand-in answers."""
+class OnSimulatedDevice(DeviceEvaluator):
+    """A stand-in answers at the device's pace. `model` is held only to be freed as in play."""
 
     description = "simulated device"
 
@@ -60,6 +60,3 @@ class OnSimulatedDevice:
             time.sleep(max(0.0, ready - time.perf_counter()))
 
         return wait
-
-    def evaluate(self, leaves: Leaves, rows: int) -> None:
-        self.submit(leaves, rows)()

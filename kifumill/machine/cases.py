@@ -7,16 +7,15 @@ shared a process would spoil each other.
 from typing import NamedTuple
 
 from generator.evaluators.accuracy import Drift, answer, drift, trial_leaves
-from generator.evaluators.interface import Evaluator, fallback_of
+from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device, open_evaluator
+from generator.evaluators.table import BACK_ENDS, DEFAULT
 from kifumill_core.config.evaluator import Backend, Convolutions, EvaluatorSettings, Precision
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.jit.wide import has_pair_products
 from kifumill_core.network.chainer.setup import import_chainer
 from kifumill_core.network.initial import random_weights
 from kifumill_core.network.onnx.graph import to_onnx
 from kifumill_core.network.weights import fold_norms
-from kifumill_core.system.cuda import torch_installed
 from kifumill_core.system.errors import KifumillError
 
 FP32_TOLERANCE = 1e-4
@@ -27,17 +26,22 @@ class Case(NamedTuple):
     """One way to run a network: a device, a back end and a precision."""
 
     gpu: int
+    """The GPU's index, or -1 for the CPU."""
     backend: Backend
     precision: Precision
     cudnn: bool = False
-    """Chainer's switch. The other back ends have none: on a GPU they always use cuDNN."""
+    """For a back end that reads this setting. On a GPU the others always use cuDNN."""
     convolutions: Convolutions = "fused"
-    """PyTorch's, on a GPU."""
+    """For a back end that reads this setting, on a GPU."""
 
     def __str__(self) -> str:
-        layers = f" {'cuDNN' if self.cudnn else 'Winograd'}" if self.backend == "chainer" else ""
+        layers = f" {'cuDNN' if self.cudnn else 'Winograd'}" if self.reads("cudnn") else ""
         layers += f" {self.convolutions}" * (self.convolutions != "fused")
         return f"{self.backend}{layers} {self.precision}"
+
+    def reads(self, option: str) -> bool:
+        """Whether its back end reads the setting `cudnn` or `convolutions`."""
+        return option in BACK_ENDS[self.backend].options
 
     @property
     def settings(self) -> EvaluatorSettings:
@@ -58,38 +62,26 @@ class Case(NamedTuple):
             raise KifumillError("CuPy has no cuDNN")
 
     def open(self, model: bytes, batch_size: int) -> Evaluator:
-        """Raises, where a worker would take the nearest thing that works."""
+        """Raises if the model cannot run in just this way. A worker would fall back instead."""
         self.require()
         evaluator = open_evaluator(model, self.settings, self.gpu, batch_size)
-        if fallback := fallback_of(evaluator):
-            raise KifumillError(f"the model {fallback}")
+        if evaluator.fallback:
+            raise KifumillError(f"the model {evaluator.fallback}")
         return evaluator
 
 
 def cases_for(gpu: int) -> list[Case]:
-    """Those that a run is likeliest to use come first."""
+    """Every way to run a network on this device. Those that a run is likeliest to use are first."""
     if gpu < 0:
-        on_cpu: list[tuple[Backend, Precision]]
-        on_cpu = [("numba", "int16")] if has_pair_products() else []
-        on_cpu += [("onnxruntime", "fp32"), ("onnxruntime", "int8"), ("chainer", "fp32")]
-        on_cpu += [("torch", "fp32")] if torch_installed(gpu) else []
-        return [Case(gpu, *case) for case in on_cpu]
-    return [
-        Case(gpu, "onnxruntime", "fp16"),
-        Case(gpu, "torch", "fp16", convolutions="triton"),
-        Case(gpu, "torch", "fp16"),
-        Case(gpu, "chainer", "tf32"),  # Winograd has no fp16
-        Case(gpu, "chainer", "tf32", cudnn=True),  # and cuDNN no true fp32
-        Case(gpu, "tensorrt", "fp16"),
-        Case(gpu, "torch", "int8", convolutions="triton"),
-        Case(gpu, "torch", "fp16", convolutions="plain"),
-        Case(gpu, "onnxruntime", "tf32"),
-        Case(gpu, "torch", "tf32"),
-        Case(gpu, "chainer", "fp16", cudnn=True),
-        *(Case(gpu, backend, "fp32") for backend in ("onnxruntime", "torch", "chainer")),
-        Case(gpu, "tensorrt", "tf32"),
-        Case(gpu, "tensorrt", "fp32"),
-    ]
+        return [
+            Case(gpu, name, precision)
+            for name, back_end in BACK_ENDS.items()
+            for precision in back_end.precisions(gpu)
+            if back_end.is_installed(gpu) or not back_end.is_optional
+        ]
+    modes = [(name, mode) for name, back_end in BACK_ENDS.items() for mode in back_end.gpu_modes]
+    modes.sort(key=lambda pair: pair[1].rank)
+    return [Case(gpu, name, mode.precision, mode.cudnn, mode.convolutions) for name, mode in modes]
 
 
 def lively_model(network: NetworkSettings) -> bytes:
@@ -104,7 +96,7 @@ def drift_from_cpu(case: Case, model: bytes) -> Drift:
     """Against ONNX Runtime in fp32, on positions that no calibration has seen."""
     leaves = trial_leaves((), _PARITY_ROWS, seed=2)
     answers = answer(case.open(model, _PARITY_ROWS), leaves)
-    return drift(answer(Case(-1, "onnxruntime", "fp32").open(model, 16), leaves), answers)
+    return drift(answer(Case(-1, DEFAULT, "fp32").open(model, 16), leaves), answers)
 
 
 def agrees(case: Case, loss: Drift, fp32_tolerance: float = FP32_TOLERANCE) -> bool:

@@ -62,15 +62,9 @@ def examine_machine() -> Iterator[Finding]:
 
 def try_back_ends(gpu: int) -> Iterator[Finding]:
     """Run a network in every way that the device offers, and compare each with the CPU."""
-    from generator.evaluators.registry import chosen_precision
-    from kifumill.machine.cases import (
-        agrees,
-        cases_for,
-        drift_from_cpu,
-        lively_model,
-    )
+    from generator.evaluators.table import DEFAULT
+    from kifumill.machine.cases import agrees, cases_for, drift_from_cpu, lively_model
     from kifumill.machine.own_process import in_own_process
-    from kifumill_core.config.evaluator import EvaluatorSettings
     from kifumill_core.config.learning import NetworkSettings
 
     try:
@@ -80,12 +74,11 @@ def try_back_ends(gpu: int) -> Iterator[Finding]:
         yield Finding(f"GPU {gpu}", "broken", str(error))
         return
     model = lively_model(NetworkSettings(blocks=4, channels=64))
-    default = chosen_precision(EvaluatorSettings(), gpu)
     for case in cases_for(gpu):
         try:
             loss = in_own_process(drift_from_cpu, case, model)
         except KifumillError as error:
-            needed = case.backend == "onnxruntime" and case.precision in ("fp32", default)
+            needed = case.backend == DEFAULT and case.precision != "tf32"  # only a fallback
             yield Finding(str(case), "broken" if needed else "missing", str(error))
             continue
         detail = f"against fp32 on the CPU: largest difference {loss.largest:.1e}, {loss}"

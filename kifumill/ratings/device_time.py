@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from generator.evaluators.interface import Evaluator, reopener_of
+from generator.evaluators.interface import Evaluator
 from kifumill_core.shogi.leaves import Leaves
 
 Result = TypeVar("Result")
@@ -30,12 +30,12 @@ class DeviceTime:
                 self.seconds += self._clock() - started
 
 
-class _Timed:
+class _Timed(Evaluator):
     def __init__(self, evaluator: Evaluator, device_time: DeviceTime) -> None:
         self._evaluator, self._device_time = evaluator, device_time
         self.description = evaluator.description
-        self.reads_history = getattr(evaluator, "reads_history", False)
-        if reopen := reopener_of(evaluator):
+        self.reads_history = evaluator.reads_history
+        if reopen := evaluator.reopen:
             self.reopen = lambda: device_time.open(reopen)
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from generator.evaluators.interface import IN_FLIGHT, Evaluator, answers_later
+from generator.evaluators.interface import IN_FLIGHT, Evaluator
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.registry import open_evaluator
 from generator.search.driver import Driver, Group, drive_here
@@ -126,7 +126,7 @@ class UsiSearch:
         self.description, self.size = evaluator.description, size
         self._evaluator, self._config, self._batch_size = evaluator, config, batch_size
         self._search, self._gpu = at_full_strength(config.search), gpu
-        self._threaded = gpu >= 0 or answers_later(evaluator)
+        self._threaded = gpu >= 0 or evaluator.answers_later
         dfpn_nodes = self._search.dfpn_nodes
         self._timed_dfpn_nodes = dfpn_nodes and max(dfpn_nodes, TIMED_DFPN_NODES)
         search = replace(self._search, dfpn_nodes=self._timed_dfpn_nodes)

@@ -1,10 +1,10 @@
 """The network, described once: a residual trunk, and named heads with their losses.
 
-The first weights, the Chainer pass, the ONNX graph and the learner's loss all follow from this
-file. A new head is one more entry in `HEADS`.
+The first weights, the ONNX graph, the learner's loss, and the passes of Chainer, PyTorch and our
+own kernels all follow from this file. A new head is one more entry in `HEADS`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -99,24 +99,32 @@ class Network(NamedTuple):
         """Whether the layer of this name gives a board, and not rows."""
         return any(each.name == source and isinstance(each, Convolution) for each in self.layers)
 
-    def training_layers(self) -> list[Layer]:
-        """Those that no exported head needs."""
-        needed = {last for head, last in self.outputs if head.exported}
+    def layers_of(self, heads: Collection[str]) -> list[Layer]:
+        """The layers that the heads of these names need, in running order."""
+        needed = {last for head, last in self.outputs if head.name in heads}
         for layer in reversed(self.layers):
             if layer.name in needed:
-                needed.add(layer.source)
-        return [layer for layer in self.layers if layer.name not in needed]
+                needed.update(_sources(layer))
+        return [layer for layer in self.layers if layer.name in needed]
+
+    def training_layers(self) -> list[Layer]:
+        """The layers that no exported head needs."""
+        exported = self.layers_of([head.name for head, _ in self.outputs if head.exported])
+        return [layer for layer in self.layers if layer not in exported]
 
     def spent_layers(self) -> list[list[str]]:
         """For each layer, those that it is the last to read, whose memory can then be freed."""
-        last_reader: dict[str, str] = {}
-        for layer in self.layers:
-            last_reader |= dict.fromkeys([layer.source, getattr(layer, "skip", "")], layer.name)
-        kept = {"", *(last for _, last in self.outputs)}
+        last_reader = {name: layer.name for layer in self.layers for name in _sources(layer)}
+        kept = {last for _, last in self.outputs}
         spent: dict[str, list[str]] = {layer.name: [] for layer in self.layers}
         for name in last_reader.keys() - kept:
             spent[last_reader[name]].append(name)
         return list(spent.values())
+
+
+def _sources(layer: Layer) -> list[str]:
+    skip = layer.skip if isinstance(layer, Convolution) else ""
+    return [layer.source, skip] if skip else [layer.source]
 
 
 def describe(settings: NetworkSettings, heads: list[Head] = HEADS) -> Network:

@@ -1,4 +1,4 @@
-"""The words in which `network.py` describes the network: three kinds of layer, and two losses.
+"""The words in which `description.py` describes the network: three kinds of layer, and two losses.
 
 A layer reads a board of (batch, channels, 9, 9) or rows of (batch, n). Its weights are named
 `LAYER/part`. Kernels are (rows, columns, in, out), and matrices are (in, out).

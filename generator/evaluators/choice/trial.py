@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from generator.evaluators.accuracy import Answers, Drift, answer, drift, pick_rows, trial_leaves
-from generator.evaluators.onnx.cpu import open_fp32
+from generator.evaluators.host import HostEvaluator
+from generator.evaluators.table import BACK_ENDS
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.network.onnx.intake import admit_model
 from kifumill_core.shogi.leaves import Leaves
@@ -17,8 +18,8 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ChildCrashError, ChildTimeoutError, ask_child
 
 CHILD = "generator.evaluators.choice.trial_child"
-SECONDS, TENSORRT_SECONDS = 240.0, 1800.0
-"""After which a candidate has hung. TensorRT must first build an engine."""
+SECONDS = 240.0
+"""After this long a candidate counts as hung, unless its back end must first compile the model."""
 _COMPARED_ROWS = 64
 _MOST_THREADS = 8
 _LOGIT_SPREAD, _VALUE_SPREAD, _MOST_GAIN = 1.0, 0.1, 100.0
@@ -50,7 +51,8 @@ class Judge:
         self._model, self._gpu = model, gpu
         self._batch = trial_leaves((), batch_size, seed=2)
         self._rows = np.unique(np.linspace(0, batch_size - 1, _COMPARED_ROWS).astype(int))
-        exact = open_fp32(admit_model(model, min(_MOST_THREADS, usable_cores())), 16)
+        checked = admit_model(model, min(_MOST_THREADS, usable_cores()))
+        exact = HostEvaluator(checked.session, checked.spec)
         self._wanted = answer(exact, pick_rows(self._batch, self._rows))
 
     def rate(self, settings: EvaluatorSettings) -> float:
@@ -71,7 +73,7 @@ class Judge:
 
 def time_limit(settings: EvaluatorSettings) -> float:
     """The seconds that a candidate's trial may take."""
-    return TENSORRT_SECONDS if settings.backend == "tensorrt" else SECONDS
+    return max(SECONDS, BACK_ENDS[settings.backend].build_seconds)
 
 
 def magnified_drift(wanted: Answers, found: Answers) -> Drift:

@@ -17,7 +17,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import OrtDevice, OrtValueVecto
 
 from generator.evaluators.accuracy import device_failure
 from generator.evaluators.host import Buffers, move_capacity, spans
-from generator.evaluators.interface import IN_FLIGHT, Wait
+from generator.evaluators.interface import IN_FLIGHT, DeviceEvaluator, Wait
 from generator.evaluators.wrapper import FEATURES, LOGITS, MOVES, VALUE_LOGITS
 from kifumill_core.network.onnx.intake import HISTORY
 from kifumill_core.shogi.leaves import Leaves, new_leaves
@@ -71,13 +71,13 @@ def _evaluate_in_lane(leaves: Leaves, rows: int) -> None:
     _this_thread.lane.evaluate(leaves, rows)
 
 
-class BoundEvaluator:
+class BoundEvaluator(DeviceEvaluator):
     """With `gpu` -1 the same code runs on the CPU, which is how it is tested."""
 
     def __init__(
         self, new_session: Callable[[], onnxruntime.InferenceSession], gpu: int, description: str
     ) -> None:
-        """Making a session holds the GIL. Play goes on between the two, during the first's run."""
+        """Making a session holds the GIL, so the lanes open in turn, and play goes on between."""
         self.description = description
         threads = [ThreadPoolExecutor(1, "onnxruntime") for _ in range(IN_FLIGHT)]
         for thread in threads:
@@ -90,9 +90,6 @@ class BoundEvaluator:
 
     def submit(self, leaves: Leaves, rows: int) -> Wait:
         return next(self._threads).submit(_evaluate_in_lane, leaves, rows).result
-
-    def evaluate(self, leaves: Leaves, rows: int) -> None:
-        self.submit(leaves, rows)()
 
 
 def _in_place(arrays: list[np.ndarray]) -> OrtValueVector:

@@ -1,44 +1,32 @@
-"""A network's first layer, computed from the packed bits without unpacking them.
-
-About one input in twenty is set. Adding up the filters of the set bits gives the same sums as the
-convolutions over the planes, for a fraction of the work.
-"""
+"""Cuts the first layer off an ONNX model, so that our kernel computes it from the packed bits."""
 
 from typing import NamedTuple
 
 import numpy as np
 import onnx
-from numba.cpython.unsafe.numbers import trailing_zeros
-from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from generator.evaluators.host import Feeder, Tensors, history_input
-from kifumill_core.jit import inline, kernel
+from kifumill_core.network.cpu.stem import FirstLayer
+from kifumill_core.network.onnx.editing import with_graph
+from kifumill_core.network.onnx.feeding import Feeder, history_input
 from kifumill_core.network.onnx.intake import INPUTS, ModelSpec
-from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
+from kifumill_core.shogi.leaves import BOARD_PLANES
 
 STEM = "stem:sums"
 """The input of the rest of the network: float32 (rows, 9, 9, channels)."""
 
-Floats = NDArray[np.float32]
-
 
 class Stem(NamedTuple):
-    """What each set input adds to the sums."""
+    """The weights of a first layer, in float32. They are the arguments of `FirstLayer`."""
 
-    board: Floats  # (62, 3, 3, channels): to the squares around it, by file and rank
-    hands: Floats  # (hand planes, channels): to every square
-    bias: Floats  # (channels,)
+    taps: np.ndarray  # (3, 3, 62, channels)
+    hands: np.ndarray  # (hand planes, channels)
+    bias: np.ndarray  # (channels,)
 
     def feeder(self, spec: ModelSpec, rows: int) -> Feeder:
-        sums = np.zeros((rows, 9, 9, len(self.bias)), np.float32)
-        flat = Stem(*(array.ravel() for array in self))
-
-        def feed(features: NDArray[np.uint8]) -> Tensors:
-            _sum_filters(features, flat, sums.reshape(rows, -1))
-            return {STEM: sums[: len(features)]} | history_input(spec, features)
-
-        return feed
+        """The feeder of the model that this layer was cut off."""
+        layer = FirstLayer(*self, rows)
+        return lambda features: {STEM: layer(features)} | history_input(spec, features)
 
 
 def split_stem(model: onnx.ModelProto, spec: ModelSpec) -> tuple[Stem, onnx.ModelProto] | None:
@@ -57,16 +45,9 @@ def split_stem(model: onnx.ModelProto, spec: ModelSpec) -> tuple[Stem, onnx.Mode
     (joint,) = read & stems.keys()
     shape = [spec.fixed_batch or "batch", 9, 9, len(stems[joint].bias)]
     sums = helper.make_tensor_value_info(STEM, TensorProto.FLOAT, shape)
-    graph = helper.make_graph(
-        [helper.make_node("Transpose", [STEM], [joint], perm=[0, 3, 1, 2]), *rest],
-        "body",
-        [sums, *(value for value in model.graph.input if value.name not in INPUTS)],
-        model.graph.output,
-        model.graph.initializer,
-        sparse_initializer=model.graph.sparse_initializer,
-    )
-    body = helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
-    return stems[joint], body
+    nodes = [helper.make_node("Transpose", [STEM], [joint], perm=[0, 3, 1, 2]), *rest]
+    inputs = [sums, *(value for value in model.graph.input if value.name not in INPUTS)]
+    return stems[joint], with_graph(model, "body", nodes, inputs, model.graph.output)
 
 
 def _convolution(
@@ -89,13 +70,13 @@ def _convolution(
     if plain | given != plain or filters.shape[2:] not in ((1, 1), (3, 3) if on_board else None):
         return None
     stem = Stem(
-        np.zeros((BOARD_PLANES, 3, 3, channels), np.float32),
+        np.zeros((3, 3, BOARD_PLANES, channels), np.float32),
         np.zeros((spec.hand_planes, channels), np.float32),
         np.array(bias[0] if bias else np.zeros(channels), np.float32),
     )
     if on_board:
         reach = slice(1 - size // 2, 2 + size // 2)
-        stem.board[:, reach, reach] = filters.transpose(1, 2, 3, 0)[:, ::-1, ::-1]
+        stem.taps[reach, reach] = filters.transpose(2, 3, 1, 0)
     else:
         stem.hands[:] = filters[:, :, 0, 0].T
     return stem
@@ -105,41 +86,3 @@ def _sum(node: onnx.NodeProto, stems: dict[str, Stem]) -> Stem | None:
     if node.op_type != "Add" or not set(node.input) <= stems.keys():
         return None
     return Stem(*map(np.add, stems[node.input[0]], stems[node.input[1]]))
-
-
-@inline
-def _add(sums: Floats, at: int, weights: Floats, start: int, count: int) -> None:
-    for i in range(count):  # unsigned indices need no wrap-around, so this vectorises
-        sums[np.uint64(at + i)] += weights[np.uint64(start + i)]
-
-
-@inline
-def _add_around(sums: Floats, stem: Stem, plane: int, square: int) -> None:
-    """A file's ranks lie side by side, so each file is one run."""
-    channels, file, rank = len(stem.bias), square // 9, square % 9
-    top, bottom = max(rank - 1, 0), min(rank + 2, 9)
-    for near in range(max(file - 1, 0), min(file + 2, 9)):
-        tap = 9 * plane + 3 * (near - file + 1) + top - rank + 1
-        at, count = (9 * near + top) * channels, (bottom - top) * channels
-        _add(sums, at, stem.board, tap * channels, count)
-
-
-@kernel
-def _sum_filters(features: NDArray[np.uint8], stem: Stem, all_sums: Floats) -> None:
-    """`stem` holds flat arrays, and `all_sums` is (rows, 81 x channels)."""
-    channels = len(stem.bias)
-    for row in range(len(features)):
-        bits, sums = features[row], all_sums[row]
-        sums[:] = 0
-        _add(sums, 0, stem.bias, 0, channels)
-        for plane in range(len(stem.hands) // channels):
-            if bits[HAND_OFFSET + plane // 8] >> plane % 8 & 1:
-                _add(sums, 0, stem.hands, plane * channels, channels)
-        for square in range(1, 81):
-            _add(sums, square * channels, sums, 0, channels)
-        for byte in range(HAND_OFFSET):
-            left = np.int64(bits[byte])
-            while left:
-                square = 8 * (byte % PLANE_BYTES) + trailing_zeros(left)
-                _add_around(sums, stem, byte // PLANE_BYTES, square)
-                left &= left - 1

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from generator.evaluators.accuracy import device_failure
 from generator.evaluators.host import Buffers, move_capacity, spans
-from generator.evaluators.interface import IN_FLIGHT, Evaluator, Wait
+from generator.evaluators.interface import IN_FLIGHT, DeviceEvaluator, Evaluator, Wait
 from generator.evaluators.torch.device import Stream, kernel_choice
 from generator.evaluators.torch.network import TorchNetwork
 from generator.evaluators.torch.plan import Plan
@@ -33,19 +33,14 @@ _loading = threading.Lock()  # PyTorch's choice of kernels is one setting for th
 
 
 def open_with_torch(
-    plan: Plan,
-    weights: np.ndarray,
-    settings: EvaluatorSettings,
-    precision: str,
-    gpu: int,
-    batch_size: int,
+    plan: Plan, weights: np.ndarray, settings: EvaluatorSettings, gpu: int, batch_size: int
 ) -> Evaluator:
-    """`weights` is the flat array that came with the plan."""
+    """`weights` is the flat array that came with the plan. `settings` name the precision."""
     torch.set_num_threads(settings.cpu_threads)
     flat = torch.from_numpy(weights)
     if gpu < 0:
         return _OnCpu(plan, flat, batch_size)
-    kind = settings.convolutions
+    kind, precision = settings.convolutions, settings.precision
     if kind == "triton" and precision not in ("fp16", "int8"):
         kind = "fused"
     description = f"PyTorch on GPU {gpu}, {kind} convolutions, {precision}"
@@ -66,7 +61,7 @@ def graph_sizes(plan: Plan, batch_size: int) -> list[int]:
     return [plan.spec.fixed_batch] if plan.spec.fixed_batch else sorted(sizes, reverse=True)
 
 
-class _OnCpu:
+class _OnCpu(Evaluator):
     description = "PyTorch on the CPU, fp32"
 
     def __init__(self, plan: Plan, flat: Tensor, batch_size: int) -> None:
@@ -164,7 +159,7 @@ class _Lanes:
         return runs
 
 
-class _OnGpu:
+class _OnGpu(DeviceEvaluator):
     def __init__(self, lanes: _Lanes, weights: Tensor, description: str, history: bool) -> None:
         self._lanes, self._weights = lanes, weights
         self.description, self.reads_history = description, history
@@ -177,9 +172,6 @@ class _OnGpu:
                 run.wait()
 
         return wait
-
-    def evaluate(self, leaves: Leaves, rows: int) -> None:
-        self.submit(leaves, rows)()
 
 
 def _smallest(sizes: Iterable[int], leaves: Leaves, first: int, end: int) -> int:

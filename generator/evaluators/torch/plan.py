@@ -5,17 +5,16 @@ not need PyTorch.
 """
 
 import math
-from collections.abc import Iterable
 
 import msgspec
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from generator.evaluators.host import Tensors
-from generator.evaluators.onnx.int8 import measure_ranges
+from kifumill_core.network.onnx.editing import with_outputs
+from kifumill_core.network.onnx.feeding import input_batches
 from kifumill_core.network.onnx.fusion import fuse
-from kifumill_core.network.onnx.intake import INPUTS, ModelSpec
+from kifumill_core.network.onnx.intake import INPUTS, ModelSpec, new_session
 from kifumill_core.network.onnx.levels import boards_to_level, exact_constants, in_levels
 from kifumill_core.network.onnx.program import Step, read_program
 from kifumill_core.shogi.leaves import BOARD_PLANES
@@ -43,11 +42,11 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def convert_for_torch(
-    model: onnx.ModelProto, spec: ModelSpec, precision: str, calibration: Iterable[Tensors] = ()
+    model: onnx.ModelProto, spec: ModelSpec, precision: str, calibration: np.ndarray | None = None
 ) -> tuple[Plan, np.ndarray]:
     """Raises if the model has an operator that the evaluator lacks, or no trunk for int8.
 
-    `calibration` holds inputs of the model, from which int8 takes its ranges.
+    `calibration` holds packed positions, (rows, FEATURE_BYTES), from which int8 takes its ranges.
     """
     program = fuse(read_program(model))
     board, hands = (
@@ -55,10 +54,10 @@ def convert_for_torch(
         for name, declared in zip(INPUTS, (BOARD_PLANES, spec.hand_planes), strict=True)
     )
     if precision == "int8":
+        assert calibration is not None
         if not (boards := boards_to_level(program)):
             raise KifumillError("it has no trunk of convolutions with ReLU, in multiples of 32")
-        ranges = measure_ranges(model, boards, calibration)
-        program = in_levels(program, {name: top for name, (_, top) in ranges.items()})
+        program = in_levels(program, _largest_values(model, spec, boards, calibration))
     floats = np.float32 if precision in ("fp32", "tf32") else np.float16
     types = {name: program.constants[name].dtype.name for name in sorted(exact_constants(program))}
     integers, places, parts, size = {}, {}, [np.zeros(0, floats)], 0
@@ -71,6 +70,18 @@ def convert_for_torch(
             integers[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
     plan = Plan(spec, program.steps, (board, hands), integers, places, types, size)
     return plan, np.concatenate(parts)
+
+
+def _largest_values(
+    model: onnx.ModelProto, spec: ModelSpec, tensors: list[str], features: np.ndarray
+) -> dict[str, float]:
+    """Of each of these tensors, which come out of a ReLU, on the positions in `features`."""
+    session, tops = new_session(with_outputs(model, tensors)), np.zeros(len(tensors))
+    for inputs in input_batches(spec, features):
+        tops = np.maximum(tops, [tensor.max() for tensor in session.run(tensors, inputs)])
+    if not np.isfinite(tops).all():
+        raise KifumillError("its trunk overflows")
+    return dict(zip(tensors, tops.tolist(), strict=True))
 
 
 def _flat_part(array: np.ndarray, dtype: DTypeLike, floats: DTypeLike) -> np.ndarray:

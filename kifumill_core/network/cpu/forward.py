@@ -37,6 +37,7 @@ from kifumill_core.network.cpu.stem import (
     Words,
     fill_frame,
     framed,
+    hand_sums,
     list_bits,
     new_offsets,
     words_of,
@@ -50,7 +51,7 @@ from kifumill_core.network.cpu.tiles import (
     spread_board,
 )
 from kifumill_core.network.layers import SQUARES
-from kifumill_core.shogi.leaves import HAND_OFFSET, Leaves
+from kifumill_core.shogi.leaves import Leaves
 
 _LEVELS = LARGEST_SHORT // GROWTH
 _EVEN_SQUARES = SQUARES + 1
@@ -72,9 +73,7 @@ class _Scratch(NamedTuple):
 
 
 class CompiledModel:
-    """An evaluator of the fields that `pack_network` gives."""
-
-    description = "Numba on the CPU, int16"
+    """Runs the network that `pack_network` has packed. One thread at a time uses it."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         packed = {name: flat_copy(array, array.dtype.type) for name, array in arrays.items()}
@@ -86,7 +85,7 @@ class CompiledModel:
             zeros(board),
             zeros(board, np.int16),
             zeros(POINTS * TILES * channels, np.int16),
-            zeros(board),
+            zeros(max(channels, len(network.hidden) // units)),
             zeros(max(channels, units)),
         )
 
@@ -111,20 +110,16 @@ def _copy(source: Floats, start: int, count: int, target: Floats) -> None:
 
 
 @inline
-def _run_stem(network: Packed, scratch: _Scratch, words: Words, features: np.ndarray) -> float:
+def _run_stem(network: Packed, scratch: _Scratch, words: Words) -> float:
     """Fill the trunk. Gives its largest item."""
     channels, frame = len(network.filter_scales), _new_frame()
     corners, planes = new_offsets(), new_offsets()
     count = list_bits(words, corners, planes)
-    hand_planes = len(network.hands) // channels
-    for plane in range(hand_planes):
-        scratch.inputs[plane] = features[HAND_OFFSET + (plane >> 3)] >> (plane & 7) & 1
-    _copy(network.biases, 0, channels, scratch.sums)
-    _add_product(scratch.inputs, hand_planes, network.hands, channels, scratch.sums)
     top = zero = spread(0.0)
     for channel in range(0, channels, WIDTH):
         fill_frame(frame, corners, planes, count, network.filters, channel // WIDTH)
-        scale, bias = load(network.filter_scales, channel), load(scratch.sums, channel)
+        scale = load(network.filter_scales, channel)
+        bias = hand_sums(words, network.hands, network.biases, channels, channel)
         for square in range(SQUARES):
             items = maximum(multiply_add(to_floats(load(frame, framed(square))), scale, bias), zero)
             store(scratch.trunk, square * channels + channel, items)
@@ -201,7 +196,7 @@ def _convolve(network: Packed, scratch: _Scratch, layer: int, source: Floats, to
 
 @inline
 def _activate(scratch: _Scratch, channels: int, joins: bool) -> float:
-    """Add the sums to the branch, and maybe that to the trunk, before a ReLU. Gives the largest."""
+    """ReLU of the branch plus its bias, and if it `joins` plus the trunk. Gives the largest."""
     top = zero = spread(0.0)
     for channel in range(0, channels, WIDTH):
         bias = load(scratch.sums, channel)
@@ -227,13 +222,13 @@ def _sum_squares(board: Floats, channels: int, sums: Floats) -> None:
 @inline
 def _run_blocks(network: Packed, scratch: _Scratch, top: float) -> None:
     channels = len(network.filter_scales)
-    blocks = len(network.biases) // channels // 2
-    for block in range(blocks):
+    for block, pool_start in enumerate(network.pool_starts):
         _copy(network.biases, (2 * block + 1) * channels, channels, scratch.sums)
-        if len(network.pools) and (blocks - block) % 2:
+        if pool_start >= 0:
             _sum_squares(scratch.trunk, channels, scratch.inputs)
-            pool = network.pools[block // 2 * channels * channels :]
-            _add_product(scratch.inputs, channels, pool, channels, scratch.sums)
+            _add_product(
+                scratch.inputs, channels, network.pools[pool_start:], channels, scratch.sums
+            )
         _convolve(network, scratch, 2 * block, scratch.trunk, top)
         _convolve(
             network, scratch, 2 * block + 1, scratch.branch, _activate(scratch, channels, False)
@@ -275,7 +270,7 @@ def _value(network: Packed, scratch: _Scratch) -> float:
 @kernel
 def _evaluate(network: Packed, scratch: _Scratch, words: Words, leaves: Leaves, rows: int) -> None:
     for row in range(rows):
-        top = _run_stem(network, scratch, words[row], leaves.features[row])
+        top = _run_stem(network, scratch, words[row])
         _run_blocks(network, scratch, top)
         for move in range(leaves.offsets[row], leaves.offsets[row + 1]):
             leaves.logits[move] = _logit(network, scratch.trunk, leaves.labels[move])

@@ -2,6 +2,10 @@
 
 Each group of integers has a float scale, chosen so that no input can overflow the sum that the
 group goes into. So no positions are needed to calibrate them.
+
+The pass runs one form of network: a stem, residual blocks of two 3x3 convolutions with or without
+pooling, a policy of one layer and a value of three. Names, sizes and the blocks that pool come from
+the network's description, and a description of any other form is declined.
 """
 
 from typing import NamedTuple
@@ -13,13 +17,15 @@ from kifumill_core.network.cpu.arrays import Floats, Shorts, widened
 from kifumill_core.network.cpu.convolution import kernel_panels
 from kifumill_core.network.cpu.stem import filter_panels
 from kifumill_core.network.cpu.tiles import POINTS
-from kifumill_core.network.description import settings_of
-from kifumill_core.network.layers import SQUARES
+from kifumill_core.network.description import network_of
+from kifumill_core.network.layers import BOARD, SQUARES, Convolution, Dense, Layer, Planes
 from kifumill_core.network.weights import Weights
 from kifumill_core.shogi.leaves import BOARD_PLANES
 from kifumill_core.system.errors import KifumillError
 
 LARGEST_SHORT = 2**15 - 1
+_ANY_VALUE = {"name", "inputs", "outputs", "planes", "gain", "gamma"}
+"""Fields of a layer that do not change what the pass must do with its weights."""
 
 
 class Packed(NamedTuple):
@@ -31,7 +37,8 @@ class Packed(NamedTuple):
     kernels: Shorts  # (convolutions, panels, 25, pairs of inputs, 16, 2)
     kernel_scales: Floats  # (convolutions, panels, 25, 16)
     biases: Floats  # (1 + convolutions, channels), the stem's first
-    pools: Floats  # a matrix for the last block and every second one before it, or none
+    pools: Floats  # a matrix for each block that pools
+    pool_starts: np.ndarray  # int64 (blocks,): where the block's matrix begins, or -1 for none
     policy: Floats  # (27, channels)
     policy_biases: Floats
     value: Floats  # (panels, channels, 16)
@@ -43,33 +50,72 @@ class Packed(NamedTuple):
 
 
 def pack_network(folded: Weights) -> dict[str, np.ndarray]:
-    """The fields of a `Packed`."""
-    settings = settings_of(folded)
-    if settings.history_units:
-        raise KifumillError("the kernels have no LSTM")
-    layers = [f"block{block}{half}" for block in range(settings.blocks) for half in "ab"]
-    filters, filter_scales = _integer_filters(folded["stem/W"])
-    kernels, scales = zip(*(_integer_kernel(folded[f"{each}/W"]) for each in layers), strict=True)
-    pools = [folded[name] for each in layers if (name := f"{each}/pool") in folded]
-    value = widened(folded["value/W"], 0, 1)
+    """The fields of a `Packed`. Raises if the pass would not compute just what the network does."""
+    stem, *trunk, policy, value, hidden, outcome = _runnable_layers(folded)
+
+    def weights(layer: Layer, part: str = "W") -> Floats:
+        return folded[f"{layer.name}/{part}"]
+
+    assert stem.side
+    filters, filter_scales = _integer_filters(weights(stem))
+    kernels, scales = zip(*(_integer_kernel(weights(each)) for each in trunk), strict=True)
+    pools = [widened(folded[each.side.matrix], 0, 1) / SQUARES for each in trunk if each.side]
+    pooled = np.array([each.side is not None for each in trunk[::2]])
+    planes = widened(weights(value), 0, 1)
     arrays: dict[str, np.ndarray] = {
         "filters": filters,
         "filter_scales": filter_scales,
-        "hands": widened(folded["hand/W"], 1),
+        "hands": widened(folded[stem.side.matrix], 1),
         "kernels": np.stack(kernels),
         "kernel_scales": np.stack(scales),
-        "biases": np.stack([widened(folded[f"{each}/b"], 0) for each in ("stem", *layers)]),
-        "pools": np.array([widened(pool, 0, 1) / SQUARES for pool in pools], np.float32),
-        "policy": widened(folded["policy/W"], 0).T,
-        "policy_biases": folded["policy/b"],
-        "value": value.reshape(len(value), -1, WIDTH).swapaxes(0, 1),
-        "value_biases": widened(folded["value/b"], 0),
-        "hidden": widened(folded["hidden/W"], 1),
-        "hidden_biases": widened(folded["hidden/b"], 0),
-        "outcome": widened(folded["outcome/W"], 0),
-        "outcome_bias": folded["outcome/b"],
+        "biases": np.stack([widened(weights(each, "b"), 0) for each in (stem, *trunk)]),
+        "pools": np.array(pools, np.float32),
+        "pool_starts": np.where(pooled, (pooled.cumsum() - 1) * len(planes) ** 2, -1),
+        "policy": widened(weights(policy), 0).T,
+        "policy_biases": weights(policy, "b"),
+        "value": planes.reshape(len(planes), -1, WIDTH).swapaxes(0, 1),
+        "value_biases": widened(weights(value, "b"), 0),
+        "hidden": widened(weights(hidden), 1),
+        "hidden_biases": widened(weights(hidden, "b"), 0),
+        "outcome": widened(weights(outcome), 0),
+        "outcome_bias": weights(outcome, "b"),
     }
     return {name: array.ravel() for name, array in arrays.items()}
+
+
+def _runnable_layers(folded: Weights) -> list[Layer]:
+    """The layers that the policy and the value need, in running order, if the pass can run them."""
+    network = network_of(folded)
+    if network.history_units:
+        raise KifumillError("the kernels have no LSTM")
+    known = {f"{each.name}/{part}" for each in network.layers for part in "Wb"}
+    known |= {each.side.matrix for each in network.layers if each.side}
+    if unknown := folded.keys() - known:
+        raise KifumillError(f"the kernels do not know the weights {min(unknown)}")
+    layers = network.layers_of(("policy", "value"))
+    stem, *trunk, policy, value, hidden, outcome = layers
+    _require(stem, Convolution, source=BOARD, side="hands")
+    last, width = stem.name, stem.outputs
+    for first, second in zip(trunk[::2], trunk[1::2], strict=False):
+        _require(first, Convolution, source=last, outputs=width, side=first.side and "mean")
+        _require(second, Convolution, source=first.name, skip=last)
+        last = second.name
+    _require(policy, Planes, source=last)
+    _require(value, Convolution, source=last, size=1)
+    _require(hidden, Dense, source=value.name, relu=True)
+    _require(outcome, Dense, source=hidden.name)
+    return layers
+
+
+def _require(layer: Layer, kind: type[Layer], **wanted: object) -> None:
+    """Raise unless the layer is of this kind, with these fields and the others at their defaults.
+
+    A side input is given by its `rows`.
+    """
+    found = layer._asdict() | {"side": layer.side and layer.side.rows}
+    defaults = {key: kind._field_defaults.get(key) for key in found.keys() - _ANY_VALUE}
+    if type(layer) is not kind or found != found | defaults | wanted:
+        raise KifumillError(f"the kernels cannot run the layer {layer.name}")
 
 
 def _rounded(weights: Floats, scales: Floats) -> Shorts:

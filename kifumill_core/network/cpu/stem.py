@@ -1,4 +1,4 @@
-"""The first convolution, from the packed bits of a position.
+"""A network's first layer, computed from the packed bits of a position without unpacking them.
 
 About one input in twenty is set, so each set bit adds its plane's nine taps to the squares around
 it. That happens a panel at a time, on a *frame*: a board with a border, which takes the taps that
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.jit.primitives import stack_array
-from kifumill_core.jit.wide import WIDTH, load, store
+from kifumill_core.jit.wide import WIDTH, Wide, load, multiply_add, spread, store
 from kifumill_core.network.cpu.arrays import (
     Floats,
     blank,
@@ -31,7 +31,7 @@ Words = NDArray[np.int64]
 Offsets = NDArray[np.int32]
 
 FRAME = 12 * 11 * WIDTH
-"""The twelfth file makes the spare bits of a plane harmless."""
+"""Items in a frame: 11 x 11 squares, and a twelfth file that takes a plane's 7 spare bits."""
 FILTERS = BOARD_PLANES * 9 * WIDTH
 """The taps of one panel."""
 _BITS, _PLANE_BITS = 8 * HAND_OFFSET, 8 * PLANE_BYTES
@@ -50,11 +50,26 @@ def filter_panels(taps: Floats) -> Floats:
     return by_panel.transpose(3, 2, 0, 1, 4)
 
 
+class FirstLayer:
+    """A 3x3 convolution of the board's planes, plus a 1x1 one of the hands' planes and a bias."""
+
+    def __init__(self, taps: Floats, hands: Floats, bias: Floats, rows: int) -> None:
+        """Weights of (3, 3, 62, out), (hand planes, out) and (out,), for at most `rows` at once."""
+        weights = filter_panels(taps), widened(hands, 1), widened(bias, 0)
+        self._weights, self._outputs = tuple(map(flat_copy, weights)), len(bias)
+        self._boards = blank((rows, 9, 9, whole_panels(len(bias))))
+
+    def __call__(self, features: NDArray[np.uint8]) -> Floats:
+        """Boards of (rows, 9, 9, out), which last until the next call."""
+        filters, hands, biases = self._weights
+        _convolve(words_of(features), filters, hands, biases, flat(self._boards))
+        return self._boards[: len(features), ..., : self._outputs]
+
+
 def convolve_bits(features: NDArray[np.uint8], taps: Floats) -> Floats:
-    """Boards of (batch, 9, 9, out)."""
-    result = blank((len(features), 9, 9, whole_panels(taps.shape[3])))
-    _convolve(words_of(features), flat_copy(filter_panels(taps)), flat(result), result.shape[3])
-    return result[..., : taps.shape[3]]
+    """The convolution of the board's planes alone, as new boards of (batch, 9, 9, out)."""
+    bias = zeros(taps.shape[3])
+    return FirstLayer(taps, bias[None][:0], bias, len(features))(features)
 
 
 def filter_gradient(features: NDArray[np.uint8], result_grads: Floats) -> Floats:
@@ -108,16 +123,27 @@ def fill_frame(
         _add_taps(frame, corners[bit], 11, filters, panel * FILTERS + planes[bit], 3)
 
 
+@inline
+def hand_sums(words: Words, hands: Floats, biases: Floats, channels: int, channel: int) -> Wide:
+    """What the bias and the hands add to every square, for the panel that begins at `channel`."""
+    sums = load(biases, channel)
+    for plane in range(len(hands) // channels):
+        is_set = words[_BITS + plane >> 6] >> (_BITS + plane & 63) & 1
+        sums = multiply_add(spread(float(is_set)), load(hands, plane * channels + channel), sums)
+    return sums
+
+
 @kernel
-def _convolve(words: Words, filters: Floats, result: Floats, channels: int) -> None:
-    corners, planes, frame = new_offsets(), new_offsets(), _new_frame()
+def _convolve(words: Words, filters: Floats, hands: Floats, biases: Floats, result: Floats) -> None:
+    corners, planes, frame, channels = new_offsets(), new_offsets(), _new_frame(), len(biases)
     for row in range(len(words)):
         count = list_bits(words[row], corners, planes)
-        for panel in range(channels // WIDTH):
-            fill_frame(frame, corners, planes, count, filters, panel)
+        for channel in range(0, channels, WIDTH):
+            fill_frame(frame, corners, planes, count, filters, channel // WIDTH)
+            shared = hand_sums(words[row], hands, biases, channels, channel)
             for square in range(SQUARES):
-                to = (row * SQUARES + square) * channels + panel * WIDTH
-                store(result, to, load(frame, framed(square)))
+                to = (row * SQUARES + square) * channels + channel
+                store(result, to, load(frame, framed(square)) + shared)
 
 
 @kernel

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from kifumill_core.network.onnx.editing import needed_nodes
 from kifumill_core.network.onnx.fusion import with_swish
 from kifumill_core.network.onnx.intake import OUTPUTS
 from kifumill_core.network.onnx.program import Program, Step, read_program
@@ -106,13 +107,10 @@ def _all_constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
 
 def _drop_unread(graph: onnx.GraphProto) -> None:
     """Leave only what the policy and the value need: nothing else would be trained."""
-    needed, nodes = set(OUTPUTS), []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(filter(None, node.input))
+    nodes = needed_nodes(graph.node, OUTPUTS)
+    needed = {name for node in nodes for name in node.input}
     kept = (
-        (graph.node, nodes[::-1]),
+        (graph.node, nodes),
         (graph.initializer, [each for each in graph.initializer if each.name in needed]),
         (graph.output, [each for each in graph.output if each.name in OUTPUTS]),
     )

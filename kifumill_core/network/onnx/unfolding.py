@@ -6,7 +6,6 @@ positions, and with a scale and shift that undo it. The network then answers as 
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -15,17 +14,16 @@ from numpy.typing import NDArray
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.description import network_of, settings_of
 from kifumill_core.network.layers import Convolution
+from kifumill_core.network.onnx.editing import with_outputs
+from kifumill_core.network.onnx.feeding import input_batches
 from kifumill_core.network.onnx.foreign import folded_convolutions, foreign_model, split_weights
 from kifumill_core.network.onnx.graph import ForeignModelError, from_onnx, normed_tensor, to_onnx
-from kifumill_core.network.onnx.intake import HISTORY, ModelSpec, new_session, parse_model
+from kifumill_core.network.onnx.intake import ModelSpec, new_session, parse_model
 from kifumill_core.network.onnx.program import read_program
 from kifumill_core.network.weights import NORM_EPSILON, Weights
-from kifumill_core.shogi.encoding import unpack_planes
-from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_OFFSET
 from kifumill_core.system.errors import KifumillError
 
 CALIBRATION_ROWS = 512
-_ROWS_AT_ONCE = 32
 _Statistics = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Each channel's mean and variance."""
 
@@ -111,11 +109,9 @@ def _measure(
     """By layer. A tensor that is no whole board, as in squeeze-and-excitation, is left out."""
     if not tensors:
         return {}
-    probe = onnx.load_model_from_string(model)
-    del probe.graph.output[:]
-    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors.values())
+    probe = with_outputs(onnx.load_model_from_string(model), tensors.values())
     session, sums = new_session(probe, threads=0), {}  # type: ignore[var-annotated]
-    for inputs in _inputs(features, spec):
+    for inputs in input_batches(spec, features):
         for layer, board in zip(tensors, session.run(None, inputs), strict=True):
             if board.shape[2:] == (9, 9):
                 powers = [(board.astype(np.float64) ** n).mean((2, 3)).sum(0) for n in (1, 2)]
@@ -123,15 +119,3 @@ def _measure(
     return {
         layer: (mean, np.maximum(square - mean**2, 0)) for layer, (mean, square) in sums.items()
     }
-
-
-def _inputs(features: NDArray[np.uint8], spec: ModelSpec) -> Iterator[dict[str, np.ndarray]]:
-    for start in range(0, len(features), _ROWS_AT_ONCE):
-        part = features[start : start + _ROWS_AT_ONCE]
-        board = np.empty((len(part), BOARD_PLANES, 9, 9), np.float32)
-        hands = np.empty((len(part), spec.hand_planes, 9, 9), np.float32)
-        unpack_planes(part, board, hands)
-        history = part[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
-        yield {"input1": board, "input2": hands} | (
-            {HISTORY: history} if spec.reads_history else {}
-        )

@@ -18,7 +18,7 @@ from unittest import mock
 from onnxruntime import InferenceSession
 
 from generator.evaluators.accuracy import trial_leaves
-from generator.evaluators.interface import IN_FLIGHT, fallback_of
+from generator.evaluators.interface import IN_FLIGHT
 from generator.evaluators.registry import open_evaluator
 from kifumill.bench.learner import training_step
 from kifumill_core.config import Config
@@ -66,8 +66,8 @@ def evaluator(config: Config) -> None:
 
     with mock.patch.object(InferenceSession, run.__name__, noted_run):
         opened = on_a_new_thread(partial(open_evaluator, model, config.evaluator, GPU, rows))
-    if fallback := fallback_of(opened):
-        sys.exit(f"the model {fallback}")
+    if opened.fallback:
+        sys.exit(f"the model {opened.fallback}")
     leaves = trial_leaves((), rows, seed=0)
     marked(lambda: opened.evaluate(leaves, rows), IN_FLIGHT)
     if any(len(each) > 1 for each in threads.values()):

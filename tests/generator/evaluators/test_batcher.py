@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from generator.evaluators.batcher import Batcher, Closed, DirectBatcher
+from generator.evaluators.interface import DeviceEvaluator
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from kifumill_core.shogi.playouts import sample_leaves
@@ -21,15 +22,14 @@ class Fixed(StandIn):
     def __init__(self, value, reopen=None):
         super().__init__()
         self.value, self.description = value, f"always {value}"
-        if reopen:
-            self.reopen = reopen
+        self.reopen = reopen
 
     def evaluate(self, leaves, rows):
         super().evaluate(leaves, rows)
         leaves.values[:rows] = self.value
 
 
-class Later:
+class Later(DeviceEvaluator):
     """Each submitted batch leaves an event in `started`, and is answered once that is set."""
 
     description = "later"

@@ -5,15 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from generator.evaluators import registry
+from generator.evaluators import numba
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.registry import check_device, open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.jit.wide import has_pair_products
-from kifumill_core.network.cpu.forward import CompiledModel
+from kifumill_core.network import description
 from kifumill_core.network.cpu.packing import pack_network
 from kifumill_core.network.initial import random_model
+from kifumill_core.network.layers import Side
 from kifumill_core.network.onnx.graph import from_onnx, to_onnx
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET
@@ -35,7 +36,7 @@ def opened(model, **settings):
 
 def assert_agrees(folded, leaves):
     wanted = plain_answers(to_onnx(folded), leaves)
-    found = answer(CompiledModel(pack_network(folded)), leaves)
+    found = answer(numba.NumbaEvaluator(pack_network(folded)), leaves)
     assert abs(found.logits - wanted.logits).max() < 0.01 * abs(wanted.logits).max()
     np.testing.assert_allclose(found.values, wanted.values, atol=0.003)
 
@@ -52,6 +53,62 @@ def assert_agrees(folded, leaves):
 )
 def test_every_shape_of_network_agrees(network, leaves):
     assert_agrees(fold_norms(rough_weights(network)), leaves)
+
+
+SMALL = NetworkSettings(blocks=3, channels=8)
+
+
+def alter(monkeypatch, **changes):
+    """Describe the network with these layers changed, each by a dict of fields."""
+    describe = description.describe
+
+    def altered(*arguments):
+        network = describe(*arguments)
+        layers = [each._replace(**changes.get(each.name, {})) for each in network.layers]
+        return network._replace(layers=layers)
+
+    monkeypatch.setattr(description, "describe", altered)
+    monkeypatch.setattr("kifumill_core.network.initial.describe", altered)
+
+
+def test_the_kernels_follow_a_description_with_other_pooling_names_and_sizes(monkeypatch, leaves):
+    alter(
+        monkeypatch,
+        block0a={"side": None},
+        block1a={"side": Side("mean", "middle/pool", 8, gain=2)},
+        value={"name": "squares", "outputs": 20},
+        hidden={"source": "squares", "inputs": 20 * 81},
+    )
+    folded = fold_norms(rough_weights(SMALL))
+    assert {"middle/pool", "squares/W"} <= folded.keys() and "block0a/pool" not in folded
+    assert_agrees(folded, leaves)
+
+
+@pytest.mark.parametrize(
+    ("layer", "change"),
+    [
+        ("block1b", {"skip": ""}),
+        ("block1b", {"skip": "stem"}),
+        ("block1b", {"side": Side("mean", "block1b/pool", 8, gain=1)}),
+        ("block1a", {"size": 1}),
+        ("policy", {"source": "block1b"}),
+        ("hidden", {"relu": False}),
+    ],
+)
+def test_a_description_that_the_kernels_cannot_run_is_left_to_onnx_runtime(
+    monkeypatch, leaves, layer, change
+):
+    alter(monkeypatch, **{layer: change})
+    model = to_onnx(fold_norms(rough_weights(SMALL)))
+    evaluator = opened(model, backend="numba", max_policy_kl=10, max_value_error=1)
+    assert evaluator.fallback.endswith(f"not int16: the kernels cannot run the layer {layer}")
+    assert drift(plain_answers(model, leaves), answer(evaluator, leaves)).largest < 1e-4
+
+
+def test_weights_that_the_description_lacks_are_not_passed_over():
+    folded = fold_norms(rough_weights(SMALL)) | {"block0a/gate": np.ones(8, np.float32)}
+    with pytest.raises(KifumillError, match="do not know the weights block0a/gate"):
+        pack_network(folded)
 
 
 def test_a_model_of_the_first_release_agrees(leaves):
@@ -108,7 +165,7 @@ def test_by_default_the_kernels_take_just_what_they_can(caplog):
     ("has_vnni", "blocks", "library"), [(False, 6, "Numba"), (True, 4, "Numba"), (True, 6, "ONNX")]
 )
 def test_with_vnni_a_large_model_is_left_to_onnx_runtime(monkeypatch, has_vnni, blocks, library):
-    monkeypatch.setattr(registry, "has_wide_registers", lambda: has_vnni)
+    monkeypatch.setattr(numba, "has_wide_registers", lambda: has_vnni)
     model = random_model(NetworkSettings(blocks=blocks, channels=64), 0)
     assert opened(model).description.startswith(library)
 
@@ -127,7 +184,7 @@ def test_a_model_that_drifts_too_far_runs_in_fp32():
 
 
 def test_without_avx2_onnx_runtime_plays_and_the_kernels_are_refused(monkeypatch):
-    monkeypatch.setattr(registry, "has_pair_products", lambda: False)
+    monkeypatch.setattr(numba, "has_pair_products", lambda: False)
     assert opened(random_model(TINY, 0)).description.startswith("ONNX Runtime")
     with pytest.raises(KifumillError, match="needs a CPU with AVX2"):
         check_device(EvaluatorSettings(backend="numba"), -1)
@@ -135,5 +192,5 @@ def test_without_avx2_onnx_runtime_plays_and_the_kernels_are_refused(monkeypatch
 
 @pytest.mark.parametrize(("backend", "precision"), [("numba", "fp32"), ("torch", "int16")])
 def test_the_kernels_and_int16_go_together(backend, precision):
-    with pytest.raises(ValueError, match="int16"):
-        EvaluatorSettings(backend=backend, precision=precision)
+    with pytest.raises(KifumillError, match=f'"{precision}" on the CPU needs .*not "{backend}"'):
+        check_device(EvaluatorSettings(backend=backend, precision=precision), -1)

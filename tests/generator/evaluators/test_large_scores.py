@@ -1,15 +1,17 @@
 """At every low precision, a chance near 1 or 0 still gives its score."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from generator.evaluators.accuracy import answer
+from generator.evaluators.back_end import Order
 from generator.evaluators.chainer import ChainerModel
 from generator.evaluators.onnx.bound import BoundEvaluator
-from generator.evaluators.onnx.gpu import convert_for_gpu
 from generator.evaluators.onnx.providers import CPU, device_session
 from generator.evaluators.registry import open_evaluator
+from generator.evaluators.table import BACK_ENDS
 from generator.evaluators.torch.plan import convert_for_torch
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
@@ -53,6 +55,12 @@ def ours(score):
     return weights
 
 
+def converted_for_gpu(model, backend, precision):
+    settings = EvaluatorSettings(backend=backend, precision=precision)
+    form = BACK_ENDS[backend].prepare(Order(settings, 0, ROWS, None, []), b"", model)
+    return onnx.load_from_string(form if isinstance(form, bytes) else form.model)
+
+
 def bound(graph):
     return BoundEvaluator(lambda: device_session(graph, [(CPU, {})]), -1, "")
 
@@ -67,14 +75,14 @@ def assert_gives(evaluator, score):
 def test_onnx_runtime_takes_the_sigmoid_off_the_device(backend, ending):
     for score in SCORES:
         model = foreign(score, ENDINGS[ending])
-        graph = convert_for_gpu(model, EvaluatorSettings(backend=backend), "fp16", ROWS)
+        graph = converted_for_gpu(model, backend, "fp16")
         assert_gives(bound(graph), score)
         assert "Sigmoid" not in {node.op_type for node in graph.graph.node}
 
 
 def test_a_value_that_is_not_a_plain_sigmoid_is_left_as_it_is():
     model = foreign(0, [("Sqrt", [], {})])
-    evaluator = bound(convert_for_gpu(model, EvaluatorSettings(), "fp32", ROWS))
+    evaluator = bound(converted_for_gpu(model, "onnxruntime", "fp32"))
     assert answer(evaluator, sample_leaves(ROWS)).values == pytest.approx(0.5**0.5)
 
 
@@ -86,7 +94,9 @@ def test_pytorch_in_fp16(ending):
     for score in SCORES:
         model = foreign(score, ENDINGS[ending])
         plan, weights = convert_for_torch(model.proto, model.spec, "fp16")
-        assert_gives(open_with_torch(plan, weights, EvaluatorSettings(), "fp16", -1, ROWS), score)
+        assert_gives(
+            open_with_torch(plan, weights, EvaluatorSettings(precision="fp16"), -1, ROWS), score
+        )
 
 
 @pytest.mark.parametrize("score", SCORES)

@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import weakref
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ from onnx import helper, numpy_helper
 
 from generator.evaluators import registry
 from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
-from generator.evaluators.onnx import gpu as onnx_gpu
+from generator.evaluators.onnx import back_ends as onnx_gpu
 from generator.evaluators.onnx.bound import BoundEvaluator
 from generator.evaluators.onnx.providers import CPU
 from generator.evaluators.registry import check_device, open_evaluator
-from kifumill_core.config.evaluator import EvaluatorSettings
+from generator.evaluators.table import BACK_ENDS
+from kifumill_core.config.evaluator import Backend, EvaluatorSettings
 from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.network.chainer.device import ChainerDevice
 from kifumill_core.network.initial import random_weights
 from kifumill_core.network.onnx.graph import to_onnx
 from kifumill_core.network.onnx.intake import check_model
@@ -141,7 +144,7 @@ def test_an_evaluator_is_freed_as_soon_as_it_is_dropped():
     try:
         for limit in (0.01, 0):
             evaluator = opened(foreign_model(), max_policy_kl=limit)
-            session = weakref.ref(evaluator._forward.func.__self__)
+            session = weakref.ref(evaluator._session)
             del evaluator
             assert session() is None
     finally:
@@ -187,7 +190,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
     monkeypatch.setattr(registry, "candidates", lambda *_: None)
     monkeypatch.setattr(registry, "choose", lambda _, its, *__: replace(its, backend="onnxruntime"))
-    monkeypatch.setattr(registry, "require_libraries", lambda tensorrt: None)
+    monkeypatch.setattr(onnx_gpu, "require_libraries", lambda tensorrt: None)
     monkeypatch.setattr(onnx_gpu, "prepare_gpu", lambda gpu: "a card")
     monkeypatch.setattr(onnx_gpu, "cache_root", lambda: tmp_path)
     monkeypatch.setattr(onnx_gpu, "cuda_providers", lambda *_: [(CPU, {})])
@@ -218,7 +221,8 @@ def test_an_evaluator_reopens_at_each_higher_precision_in_turn(cpu_as_gpu, leave
     model = foreign_model()
     half = opened(model, gpu=0)
     exact = half.reopen().reopen()
-    assert not hasattr(half, "fallback") and not hasattr(exact, "reopen")
+    assert half.fallback == "" and exact.reopen is None
+    assert (half.precision, exact.precision) == ("fp16", "fp32")
     assert exact.fallback.startswith("runs in fp32, not tf32: that gave NaN")
     assert drift(plain_answers(model, leaves), answer(exact, leaves)).largest < 1e-4
 
@@ -226,7 +230,7 @@ def test_an_evaluator_reopens_at_each_higher_precision_in_turn(cpu_as_gpu, leave
 @pytest.mark.parametrize("backend", ["tensorrt", "chainer"])
 def test_an_evaluator_in_fp32_leaves_tf32_to_the_learner(cpu_as_gpu, monkeypatch, backend):
     backends, before = [], dict(os.environ)
-    monkeypatch.setattr(registry.ChainerDevice, "open", lambda *asked: backends.append(asked))
+    monkeypatch.setattr(ChainerDevice, "open", lambda *asked: backends.append(asked))
     check_device(EvaluatorSettings(backend=backend, precision="fp32"), 0)
     assert os.environ == before
     assert backends == [(0, False, "fp32")] * (backend == "chainer")  # cuDNN would use TF32
@@ -237,6 +241,7 @@ def test_an_evaluator_in_fp32_leaves_tf32_to_the_learner(cpu_as_gpu, monkeypatch
     [
         (-1, {}),
         (-1, {"precision": "fp32"}),
+        (-1, {"precision": "int8"}),
         (-1, {"backend": "chainer"}),
         pytest.param(-1, {"backend": "torch"}, marks=needs_torch),
         (0, {}),
@@ -247,10 +252,23 @@ def test_beside_play_a_child_prepares_a_large_model_to_the_same_answers(
 ):
     model = to_onnx(fold_norms(random_weights(NetworkSettings(blocks=2, channels=128), seed=0)))
     wanted = answer(opened(model, gpu, **settings), leaves)
-    for name in ("prepare", "admit_model"):
-        monkeypatch.delattr(registry, name)
+    monkeypatch.delattr(registry, "prepare")
     evaluator = open_evaluator(model, EvaluatorSettings(**settings), gpu, 16, beside_play=True)
     assert drift(wanted, answer(evaluator, leaves)).largest == 0
+
+
+def test_a_precision_that_the_device_lacks_is_named_if_it_was_asked_for(cpu_as_gpu, monkeypatch):
+    monkeypatch.setattr(ChainerDevice, "open", lambda *_: ChainerDevice(compiled=True))
+    model = to_onnx(fold_norms(random_weights(NetworkSettings(blocks=1, channels=8), seed=0)))
+    asked, automatic = (opened(model, 0, backend="chainer", precision=p) for p in ("fp16", "auto"))
+    assert asked.fallback.startswith("runs in fp32, not fp16: Chainer has fp16 only with cuDNN")
+    assert (automatic.precision, automatic.fallback, automatic.reopen) == ("fp32", "", None)
+
+
+def test_the_table_has_just_the_back_ends_that_the_settings_can_name():
+    assert {"auto", *BACK_ENDS} == set(get_args(Backend))
+    for back_end in BACK_ENDS.values():
+        assert {mode.precision for mode in back_end.gpu_modes} == set(back_end.precisions(0))
 
 
 def test_a_model_that_the_child_refuses_is_named_once(caplog):

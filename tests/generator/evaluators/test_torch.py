@@ -16,6 +16,7 @@ from onnx import helper
 from generator.evaluators import registry
 from generator.evaluators.accuracy import Answers, answer, drift, trial_leaves
 from generator.evaluators.registry import open_evaluator
+from generator.evaluators.torch import back_end
 from generator.evaluators.torch import evaluator as torch_evaluator
 from generator.evaluators.torch.plan import convert_for_torch
 from kifumill_core.config.evaluator import EvaluatorSettings
@@ -142,7 +143,7 @@ class LazyStream:
 def lazy_gpu(monkeypatch):
     monkeypatch.setattr(registry, "prepare_gpu", lambda gpu: None)
     monkeypatch.setattr("kifumill_core.system.cuda.torch_installed", lambda gpu: True)
-    monkeypatch.setattr(registry, "triton_installed", lambda: True)
+    monkeypatch.setattr(back_end, "triton_installed", lambda: True)
     monkeypatch.setattr(torch_evaluator, "Stream", LazyStream)
     gc.collect()
     LazyStream.captures = 0
@@ -236,8 +237,8 @@ def test_an_overflow_reaches_the_value_through_a_relu_that_turns_nan_into_zero(
     leaves = trial_leaves((), 8, seed=0)
     leaves.features[:, HAND_OFFSET] = [0, 0, 3, 0, 0, 0, 3, 0]
     plan, flat = convert_for_torch(*parse_model(to_onnx(weights)), "fp16")
-    fused = EvaluatorSettings(convolutions="fused")
-    values = answer(torch_evaluator.open_with_torch(plan, flat, fused, "fp16", 0, 8), leaves).values
+    fused = EvaluatorSettings(convolutions="fused", precision="fp16")
+    values = answer(torch_evaluator.open_with_torch(plan, flat, fused, 0, 8), leaves).values
     assert np.flatnonzero(np.isnan(values)).tolist() == [2, 6]
 
 

@@ -19,7 +19,7 @@ from tests.games import assert_legal
 DEFAULTS = {"max_plies": SelfPlaySettings().max_plies}
 
 
-class Broken:
+class Broken(StandIn):
     description = "broken"
 
     def __init__(self, column, value):

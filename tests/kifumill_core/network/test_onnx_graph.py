@@ -70,7 +70,7 @@ def test_the_published_model_computes_what_the_training_network_does(monkeypatch
 @pytest.mark.parametrize("rows", [1, 2, ROWS])
 def test_chainer_agrees_with_onnx_runtime(layers, network, rows):
     model, leaves = to_onnx(fold_norms(rough_weights(network))), leaves_with_history(rows + 1)
-    evaluator = ChainerModel(model, ChainerDevice(**layers))
+    evaluator = ChainerModel(from_onnx(model), ChainerDevice(**layers))
     evaluator.evaluate(leaves, rows)
     assert evaluator.reads_history == (network is RECURRENT)
     logits, values = run_onnx(model, leaves.features[:-1])

@@ -20,7 +20,8 @@ from kifumill_core.system.errors import KifumillError
 AUTO = EvaluatorSettings()
 MODEL = random_model(NetworkSettings(blocks=1, channels=8), seed=0)
 CHILD = """
-import os, sys, time, types
+import os, sys, time
+from generator.evaluators.standin import StandIn
 from generator.evaluators.choice import trial_child
 
 real = trial_child.open_evaluator
@@ -37,7 +38,8 @@ def open_on_cpu(model, settings, gpu, batch_size):
         else:
             time.sleep(0.3 if settings.backend == "onnxruntime" else 0.01)
 
-    return types.SimpleNamespace(evaluate=evaluate, description="")
+    (evaluator := StandIn()).evaluate = evaluate
+    return evaluator
 
 trial_child.open_evaluator, trial_child._SECONDS = open_on_cpu, 0.01
 trial_child.evaluation_rates.__globals__["_ROUNDS"] = 2
@@ -193,14 +195,14 @@ def test_a_gpu_that_was_full_leaves_no_verdict(trials):
 
 def test_an_evaluator_opens_on_the_winner_and_a_named_back_end_has_no_trial(trials, monkeypatch):
     monkeypatch.setattr(registry, "check_device", lambda *_: None)
-    monkeypatch.setattr(registry, "_open_from", lambda request, _: request.settings.backend)
+    monkeypatch.setattr(registry, "_open_from", lambda _, settings: settings.backend)
     assert registry.open_evaluator(MODEL, EvaluatorSettings(backend="tensorrt"), 0, 8) == "tensorrt"
     assert not trials
     assert registry.open_evaluator(MODEL, AUTO, 0, 8) == "chainer"
 
 
 def test_pytorch_by_name_is_tried_with_each_kind_of_convolution(monkeypatch):
-    monkeypatch.setattr(candidates.importlib.util, "find_spec", lambda name: name == "triton")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "triton")
 
     def kinds(**settings):
         field = candidates.candidates(EvaluatorSettings(backend="torch", **settings), 0)

@@ -10,7 +10,7 @@ import pytest
 from generator.evaluators import registry
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.interface import IN_FLIGHT
-from generator.evaluators.onnx import gpu, providers
+from generator.evaluators.onnx import back_ends, providers
 from generator.evaluators.onnx.bound import BoundEvaluator, move_capacity
 from generator.evaluators.onnx.providers import CPU, CUDA, TENSORRT, device_session
 from generator.evaluators.onnx.tensorrt_builder import build_in_child
@@ -84,11 +84,13 @@ def sessions(monkeypatch, tmp_path):
         return device_session(graph, [(CPU, {})])
 
     monkeypatch.setattr(registry, "check_device", lambda *_: None)
-    monkeypatch.setattr(gpu, "device_session", on_the_cpu)
-    monkeypatch.setattr(gpu, "build_in_child", on_the_cpu)
-    monkeypatch.setattr(gpu, "prepare_gpu", lambda _: "a card")
-    monkeypatch.setattr(gpu, "cache_root", lambda: tmp_path)
-    monkeypatch.setattr(gpu, "BoundEvaluator", lambda made, _, name: BoundEvaluator(made, -1, name))
+    monkeypatch.setattr(back_ends, "device_session", on_the_cpu)
+    monkeypatch.setattr(back_ends, "build_in_child", on_the_cpu)
+    monkeypatch.setattr(back_ends, "prepare_gpu", lambda _: "a card")
+    monkeypatch.setattr(back_ends, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(
+        back_ends, "BoundEvaluator", lambda made, _, name: BoundEvaluator(made, -1, name)
+    )
     return asked
 
 

@@ -8,7 +8,7 @@ import pytest
 from generator.evaluators.chainer import ChainerModel
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.network.chainer.device import ChainerDevice
-from kifumill_core.network.onnx.graph import to_onnx
+from kifumill_core.network.onnx.graph import from_onnx, to_onnx
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
@@ -41,7 +41,7 @@ def test_evaluation_follows_the_cpu(cudnn, precision):
     model, answers = to_onnx(fold_norms(rough_weights(RECURRENT))), []
     for device in (ChainerDevice.open(int(GPU), cudnn, precision), ChainerDevice.open(-1)):
         leaves = leaves_with_history(32)
-        ChainerModel(model, device).evaluate(leaves, 32)
+        ChainerModel(from_onnx(model), device).evaluate(leaves, 32)
         answers.append(np.append(leaves.logits, leaves.values))
     np.testing.assert_allclose(*answers, atol=0.02)
 
