@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from kifumill_core.config import Config
+from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.store.reader import read_games
 from tests.games import random_game
 from trainer.collector.server import run_collector
@@ -41,6 +42,12 @@ def ids(some_games):
 
 def stored_ids(run):
     return ids(read_games(run))
+
+
+def spooled_ids(folder):
+    """The games in every batch file under a spool, or under a folder of spools."""
+    paths = [path for path in sorted(folder.rglob("*.kmb")) if path.stem.isdigit()]
+    return [game.id for path in paths for game in decode_game_batch(path.read_bytes())]
 
 
 def assert_same_games(found, expected):

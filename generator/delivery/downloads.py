@@ -115,10 +115,8 @@ class Downloads:
         if welcome.assignment != self._have_assignment:
             self._download, self._generation = Download(welcome.assignment, self._timer), None
         elif welcome.model and (welcome.generation, welcome.model) != self._have_model:
-            self._download, self._generation = (
-                Download(welcome.model, self._timer),
-                welcome.generation,
-            )
+            self._download = Download(welcome.model, self._timer)
+            self._generation = welcome.generation
         self._is_ours, self._next_look = self._sources is None, 0.0
 
 

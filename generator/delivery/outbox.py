@@ -70,10 +70,8 @@ class Outbox:
     def hold(self, batch: bytes) -> GameBatchId:
         """As `write`, but in memory only."""
         with self._lock:
-            batch_id, self._next = (
-                self._next,
-                GameBatchId(self._next.stream, self._next.sequence + 1),
-            )
+            batch_id = self._next
+            self._next = GameBatchId(batch_id.stream, batch_id.sequence + 1)
             self._written = batch_id, batch
         return batch_id
 

@@ -3,10 +3,6 @@
 import os
 from pathlib import Path
 
-from kifumill_core.records.game_batch import (
-    decode_game_batch,
-)
-
 
 def default_root(target: str) -> Path:
     """Where spools lie when the user names none: in the run folder, if the worker has it."""
@@ -19,16 +15,6 @@ def default_root(target: str) -> Path:
 def usable_spools(root: Path) -> list[Path]:
     """The spools under `root`, without those of another user that we may not write to."""
     return [each for each in root.glob("spool-*/") if os.access(each, os.R_OK | os.W_OK | os.X_OK)]
-
-
-def spooled_ids(folder: Path) -> list[str]:
-    """The games in every batch file under a spool, or under a folder of spools.
-
-    With `delivery.keep_delivered` that is every game ever spooled there, since a batch file then
-    only ever moves, by one rename. No worker may be running.
-    """
-    paths = [path for path in sorted(folder.rglob("*.kmb")) if path.stem.isdigit()]
-    return [game.id for path in paths for game in decode_game_batch(path.read_bytes())]
 
 
 def holds_games(folder: Path) -> bool:

@@ -47,7 +47,11 @@ class Target:
         return address
 
     def is_served_at(self, address: Address) -> bool:
-        """A copy of a live run has the original's notice, but no lock held and no new reports."""
+        """Whether the trainer at `address` serves this very folder, and not a copy of it.
+
+        A copy of a live run names the original's address too. But nobody holds its collector's
+        lock, and its collector's report never changes.
+        """
         if self.folder is None:
             return True
         run = RunFolder(self.folder, "")
@@ -56,10 +60,8 @@ class Target:
             return False
         if not is_served and notice.host != socket.gethostname():  # its lock may not show here
             with suppress(OSError), run.collector_report.open("rb") as report:
-                earlier, self._report_time = (
-                    self._report_time,
-                    os.fstat(report.fileno()).st_mtime_ns,
-                )
+                earlier = self._report_time
+                self._report_time = os.fstat(report.fileno()).st_mtime_ns
                 is_served = earlier not in (None, self._report_time)
         if is_served:
             self._report_time = None

@@ -41,9 +41,8 @@ class UplinkStatus(NamedTuple):
     """Whether the trainer answers, and what it has said of our games."""
 
     connected: bool
-    acknowledged_games: int
-    """Since this uplink started, as are the rejected ones. Games of earlier starts count too."""
     rejected_games: int
+    """Since this uplink started. They may have been played by an earlier worker."""
 
 
 class Uplink:
@@ -71,8 +70,8 @@ class Uplink:
         self._doubted_since: float | None = None
         self._away = False
         self._complaint = ""
-        self._acknowledged = self._rejected = 0
-        self._counting = threading.Lock()  # so that an empty spool's games are all counted
+        self._rejected = 0
+        self._counting = threading.Lock()  # `status` never sees a batch gone but not yet counted
         self._error: BaseException | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
@@ -119,7 +118,7 @@ class Uplink:
     def status(self) -> UplinkStatus:
         connected = self._greeted and not self._away and not self._error
         with self._counting:
-            return UplinkStatus(connected, self._acknowledged, self._rejected)
+            return UplinkStatus(connected, self._rejected)
 
     def drain(self, timeout: float) -> bool:
         """Wait until the spool is empty. False if it is not in time, or never will be.
@@ -162,7 +161,7 @@ class Uplink:
         self._wait()
 
     def _leave_other_user(self, error: OtherUserError) -> None:
-        """Waits if the port was only that of a run folder's trainer that has died."""
+        """Raise `error`, unless our run's trainer has died and another user now has its port."""
         if self._games and self._target.is_served_at(self._games.address):
             raise error
         self._disconnect()
@@ -295,8 +294,6 @@ class Uplink:
             self._rejected += ack.games
             kept, reason = self._spool.folder / "rejected", wire.one_line(ack.rejection)
             log.error("the trainer rejected batch %s, now in %s: %s", ack.id, kept, reason)
-        elif settled:
-            self._acknowledged += ack.games
 
     def _wrong_run(self, theirs: str) -> None:
         refusal = (

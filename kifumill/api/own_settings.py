@@ -32,7 +32,7 @@ from kifumill_core.run.settings_history import (
 from kifumill_core.system.errors import KifumillError, brief
 
 _FOR_ONE_START = ("delivery.insecure",)
-"""Leave to admit anyone is given for one address, and the next start may name another."""
+"""Not taken from the run: `insecure` is meant for one address, and a start may bind another."""
 _READ_AT_EVERY_START = ("selfplay.openings", "learner.test_file", "delivery.keys")
 _WHILE_FINE_TUNING = {
     "learner.learning_rate": "learner.fine_tuning_rate",
@@ -100,20 +100,20 @@ def _own_values(run: RunFolder, named: Values) -> tuple[SettingsHistory, Values]
 
 
 def _shown_values(run: RunFolder, named: Values) -> Values:
-    from kifumill.monitor.shown_settings import shown_learning, shown_play
+    from kifumill.monitor.shown_settings import shown_learning, shown_network, shown_play
 
-    values = shown_play(run) | shown_learning(run, config_from(named).learner)
+    values = shown_play(run) | shown_network(run) | shown_learning(run, config_from(named).learner)
     if values:
         log.warning(
-            "%s has no record of its settings: it goes on with the search, learning rate and batch "
-            "size that its games and models show, and with defaults for the rest",
+            "%s has no record of its settings: it goes on with the search, network, learning rate "
+            "and batch size that its games and models show, and with defaults for the rest",
             run.path,
         )
     return {key: value for key, value in values.items() if key not in COMMAND_KEYS}
 
 
 def _is_stored_in(run: RunFolder, config_file: Path | None) -> bool:
-    """Whether the settings are the run's text, which naming a file of the run's does not change."""
+    """Whether the settings come from the run: no config was given, or one in the run's folder."""
     if config_file is None:
         return True
     places = (config_file.parent.resolve(), config_file.resolve())

@@ -8,7 +8,8 @@ import msgspec
 
 from kifumill.arena.wilson import wilson_interval
 from kifumill.monitor.recent import RecentPlay
-from kifumill.monitor.status import RunStatus, WorkerStatus
+from kifumill.monitor.status import RunStatus
+from kifumill_core.run.reports.collector import WorkerContact
 from kifumill_core.run.reports.worker import PLAYING
 
 Kind = Literal[
@@ -210,7 +211,7 @@ def brief_time(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def _names(workers: Sequence[WorkerStatus]) -> str:
+def _names(workers: Sequence[WorkerContact]) -> str:
     names = ", ".join(worker.name for worker in workers[:_NAMED_WORKERS])
     more = len(workers) - _NAMED_WORKERS
     return f"{names} and {more:,} more" if more > 0 else names

@@ -1,7 +1,6 @@
 """What a run shows in TensorBoard: RUN/tensorboard/{play,learner,elo}."""
 
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +12,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
 from kifumill_core.system.files import is_locked
 from kifumill_core.system.logs import warn_once
+from kifumill_core.system.threads import repeating
 
 _SHOW_SECONDS = 10.0
 
@@ -44,25 +44,20 @@ class Boards:
 @contextmanager
 def showing_learner(run: RunFolder, wanted: bool) -> Iterator[None]:
     """Keep the learner's curves up to date within the context, unless a trainer does."""
-    folder, done = EventFolder(run.path / "tensorboard" / "learner"), threading.Event()
+    folder = EventFolder(run.path / "tensorboard" / "learner")
 
     def show() -> None:
-        is_last = not wanted
-        while not is_last:
-            is_last = done.wait(_SHOW_SECONDS)
-            try:
-                if not is_locked(run.path / "launcher.lock"):
-                    folder.show(_learner_curve(run))
-            except OSError as error:
-                warn_once(log, f"cannot write TensorBoard's events ({error.strerror})")
+        try:
+            if wanted and not is_locked(run.path / "launcher.lock"):
+                folder.show(_learner_curve(run))
+        except OSError as error:
+            warn_once(log, f"cannot write TensorBoard's events ({error.strerror})")
 
-    thread = threading.Thread(target=show, name="tensorboard", daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating("tensorboard", _SHOW_SECONDS, show):
+            yield
     finally:
-        done.set()
-        thread.join()
+        show()
 
 
 def _learner_curve(run: RunFolder) -> list[Scalars]:

@@ -11,8 +11,8 @@ from rich.text import Text
 from kifumill.monitor.alarms import brief_time
 from kifumill.monitor.overview import Overview, follow_overview
 from kifumill.monitor.settings import settings_rows
-from kifumill.monitor.status import WorkerStatus
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.reports.collector import WorkerContact
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.text import printable
 
@@ -76,7 +76,7 @@ def _worker_table(overview: Overview, most: int, width: int) -> list[RenderableT
     entries = [(worker, "silent") for worker in overview.silent_workers]
     crowded = len(entries) + len(overview.workers) > most
 
-    def urgency(worker: WorkerStatus) -> tuple[bool, float, str]:
+    def urgency(worker: WorkerContact) -> tuple[bool, float, str]:
         rate = worker.report.positions_per_second if crowded else 0.0
         return worker.report.state == PLAYING, rate, worker.name
 
@@ -107,7 +107,7 @@ def _shortened(name: str, width: int) -> str:
     return f"{name[: width // 2]}…{name[-((width - 1) // 2) :]}"
 
 
-def _cells(worker: WorkerStatus, state: str, now: float) -> list[str]:
+def _cells(worker: WorkerContact, state: str, now: float) -> list[str]:
     report = worker.report
     rates = [""] * 4
     if state == PLAYING:

@@ -1,4 +1,4 @@
-"""What its games and models show of the settings of a run that has no record of them."""
+"""The settings of a run that has no record of them, as its games and its learner show them."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,6 +12,8 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.settings_history import Values
 from trainer.backends.schedule import learning_rate
+from trainer.learner.checkpoints import saved_network
+from trainer.learner.descent import shape_of
 
 _GAMES_LOOKED_AT = 1000
 
@@ -34,6 +36,12 @@ def shown_play(run: RunFolder) -> Values:
                     for key, value in (implied | getattr(stated, name)).items()
                 }
     return {}
+
+
+def shown_network(run: RunFolder) -> Values:
+    """The shape of the network in the learner's newest checkpoint."""
+    shape = shape_of(network) if (network := saved_network(run)) else {}
+    return {f"network.{key}": value for key, value in shape.items()}
 
 
 def shown_learning(run: RunFolder, settings: LearnerSettings) -> Values:

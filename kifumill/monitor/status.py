@@ -7,7 +7,7 @@ import msgspec
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import latest_generation
-from kifumill_core.run.reports.collector import Sighting, sight_collector
+from kifumill_core.run.reports.collector import Sighting, WorkerContact, sight_collector
 from kifumill_core.run.reports.launcher import Trouble, read_troubles
 from kifumill_core.run.reports.learner import LearnerReport, read_learner_report
 from kifumill_core.run.reports.worker import PLAYING, WorkerReport
@@ -18,15 +18,6 @@ from kifumill_core.system.text import printable
 SILENT_SECONDS = 30.0
 """A process that has not reported for this long counts as gone."""
 MOST_WORKER_LINES = 16
-
-
-class WorkerStatus(msgspec.Struct, frozen=True):
-    """A worker as `status` shows it."""
-
-    name: str
-    last_contact: float
-    """Unix time."""
-    report: WorkerReport
 
 
 class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,12 +35,11 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     rejected_batches: int = 0
     missing_batches: int = 0
     """Acknowledged once, but no longer in the run."""
-    """Of a format that the trainer cannot read. They wait in their spools."""
     refused_connections: int = 0
-    workers: list[WorkerStatus] = []
+    workers: list[WorkerContact] = []
     """Those in contact now."""
-    silent_workers: list[WorkerStatus] = []
-    """Those that fell silent without saying that they stop. The collector forgets in an hour."""
+    silent_workers: list[WorkerContact] = []
+    """Those that fell silent without saying that they stop. They are listed for an hour."""
     learner: LearnerReport | None = None
     troubles: list[Trouble] = []
     """The last launcher's children that kept dying."""
@@ -125,10 +115,7 @@ def read_status(run: RunFolder, since: float = 0.0, patience: float = 0.0) -> Ru
     )
     if collector is None or sighting.state != "serving" or collector.time < since:
         return status
-    known = [
-        WorkerStatus(contact.name, contact.last_contact, contact.report)
-        for contact in collector.workers
-    ]
+    known = collector.workers
     gone = [worker for worker in known if worker.last_contact < heard_since]
     return msgspec.structs.replace(
         status,
@@ -142,13 +129,13 @@ def read_status(run: RunFolder, since: float = 0.0, patience: float = 0.0) -> Ru
 
 
 def _read_learner(run: RunFolder, collector: Sighting, since: float) -> LearnerReport | None:
-    """The collector shares its node, and so tells how far its clock is from ours."""
+    """The learner's report, on our clock. It shares a node, and so a clock, with the collector."""
     if (learner := read_learner_report(run)) is None:
         return None
     learner.updated += collector.clock_lag
     if learner.updated < since and learner.state != "stopped":
         is_overdue = learner.updated < time.time() - SILENT_SECONDS
-        is_alive = is_overdue and is_locked(run.path / "learner.lock")
+        is_alive = is_overdue and is_locked(run.learner_lock)
         learner.state = "silent" if is_alive else "stopped"
     return learner
 

@@ -45,8 +45,11 @@ def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -
     while not stop.wait(config.rating.interval_seconds) and pace.go_on():
         try:
             if newest := _unrated(run, run.generations()[1:][-1:]):
+                # Imported late, so that a run's start does not wait for the search to load.
+                from kifumill.ratings.anchors import rate_model
+
                 with _lock(run):
-                    _rate(run, config, gpu, newest[0], pace.go_on, pace.device_time)
+                    rate_model(run, config, gpu, newest[0], pace.go_on, pace.device_time)
         except (KifumillError, OSError) as error:
             log.warning("no rating this time: %s", error)
 
@@ -54,6 +57,7 @@ def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -
 def rate_run(run: RunFolder, config: Config, gpu: int, models: int, stop: threading.Event) -> None:
     """See that `models` of the kept models are rated, evenly spaced up to the newest."""
     from generator.matches.compiling import match_parts  # a run's start need not wait for these
+    from kifumill.ratings.anchors import rate_model
     from kifumill_core.run.compilers import compile_ahead
 
     later = run.generations()[1:]
@@ -65,24 +69,11 @@ def rate_run(run: RunFolder, config: Config, gpu: int, models: int, stop: thread
         for generation in _unrated(run, chosen):
             compile_ahead(match_parts(gpu), stop)
             if not stop.is_set():
-                _rate(run, config, gpu, generation, lambda: not stop.is_set())
+                rate_model(run, config, gpu, generation, lambda: not stop.is_set())
 
 
 def _unrated(run: RunFolder, generations: list[int]) -> list[int]:
     return sorted(set(generations) - {rating.generation for rating in read_ratings(run)})
-
-
-def _rate(
-    run: RunFolder,
-    config: Config,
-    gpu: int,
-    generation: int,
-    go_on: Callable[[], bool],
-    device_time: DeviceTime | None = None,
-) -> None:
-    from kifumill.ratings.anchors import rate_model  # a run's start need not wait for the search
-
-    rate_model(run, config, gpu, generation, go_on, device_time)
 
 
 def _lock(run: RunFolder) -> BinaryIO:

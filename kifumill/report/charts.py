@@ -53,28 +53,27 @@ def elo_chart(run: str | os.PathLike[str] | RunFolder, size: Size = LARGE) -> st
 def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value"]) -> str:
     """One head's training and held-out loss by step, as SVG. Empty with no data."""
     models = evenly([model for model in history if model.training], _MOST_POINTS)
-    if not models:
-        return ""
-    with _axes(SMALL, "step", "loss") as axes:
-        for data, colour in (("training", _BLUE), ("held_out", _ORANGE)):
-            if measured := [model for model in models if getattr(model, data)]:
-                losses = [getattr(getattr(model, data), head) for model in measured]
-                _line(axes, [model.step for model in measured], losses, colour, data)
-        axes.legend(frameon=False)
-        _count_across(axes)
-        return _svg(axes)
+    training = {model.step: getattr(model.training, head) for model in models}
+    held_out = {model.step: getattr(model.held_out, head) for model in models if model.held_out}
+    return _curves_by_step("loss", training=training, held_out=held_out)
 
 
 def accuracy_chart(history: Sequence[PublishedModel]) -> str:
     """Accuracy on the test file by step, as SVG. Empty with no data."""
-    models = evenly([model for model in history if model.test], _MOST_POINTS)
-    if not models:
+    tests = evenly([(model.step, model.test) for model in history if model.test], _MOST_POINTS)
+    policy = {step: 100 * n for step, test in tests if (n := test.policy_accuracy) is not None}
+    value = {step: 100 * n for step, test in tests if (n := test.value_accuracy) is not None}
+    return _curves_by_step("accuracy, %", policy=policy, value=value)
+
+
+def _curves_by_step(upwards: str, **curves: dict[int, float]) -> str:
+    """Two curves, each named by its keyword. Empty if neither has a point."""
+    if not any(curves.values()):
         return ""
-    with _axes(SMALL, "step", "accuracy, %") as axes:
-        for head, colour in (("policy", _BLUE), ("value", _ORANGE)):
-            shares = {model.step: getattr(model.test, f"{head}_accuracy") for model in models}
-            if known := {step: 100 * share for step, share in shares.items() if share is not None}:
-                _line(axes, list(known), list(known.values()), colour, head)
+    with _axes(SMALL, "step", upwards) as axes:
+        for (name, curve), colour in zip(curves.items(), (_BLUE, _ORANGE), strict=True):
+            if curve:
+                _line(axes, list(curve), list(curve.values()), colour, name)
         axes.legend(frameon=False)
         _count_across(axes)
         return _svg(axes)

@@ -49,16 +49,21 @@ def read_overrides(overrides: Sequence[str] | None) -> dict[str, Any]:
 
 def config_from(values: Mapping[str, Any]) -> Config:
     """The config with these checked values by `section.key`, and defaults for the rest."""
-    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-    for key, value in values.items():
-        section, name = key.split(".")
-        tables[section][name] = value
     try:
-        return msgspec.convert(tables, Config)
+        return msgspec.convert(by_section(values), Config)
     except msgspec.ValidationError as error:  # settings that contradict each other
         reason, _, section = str(error).partition(" - at `$.")
         place = f" in [{section.rstrip('`')}]" if section else ""
         raise KifumillError(f"settings conflict{place}: {reason}") from None
+
+
+def by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Values by `section.key`, as the tables of a config file."""
+    tables: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        tables.setdefault(section, {})[name] = value
+    return tables
 
 
 def default_config_path() -> Path:

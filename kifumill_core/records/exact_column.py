@@ -39,7 +39,9 @@ class ExactColumn(msgspec.Struct):
         return exact
 
 
-def games_with_exact_scores(exact: Values, plies: NDArray[Any]) -> NDArray[np.bool_]:
+def games_with_exact_scores(exact: Values | None, plies: NDArray[Any]) -> NDArray[np.bool_]:
     """(games,): whether any of a game's entries in `exact` is a number."""
+    if exact is None:
+        return np.zeros(len(plies), np.bool_)
     owners = np.repeat(np.arange(len(plies)), plies)
     return np.bincount(owners[~np.isnan(exact)], minlength=len(plies)) > 0

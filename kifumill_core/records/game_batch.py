@@ -169,7 +169,7 @@ def decode_game_batch(data: bytes, logit_factor: float = 1) -> list[Game]:
     try:
         tail = msgspec.msgpack.decode(raw[offset:], type=_TAILS[header.format])
         texts, rare = (tail, _RareColumns()) if header.format == 1 else tail
-        exact = rare.exact_scores and rare.exact_scores.unpack(table["plies"])
+        exact = rare.exact_scores.unpack(table["plies"]) if rare.exact_scores else None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise GameBatchError(f"the batch's texts or exact scores are malformed ({error})") from None
     if logit_factor != 1:
@@ -319,8 +319,8 @@ def _build_games(
     np.cumsum(columns["policy_lengths"], out=offsets[1:])
     full_search = columns["full_search"].view(np.bool_)
     start = 0
-    has_exact = [] if exact is None else games_with_exact_scores(exact, table["plies"])
-    for number, row in enumerate(table.tolist()):
+    has_exact = games_with_exact_scores(exact, table["plies"]).tolist()
+    for row, is_exact in zip(table.tolist(), has_exact, strict=True):
         game_id, seed, length, sfen, worker, settings, ending, winner, has_result, played_out = row
         if (
             max(sfen, worker, settings) >= len(texts)
@@ -348,6 +348,6 @@ def _build_games(
             seed=seed,
             settings=texts[settings],
             played_out=bool(played_out),
-            extra_columns={EXACT: exact[plies]} if exact is not None and has_exact[number] else {},
+            extra_columns={EXACT: exact[plies]} if exact is not None and is_exact else {},
         )
         start += length

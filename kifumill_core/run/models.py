@@ -134,9 +134,9 @@ def restore_model(run: RunFolder, generation: int) -> int:
         return restored
 
 
-def ensure_first_model(run: RunFolder, config: Config, model_path: Path | None = None) -> int:
+def ensure_first_model(run: RunFolder, config: Config) -> int:
     """Give a run with no model the user's, or random weights. Returns the newest generation."""
-    path = model_path or config.network.first_model
+    path = config.network.first_model
     with _locked(run):
         if (latest := latest_generation(run)) is not None:
             if path and model_record(run, run.generations()[0]).origin != "user":

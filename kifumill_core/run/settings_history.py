@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from kifumill_core.config import Config
-from kifumill_core.config.loading import read_config_file
+from kifumill_core.config.loading import by_section, read_config_file
 from kifumill_core.config.schema import SETTINGS, as_toml
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError, is_disk_full
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class Naming(msgspec.Struct, frozen=True):
-    """Who answers for the run's command lines, and the folder that they were started in."""
+    """The user who gave the run's `usi:` opponents, and the folder in which they were given."""
 
     user: int
     folder: str = ""
@@ -60,10 +60,10 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     """Unix time."""
     command: str
     games: int
-    """That the run held by then."""
+    """The games that the run held at this start."""
     generation: int | None
     settings: Values
-    """Those that differed. The first start has them all."""
+    """The settings that differed from those in force. The first start has them all."""
     lasting: bool = True
     """False if its settings held for it alone: it was refused, or a `generate` beside a trainer."""
     earlier_naming: Naming | None = None
@@ -87,7 +87,7 @@ class SettingsHistory(msgspec.Struct, frozen=True):
     format: int = SETTINGS_FORMAT
     starts: tuple[Start, ...] = ()
     naming: Naming | None = None
-    """None if that has not been recorded. The owner of the run's files then answers for them."""
+    """Who gave the `usi:` opponents. If None, the owner of the run's files is taken to have."""
 
     def has_started(self, *commands: Command) -> bool:
         """Whether any of these commands has been recorded."""
@@ -160,7 +160,7 @@ def config_values(config: Config) -> Values:
 
 
 def unusual(values: Values) -> Values:
-    """Those that are not their setting's default."""
+    """The values that are not their setting's default."""
     defaults = config_values(Config())
     return {key: value for key, value in values.items() if value != defaults.get(key)}
 
@@ -245,7 +245,7 @@ def _remember(run: RunFolder, config: Config, command: Command, games: int) -> S
         has_commands = "usi:" in config.selfplay.opponent
         naming = Naming(os.geteuid(), as_text(str(Path.cwd()))) if has_commands else None
     history = SettingsHistory(starts=starts, naming=naming)
-    # config.toml goes first: it counts for more than the record, so it must never be the older.
+    # config.toml is written first. A start prefers it to the record, so it must never be stale.
     kept = _write_config(run, history.in_force()) if lasting else None
     if history != old:
         write_stored(_history_path(run), history)
@@ -289,11 +289,8 @@ def _write_config(run: RunFolder, values: Values) -> Path | None:
 
 def _config_text(values: Values) -> bytes:
     """Defaults are written too, since a later version may have others."""
-    tables: dict[str, Values] = {}
-    for key in filter(values.__contains__, SETTINGS):
-        section, name = key.split(".")
-        tables.setdefault(section, {})[name] = values[key]
-    return _HEADING.encode() + msgspec.toml.encode(tables)
+    known = {key: values[key] for key in SETTINGS if key in values}
+    return _HEADING.encode() + msgspec.toml.encode(by_section(known))
 
 
 def _storable(value: Value | tuple[int, ...]) -> Value:

@@ -7,8 +7,7 @@ from typing import Self
 import msgspec
 
 from kifumill_core.store.frames import FrameHeader, Kind
-from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.versioned_json import NewerFormatError
+from kifumill_core.system.versioned_json import DamagedFileError, NewerFormatError
 
 LEDGER_FORMAT = 1
 WHOLE_SOURCE = (1 << 64) - 1
@@ -101,16 +100,15 @@ class Ledger(msgspec.Struct):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """Raises KifumillError over damage, and `NewerFormatError`."""
+        """Raises `DamagedFileError` or `NewerFormatError`."""
         checked = data[_PREFIX.size :]
-        if len(checked) < _VERSION.size or not data.startswith(
-            _PREFIX.pack(_MAGIC, zlib.crc32(checked))
-        ):
-            raise KifumillError("the ledger's checksum does not match")
+        prefix = _PREFIX.pack(_MAGIC, zlib.crc32(checked))
+        if len(checked) < _VERSION.size or not data.startswith(prefix):
+            raise DamagedFileError("the ledger's checksum does not match")
         (version,) = _VERSION.unpack_from(checked)
         if version > LEDGER_FORMAT:
             raise NewerFormatError(f"the run has a ledger of format {version}: upgrade kifumill")
         try:
             return msgspec.msgpack.decode(checked[_VERSION.size :], type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise KifumillError(f"the ledger is malformed ({error})") from None
+            raise DamagedFileError(f"the ledger is malformed ({error})") from None

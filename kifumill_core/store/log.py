@@ -19,9 +19,8 @@ from kifumill_core.store import extent, shards
 from kifumill_core.store.fates import Fates
 from kifumill_core.store.frames import NO_SOURCE, Damage, Frame, FrameHeader, Kind, encode_frame
 from kifumill_core.store.ledger import Ledger
-from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, sync_folder, write_atomic
-from kifumill_core.system.versioned_json import NewerFormatError
+from kifumill_core.system.versioned_json import DamagedFileError
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class ShardLog:
         self._shard = None
 
     def was_rejected(self, stream: bytes, sequence: int) -> bool:
-        """For a batch that the ledger has as settled. Only inside a transaction."""
+        """Whether a settled game batch was rejected, and not stored. Only inside a transaction."""
         if stream not in self.ledger.rejections:
             return False
         assert self._shard is not None
@@ -99,7 +98,7 @@ class ShardLog:
             self._fates[stream] = Fates(self._run, stream, self._shard)
             for header, _ in self._frames:
                 self._fates[stream].note(header)
-        # One that has gone by retention may have been either, and storing it repeats no kept game.
+        # A batch whose shard has been deleted counts as rejected: storing it repeats no kept game.
         return self._fates[stream].of(sequence) != Kind.DELIVERED
 
     def add(
@@ -139,7 +138,11 @@ class ShardLog:
         return self._step_over(extent.cut_loss(self._run, end, self.ledger.games))
 
     def _step_over(self, loss: extent.Loss) -> int:
-        """A new shard leaves the old one to be restored. Either way, no cursor is left ahead."""
+        """Record a loss, and go on beyond it, so that no reader's cursor lies past the log's end.
+
+        After a torn frame the gap is filled. Otherwise a new shard is begun, so that the user can
+        still restore the old one.
+        """
         extent.record_loss(self._run, loss)
         shard, offset = loss.end
         log.error(
@@ -185,14 +188,12 @@ class ShardLog:
 
     def _saved_ledger(self, newest: int) -> tuple[Ledger, int]:
         for shard in reversed(shards.list_ledgers(self._run)):
-            if shard > newest:  # it speaks of games that are not here
+            if shard > newest:  # it counts games of shards that are gone
                 continue
             path = shards.ledger_path(self._run, shard)
             try:
                 return Ledger.decode(path.read_bytes()), shard
-            except NewerFormatError:
-                raise
-            except KifumillError as error:
+            except DamagedFileError as error:
                 log.warning("%s: %s; rebuilding it from the shards", path, error)
         return Ledger(), min(shards.list_shards(self._run), default=0)
 

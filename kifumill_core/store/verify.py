@@ -20,7 +20,7 @@ from kifumill_core.store.log import ShardLog, read_ledger
 from kifumill_core.store.reader import known_losses
 from kifumill_core.store.reopening import reopen_lost_game_batches
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.versioned_json import NewerFormatError
+from kifumill_core.system.versioned_json import DamagedFileError, NewerFormatError
 
 
 class Problem(NamedTuple):
@@ -169,9 +169,7 @@ class Verifier:
             ledger = Ledger.decode(path.read_bytes())
         except FileNotFoundError:
             return
-        except NewerFormatError:
-            raise
-        except KifumillError as error:
+        except DamagedFileError as error:
             copy = None
             if self._repair:  # the next writer rebuilds it from the shards
                 shards.aside_folder(self._run).mkdir(exist_ok=True)

@@ -143,7 +143,7 @@ class CollectorProtocol:
                     self._record_missing(receipt.stream, receipt.sequence)
                 acks = [(peer, self._settle(each, check, stored)) for peer, each in waiting]
         except OSError as error:
-            if error.errno in (errno.EWOULDBLOCK, errno.EMFILE):  # these pass: keep the batches
+            if error.errno in (errno.EWOULDBLOCK, errno.EMFILE):  # soon over: keep the batches
                 self._waiting = waiting
                 self._waiting_bytes = sum(len(delivery.batch) for _, delivery in waiting)
                 self._note_wait(error, now)
@@ -215,7 +215,7 @@ class CollectorProtocol:
             return None  # an earlier one was lost on the way, and will be sent again
         is_settled = ledger.is_settled(stream, sequence)
         is_stored = is_settled and not self._log.was_rejected(stream, sequence)
-        rejection, trainable = _examine(delivery.batch, None if is_stored else check)
+        games, trainable, rejection = _examine(delivery.batch, None if is_stored else check)
         if not (rejection or is_stored):
             self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
             stored.append((delivery, trainable))
@@ -223,7 +223,7 @@ class CollectorProtocol:
             self._report.duplicate_batches += 1
         else:
             self._reject(delivery, rejection)
-        return wire.Ack(delivery.id, _game_count(delivery.batch), rejection)
+        return wire.Ack(delivery.id, games, rejection)
 
     def _record_missing(self, stream: bytes, last: int) -> None:
         """The sender no longer has the batches up to `last`: waiting for them would never end."""
@@ -266,24 +266,18 @@ class CollectorProtocol:
             self._report.new_trainable += trainable
 
 
-def _examine(batch: bytes, check: Check | None) -> tuple[str, int]:
-    """Why a game batch is rejected, if it is, and its positions that can be trained on.
+def _examine(batch: bytes, check: Check | None) -> tuple[int, int, str]:
+    """A game batch's games, its positions that can be trained on, and why it is rejected, if it is.
 
     Without `check`, only the checksum and the header are looked at.
     """
+    count = 0
     try:
+        count = read_header(batch).games
         if check is None:
-            read_header(batch)
-            return "", 0
+            return count, 0, ""
         for game in (games := decode_game_batch(batch)):
             check(game)
     except ValueError as error:
-        return wire.one_line(str(error)) or "the batch is not valid", 0
-    return "", sum(game.trainable_positions for game in games)
-
-
-def _game_count(batch: bytes) -> int:
-    try:
-        return read_header(batch).games
-    except ValueError:
-        return 0
+        return count, 0, wire.one_line(str(error)) or "the batch is not valid"
+    return count, sum(game.trainable_positions for game in games), ""

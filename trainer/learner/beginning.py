@@ -35,13 +35,10 @@ from trainer.learner.checkpoints import (
     LearnerProgress,
     check_foreign_network,
     check_network,
-    check_shape,
-    descent_of,
     load_checkpoint,
 )
 from trainer.learner.descent import (
     asks_for_another_start,
-    check_start,
     descent_from_history,
     shape_changes,
     shape_of,
@@ -54,10 +51,10 @@ log = logging.getLogger(__name__)
 
 
 class Beginning:
-    """What a learner starts from. A mistake is found at once, and not when the games have come.
+    """What a learner starts from: its newest checkpoint, or failing that its newest model.
 
-    That is its checkpoint, or failing that its newest model. Only a run with neither begins a
-    network, or one whose user has moved the checkpoints away and asks for another network.
+    A new network is begun only if the run has neither, or if the user has moved the checkpoints
+    away and asks for another network. Settings that do not fit are refused here, before any game.
     """
 
     def __init__(self, run: RunFolder, config: Config) -> None:
@@ -92,16 +89,14 @@ class Beginning:
         """One of the largest size that the network will grow to, and one of its size now."""
         progress = self.progress
         if largest := self._network.larger_at(sys.maxsize, progress.network):
-            weights = random_weights(largest, largest.seed)
-            yield Checkpoint(LearnerProgress(lineage="", network=largest), weights, {}, weights)
+            yield _untrained(LearnerProgress(lineage="", network=largest))
         if self._saved:
             yield self._saved
         elif self._model and self.is_foreign:
             weights, graph = self._model.trainable(features[:_TRIAL_CALIBRATION_ROWS])
             yield Checkpoint(progress, weights, {}, weights, graph)
         else:
-            weights = random_weights(progress.network, progress.network.seed)
-            yield Checkpoint(progress, weights, {}, weights)
+            yield _untrained(progress)
 
     def checkpoint(self, window: Window) -> Checkpoint:
         """Call it once. A model is fitted with batch norms on samples from the window."""
@@ -113,23 +108,18 @@ class Beginning:
             saved = saved._replace(baseline={name: first[name] for name in saved.weights})
         if saved:
             return saved._replace(progress=progress)
-        if model:
-            return adopted(model, progress, window)
-        weights = random_weights(progress.network, progress.network.seed)
-        return Checkpoint(progress, weights, {}, weights)
+        return adopted(model, progress, window) if model else _untrained(progress)
 
     def _resumed(self, saved: Checkpoint) -> LearnerProgress:
-        run, config, descent = self._run, self._config, descent_of(self._run, saved.progress)
-        check_start(run, descent, config)
-        check_network(run, saved, config)
+        run, config, progress = self._run, self._config, saved.progress
+        descent = progress.descent or descent_from_history(run, progress.started_from, None)
+        check_network(run, progress.network, descent, bool(saved.graph), config)
         if start_has_changed(descent, config):
             self._warning = (
                 f"{config.learner.start_from} has changed since the learner started from it, and "
                 "is not read again: to start from it as it is now, give another --dir"
             )
-        progress = msgspec.structs.replace(
-            saved.progress, format=CHECKPOINT_FORMAT, descent=descent
-        )
+        progress = msgspec.structs.replace(progress, format=CHECKPOINT_FORMAT, descent=descent)
         if descent.sha256 and not saved.baseline:
             for generation, source in model_sources(run).items():
                 if source.sha256 == descent.sha256 and run.model(generation).exists():
@@ -163,10 +153,7 @@ class Beginning:
         is_resized = shape_changes(network, descent, config.network)
         if is_resized and not has_damage and not config.learner.start_from:
             return None
-        check_start(run, descent, config)
-        check_shape(run, network, descent, model.network is None, config)
-        if model.network is None:
-            check_foreign_network(config)
+        check_network(run, network, descent, model.network is None, config)
         self._model = model
         self._warning = (
             f"{run.checkpoints} has no sound checkpoint: "
@@ -224,6 +211,11 @@ class Beginning:
         except KifumillError as error:
             raise KifumillError(f"{path}: {error}") from None
         return model, source
+
+
+def _untrained(progress: LearnerProgress) -> Checkpoint:
+    weights = random_weights(progress.network, progress.network.seed)
+    return Checkpoint(progress, weights, {}, weights)
 
 
 def grown_checkpoint(checkpoint: Checkpoint, network: NetworkSettings) -> Checkpoint:

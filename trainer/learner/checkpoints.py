@@ -27,7 +27,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.versioned_json import DamagedFileError, NewerFormatError
 from trainer.backends.protocol import State
-from trainer.learner.descent import descent_from_history, shape_changes
+from trainer.learner.descent import check_start, shape_changes
 from trainer.learner.feeds.feed import FeedState
 
 CHECKPOINT_FORMAT = 2
@@ -48,7 +48,7 @@ class LearnerProgress(msgspec.Struct, kw_only=True):
     kin: str = ""
     """That file's SHA-256, while its models may follow that one with no match."""
     descent: Descent | None = None
-    """Older checkpoints have none."""
+    """How the network began. None in checkpoints of release 0.2 and earlier."""
     baseline: str = ""
     """The name of the model that held-out losses are compared with. Empty: untrained weights."""
     rollbacks: list[str] = []
@@ -118,6 +118,14 @@ def load_checkpoint(run: RunFolder) -> Checkpoint | None:
     return next(filter(None, map(read_checkpoint, reversed(_checkpoint_paths(run)))), None)
 
 
+def saved_network(run: RunFolder) -> NetworkSettings | None:
+    """The network of the newest checkpoint that is whole, if there is one. It renames nothing."""
+    for path in reversed(_checkpoint_paths(run)):
+        with suppress(DamagedFileError):
+            return _decode_or_find_damage(path.read_bytes(), path).progress.network
+    return None
+
+
 def read_checkpoint(path: Path) -> Checkpoint | None:
     """None if its bytes are damaged, and then it is renamed. Any other failure leaves it alone."""
     try:
@@ -133,23 +141,16 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         ) from None
 
 
-def descent_of(run: RunFolder, progress: LearnerProgress) -> Descent:
-    """How the network of one of this run's checkpoints began."""
-    return progress.descent or descent_from_history(run, progress.started_from, None)
-
-
-def check_network(run: RunFolder, checkpoint: Checkpoint, config: Config) -> None:
-    """Raise unless the config can go on with the checkpoint's network, which may have grown."""
-    progress = checkpoint.progress
-    if checkpoint.graph:
-        check_foreign_network(config)
-    check_shape(run, progress.network, descent_of(run, progress), bool(checkpoint.graph), config)
-
-
-def check_shape(
+def check_network(
     run: RunFolder, network: NetworkSettings, descent: Descent, is_foreign: bool, config: Config
 ) -> None:
-    """Raise if the config asks for another shape than the network has, and would be ignored."""
+    """Raise unless the config can go on with the run's network, which may have grown.
+
+    Another starting model or another shape is refused, since it could only be ignored.
+    """
+    check_start(run, descent, config)
+    if is_foreign:
+        check_foreign_network(config)
     if not (needed := shape_changes(network, descent, config.network)):
         return
     fix = f"has {needed}: set that (network.growth can then enlarge it)"

@@ -199,11 +199,7 @@ class Learner:
     def _grow(self) -> None:
         self._checkpoint()
         self._collect(wait=True)
-        grown = grown_checkpoint(self._good, self._network)
-        self._progress = msgspec.structs.replace(grown.progress)
-        self._go_to(grown)
-        self._save(grown, None)
-        self._report.samples_per_second = 0
+        self._take_up(grown_checkpoint(self._good, self._network))
 
     def _roll_back(self, restored: int) -> None:
         """Follow `kifumill rollback`, once all that has been learned is saved for good."""
@@ -214,10 +210,13 @@ class Learner:
         followed = sorted({*self._progress.rollbacks, *self._rollbacks.lineages()})
         progress = msgspec.structs.replace(self._progress, rollbacks=followed)
         present, window = self._good._replace(progress=progress), self._rank.feed.training
-        earlier = rolled_back(self._run, restored, present, self._config, window)
-        self._progress = msgspec.structs.replace(earlier.progress)
-        self._go_to(earlier)
-        self._save(earlier, None)
+        self._take_up(rolled_back(self._run, restored, present, self._config, window))
+
+    def _take_up(self, checkpoint: Checkpoint) -> None:
+        """Go on with another network, and save it at once. Its speed is not known yet."""
+        self._progress = msgspec.structs.replace(checkpoint.progress)
+        self._go_to(checkpoint)
+        self._save(checkpoint, None)
         self._report.samples_per_second = 0
 
     def _recover(self, error: DivergenceError) -> None:

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 from generator.delivery.spool import Spool
-from generator.delivery.spool_folders import spooled_ids
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.wire import GameBatchId
-from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, wait_for
+from tests.delivery import SAMPLES, flip_byte, full_disk, game, games, ids, spooled_ids, wait_for
 
 RUN = "a" * 32
 SETTINGS = DeliverySettings()

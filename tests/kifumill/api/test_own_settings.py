@@ -21,6 +21,8 @@ from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from tests.delivery import SAMPLES
 from tests.games import random_game
+from trainer.learner.checkpoints import load_checkpoint
+from trainer.learner.descent import shape_of
 
 CPU = default_config_path()
 KEEPING = ("learner.keep_checkpoints=200", "learner.keep_models=0")
@@ -168,6 +170,16 @@ def test_the_stored_samples_give_their_settings(run):
     assert (config.search.simulations, config.learner.learning_rate) == (200, 0.001)
     shutil.copy(SAMPLES / "config-1.toml", run.config)
     assert config_for("run", run.path, None, []) == load_config(SAMPLES / "config-1.toml")
+
+
+def test_a_run_of_the_first_release_goes_on_with_the_network_of_its_checkpoint(run):
+    run.model(0).touch()
+    shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoint(5))
+    saved = load_checkpoint(run).progress.network
+    run.checkpoint(6).write_bytes(b"damaged")
+    network = config_for("run", run.path, None, []).network
+    assert shape_of(network) == shape_of(saved) != shape_of(load_config().network)
+    assert run.checkpoint(6).exists()
 
 
 def test_a_setting_of_a_later_release_is_not_dropped(run):

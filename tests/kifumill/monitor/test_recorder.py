@@ -101,7 +101,7 @@ def test_a_growing_curve_is_appended_to_and_then_thinned(tmp_path):
 
 
 def test_event_files_do_not_bring_pytorch_into_the_collector(tmp_path):
-    (tmp_path / "network/torch.py").write_text("raise SystemExit(1)")
+    (tmp_path / "torch.py").write_text("raise SystemExit(1)")
     subprocess.run(
         [sys.executable, "-c", "import kifumill.monitor.events"], cwd=tmp_path, check=True
     )

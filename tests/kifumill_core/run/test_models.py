@@ -75,7 +75,9 @@ def test_a_users_model_can_be_the_first(run, tmp_path):
 def test_a_bad_first_model_leaves_the_run_without_one(run, tmp_path):
     (tmp_path / "bad.onnx").write_bytes(b"not a model")
     with pytest.raises(KifumillError, match=r"bad\.onnx"):
-        ensure_first_model(run, Config(), tmp_path / "bad.onnx")
+        ensure_first_model(
+            run, Config(network=NetworkSettings(first_model=str(tmp_path / "bad.onnx")))
+        )
     assert run.generations() == []
 
 

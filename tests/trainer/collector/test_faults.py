@@ -14,7 +14,6 @@ from generator.delivery import spool as spool_module
 from generator.delivery import spool_lock
 from generator.delivery import uplink as uplink_module
 from generator.delivery.spool import Spool
-from generator.delivery.spool_folders import spooled_ids
 from generator.delivery.target import Target
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records import game_batch
@@ -35,6 +34,7 @@ from tests.delivery import (
     ids,
     restore,
     serving,
+    spooled_ids,
     stored_ids,
     wait_for,
 )

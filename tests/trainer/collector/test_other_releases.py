@@ -6,7 +6,6 @@ import msgspec
 import pytest
 
 from generator.delivery.spool import Spool
-from generator.delivery.spool_folders import spooled_ids
 from generator.delivery.uplink import Uplink
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings, StorageSettings
@@ -18,7 +17,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.assignment import Assignment, decode_assignment
-from tests.delivery import SAMPLES, game, ids, serving, stored_ids, wait_for
+from tests.delivery import SAMPLES, game, ids, serving, spooled_ids, stored_ids, wait_for
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.protocol import CollectorProtocol
 

@@ -12,7 +12,6 @@ import zmq
 
 from generator.delivery.discovery import identify_run
 from generator.delivery.spool import Spool
-from generator.delivery.spool_folders import spooled_ids
 from generator.delivery.target import Target
 from generator.delivery.uplink import Uplink
 from kifumill.bench.ingest import dense_games, measure_ingest
@@ -36,6 +35,7 @@ from tests.delivery import (
     ids,
     illegal_game,
     serving,
+    spooled_ids,
     stored_ids,
     wait_for,
 )
@@ -97,7 +97,7 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
         deliver(spool, uplink, *games(0, 3))
         run.model(1).write_bytes(b"second")
         assert wait_for(uplink.take_model) == (1, b"second")
-        assert uplink.status() == (True, 3, 1)
+        assert uplink.status() == (True, 1)
     assert stored_ids(run) == ids(games(0, 3))
     assert spooled_ids(spool.folder / "rejected") == [illegal_game().id]
     (contact,) = read_collector_report(run).workers
