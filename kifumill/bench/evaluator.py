@@ -14,14 +14,13 @@ import onnxruntime
 
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.registry import open_evaluator
+from kifumill.bench.games import latest_games
+from kifumill.bench.timing import calls_per_second
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.network.onnx.feeding import plane_feeder
 from kifumill_core.network.onnx.intake import OUTPUTS, ModelSpec, check_model
 from kifumill_core.records.game import Game
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.leaves import Leaves
-from kifumill_core.store.reader import cursor_before, read_game_batches
-from kifumill_core.system.errors import KifumillError
 
 ROUNDS = 5
 _ACCURACY_ROWS = 512
@@ -43,27 +42,9 @@ class EvaluatorResult(msgspec.Struct):
     """To check, calibrate, compare and warm a model, with kernels loaded."""
 
 
-def calls_per_second(
-    call: Callable[[], object], seconds: float, clock: Callable[[], float] = time.perf_counter
-) -> float:
-    """The rate of `call` over at least `seconds`, after one call to warm up."""
-    call()
-    calls, start = 0, clock()
-    while True:
-        call()
-        calls += 1
-        if (elapsed := clock() - start) >= seconds:
-            return calls / elapsed
-
-
 def recent_games(path: Path) -> list[Game]:
     """A run's latest games, enough to calibrate and to measure accuracy."""
-    run = RunFolder.open(path)
-    batches = read_game_batches(run, cursor_before(run, _RECENT_POSITIONS))
-    games = [game for batch in batches for game in batch.games]
-    if sum(map(len, games)) < 2 * _ACCURACY_ROWS:
-        raise KifumillError(f"{path} has under {2 * _ACCURACY_ROWS} positions: generate more games")
-    return games
+    return latest_games(path, _RECENT_POSITIONS, least=2 * _ACCURACY_ROWS)
 
 
 def bench_evaluator(

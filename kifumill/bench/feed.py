@@ -19,9 +19,9 @@ from generator.evaluators.registry import open_evaluator
 from generator.matches.opponent_choice import own_opponents
 from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.loop import SelfPlay, games_at_once
-from kifumill.bench.evaluator import calls_per_second
 from kifumill.bench.search import bench_search
 from kifumill.bench.simulated_device import OnSimulatedDevice, SimulatedDevice
+from kifumill.bench.timing import calls_per_second
 from kifumill_core.config import Config
 from kifumill_core.network.initial import random_model
 from kifumill_core.records.game import Opening

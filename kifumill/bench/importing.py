@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
+from kifumill.bench.timing import stopwatch
 from kifumill.data.imports.job import Importer, find_sources
 from kifumill_core.formats.teacher.positions import PSV, write_psv
 from kifumill_core.formats.teacher.screening import compile_kernels
@@ -32,9 +32,9 @@ def bench_import(positions: int, file: Path | None = None) -> ImportSpeed:
     with tempfile.TemporaryDirectory(prefix="kifumill-import-") as scratch:
         sources = find_sources([file or _made_up_psv(Path(scratch, "in.psv"), positions)])
         importer = Importer(RunFolder.create(Path(scratch, "run")))
-        wall, cpu = time.perf_counter(), time.process_time()
+        elapsed = stopwatch()
         report = importer.add_files(sources)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        wall, cpu = elapsed()
     if report.refused or not report.positions:
         raise KifumillError(f"could not import {sources[0]}: name a sound file")
     return ImportSpeed(report.positions / wall, report.positions / cpu, report.positions)

@@ -7,20 +7,18 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import zmq
 
 from generator.delivery.connection import Connection
+from kifumill.bench.games import policy_moves_per_position
+from kifumill.bench.timing import stopwatch
 from kifumill_core.config import Config
-from kifumill_core.records.game import POLICY_TOTAL, Game, unsearched_game
+from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import encode_game_batch
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.shogi.position import Position
-from kifumill_core.store.reader import cursor_before, read_game_batches, read_totals
+from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
 from kifumill_core.transport.address import Address
@@ -43,22 +41,6 @@ class IngestSpeed(NamedTuple):
     cpu_seconds: float
 
 
-def dense_games(count: int = 64, plies: int = 160) -> list[Game]:
-    """Seeded random games whose policy targets cover every legal move."""
-    return [_dense_game(np.random.default_rng(seed), plies) for seed in range(count)]
-
-
-def latest_games(path: Path) -> list[Game]:
-    """The games of a run's last 20,000 positions or so."""
-    run = RunFolder.open(path)
-    games = [
-        game for each in read_game_batches(run, cursor_before(run, 20_000)) for game in each.games
-    ]
-    if not any(map(len, games)):
-        raise KifumillError(f"{path} holds no games: name a run that does")
-    return games
-
-
 def measure_ingest(games: Sequence[Game], seconds: float) -> IngestSpeed:
     """Send the games to a real collector on loopback, over and over, for `seconds`."""
     starts = range(0, len(games), _GAMES_A_BATCH)
@@ -72,12 +54,12 @@ def measure_ingest(games: Sequence[Game], seconds: float) -> IngestSpeed:
         ):
             _feed(connection, run, batches, 0)
             warm = read_totals(run).positions
-            wall, cpu = time.perf_counter(), time.process_time()
+            elapsed = stopwatch()
             _feed(connection, run, batches, seconds)
-            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            wall, cpu = elapsed()
         total = read_totals(run).positions
         size = sum(path.stat().st_size for path in run.shards.glob("*.kms"))
-    density = sum(len(game.policy_codes) for game in games) / sum(map(len, games))
+    density = policy_moves_per_position(games)
     positions = total - warm
     return IngestSpeed(positions / max(wall, cpu), size / total, density, positions, wall, cpu)
 
@@ -115,28 +97,3 @@ def _collector(run: RunFolder, config: Config) -> Iterator[Address]:
             yield Address.parse(ready.result())
         finally:
             stop.set()
-
-
-def _dense_game(rng: np.random.Generator, plies: int) -> Game:
-    position = Position()
-    offsets, codes, weights = [0], [], []
-    while position.outcome() is None and len(position.move_codes) < plies:
-        legal = position.legal_codes()
-        shares = np.exp(rng.normal(0, 1.5, len(legal)))
-        weights.append(1 + (shares / shares.sum() * (POLICY_TOTAL - len(legal))).astype(np.uint16))
-        codes += legal
-        offsets.append(len(codes))
-        position.push_code(legal[shares.argmax()])
-    winner, ending = position.outcome() or (None, "move_limit")
-    length = len(position.move_codes)
-    return replace(
-        unsearched_game(rng.bytes(16).hex(), position.start_sfen, position.move_codes),
-        ending=ending,
-        winner=winner,
-        has_result=True,
-        search_values=rng.random(length, np.float32),
-        full_search=np.ones(length, np.bool_),
-        policy_offsets=np.array(offsets, np.int32),
-        policy_codes=np.array(codes, np.uint16),
-        policy_weights=np.concatenate(weights),
-    )

@@ -1,38 +1,29 @@
 """`bench learner` and `bench replay`: training speed, and the cost of drawing a minibatch."""
 
-import random
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from kifumill.bench.games import random_games
+from kifumill.bench.timing import interleaved_rates, median_ratio
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.network.initial import random_weights
-from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.replay.samples import Samples, game_samples
 from kifumill_core.replay.window import Window
-from kifumill_core.shogi.position import Position
 from trainer.backends.protocol import Backend, LossSums, State
 from trainer.backends.registry import open_backend
 from trainer.learner.prefetch import Prefetcher
 
 _REPLAY_ROUNDS = 25
 """Short turns, because the difference sought is smaller than a machine's drift in a second."""
-_GAMES, _PLIES, _TARGET_MOVES = 40, 150, 32
 _REPLAY_NETWORK = NetworkSettings(blocks=4, channels=64)
 
 
-def random_games(seed: int = 0) -> list[Game]:
-    """Random games, with policy targets about as long as Gumbel's."""
-    rng = random.Random(seed)
-    return [_random_game(rng) for _ in range(_GAMES)]
-
-
-def random_samples(seed: int = 0) -> Samples:
+def random_samples() -> Samples:
     """Training samples from random games."""
-    return game_samples(random_games(seed))
+    return game_samples(random_games())
 
 
 def filled_window(samples: Samples, size: int) -> Window:
@@ -41,30 +32,6 @@ def filled_window(samples: Samples, size: int) -> Window:
     while len(window) < size:
         window.add(samples)
     return window
-
-
-def call_rate(action: Callable[[], object], seconds: float) -> float:
-    """Calls a second, over at least one call."""
-    calls, started = 0, time.perf_counter()
-    while calls == 0 or time.perf_counter() - started < seconds:
-        action()
-        calls += 1
-    return calls / (time.perf_counter() - started)
-
-
-def interleaved_rates(
-    actions: Sequence[Callable[[], object]], seconds: float, rounds: int = 5
-) -> list[list[float]]:
-    """Each action's rate in each round. They take turns, so that drift hits all alike."""
-    for action in actions:
-        action()  # the first call compiles, tunes and allocates
-    turns = [[call_rate(action, seconds / rounds) for action in actions] for _ in range(rounds)]
-    return [list(rates) for rates in zip(*turns, strict=True)]
-
-
-def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
-    """The median of the ratios of two series, round by round."""
-    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def fresh_backend(network: NetworkSettings, settings: LearnerSettings, gpu: int) -> Backend:
@@ -134,29 +101,3 @@ def replay_costs(small: int, large: int, batch_size: int, seconds: float) -> dic
         "large_over_small": median_ratio(few, many),
         "share_of_step": median_ratio(steps, many),
     }
-
-
-def _random_game(rng: random.Random) -> Game:
-    position = Position()
-    offsets, targets = [0], []
-    while position.outcome() is None and len(offsets) <= _PLIES:
-        legal = position.legal_codes()
-        moves = rng.sample(legal, min(len(legal), _TARGET_MOVES))
-        targets += moves
-        offsets.append(len(targets))
-        position.push_code(moves[0])
-    plies = len(offsets) - 1
-    return Game(
-        id=rng.randbytes(16).hex(),
-        start_sfen=position.start_sfen,
-        move_codes=np.array(position.move_codes, np.uint16),
-        ending="unknown",
-        winner=rng.choice(("black", "white")),
-        has_result=True,
-        search_values=np.full(plies, 0.5, np.float32),
-        full_search=np.ones(plies, np.bool_),
-        models=np.full(plies, NO_MODEL, np.int32),
-        policy_offsets=np.array(offsets, np.int32),
-        policy_codes=np.array(targets, np.uint16),
-        policy_weights=np.array([rng.randint(1, 2000) for _ in targets], np.uint16),
-    )

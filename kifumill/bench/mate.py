@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.dfpn import MATE, NO_MATE, OUT_OF_NODES
 from kifumill_core.shogi.mate_search import MateSearch

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
 from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, encode_positions
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kifumill.bench.evaluator import calls_per_second
+from kifumill.bench.timing import calls_per_second
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.chainer.device import ChainerDevice, Precision
 from kifumill_core.network.description import HEADS, describe

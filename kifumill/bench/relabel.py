@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ import numpy as np
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.standin import StandIn
 from generator.labelling.labeller import open_models
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
+from kifumill.bench.timing import stopwatch
 from kifumill.data.relabel.job import Relabel, relabel_with
 from kifumill_core.config import Config
 from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
@@ -64,11 +64,12 @@ class _BareEvaluator(Evaluator):
         self._batches, self.seconds, self.cpu_seconds = itertools.cycle(batches), 0.0, 0.0
 
     def run(self, rows: int) -> None:
-        wall, cpu = time.perf_counter(), time.process_time()
+        elapsed = stopwatch()
         for first in range(0, rows, self._rows):
             self._evaluator.evaluate(next(self._batches), min(self._rows, rows - first))
-        self.seconds += time.perf_counter() - wall
-        self.cpu_seconds += time.process_time() - cpu
+        wall, cpu = elapsed()
+        self.seconds += wall
+        self.cpu_seconds += cpu
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         self._evaluator.evaluate(leaves, rows)
@@ -103,9 +104,9 @@ class _Bench:
 
     def relabel(self, evaluator: Evaluator | None = None) -> tuple[float, float]:
         """The wall time and the CPU time."""
-        wall, cpu = time.perf_counter(), time.process_time()
+        elapsed = stopwatch()
         relabel_with(self._job, evaluator or self._evaluator, self._gpu)
-        spent = time.perf_counter() - wall, time.process_time() - cpu
+        spent = elapsed()
         shutil.rmtree(self._job.out)
         return spent
 

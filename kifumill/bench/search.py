@@ -9,6 +9,7 @@ import msgspec
 from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStarter
 from generator.selfplay.timed_play import TimedPlay, thread_rate
+from kifumill.bench.timing import stopwatch
 from kifumill_core.config import Config
 from kifumill_core.records.game import Opening
 
@@ -65,10 +66,9 @@ def bench_search(
     with ThreadPoolExecutor(threads) as pool:
         warm = time.perf_counter() + _WARM_UP_SHARE * seconds
         list(pool.map(TimedPlay.play, clients, [warm] * threads))
-        played = positions()
-        hits, cpu, wall = cache_hits(), time.process_time(), time.perf_counter()
-        counts = list(pool.map(TimedPlay.play, clients, [wall + seconds] * threads))
-        hits, cpu, wall = cache_hits() - hits, time.process_time() - cpu, time.perf_counter() - wall
+        played, hits, elapsed = positions(), cache_hits(), stopwatch()
+        counts = list(pool.map(TimedPlay.play, clients, [time.perf_counter() + seconds] * threads))
+        (wall, cpu), hits = elapsed(), cache_hits() - hits
     leaves, moves = map(sum, zip(*counts, strict=True))
     return SearchResult(
         search.algorithm,

@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
+from kifumill.bench.timing import stopwatch
 from kifumill.data.shuffle.job import Shuffle, compile_kernels, shuffle
 from kifumill_core.formats.teacher.positions import PSV, write_psv
 from kifumill_core.shogi.sfen import parse_sfen
@@ -49,7 +49,7 @@ def bench_shuffle(memory_mb: int, unique: bool, folder: Path | None = None) -> S
     with tempfile.TemporaryDirectory(prefix="kifumill-shuffle-", dir=folder) as scratch:
         file, out = Path(scratch, "in.psv"), Path(scratch, "out.psv")
         write_made_up_records(file, (_TIMES_MEMORY * memory_mb << 20) // PSV.itemsize)
-        wall, cpu = time.perf_counter(), time.process_time()
+        elapsed = stopwatch()
         result = shuffle(Shuffle([file], out, unique=unique, memory_mb=memory_mb, seed=0))
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        wall, cpu = elapsed()
     return ShuffleSpeed(result.read / wall, result.read / cpu, result.read, result.written)

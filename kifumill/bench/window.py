@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from kifumill.bench.games import policy_moves_per_position
 from kifumill.bench.simulated_learning import SimulatedBackend
 from kifumill.machine.own_process import in_own_process
 from kifumill_core.config import Config
@@ -55,7 +56,7 @@ def fill_speed(games: Sequence[Game], positions: int) -> dict[str, float]:
     return {
         "samples": (samples := len(feed.training) + len(feed.held_out)),
         "samples_per_second": samples / seconds,
-        "policy_moves_per_position": sum(len(g.policy_codes) for g in games) / sum(map(len, games)),
+        "policy_moves_per_position": policy_moves_per_position(games),
     }
 
 

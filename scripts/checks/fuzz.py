@@ -25,7 +25,7 @@ from fuzz_binary import binary_cases
 from fuzz_commands import command_cases
 from fuzz_text import text_cases
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
 from kifumill_core.config import Config
 from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.records.game_batch import MAX_RAW_BYTES, decode_game_batch, encode_game_batch

@@ -18,7 +18,7 @@ from unittest.mock import patch
 import libarchive
 import zstandard
 
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
 from kifumill.data.imports.reading import parts_of
 from kifumill_core.formats.books import indexing, ybb
 from kifumill_core.formats.books.openings import OpeningBook

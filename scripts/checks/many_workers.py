@@ -33,7 +33,7 @@ from generator.delivery.connection import Connection
 from generator.delivery.downloads import Downloads
 from generator.delivery.local_sources import LocalSources, Turn
 from generator.delivery.transfers import RetryTimer, SendWindow
-from kifumill.bench.ingest import dense_games
+from kifumill.bench.games import dense_games
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.records.game import Game

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kifumill.bench.learner import filled_window, interleaved_rates, median_ratio, random_samples
+from kifumill.bench.learner import filled_window, random_samples
+from kifumill.bench.timing import interleaved_rates, median_ratio
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.chainer.device import ChainerDevice
 from kifumill_core.network.chainer.recurrent import read_history

@@ -15,14 +15,8 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
-from kifumill.bench.learner import (
-    filled_window,
-    fresh_backend,
-    interleaved_rates,
-    median_ratio,
-    random_samples,
-    training_step,
-)
+from kifumill.bench.learner import filled_window, fresh_backend, random_samples, training_step
+from kifumill.bench.timing import interleaved_rates, median_ratio
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.network.description import HEADS, settings_of
 from kifumill_core.network.encoded import Encoded

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kifumill.bench.check.back_ends import reference_threads
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.report import MatchTrial, RelabelTrial
-from kifumill.bench.learner import random_games
+from kifumill.bench.games import random_games
 from kifumill.bench.peak import flops_a_position
 from kifumill.machine.cases import lively_model
 from kifumill_core.config.evaluator import EvaluatorSettings

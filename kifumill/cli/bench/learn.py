@@ -81,8 +81,7 @@ def window(
     as_json: AsJson = False,
 ) -> None:
     """How fast one core fills the replay window from stored games."""
-    from kifumill.bench.ingest import latest_games
-    from kifumill.bench.learner import random_games
+    from kifumill.bench.games import latest_games, random_games
     from kifumill.bench.window import fill_speed
 
     found = fill_speed(latest_games(games) if games else random_games(), samples)
@@ -102,8 +101,7 @@ def keep_up(
 ) -> None:
     """Whether the learner keeps a simulated device busy with the newest games, as they pour in."""
     from kifumill.bench import window
-    from kifumill.bench.ingest import latest_games
-    from kifumill.bench.learner import random_games
+    from kifumill.bench.games import latest_games, random_games
     from kifumill_core.config.loading import load_config
 
     config, played = (

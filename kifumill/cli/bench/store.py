@@ -21,7 +21,8 @@ def ingest(
     as_json: AsJson = False,
 ) -> None:
     """Positions that the collector receives, replays, stores and acknowledges in a second."""
-    from kifumill.bench.ingest import dense_games, latest_games, measure_ingest
+    from kifumill.bench.games import dense_games, latest_games
+    from kifumill.bench.ingest import measure_ingest
 
     result = measure_ingest(latest_games(games_from) if games_from else dense_games(), seconds)
     if as_json:

@@ -14,7 +14,8 @@ from generator.delivery.discovery import identify_run
 from generator.delivery.spool import Spool
 from generator.delivery.target import Target
 from generator.delivery.uplink import Uplink
-from kifumill.bench.ingest import dense_games, measure_ingest
+from kifumill.bench.games import dense_games
+from kifumill.bench.ingest import measure_ingest
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.config.play import SearchSettings
