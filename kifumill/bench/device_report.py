@@ -73,6 +73,11 @@ def recommend(speeds: Sequence[Speed], search_rate: float, cores: int) -> list[R
     return advice
 
 
+def report_json(report: DeviceReport) -> bytes:
+    """As `--json` prints it and `--save` stores it."""
+    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+
+
 def read_report(path: Path) -> DeviceReport:
     """A report that `bench devices --save` wrote."""
     try:

@@ -20,15 +20,10 @@ from kifumill.cli import (
     store,
     watch,
 )
+from kifumill.cli.bench import data as bench_data
 from kifumill.cli.bench import devices as bench_devices
-from kifumill.cli.bench import importing as bench_import
 from kifumill.cli.bench import learn as bench_learn
-from kifumill.cli.bench import mate as bench_mate
-from kifumill.cli.bench import openings as bench_openings
 from kifumill.cli.bench import play as bench_play
-from kifumill.cli.bench import relabel as bench_relabel
-from kifumill.cli.bench import shuffle as bench_shuffle
-from kifumill.cli.bench import store as bench_store
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import interrupt_on_signals
 
@@ -56,17 +51,7 @@ for module in (
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
-for module in (
-    bench_play,
-    bench_learn,
-    bench_store,
-    bench_import,
-    bench_relabel,
-    bench_shuffle,
-    bench_mate,
-    bench_openings,
-    bench_devices,
-):
+for module in (bench_play, bench_learn, bench_data, bench_devices):
     bench.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

@@ -9,13 +9,12 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from kifumill.bench.check.cases import Cases, Step
 from kifumill.bench.check.gauge import Gauge
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.processes import Processes
 from kifumill.bench.check.report import CheckReport, Outcome, State
+from kifumill.bench.device_report import report_json
 from kifumill.bench.peak import flops_a_position
 from kifumill.machine.diagnosis import cpu_name
 from kifumill_core.system.cores import usable_cores
@@ -153,4 +152,4 @@ class _Check:
         self._cases.sum_up()
         self._report.seconds = time.monotonic() - self._started
         if self._path:
-            write_atomic(self._path, msgspec.json.format(msgspec.json.encode(self._report)) + b"\n")
+            write_atomic(self._path, report_json(self._report))

@@ -1,13 +1,14 @@
 """The benchmarks of evaluators and devices."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kifumill.cli.bench.options import RunGames, SecondsEach, show
 from kifumill.cli.options import AsJson, ConfigFile, EachGpu, Overrides, gpu_list, one_gpu
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.files import write_atomic
 
 commands = typer.Typer()
 
@@ -17,17 +18,12 @@ def evaluator(
     model: Annotated[
         Path | None, typer.Option(help="An ONNX model. Default: a 4x64 net with random weights.")
     ] = None,
-    games: Annotated[
-        Path | None,
-        typer.Option(metavar="RUN", help="Take positions from this run. Default: random play."),
-    ] = None,
+    games: RunGames = None,
     batch_size: Annotated[int, typer.Option(min=1, max=16384)] = 16,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time in all.")] = 10.0,
     as_json: AsJson = False,
 ) -> None:
     """The CPU evaluator against plain fp32 ONNX Runtime, and what its integers cost in accuracy."""
-    import msgspec
-
     from kifumill.bench.evaluator import bench_evaluator, recent_games
     from kifumill_core.config.learning import NetworkSettings
     from kifumill_core.network.initial import random_model
@@ -37,14 +33,14 @@ def evaluator(
     start_logging()
     data = read_model(model) if model else random_model(NetworkSettings(blocks=4, channels=64), 0)
     result = bench_evaluator(data, recent_games(games) if games else (), batch_size, seconds)
-    if as_json:
-        print(msgspec.json.encode(result).decode())
-        return
-    print(f"{result.evaluator}: {result.evals_per_second:,.0f} evaluations/s")
-    print(f"plain fp32 ONNX Runtime: {result.baseline_evals_per_second:,.0f} evaluations/s")
-    print(f"ratio {result.ratio:.2f} at batch size {result.batch_size}")
-    print(f"against fp32: policy KL {result.policy_kl:.2g}, value error {result.value_error:.2g}")
-    print(f"{result.load_seconds:.2f} s to load a model")
+    text = (
+        f"{result.evaluator}: {result.evals_per_second:,.0f} evaluations/s\n"
+        f"plain fp32 ONNX Runtime: {result.baseline_evals_per_second:,.0f} evaluations/s\n"
+        f"ratio {result.ratio:.2f} at batch size {result.batch_size}\n"
+        f"against fp32: policy KL {result.policy_kl:.2g}, value error {result.value_error:.2g}\n"
+        f"{result.load_seconds:.2f} s to load a model"
+    )
+    show(result, as_json, text)
 
 
 @commands.command()
@@ -58,7 +54,7 @@ def devices(
     batch_sizes: Annotated[
         str, typer.Option(metavar="256,512", help="Default: a range that suits each device.")
     ] = "",
-    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 1.0,
+    seconds: SecondsEach = 1.0,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save as JSON.")] = None,
     compare: Annotated[
         list[Path] | None,
@@ -67,7 +63,7 @@ def devices(
     as_json: AsJson = False,
 ) -> None:
     """Evaluation and training speed of the config's network on each device, and what to use."""
-    from kifumill.bench.device_report import print_reports, read_report
+    from kifumill.bench.device_report import print_reports, read_report, report_json
     from kifumill.bench.devices import bench_devices
     from kifumill_core.config.loading import load_config
     from kifumill_core.system.logs import start_logging
@@ -86,7 +82,12 @@ def devices(
         _numbers("--batch-sizes", batch_sizes, range(1, 16385)),
         seconds,
     )
-    _show_and_save(report, None if as_json else lambda: print_reports([report]), save)
+    if as_json:
+        print(report_json(report).decode(), end="")
+    else:
+        print_reports([report])
+    if save:
+        write_atomic(save, report_json(report))
 
 
 @commands.command()
@@ -97,7 +98,7 @@ def check(
     batch_sizes: Annotated[
         str, typer.Option(metavar="256,512", help="Default: the config's.")
     ] = "",
-    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Time for each figure.")] = 2.0,
+    seconds: SecondsEach = 2.0,
     loop_seconds: Annotated[
         float, typer.Option(min=1, max=3600, help="The longest that a run may play.")
     ] = 60.0,
@@ -121,6 +122,7 @@ def check(
     from kifumill.bench.check.order import Order
     from kifumill.bench.check.report import print_check
     from kifumill.bench.check.runner import run_check
+    from kifumill.bench.device_report import report_json
     from kifumill_core.config.loading import load_config
     from kifumill_core.system.logs import start_logging
 
@@ -131,7 +133,10 @@ def check(
         load_config(config, settings), config, settings, gpu, sizes, seconds, loop_seconds
     )
     report = run_check(order, only or [], limit, save)
-    _show_and_save(report, None if as_json else lambda: print_check(report), None)
+    if as_json:
+        print(report_json(report).decode(), end="")
+    else:
+        print_check(report)
     if report.failures:
         raise typer.Exit(1)
 
@@ -139,21 +144,6 @@ def check(
 def _require_folder(save: Path | None) -> None:
     if save and (save.is_dir() or not save.parent.is_dir()):
         raise KifumillError(f"cannot save to {save}: name a file in a folder that exists")
-
-
-def _show_and_save(report: object, show: Callable[[], None] | None, save: Path | None) -> None:
-    """Without `show`, the JSON is printed."""
-    import msgspec
-
-    from kifumill_core.system.files import write_atomic
-
-    text = msgspec.json.format(msgspec.json.encode(report))
-    if show:
-        show()
-    else:
-        print(text.decode())
-    if save:
-        write_atomic(save, text + b"\n")
 
 
 def _numbers(option: str, text: str, allowed: range) -> list[int]:

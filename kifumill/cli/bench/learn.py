@@ -1,20 +1,15 @@
 """`kifumill bench learner`, `replay`, `window` and `keep-up`."""
 
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kifumill.cli.bench.options import RunGames, SecondsFromZero, show
 from kifumill.cli.options import AsJson, ConfigFile, Gpu, Overrides
 
 commands = typer.Typer()
 
 BatchSize = Annotated[int, typer.Option(min=2, max=65_536, help="Samples in a minibatch.")]
-Games = Annotated[
-    Path | None, typer.Option(metavar="RUN", help="Use this run's latest games, not random ones.")
-]
-Seconds = Annotated[float, typer.Option(min=0, max=3600, help="Time to measure for.")]
 
 
 @commands.command()
@@ -28,7 +23,7 @@ def learner(
     cudnn: Annotated[bool, typer.Option(help="On a GPU, use cuDNN if it is there.")] = True,
     tf32: Annotated[bool, typer.Option(help="--no-tf32 is --precision fp32.")] = True,
     threads: Annotated[int, typer.Option(min=1, help="Threads for matrix products.")] = 1,
-    seconds: Seconds = 5.0,
+    seconds: SecondsFromZero = 5.0,
     as_json: AsJson = False,
 ) -> None:
     """Training speed: whole steps, from drawing a minibatch to the update."""
@@ -42,11 +37,9 @@ def learner(
     config = load_config(None, [*sizes, *(f"learner.{choice}" for choice in choices)])
     device = open_backend(config.learner, gpu).description
     speed = training_speed(config.network, config.learner, gpu, seconds, threads)
-    if as_json:
-        setup = {"device": device, "blocks": blocks, "channels": channels, "threads": threads}
-        print(json.dumps({**setup, "batch_size": batch_size, "samples_per_second": speed}))
-    else:
-        print(f"{blocks}x{channels}, batch {batch_size}, {device}: {speed:,.1f} samples/s")
+    setup = {"device": device, "blocks": blocks, "channels": channels, "threads": threads}
+    text = f"{blocks}x{channels}, batch {batch_size}, {device}: {speed:,.1f} samples/s"
+    show({**setup, "batch_size": batch_size, "samples_per_second": speed}, as_json, text)
 
 
 @commands.command()
@@ -56,28 +49,26 @@ def replay(
         int, typer.Option(min=1, max=2**31, help="Positions in the large one, 400 bytes each.")
     ] = 10_000_000,
     batch_size: BatchSize = 64,
-    seconds: Seconds = 9.0,
+    seconds: SecondsFromZero = 9.0,
     as_json: AsJson = False,
 ) -> None:
     """Time to draw a minibatch from a large window against a small one, and against a step."""
     from kifumill.bench.learner import replay_costs
 
     costs = replay_costs(small, large, batch_size, seconds)
-    if as_json:
-        print(json.dumps(costs))
-        return
-    print(f"a minibatch of {batch_size} from {small:,} positions: {costs['small_ms']:.3f} ms")
-    print(
+    text = (
+        f"a minibatch of {batch_size} from {small:,} positions: {costs['small_ms']:.3f} ms\n"
         f"from {large:,} positions: {costs['large_ms']:.3f} ms, "
-        f"{costs['large_over_small']:.2f} x as long"
+        f"{costs['large_over_small']:.2f} x as long\n"
+        f"that is {costs['share_of_step']:.2%} of a 4x64 step of {costs['step_ms']:.0f} ms"
     )
-    print(f"that is {costs['share_of_step']:.2%} of a 4x64 step of {costs['step_ms']:.0f} ms")
+    show(costs, as_json, text)
 
 
 @commands.command()
 def window(
     samples: Annotated[int, typer.Option(min=1000, max=10**8, help="To fill.")] = 1_000_000,
-    games: Games = None,
+    games: RunGames = None,
     as_json: AsJson = False,
 ) -> None:
     """How fast one core fills the replay window from stored games."""
@@ -86,7 +77,7 @@ def window(
 
     found = fill_speed(latest_games(games) if games else random_games(), samples)
     speed, moves = found["samples_per_second"], found["policy_moves_per_position"]
-    print(json.dumps(found) if as_json else f"{speed:,.0f} samples/s, with {moves:.1f} moves each")
+    show(found, as_json, f"{speed:,.0f} samples/s, with {moves:.1f} moves each")
 
 
 @commands.command("keep-up")
@@ -94,8 +85,8 @@ def keep_up(
     config_file: ConfigFile = None,
     device: Annotated[float, typer.Option(min=1, max=1e7, help="Its samples/s.")] = 75_000,
     arrivals: Annotated[float, typer.Option(min=1, max=1e7, help="Positions/s.")] = 125_000,
-    seconds: Seconds = 30.0,
-    games: Games = None,
+    seconds: SecondsFromZero = 30.0,
+    games: RunGames = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -104,17 +95,13 @@ def keep_up(
     from kifumill.bench.games import latest_games, random_games
     from kifumill_core.config.loading import load_config
 
-    config, played = (
-        load_config(config_file, overrides),
-        latest_games(games) if games else random_games(),
-    )
+    config = load_config(config_file, overrides)
+    played = latest_games(games) if games else random_games()
     found = window.keep_up(config, played, device, arrivals, seconds)
-    if as_json:
-        print(json.dumps(found))
-        return
-    print(f"{found['positions_per_second']:,.0f} new positions/s, {found['models']} models")
-    print(
+    text = (
+        f"{found['positions_per_second']:,.0f} new positions/s, {found['models']} models\n"
         f"the device was {found['device_busy']:.1%} busy and trained for "
         f"{found['training_share']:.1%} of the time, and its newest sample was "
         f"never over {found['newest_sample_seconds']:.1f} s old"
     )
+    show(found, as_json, text)

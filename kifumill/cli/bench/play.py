@@ -1,11 +1,11 @@
-"""`kifumill bench search`, `feed`, `usi` and `worker`."""
+"""`kifumill bench search`, `feed`, `usi`, `worker` and `mate`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import msgspec
 import typer
 
+from kifumill.cli.bench.options import Seconds, show
 from kifumill.cli.options import AsJson, Overrides
 from kifumill.cli.play import Openings
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from kifumill_core.records.game import Opening
 
 commands = typer.Typer()
-
-Seconds = Annotated[float, typer.Option(min=0.01, max=3600, help="Time to measure for.")]
 
 
 def _prepare(
@@ -29,10 +27,6 @@ def _prepare(
     config = load_config(None, [*defaults, *(overrides or ())])
     source = openings or config.selfplay.openings
     return config, load_openings(source) if source else []
-
-
-def _show(result: msgspec.Struct, as_json: bool, text: str) -> None:
-    print(msgspec.json.encode(result).decode() if as_json else text)
 
 
 @commands.command()
@@ -65,7 +59,7 @@ def search(
         f"{result.evals_per_second:,.0f} leaves/s, {result.moves_per_leaf:.0f} moves a leaf, "
         f"{result.cache_hit_rate:.0%} cache hits besides"
     )
-    _show(result, as_json, text)
+    show(result, as_json, text)
 
 
 @commands.command()
@@ -93,7 +87,7 @@ def feed(
     )
     if config.selfplay.opponent:
         text += f"\n{result.opponent_moves:,} moves by opponents"
-    _show(result, as_json, text)
+    show(result, as_json, text)
 
 
 @commands.command()
@@ -118,7 +112,7 @@ def usi(
         f"{result.selfplay_evals_per_second:,.0f} ({result.ratios[0]:.0%} to "
         f"{result.ratios[-1]:.0%}), on a device of {result.device_evals_per_second:,.0f}"
     )
-    _show(result, as_json, text)
+    show(result, as_json, text)
 
 
 @commands.command()
@@ -148,4 +142,33 @@ def worker(
         f"{result.ratio:.1%} of the bare {result.bare_evals_per_second:,.0f}; "
         f"{result.games_spooled} games spooled"
     )
-    _show(result, as_json, text)
+    show(result, as_json, text)
+
+
+@commands.command()
+def mate(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="FILE...", help="Positions. Default: some from random games."),
+    ] = None,
+    plies: Annotated[int, typer.Option(metavar="N", help="The longest mate to look for.")] = 31,
+    nodes: Annotated[int, typer.Option(metavar="N", help="The most for each position.")] = 100_000,
+    confirm: Annotated[bool, typer.Option(help="Play each mate against every defence.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """The df-pn mate search: how many positions it solves, and how fast."""
+    from kifumill.bench.mate import bench_mate, random_problems
+    from kifumill_core.formats.books.openings import load_openings
+
+    problems = [each for file in files or () for each in load_openings(file)] or random_problems()
+    result = bench_mate(problems, plies, nodes, confirm)
+    confirmed = f" ({result.confirmed:,} confirmed)" * confirm
+    text = (
+        f"{result.positions:,} positions: {result.mates:,} mates{confirmed}, "
+        f"{result.no_mate:,} with none, {result.out_of_nodes:,} out of nodes\n"
+        f"{result.positions_per_second:,.0f} positions/s, {result.nodes:,} nodes "
+        f"in {result.seconds:.2f} s"
+    )
+    show(result, as_json, text)
+    if confirm and result.confirmed < result.mates:
+        raise typer.Exit(1)
