@@ -25,6 +25,7 @@ Claim = Literal[
     "interrupted",  # 中断, which GUIs also add to a game that has ended
 ]
 NO_MOVE = 0
+_UNSEEN = re.compile(r"\u200b|\x1b\[[0-?]*[@-~]|\x1b\(B")
 
 
 class Fault(NamedTuple):
@@ -93,8 +94,11 @@ def plain_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def plain(line: str) -> str:
-    """The line with its full-width letters, digits and spaces made ASCII, and its ends trimmed."""
-    return unicodedata.normalize("NFKC", line).replace("\u200b", "").strip()
+    """The line with its full-width letters, digits and spaces made ASCII, and its ends trimmed.
+
+    It loses what cannot be seen: zero-width spaces, and the colour codes of a terminal.
+    """
+    return _UNSEEN.sub("", unicodedata.normalize("NFKC", line)).strip()
 
 
 def replay(kifu: Kifu) -> tuple[Position | None, Fault | None]:

@@ -137,6 +137,8 @@ def test_aobazero_interrupts_a_game_at_its_move_limit(plies, ending):
         ("* Engines 0 HoneyWaffle 候補1 深さ 9 評価値 200 読み筋", 200),
         ("時間 00:01 深さ 9 評価値 200 読み筋 ▲２六歩(27)", 200),
         ("#形勢[-200] 後手やや良し", -200),
+        ("\x1b[1;32m*評価値=-200\x1b[0m", -200),
+        ("*評価値=\x1b[31m\x1b[K-200\x1b(B\x1b[m", -200),
         ("*解析 0  候補2 評価値 200 読み筋", NONE),
         ("* +2726FU -8384FU", NONE),
         ("* 2024年の名局", NONE),
@@ -338,6 +340,8 @@ def test_a_damaged_record_gives_faults_or_legal_games(seed, extension, data):
     text = SPELLERS[extension](random_game(seed, 12, ROOTS[seed * 300]))
     at = data.draw(st.integers(0, len(text)))
     new = data.draw(st.text(st.sampled_from(sorted(set(text))), max_size=3))
-    for found in findings(extension, text[:at] + new + text[at + data.draw(st.integers(0, 3)) :]):
+    damaged = findings(extension, text[:at] + new + text[at + data.draw(st.integers(0, 3)) :])
+    assert damaged, "the game was lost without a word"
+    for found in damaged:
         if not isinstance(found, Fault):
             check_game(found.game())
