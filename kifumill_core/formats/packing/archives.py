@@ -279,7 +279,11 @@ def _zip_entries(stream: IO[bytes]) -> _Entries:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Japanese Windows writes names in Shift_JIS, which zipfile has read as code page 437."""
+    """A name that is not marked as UTF-8 may still be, or is Shift_JIS from Japanese Windows.
+
+    zipfile has read it as code page 437. Its `metadata_encoding` would not do: it takes only one
+    encoding, and refuses the whole archive over one name that does not fit.
+    """
     if entry.flag_bits & 0x800:
         return entry.filename
     written = entry.filename.encode("cp437", errors="replace")

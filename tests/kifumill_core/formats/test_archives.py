@@ -79,8 +79,10 @@ def test_names_are_only_labels_and_links_are_no_members(tmp_path):
     assert sorted(tmp_path.rglob("*")) == [path.parent, path]
 
 
-def test_a_zip_from_japanese_windows_keeps_its_names(tmp_path):
-    data = packed(".zip", {"NAME.kif": b"x"}).replace(b"NAME", "棋譜".encode("cp932"))
+@pytest.mark.parametrize("encoding", ["cp932", "utf-8"])
+def test_a_zip_that_does_not_say_how_its_names_are_encoded_keeps_them(tmp_path, encoding):
+    stand_in = "N" * len(name := "棋譜".encode(encoding))
+    data = packed(".zip", {f"{stand_in}.kif": b"x"}).replace(stand_in.encode(), name)
     assert contents(write(tmp_path / "a.zip", data)) == [("棋譜.kif", ".kif", b"x")]
 
 
