@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
 
-from kifumill.api.settings import AnyPath, overrides, path_bytes, whole_number
+from kifumill.api.settings import AnyPath, overrides, whole_number, whole_path
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ChildProcess
@@ -40,9 +41,9 @@ class Answer(NamedTuple):
 class EngineOrder(msgspec.Struct, tag=True):
     """The files that the first child process loads."""
 
-    model: bytes
+    model: Path
     gpu: int
-    config: bytes | None
+    config: Path | None
     overrides: list[str]
 
 
@@ -94,9 +95,9 @@ class Engine:
     ) -> None:
         gpu = whole_number("gpu", gpu, -1, 9999)
         self._order: EngineOrder | Loaded = EngineOrder(
-            path_bytes(model),
+            whole_path(model),
             gpu,
-            None if config is None else path_bytes(config),
+            None if config is None else whole_path(config),
             overrides(settings),
         )
         self._lock, self._closed = threading.Lock(), False

@@ -1,15 +1,11 @@
 """The child process of an `Engine`."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 
 from generator.evaluators.interface import Evaluator
 from generator.labelling.blocks import LONGEST_HISTORY, Block, Labels, Roots
 from generator.labelling.labeller import Labeller, labelling_config, open_models
 from kifumill.api.engine import EngineOrder, Loaded, Reply, Request
-from kifumill.api.settings import path_from
 from kifumill.data.relabel.compiling import relabel_parts
 from kifumill_core.config import Config
 from kifumill_core.formats.text.usi_lines import parse_usi_line
@@ -75,8 +71,8 @@ def _answer(request: Request, labeller: Labeller) -> Reply:
 
 
 def _load(order: EngineOrder) -> Loaded:
-    config = labelling_config(path_from(order.config), order.overrides, order.gpu)
-    model, _ = read_user_model(find_model(Path(os.fsdecode(order.model))))
+    config = labelling_config(order.config, order.overrides, order.gpu)
+    model, _ = read_user_model(find_model(order.model))
     return Loaded(model, order.gpu, encode_message(config))
 
 

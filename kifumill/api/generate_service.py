@@ -1,12 +1,8 @@
 """The child process of `kifumill.generate`."""
 
-import os
-from pathlib import Path
-
 from generator.generate import GenerateJob, GenerateTotals
 from kifumill.api.generating import Generated, GenerateOrder
 from kifumill.api.own_settings import config_for
-from kifumill.api.settings import path_from
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import Parent, run_service
 from kifumill_core.system.signals import stop_on_signals
@@ -19,11 +15,10 @@ def _serve(parent: Parent) -> None:
         )
 
     order = parent.receive(GenerateOrder)
-    folder = Path(os.fsdecode(order.folder))
-    config = config_for("generate", folder, path_from(order.config), order.overrides)
+    config = config_for("generate", order.folder, order.config, order.overrides)
     if not (order.games or order.positions or config.selfplay.opening_order == "once"):
         raise KifumillError("say how much to play: give games= or positions=")
-    job = GenerateJob(config, folder, order.gpu, path_from(order.model))
+    job = GenerateJob(config, order.folder, order.gpu, order.model)
     job.play(
         order.games, order.seed, stop_on_signals(), tell, positions=order.positions, part=order.part
     )

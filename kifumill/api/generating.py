@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from kifumill.api.settings import AnyPath, overrides, path_bytes, whole_number
+from kifumill.api.settings import AnyPath, overrides, whole_number, whole_path
 from kifumill_core.system.process import ChildProcess
 
 
@@ -24,14 +25,14 @@ class Generated(NamedTuple):
 class GenerateOrder(msgspec.Struct):
     """What the child process is to play."""
 
-    folder: bytes
+    folder: Path
     games: int | None
     positions: int | None
     part: tuple[int, int]
-    model: bytes | None
+    model: Path | None
     gpu: int
     seed: int | None
-    config: bytes | None
+    config: Path | None
     overrides: list[str]
 
 
@@ -59,14 +60,14 @@ def generate(
     parts = whole_number("the number of parts", part[1], 1, 10**9)
     starts = {} if openings is None else {"selfplay.openings": openings}
     order = GenerateOrder(
-        path_bytes(run),
+        whole_path(run),
         None if games is None else whole_number("games", games, 1, 2**63 - 1),
         None if positions is None else whole_number("positions", positions, 1, 2**63 - 1),
         (whole_number("the part", part[0], 0, parts - 1), parts),
-        None if model is None else path_bytes(model),
+        None if model is None else whole_path(model),
         whole_number("gpu", gpu, -1, 9999),
         None if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
-        None if config is None else path_bytes(config),
+        None if config is None else whole_path(config),
         overrides({**(settings or {}), **starts}),
     )
     with closing(ChildProcess("kifumill.api.generate_service")) as service:

@@ -13,14 +13,9 @@ from kifumill_core.system.text import expand_home
 AnyPath = str | os.PathLike[str]
 
 
-def path_bytes(path: AnyPath) -> bytes:
-    """The whole path, for a child process. It still holds if the caller changes folder."""
-    return os.fsencode(expand_home(os.fspath(path), "path").absolute())
-
-
-def path_from(name: bytes | None) -> Path | None:
-    """The reverse of `path_bytes`."""
-    return None if name is None else Path(os.fsdecode(name))
+def whole_path(path: AnyPath) -> Path:
+    """From the root, so that it still holds if the caller changes folder."""
+    return expand_home(os.fspath(path), "path").absolute()
 
 
 def overrides(settings: Mapping[str, Any] | None) -> list[str]:

@@ -9,7 +9,7 @@ Clock = Callable[[], float]
 
 
 def stopwatch() -> Callable[[], tuple[float, float]]:
-    """Starts now. Calling it gives the seconds since then: by the wall, and of the process's CPU."""
+    """Starts now. Calling it gives the wall time and the process's CPU time since, in seconds."""
     wall, cpu = time.perf_counter(), time.process_time()
     return lambda: (time.perf_counter() - wall, time.process_time() - cpu)
 

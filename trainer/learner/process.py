@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from kifumill_core.run.folder import RunFolder
@@ -10,6 +11,7 @@ from kifumill_core.run.reports.learner import LearnerReport, write_learner_repor
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import remove_drafts, try_lock
 from kifumill_core.system.pauses import Pause, wait_for_room
+from kifumill_core.system.threads import repeating
 
 Result = TypeVar("Result")
 
@@ -24,25 +26,16 @@ def sole_learner(run: RunFolder, report: LearnerReport, stop: threading.Event) -
     lock = with_space(lambda: try_lock(run.learner_lock, _LOCK_SECONDS), report, stop)
     if lock is None:
         raise KifumillError(f"another learner is working on {run.path}: stop it first")
-    done = threading.Event()
-
-    def beat() -> None:
-        while not done.is_set():
-            write_learner_report(run, report)
-            done.wait(_REPORT_SECONDS)
-
     with lock:
         with_space(lambda: RunFolder.create(run.path), report, stop)  # folders that were moved away
         remove_drafts(run.checkpoints)
         for draft in run.status.glob(".learner.json.*.tmp"):
             draft.unlink()
-        heartbeat = threading.Thread(target=beat, name="learner report", daemon=True)
-        heartbeat.start()
         try:
-            yield
+            beat = partial(write_learner_report, run, report)
+            with repeating("learner report", _REPORT_SECONDS, beat):
+                yield
         finally:
-            done.set()
-            heartbeat.join()
             report.state = "stopped"
             write_learner_report(run, report)
 

@@ -117,17 +117,17 @@ class MatchTrial(msgspec.Struct, frozen=True):
 class CheckReport(DeviceReport, kw_only=True):
     """What `bench check` measured, and what failed."""
 
-    software: dict[str, str]
+    software: dict[str, str] = msgspec.field(default_factory=dict)
     gflop_a_position: float
-    peak_tflops: dict[str, float]
+    peak_tflops: dict[str, float] = msgspec.field(default_factory=dict)
     """By precision."""
-    proofs: list[Proof]
-    worker: PlayTrial | None
+    proofs: list[Proof] = msgspec.field(default_factory=list)
+    worker: PlayTrial | None = None
     """With no learner beside it."""
-    loop: PlayTrial | None
+    loop: PlayTrial | None = None
     """The first of `loops`."""
-    failures: list[str]
-    seconds: float
+    failures: list[str] = msgspec.field(default_factory=list)
+    seconds: float = 0.0
     cases: list[Outcome] = msgspec.field(default_factory=list)
     learners: list[LearnerProof] = msgspec.field(default_factory=list)
     loops: dict[str, PlayTrial] = msgspec.field(default_factory=dict)

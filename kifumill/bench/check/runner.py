@@ -70,14 +70,7 @@ def _blank_report(order: Order) -> CheckReport:
         speeds=[],
         skipped=[],
         recommendations=[],
-        software={},
         gflop_a_position=flops_a_position(network) / 1e9,
-        peak_tflops={},
-        proofs=[],
-        worker=None,
-        loop=None,
-        failures=[],
-        seconds=0.0,
     )
 
 
