@@ -14,11 +14,14 @@ STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
 NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX tomli-w
 KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search tests/fuzz
+JOBS ?= 2
+# A process that has run out of tests takes some from another, so that all end together.
+PYTEST := "$(BIN)/pytest" -q -n $(JOBS) --dist worksteal
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup run test lint stub-check gpu-wheels chaos soak fuzz experiment many-workers \
-	test-slurm lock
+.PHONY: help setup run quick test test-plain test-bounds lint stub-check gpu-wheels chaos soak fuzz \
+	experiment many-workers test-slurm lock
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -30,9 +33,16 @@ setup: $(VENV)/.installed  ## Install kifumill and Chainer, and compile the kern
 run: setup  ## Play and learn on the CPU for three minutes, in runs/demo
 	"$(BIN)/kifumill" run configs/cpu.toml --dir runs/demo --duration 3m
 
-test: $(VENV)/.tools setup  ## Run the tests, then the kernels' again with bounds checks
-	"$(BIN)/pytest" -q -n 2 $(ARGS)
-	NUMBA_BOUNDSCHECK=1 "$(BIN)/pytest" -q -n 2 $(or $(ARGS),$(KERNEL_TESTS))
+quick: $(VENV)/.tools setup  ## Run the tests that are not marked slow
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test: test-plain test-bounds  ## Run all the tests, then the kernels' again with bounds checks
+
+test-plain: $(VENV)/.tools setup  ## Only the first pass of `make test`
+	$(PYTEST) $(ARGS)
+
+test-bounds: $(VENV)/.tools setup  ## Only its second pass, with bounds checks
+	NUMBA_BOUNDSCHECK=1 $(PYTEST) $(or $(ARGS),$(KERNEL_TESTS))
 
 lint: $(VENV)/.tools  ## Check style, types and the direction of imports
 	"$(BIN)/ruff" check .

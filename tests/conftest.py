@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-# Tests run many processes at once, and idle BLAS threads spin.
+# Tests run many processes at once, and the idle threads of NumPy and PyTorch spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

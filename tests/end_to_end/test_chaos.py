@@ -13,6 +13,7 @@ from tests.delivery import SCRIPTS
 from tests.games import random_game
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 def test_every_spooled_game_is_stored_once_through_every_kind_of_fault():
     command = [sys.executable, "-m", "scripts.checks.chaos", "--faults", "25"]

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from kifumill_core.config.loading import default_config_path
 from scripts.checks.harness import TINY, has_ended, status_of, wait_for
 from tests.learning import needs_chainer
@@ -18,6 +20,7 @@ def strike(launcher, number, times):
         wait_for(lambda learner=learner: has_ended(learner), "it to end")
 
 
+@pytest.mark.slow
 def test_a_learner_that_keeps_being_killed_ends_the_run(kifumill, run):
     launcher = kifumill(*TRAINER, "--dir", run)
     strike(launcher, signal.SIGKILL, 5)
@@ -31,6 +34,7 @@ def test_a_learner_that_keeps_being_killed_ends_the_run(kifumill, run):
     ]
 
 
+@pytest.mark.slow
 def test_games_may_still_be_collected_but_the_end_is_a_failure(kifumill, run):
     launcher = kifumill(*TRAINER, "--dir", run, "--set", "learner.essential=false")
     strike(launcher, signal.SIGSEGV, 5)
@@ -41,6 +45,7 @@ def test_games_may_still_be_collected_but_the_end_is_a_failure(kifumill, run):
     assert launcher.stop() == 2
 
 
+@pytest.mark.slow
 def test_a_learner_that_recovers_is_forgiven_and_a_new_shape_is_not_recorded(kifumill, run):
     launcher = kifumill("run", TINY, "--dir", run)
     strike(launcher, signal.SIGSEGV, 1)

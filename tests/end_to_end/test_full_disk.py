@@ -45,6 +45,7 @@ def fill_and_clear(disk):
         assert verify.wait() == 0, verify.output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 def test_a_full_disk_pauses_the_run_until_there_is_room(tmp_path):
     (disk := tmp_path / "disk").mkdir()

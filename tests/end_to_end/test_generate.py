@@ -36,6 +36,7 @@ def content(run):
     return [(game.id, game.moves, game.policy_weights.tolist()) for game in read_games(run)]
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_games_in_another_process(kifumill, run, tmp_path):
     command = kifumill("generate", TINY, "--dir", run, "--games", 10, "--seed", 7)
     generate(tmp_path / "again", 10, seed=7)
@@ -58,6 +59,7 @@ def test_without_a_seed_games_differ(run):
     assert len({tuple(game.moves) for game in read_games(run)}) == 4
 
 
+@pytest.mark.slow
 def test_a_seed_with_another_model_gives_new_games_that_name_it(run, tmp_path):
     (tmp_path / "mine.onnx").write_bytes(random_model(CONFIG.network, seed=99))
     generate(run, 2, seed=7)
@@ -136,6 +138,7 @@ def test_one_seed_is_not_played_twice_at_once(run):
         generate(run, 1, seed=7)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_games(kifumill, run):
     command = kifumill("generate", TINY, "--dir", run, "--games", 10**7)
     command.until(lambda: status_of(run).games, "games")
@@ -143,6 +146,7 @@ def test_ctrl_c_keeps_the_finished_games(kifumill, run):
     assert f"{len(content(run)):,} games with" in command.output
 
 
+@pytest.mark.slow
 def test_generate_goes_on_with_the_runs_tuner_unless_it_is_seeded(kifumill, run):
     options = ("--dir", run, "--games", 2, "--set", "selfplay.false_resignations=0.5")
     shutil.copy(SAMPLES / "resignation-1.json", RunFolder.create(run).status / "resignation.json")

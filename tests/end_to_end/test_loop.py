@@ -21,6 +21,7 @@ NO_LEARNER = ("--set", "learner.enabled=false")
 needs_chainer = pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_two_workers_feed_a_trainer_whose_models_come_back(kifumill, run, tmp_path):
     for name in ("trainer", "generator"):  # a user's own files, in the current folder
@@ -63,6 +64,7 @@ def test_two_workers_feed_a_trainer_whose_models_come_back(kifumill, run, tmp_pa
     assert (state["address"], state["workers"]) == (None, [])
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_orphan_and_the_folder_alone_resumes(kifumill, run):
     command = ("run", TINY, "--dir", run, *NO_LEARNER, "--set", "worker.save_seconds=3600")
     first = kifumill(*command)
@@ -83,6 +85,7 @@ def test_a_killed_launcher_leaves_no_orphan_and_the_folder_alone_resumes(kifumil
     assert status_of(run).games > before
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_panel(run):
     ours, theirs = pty.openpty()
     arguments = ["trainer", TINY, "--dir", run, *NO_LEARNER, "--bind", "tcp://127.0.0.1:*"]
@@ -102,6 +105,7 @@ def test_a_terminal_gets_a_live_panel(run):
     assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is shown again"
 
 
+@pytest.mark.slow
 def test_a_mistake_that_a_child_finds_ends_the_run_with_one_line(kifumill, run, tmp_path):
     (tmp_path / "bad.onnx").write_text("not a model")
     launcher = kifumill("run", "--dir", run, *NO_LEARNER, "--set", "network.first_model=bad.onnx")
@@ -111,6 +115,7 @@ def test_a_mistake_that_a_child_finds_ends_the_run_with_one_line(kifumill, run, 
     assert config_for("run", run, None, []).network.first_model == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,5 +1,7 @@
 """Engines as opponents, through the commands."""
 
+import pytest
+
 from kifumill import read_games
 from kifumill.monitor.overview import read_overview
 from kifumill_core.records.engine_side import engine_side
@@ -17,6 +19,7 @@ def warnings(run):
     return " ".join(alarm.message for alarm in found if alarm.kind == "opponent")
 
 
+@pytest.mark.slow
 def test_a_worker_runs_its_trainers_engine_only_if_its_own_config_names_it(kifumill, run, tmp_path):
     options = "--dir", run, "--bind", "tcp://127.0.0.1:*", "--set", "learner.enabled=false"
     trainer = kifumill("trainer", TINY, *options, *against("crash", 1))
@@ -34,6 +37,7 @@ def test_a_worker_runs_its_trainers_engine_only_if_its_own_config_names_it(kifum
     assert willing.stop() == 0, willing.output
 
 
+@pytest.mark.slow
 def test_generate_counts_a_crash_and_gives_up_on_an_engine_that_never_moves(kifumill, run):
     once = kifumill("generate", TINY, "--dir", run, "--games", 5, *against("crash", 3))
     assert once.wait() == 0, once.output
@@ -43,6 +47,7 @@ def test_generate_counts_a_crash_and_gives_up_on_an_engine_that_never_moves(kifu
     assert "keeps failing" in always.output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_generate_refuses_an_engine_that_does_not_start_in_one_line(kifumill, run):
     options = "--dir", run, "--games", 1, "--set", "selfplay.opponent=usi:./missing"
     missing = kifumill("generate", TINY, *options)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.reports.learner import read_learner_report
 from scripts.checks.harness import TINY, Command, has_ended, wait_for
@@ -20,6 +22,7 @@ def command(tmp_path, name, *words):
     return Command(tmp_path / "log", name, TINY, "--dir", tmp_path / "run", *settings, *words)
 
 
+@pytest.mark.slow
 def test_ranks_keep_to_the_pace_restart_together_and_stop_together(tmp_path):
     run = run_with_games(tmp_path / "run", range(16), plies=20)
 
@@ -49,6 +52,7 @@ def test_ranks_keep_to_the_pace_restart_together_and_stop_together(tmp_path):
     assert [entry.step for entry in read_learner_history(run)] == [10, 20, 25]
 
 
+@pytest.mark.slow
 def test_all_ranks_go_back_after_a_divergence_and_train_outlives_a_killed_one(tmp_path):
     run = run_with_games(tmp_path / "run")
     words = "--steps", 300, "--set", "learner.learning_rate=60"

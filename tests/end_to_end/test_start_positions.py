@@ -64,6 +64,7 @@ def test_parts_with_one_seed_play_different_games(run):
     assert len({tuple(game.moves) for game in read_games(run)}) == 4
 
 
+@pytest.mark.slow
 def test_a_killed_generate_is_followed_by_the_roots_that_it_did_not_store(kifumill, run, tmp_path):
     book = write_book(tmp_path / "x.sfen", SFENS[:200])
     command = ("generate", TINY, "--dir", run, "--openings", book, *options(ONCE, SHORT))
@@ -96,6 +97,7 @@ def test_the_limit_can_count_from_the_root_however_that_is_written(run, tmp_path
     assert games == [(4, "move_limit"), (9, "move_limit")]
 
 
+@pytest.mark.slow
 def test_a_trainers_workers_use_each_root_once_through_stops_and_kills(kifumill, run, tmp_path):
     book = write_book(tmp_path / "x.sfen", SFENS[:200])
     settings = options(f"selfplay.openings={book}", ONCE, SHORT, "learner.enabled=false")
@@ -117,6 +119,7 @@ def test_a_trainers_workers_use_each_root_once_through_stops_and_kills(kifumill,
     assert "no start position left" in rest.output and "trainable" in rest.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -26,6 +26,7 @@ def unfinished(spool, run):
         return opened.load_unfinished()
 
 
+@pytest.mark.slow
 def test_a_stopped_workers_games_are_played_on_by_the_next(kifumill, trainer, run, tmp_path):
     (tmp_path / "start.sfen").write_text("position startpos moves 7g7f 3c3d\n")
     serving = trainer("--set", "selfplay.openings=start.sfen")
@@ -48,6 +49,7 @@ def test_a_stopped_workers_games_are_played_on_by_the_next(kifumill, trainer, ru
     assert sorted(moves[0] for moves in games.values()) == ["2g2f"] * 3 + ["7g7f"] * (before + 8)
 
 
+@pytest.mark.slow
 def test_a_killed_workers_games_go_on_from_its_last_save(kifumill, trainer, run, tmp_path):
     trainer("--set", "search.simulations=2000")  # so that no game ends meanwhile
     spool = tmp_path / "spool"
@@ -58,6 +60,7 @@ def test_a_killed_workers_games_go_on_from_its_last_save(kifumill, trainer, run,
     kifumill("worker", TINY, "--connect", run, "--spool", spool).until_it_says("8 unfinished")
 
 
+@pytest.mark.slow
 def test_a_restarted_worker_resigns_from_its_first_game(kifumill, trainer, run, tmp_path):
     spool = tmp_path / "spool"
     trainer("--set", "selfplay.false_resignations=0.5", "--set", "selfplay.played_out_share=1")
@@ -68,6 +71,7 @@ def test_a_restarted_worker_resigns_from_its_first_game(kifumill, trainer, run, 
     assert len(json.loads((spool / "resignation.json").read_text())["counted"]) == 2 + 3
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_its_trainers(kifumill, trainer, run):
     worker = kifumill("worker", TINY, "--connect", run, "--set", "delivery.spool_mb=0.02")
     worker.until_it_says("waiting for a trainer")

@@ -67,6 +67,7 @@ def resigned(games):
     return sum(game.ending == "resign" for game in games)
 
 
+@pytest.mark.slow
 def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
     first, again, other = (games_of(seed=seed, games=250, selfplay=DEFAULTS) for seed in (1, 1, 2))
     assert content(first) == content(again)
@@ -75,6 +76,7 @@ def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
     assert len({tuple(game.moves) for game in first + other}) == 500
 
 
+@pytest.mark.slow
 def test_threads_and_batches_change_only_where_a_game_is_resigned():
     """A game's threshold comes from the games that had finished when it began."""
     few, many = (
@@ -89,6 +91,7 @@ def test_threads_and_batches_change_only_where_a_game_is_resigned():
         assert shorter.ending == "resign" or content([shorter]) == content([longer])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "worker",
     [
@@ -109,6 +112,7 @@ def test_threads_and_batches_change_no_game_before_resignation_begins(worker):
     assert threading.active_count() <= before + 1
 
 
+@pytest.mark.slow
 def test_a_hundred_threads_fill_their_batches_and_stop_with_every_game_accounted_for():
     play, finished = start(worker={"threads": 100, "batch_size": 64}, selfplay={"max_plies": 10})
     until(play, lambda: len(finished) > 20)
@@ -122,6 +126,7 @@ def test_a_hundred_threads_fill_their_batches_and_stop_with_every_game_accounted
         check_game(game)
 
 
+@pytest.mark.slow
 def test_stopped_games_go_on_exactly_as_they_would_have():
     play, finished = start(selfplay=DEFAULTS)
     until(play, lambda: resigned(finished) > 20)
@@ -150,6 +155,7 @@ def test_a_saved_game_past_a_lowered_move_limit_ends_there():
     assert (game.moves, game.ending) == (saved.moves, "move_limit")
 
 
+@pytest.mark.slow
 def test_a_model_is_swapped_in_mid_game_and_each_move_names_its_own():
     play, finished = start(selfplay={"max_plies": 320})
     until(play, lambda: play.stats().positions > 64)
@@ -189,6 +195,7 @@ def test_a_device_error_ends_play_and_keeps_the_games():
     assert len(play.unfinished()) == 128
 
 
+@pytest.mark.slow
 def test_a_pause_holds_play_and_a_paused_worker_can_stop():
     play, _ = start(worker={"threads": 3, "batch_size": 10, "games": 21})
     for _ in range(2):
