@@ -1,4 +1,4 @@
-"""The back ends, by their names in `evaluator.backend`. No other code tests for those names."""
+"""The back ends, by their names in `evaluator.backend`."""
 
 from typing import Any
 

@@ -78,7 +78,8 @@ def try_back_ends(gpu: int) -> Iterator[Finding]:
         try:
             loss = in_own_process(drift_from_cpu, case, model)
         except KifumillError as error:
-            needed = case.backend == DEFAULT and case.precision != "tf32"  # only a fallback
+            # A run needs the default back end in fp32, and at the precision that `auto` takes.
+            needed = case.backend == DEFAULT and case.precision != "tf32"
             yield Finding(str(case), "broken" if needed else "missing", str(error))
             continue
         detail = f"against fp32 on the CPU: largest difference {loss.largest:.1e}, {loss}"

@@ -7,6 +7,7 @@ from kifumill_core.config.section import Section, doc
 Backend = Literal["auto", "numba", "onnxruntime", "tensorrt", "chainer", "torch"]
 Precision = Literal["auto", "fp32", "tf32", "fp16", "int16", "int8"]
 Convolutions = Literal["auto", "triton", "fused", "plain"]
+_INTEGER_BACKENDS = {"int8": ("onnxruntime", "torch"), "int16": ("numba",)}
 
 
 class EvaluatorSettings(Section, frozen=True, kw_only=True):
@@ -35,3 +36,14 @@ class EvaluatorSettings(Section, frozen=True, kw_only=True):
     engine_cache_mb: Annotated[
         int, doc("Disk for TensorRT engines. The least recently used go first.", ge=0, le=2**20)
     ] = 2048
+
+    def __post_init__(self) -> None:
+        """Refuses pairs that no device has, before a run starts or any back end is imported."""
+        needed = _INTEGER_BACKENDS.get(self.precision, (self.backend,))
+        if self.backend not in ("auto", *needed):
+            names = " or ".join(f'"{name}"' for name in needed)
+            raise ValueError(
+                f'precision "{self.precision}" needs backend {names}, not "{self.backend}"'
+            )
+        if self.backend == "numba" and self.precision not in ("auto", "int16"):
+            raise ValueError(f'backend "numba" has precision "int16", not "{self.precision}"')

@@ -40,6 +40,7 @@ class Outcome(msgspec.Struct, frozen=True):
     rate: float
     """Evaluations a second."""
     logits: np.ndarray
+    """Its answers to the trial's batch, as the arrays of these names in `Leaves`."""
     values: np.ndarray
 
 

@@ -47,7 +47,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     """Why each of the others was passed over."""
 
     def serves(self, batch_size: int) -> bool:
-        """A small batch, such as a match's, says little of a large one."""
+        """Whether it is fresh, and its trials had batches at least this large."""
         is_stale = self.failures and time.time() - self.time > FAILURE_SECONDS
         return batch_size <= self.batch_size and not is_stale
 

@@ -45,7 +45,11 @@ class EngineCache:
         self._evict()
 
     def _lock_built(self, folder: Path, build: Callable[[Path], None]) -> BinaryIO:
-        """No one queues for the exclusive lock: after a build, all who waited load at once."""
+        """A shared lock on the folder, built first if it is missing.
+
+        The exclusive lock is only tried and never waited for, so that all who waited for a build
+        can then load it at the same time.
+        """
         while True:
             reader = wait_for_lock(self._lock_path(folder), shared=True)
             if folder.is_dir():

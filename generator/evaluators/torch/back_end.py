@@ -32,7 +32,7 @@ class Torch(BackEnd[Planned]):
     learner_precisions = (("fp16", "bf16"), ("tf32", "tf32"), ("fp32", "fp32"))
 
     def variants(self, settings: EvaluatorSettings) -> dict[str, EvaluatorSettings]:
-        """One for each kind of convolution. Triton's has only fp16 and int8, and no other int8."""
+        """One for each kind of convolution. Triton's run in fp16 or int8, and only they in int8."""
         kinds: list[Convolutions] = ["fused", "plain"]
         if settings.convolutions != "auto":
             kinds = [settings.convolutions]

@@ -192,5 +192,5 @@ def test_without_avx2_onnx_runtime_plays_and_the_kernels_are_refused(monkeypatch
 
 @pytest.mark.parametrize(("backend", "precision"), [("numba", "fp32"), ("torch", "int16")])
 def test_the_kernels_and_int16_go_together(backend, precision):
-    with pytest.raises(KifumillError, match=f'"{precision}" on the CPU needs .*not "{backend}"'):
-        check_device(EvaluatorSettings(backend=backend, precision=precision), -1)
+    with pytest.raises(ValueError, match="int16"):
+        EvaluatorSettings(backend=backend, precision=precision)

@@ -2,6 +2,8 @@ import gc
 import logging
 import os
 import weakref
+from contextlib import nullcontext
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -16,7 +18,7 @@ from generator.evaluators.onnx.bound import BoundEvaluator
 from generator.evaluators.onnx.providers import CPU
 from generator.evaluators.registry import check_device, open_evaluator
 from generator.evaluators.table import BACK_ENDS
-from kifumill_core.config.evaluator import Backend, EvaluatorSettings
+from kifumill_core.config.evaluator import Backend, EvaluatorSettings, Precision
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.chainer.device import ChainerDevice
 from kifumill_core.network.initial import random_weights
@@ -269,6 +271,13 @@ def test_the_table_has_just_the_back_ends_that_the_settings_can_name():
     assert {"auto", *BACK_ENDS} == set(get_args(Backend))
     for back_end in BACK_ENDS.values():
         assert {mode.precision for mode in back_end.gpu_modes} == set(back_end.precisions(0))
+
+
+@pytest.mark.parametrize(("name", "precision"), list(product(BACK_ENDS, get_args(Precision))))
+def test_the_settings_take_just_the_pairs_that_the_table_has_on_some_device(name, precision):
+    is_offered = any(BACK_ENDS[name].offers(precision, gpu) for gpu in (-1, 0))
+    with nullcontext() if is_offered else pytest.raises(ValueError, match=name):
+        EvaluatorSettings(backend=name, precision=precision)
 
 
 def test_a_model_that_the_child_refuses_is_named_once(caplog):
