@@ -113,7 +113,7 @@ class Engine:
         self._order = loaded or self._order
 
     def _leave_to_parent(self) -> None:
-        """In a fork, where the thread that may have held the lock no longer exists."""
+        """Runs in a fork: leave the child to the parent, and drop a lock that may be held."""
         self._lock = threading.Lock()
         self._stop.detach()
 

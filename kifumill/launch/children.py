@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Children:
-    """With `needs_learner`, a learner that is given up ends the run."""
+    """The children of `run`. With `needs_learner`, giving up on the learner ends the run."""
 
     def __init__(self, run: RunFolder, children: Sequence[Child], needs_learner: bool) -> None:
         self._run, self._children, self._needs_learner = run, children, needs_learner
@@ -32,7 +32,10 @@ class Children:
             child.start_when_due()
 
     def tend(self, on_trial: bool) -> None:
-        """Deal with the children that have ended. `on_trial`, a refusal ends the run."""
+        """Plan a restart for each child that has ended.
+
+        While the run is `on_trial`, just after its start, a user's mistake is raised instead.
+        """
         for child in self._children:
             if (status := child.reap()) is None:
                 continue
@@ -48,7 +51,7 @@ class Children:
 
     @property
     def is_hopeless(self) -> bool:
-        """Games are worth collecting with any one worker, and with no rater."""
+        """Whether the collector, a learner that is needed, or every worker has been given up."""
         vital = ("collector", "learner") if self._needs_learner else ("collector",)
         workers = [child.given_up for child in self._children if child.job.role == "worker"]
         return any(child.given_up and child.job.role in vital for child in self._children) or (
@@ -57,7 +60,7 @@ class Children:
 
     @property
     def has_played_out(self) -> bool:
-        """Whether there are workers, and none that is left has a start position to play."""
+        """Whether the workers have run out of start positions, apart from any given up."""
         workers = [child for child in self._children if child.job.role == "worker"]
         return any(each.is_done for each in workers) and all(
             each.is_done or each.given_up for each in workers

@@ -19,7 +19,7 @@ class Place(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct, frozen=True):
-    """It holds the config itself, so that editing the file changes nothing in a live run."""
+    """A child's orders. They hold the config itself, so editing its file changes no live run."""
 
     role: Role
     config: Config
@@ -27,7 +27,7 @@ class Job(msgspec.Struct, frozen=True):
     gpu: int = -1
     bind: str = ""
     steps: int | None = None
-    """For a learner: how many to take on what there is. None follows the run's new games."""
+    """For a learner: the steps to take on the data that there is. None learns as games arrive."""
     data: list[str] = []
     """Teacher files to take those steps on, with the scale of their scores."""
     score_scale: float | None = None

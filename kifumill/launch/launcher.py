@@ -32,7 +32,8 @@ from kifumill_core.transport.keys import own_keys
 
 ROUND_SECONDS = 0.05
 TRIAL_SECONDS = 300.0
-"""A child's refusal this early ends the run. Later, one bad GPU should not idle the others."""
+"""A user's mistake that a child finds within this time ends the run. Later the child is only
+restarted, so that one bad GPU does not idle the others."""
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _check(plan: Plan) -> None:
 
 
 def memory_needs(plan: Plan) -> list[Need]:
-    """Each child checks its own too, but they all draw on one limit."""
+    """Of all the children together. Each checks only its own, but they share one limit."""
     config, needs = plan.config, []
     if config.learner.enabled:
         needs.append(window_need(config.learner, config.learner.max_window))

@@ -44,7 +44,7 @@ def terminal_console(quiet: bool) -> Console:
 
 
 class RunDisplay:
-    """With `waits_for_play`, its clock starts when a worker plays."""
+    """Shows a run. Its clock starts once it serves, or with `waits_for_play` once it plays."""
 
     def __init__(self, quiet: bool, waits_for_play: bool) -> None:
         console = terminal_console(quiet)

@@ -16,7 +16,7 @@ SETTLED_SECONDS = 30.0
 """A child that worked for this long starts with a clean record."""
 MOST_FAILURES = 5
 _LEARNER_KILLS = 3
-"""Fewer may be an operator's doing."""
+"""A learner that is killed this often is in trouble. Fewer kills may be an operator's doing."""
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
@@ -66,7 +66,8 @@ class Restarts:
 class LearnerRestarts(Restarts):
     """Only a new checkpoint clears a learner's record.
 
-    Time does not: one that is killed for memory may first have loaded games for many minutes.
+    Running for a long time does not, because a learner that is killed for want of memory may first
+    have loaded games for many minutes.
     """
 
     saved_step: int = 0

@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    """A process that does `job`. It inherits `children_lock`, which it holds while it lives."""
+    """A process that does `job`, and is started again if it ends.
+
+    `blas_threads` is for its numerical libraries. It holds `children_lock` for as long as it lives,
+    so that the next launcher on the run waits for it.
+    """
 
     def __init__(
         self, name: str, job: Job, blas_threads: int, children_lock: BinaryIO | None
@@ -65,7 +69,7 @@ class Child:
             listener.start()
 
     def reap(self, timeout: float = 0) -> int | None:
-        """The exit status, once, of a process that has ended."""
+        """The exit status if the process ends within `timeout` seconds. It is given only once."""
         if self._process is None or (status := self._process.wait(timeout)) is None:
             return None
         for listener in self._listeners:
@@ -93,7 +97,7 @@ class Child:
             self._restarts.note_checkpoint(step)
 
     def trouble(self) -> Trouble | None:
-        """Why this child cannot be said to be at work."""
+        """What `status` is to warn of, if this child keeps dying."""
         restarts = self._restarts
         if self.running:
             restarts.note_work(time.monotonic() - self._start_time)

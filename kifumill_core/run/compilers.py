@@ -34,7 +34,7 @@ from kifumill_core.system.progress import LOG_SECONDS
 from kifumill_core.system.signals import stop_on_signals
 
 Part = Callable[[], object]
-"""A function at the top level of a module."""
+"""A function at the top level of a module, which uses some kernels and so compiles them."""
 
 CHILD_BYTES = 600 << 20
 _ROUND_SECONDS = 0.25
@@ -149,7 +149,7 @@ def _name(part: Part) -> str:
 
 
 def _receipt(part: Part) -> Path:
-    """Within a cache folder. Any edit to what the part's module imports changes it."""
+    """Its path within a cache folder, which any edit to what the part's module imports changes."""
     return folder_of(inspect.getfile(part)) / f"{part.__name__}.done"
 
 

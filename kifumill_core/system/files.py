@@ -103,7 +103,10 @@ def try_lock(path: Path, patience: float = 0.0) -> BinaryIO | None:
 
 
 def is_locked(path: Path) -> bool:
-    """Looking takes the lock for an instant, so whoever wants it needs some patience."""
+    """Whether a process holds the exclusive lock.
+
+    Looking takes the lock for an instant, so a `try_lock` of the same file needs some patience.
+    """
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

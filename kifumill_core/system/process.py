@@ -236,6 +236,7 @@ class Parent(logging.Handler):
         return decode_message(self.receive_bytes(), kind)
 
     def receive_bytes(self) -> bytes:
+        """For `ChildProcess.send_bytes`."""
         return (self._channel.read() or exit_now(1))[1]
 
     def send(self, message: object, kind: int = DATA) -> None:

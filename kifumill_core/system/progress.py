@@ -32,14 +32,14 @@ def progress_bar(
     that is no terminal, a line is logged every `seconds` instead.
     """
     from rich.console import Console  # which a worker, say, need not load
-    from rich.progress import Progress
+    from rich.progress import Progress, TextColumn
 
     console = console or Console(stderr=True, soft_wrap=True)
     if not console.is_terminal:
         lines = ProgressLines(description, seconds)
         yield lambda done, total, note="": lines(done, total)
         return
-    columns = *Progress.get_default_columns(), "{task.fields[note]}"
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[note]}")
     with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as bar:
         task = bar.add_task(description, total=None, note="")
         yield lambda done, total, note="": bar.update(task, completed=done, total=total, note=note)

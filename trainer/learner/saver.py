@@ -21,7 +21,10 @@ from trainer.learner.validation import DivergenceError
 
 
 class Saver:
-    """For the learner's thread. It is the only user of the publisher."""
+    """Only the learner's thread calls it, and nothing else uses `publisher`.
+
+    `keep` is the number of checkpoints to leave on disk.
+    """
 
     def __init__(
         self,
@@ -38,13 +41,17 @@ class Saver:
         self._saving: Future[Checkpoint] | None = None
 
     def start(self, checkpoint: Checkpoint, entry: PublishedModel | None, last: bool) -> None:
-        """Save a checkpoint, and with an `entry` offer its model. First `collect` the last."""
+        """Begin to save a checkpoint, and with an `entry` to offer its model to the publisher.
+
+        `last` says that no other will follow. `collect` the one before first.
+        """
         self._saving = self._thread.submit(self._save, checkpoint, entry, last)
 
     def collect(self, wait: bool) -> Checkpoint | None:
         """The checkpoint that was started, once it is saved. Raises what its saving raised.
 
-        It also waits while the disk is full, and on the CPU, where there is no device to keep busy.
+        Without `wait`, it gives None if the saving is under way. But it always waits while the disk
+        is full, and on the CPU, where there is no device to keep busy.
         """
         saving, saved = self._saving, None
         if saving:

@@ -60,7 +60,7 @@ class Cases:
         self._lacks: dict[Case, str] = {}
         self._rates: dict[Case, dict[int, float]] = {}
         self._training_rates: dict[str, float] = {}
-        """By an evaluator's name, of the learner nearest to it."""
+        """Samples a second, by the name of the evaluator case with the nearest learner."""
         self._has_played = False
         every = cases_for(order.gpu)
         usual = every if order.gpu < 0 else every[:_DEFAULT_GPU_CASES]
@@ -98,7 +98,7 @@ class Cases:
         return self._lacks.get(step.needs, "")
 
     def take_survey(self, wait: bool) -> None:
-        """Without a survey, every back end is tried."""
+        """Put the survey of the software in the report. If it failed, every back end is tried."""
         if self._survey and (wait or self._survey.done()):
             survey, self._survey, report = self._survey, None, self.report
             try:

@@ -38,7 +38,7 @@ class Processes:
         return in_own_process(work, self._order, *arguments, seconds=bound, log=self._log)
 
     def beside(self, name: str, work: Callable[..., Any], *arguments: object) -> "Future[Any]":
-        """Start work for the CPU, which the device need not wait for. `name` is for its errors."""
+        """Run `work` on the CPU while the cases use the GPU. `name` is for its errors."""
         future: Future[Any] = Future()
 
         def run() -> None:
@@ -49,7 +49,7 @@ class Processes:
 
         threading.Thread(target=run, daemon=True).start()
         if self._order.gpu < 0:
-            future.exception()  # here it would slow the cases down, so it comes first
+            future.exception()  # wait for it, since it would slow down cases on the same CPU
         return future
 
     def note(self, text: str) -> int:
