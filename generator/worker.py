@@ -102,12 +102,10 @@ def run_worker(
 
 
 def _run_that_holds_the_spool(target: str, spool_folder: Path | None) -> RunFolder | None:
-    if "://" in target:
-        return None
-    is_inside = spool_folder is None or spool_folder.resolve().is_relative_to(
-        Path(target).resolve()
-    )
-    return RunFolder.open(target) if is_inside else None
+    """The run, if the spool lies in its folder and so depends on that folder's locks."""
+    run = Path(target).resolve()
+    is_inside = spool_folder is None or spool_folder.resolve().is_relative_to(run)
+    return RunFolder.open(target) if "://" not in target and is_inside else None
 
 
 def open_spool(
@@ -212,13 +210,13 @@ class Worker:
             self._feed.keep_only(self._unfinished, closing=True)
         while not stop.is_set() and not self._uplink.drain(ROUND_SECONDS):
             self._uplink.check()
-        if not self._uplink.drain(DRAIN_SECONDS if self._uplink.status().connected else 0):
+        if not self._uplink.drain(DRAIN_SECONDS if self._uplink.is_connected else 0):
             log.info(
                 "games not yet acknowledged stay in %s for the next worker", self._spool.folder
             )
         if not self._goal.is_set:
             return True
-        if rejected := self._uplink.status().rejected_games:
+        if rejected := self._uplink.rejected_games():
             raise KifumillError(f"the trainer rejected {rejected} games: its log says why")
         return is_done and self._spool.empty
 

@@ -53,10 +53,6 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    @property
-    def receipt(self) -> GameBatchId | None:
-        return self.receipts.last
-
     def all_receipts(self) -> list[GameBatchId]:
         """The last acknowledged game batch of each recent stream."""
         with self._lock:

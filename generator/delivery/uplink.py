@@ -8,7 +8,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Self
+from typing import Self
 
 import msgspec
 import zmq
@@ -37,14 +37,6 @@ _AWAY_SECONDS = 5.0
 _AUDIT_SECONDS = 10.0
 
 
-class UplinkStatus(NamedTuple):
-    """Whether the trainer answers, and what it has said of our games."""
-
-    connected: bool
-    rejected_games: int
-    """Since this uplink started. They may have been played by an earlier worker."""
-
-
 class Uplink:
     """Delivers `spool` to `target`, an address or a run folder, while it is entered."""
 
@@ -71,7 +63,7 @@ class Uplink:
         self._away = False
         self._complaint = ""
         self._rejected = 0
-        self._counting = threading.Lock()  # `status` never sees a batch gone but not yet counted
+        self._counting = threading.Lock()  # a rejected batch leaves and is counted in one step
         self._error: BaseException | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
@@ -115,10 +107,15 @@ class Uplink:
         if self._error:
             raise self._error
 
-    def status(self) -> UplinkStatus:
-        connected = self._greeted and not self._away and not self._error
+    @property
+    def is_connected(self) -> bool:
+        """Whether the trainer answers."""
+        return self._greeted and not self._away and not self._error
+
+    def rejected_games(self) -> int:
+        """Since this uplink started. They may have been played by an earlier worker."""
         with self._counting:
-            return UplinkStatus(connected, self._rejected)
+            return self._rejected
 
     def drain(self, timeout: float) -> bool:
         """Wait until the spool is empty. False if it is not in time, or never will be.
@@ -199,7 +196,7 @@ class Uplink:
 
     def _say_hello(self) -> None:
         if self._games:
-            receipt = self._spool.outbox.receipt if self._greeted else None
+            receipt = self._spool.outbox.receipts.last if self._greeted else None
             self._games.send(wire.Hello(self._spool.run_id, self._name, receipt, self._report))
 
     def _exchange_games(self, games: Connection, now: float) -> None:

@@ -2,13 +2,12 @@
 
 import shutil
 from bisect import bisect_left
-from contextlib import suppress
 
 import msgspec
 from rich.filesize import decimal
 
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.store.shards import newest_shard, shard_path
+from kifumill_core.store.shards import newest_shard, shard_path, shard_size
 
 _MEASURED_SHARDS = 32
 
@@ -29,9 +28,7 @@ def read_disk_use(run: RunFolder) -> DiskUse:
     numbers = range(newest_shard(run) + 1)
     # Retention deletes the oldest first, so the first that is kept can be found without a listing.
     kept = numbers[bisect_left(numbers, True, key=lambda each: shard_path(run, each).exists()) :]
-    sizes = []
-    for number in kept[-_MEASURED_SHARDS:]:
-        with suppress(FileNotFoundError):
-            sizes.append(shard_path(run, number).stat().st_size)
+    measured = (shard_size(run, number) for number in kept[-_MEASURED_SHARDS:])
+    sizes = [size for size in measured if size is not None]
     older = len(kept[:-_MEASURED_SHARDS]) * sum(sizes[:-1]) // max(1, len(sizes) - 1)
     return DiskUse(sum(sizes) + older, shutil.disk_usage(run.path).free)

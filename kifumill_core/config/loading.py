@@ -82,7 +82,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise KifumillError(
             f"{path} is over a config's limit of {MOST_BYTES:,} bytes: check its name"
         )
-    tables = _parse(_plain_spaces(read_text(path)), str(path))
+    # Full-width and no-break spaces outside quotes, which TOML refuses, become ordinary ones.
+    tables = _parse(_WIDE_SPACE.sub(lambda found: found[1] or " ", read_text(path)), str(path))
     values = {}
     for section, table in tables.items():
         if section in SECTIONS and isinstance(table, dict):
@@ -120,11 +121,6 @@ def _parse(text: str, origin: str) -> dict[str, Any]:
             f"{origin} is not valid TOML: {brief(str(error), 200)}. "
             "Write key = value, with text in quotes"
         ) from None
-
-
-def _plain_spaces(text: str) -> str:
-    """Full-width and no-break spaces outside quotes, which TOML refuses, become ordinary ones."""
-    return _WIDE_SPACE.sub(lambda found: found[1] or " ", text)
 
 
 def _read_override(override: str) -> tuple[str, Any]:

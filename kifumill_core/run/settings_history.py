@@ -154,9 +154,8 @@ def decides(command: Command, key: str, config: Config, history: SettingsHistory
 
 def config_values(config: Config) -> Values:
     """Every setting by `section.key`, as the history stores it."""
-    tables = msgspec.to_builtins(config)
-    values = {f"{part}.{key}": tables[part][key] for part in tables for key in tables[part]}
-    return {key: _storable(value) for key, value in values.items()}
+    tables = msgspec.to_builtins(config).items()
+    return {f"{name}.{key}": _storable(table[key]) for name, table in tables for key in table}
 
 
 def unusual(values: Values) -> Values:

@@ -27,9 +27,8 @@ def shape_of(network: NetworkSettings) -> dict[str, int | bool]:
 
 def shape_changes(network: NetworkSettings, descent: Descent, asked: NetworkSettings) -> str:
     """What `asked` would have to say to describe `network`. Empty if it does."""
-    if shape_of(asked) == descent.overruled:
+    if (wanted := shape_of(asked)) == descent.overruled:
         return ""
-    wanted = shape_of(asked)
     if [network.blocks, network.channels] in [stage[1:] for stage in asked.growth]:
         wanted |= {"blocks": network.blocks, "channels": network.channels}
     needed = (item for item in shape_of(network).items() if item not in wanted.items())
@@ -73,7 +72,7 @@ def check_first_model(run: RunFolder, config: Config) -> None:
         return
     path, first = Path(given), model_record(run, generations[0])
     if first.origin == "user" and first.source is None:
-        return  # nothing says which file it was
+        return  # its first model came from a user's file, but no record says from which
     sources = model_sources(run).values()
     if path.is_file():
         is_served = file_sha256(path) in (source.sha256 for source in sources)
@@ -87,7 +86,7 @@ def check_first_model(run: RunFolder, config: Config) -> None:
 
 
 def descent_from_history(run: RunFolder, name: str | None, generation: int | None) -> Descent:
-    """For a checkpoint or a model that does not hold its own, what the run's settings tell.
+    """How the network began, by the run's settings, for an old checkpoint or model without that.
 
     `name` is the first model's, if that is known. Only starts before `generation` count.
     """

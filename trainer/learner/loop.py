@@ -178,6 +178,7 @@ class Learner:
         self._collect(wait=False)
 
     def _collect(self, wait: bool) -> None:
+        """Once the saver has stored a checkpoint, that is what a divergence goes back to."""
         self._good = self._saver.collect(wait) or self._good
 
     def _entry(self) -> PublishedModel:

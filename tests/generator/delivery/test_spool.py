@@ -235,5 +235,5 @@ def test_the_sample_of_format_1_opens_whole(tmp_path):
     shutil.copytree(SAMPLES / "spool-1", tmp_path / "spool")
     with Spool(tmp_path / "spool", RUN, SETTINGS) as spool:
         assert ids(spool.load_unfinished()) == [game(2).id]
-        assert (len(spool.outbox), spool.outbox.receipt.sequence) == (1, 1)
+        assert (len(spool.outbox), spool.outbox.receipts.last.sequence) == (1, 1)
     assert spooled_ids(tmp_path) == [game(1).id]

@@ -98,7 +98,7 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
         deliver(spool, uplink, *games(0, 3))
         run.model(1).write_bytes(b"second")
         assert wait_for(uplink.take_model) == (1, b"second")
-        assert uplink.status() == (True, 1)
+        assert (uplink.is_connected, uplink.rejected_games()) == (True, 1)
     assert stored_ids(run) == ids(games(0, 3))
     assert spooled_ids(spool.folder / "rejected") == [illegal_game().id]
     (contact,) = read_collector_report(run).workers
