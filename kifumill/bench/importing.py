@@ -10,8 +10,8 @@ import numpy as np
 from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
 from kifumill.data.imports.job import Importer, find_sources
+from kifumill_core.formats.teacher.compiling import compile_kernels
 from kifumill_core.formats.teacher.positions import PSV, write_psv
-from kifumill_core.formats.teacher.screening import compile_kernels
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError

@@ -38,7 +38,10 @@ _NAMED = 8
 def relabel(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="PSV, hcpe or hcpe3 files, or folders of them."),
+        typer.Argument(
+            metavar="FILE...",
+            help="PSV, hcpe, hcpe3 or .pack files, or archives or folders of them.",
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a file for each input.")],
     model: Annotated[

@@ -22,8 +22,6 @@ _REASONS = {
     "excluded": "in a --without file",
     "duplicates": "duplicates",
 }
-_DAMAGE_BORNE = 10, 0.01
-"""More damaged records than both this number and this share are a failure."""
 
 
 @commands.command()
@@ -61,6 +59,7 @@ def shuffle(
     """Shuffle and filter teacher files of any size. The same command goes on after a kill."""
     exit_on_signals(INTERRUPTED)
     from kifumill.data.shuffle.job import Shuffle, shuffle
+    from kifumill_core.formats.teacher.records import is_too_damaged
     from kifumill_core.system.logs import start_logging
     from kifumill_core.system.progress import progress_bar
     from kifumill_core.system.text import as_text
@@ -80,5 +79,5 @@ def shuffle(
         for reason, words in _REASONS.items():
             if counts[reason]:
                 print(f"Left out {counts[reason]:,}: {words}.")
-    if result.damaged > max(_DAMAGE_BORNE[0], _DAMAGE_BORNE[1] * result.read):
+    if is_too_damaged(result.damaged, result.read):
         raise typer.Exit(1)

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -61,6 +62,12 @@ def checksum(path: Path, start: int, size: int) -> int:
         while data := file.read(min(size, _BLOCK)):
             crc, size = zlib.crc32(data, crc), size - len(data)
     return crc
+
+
+@lru_cache(maxsize=1 << 16)
+def checksum_of(origin: Origin, start: int, size: int) -> int:
+    """As `checksum`, but one state of a file is read once, for all the members of an archive."""
+    return checksum(origin.path, start, size)
 
 
 def shown(path: Path | bytes | str) -> str:

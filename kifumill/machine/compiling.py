@@ -9,7 +9,7 @@ from generator.selfplay.compiling import use_self_play
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
-from kifumill_core.formats.teacher import screening
+from kifumill_core.formats.teacher import compiling as teacher
 from kifumill_core.network.cpu import compiling as cpu
 from kifumill_core.replay import teacher_files
 from kifumill_core.run.compilers import Part, compile_ahead
@@ -31,7 +31,7 @@ ALL_PARTS: list[Part] = [
     rules.use_features,
     use_forest,
     rules.use_moves,
-    screening.compile_kernels,
+    teacher.compile_kernels,
     rules.use_perft,
     use_device_buffers,
 ]

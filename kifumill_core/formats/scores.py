@@ -27,14 +27,8 @@ CERTAIN = 30000
 """What dlshogi writes for a mate. Larger scores are mates too, and no smaller one is."""
 _LONGEST_MATE = 246  # in plies: YaneuraOu takes a lower score for no mate
 _SCALES = (1, 10_000)
-_YANEURAOU_FORMATS = (".psv", ".bin", ".pack")
 
 Scores = NDArray[np.int16]
-
-
-def default_scale(extension: str | None) -> float:
-    """The scale that is the custom in a format, which is named as in `.psv`."""
-    return PSV_SCALE if extension in _YANEURAOU_FORMATS else SCALE
 
 
 def given_scale(scale: float | None) -> float | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import encode_in_order
-from kifumill_core.replay.teacher_files import TeacherFile, open_teacher_file
+from kifumill_core.replay.teacher_files import TeacherFile, open_teacher_files
 from kifumill_core.run.reports.learner import Accuracy
 from kifumill_core.shogi.leaves import POLICY_LABELS
 
@@ -21,16 +21,18 @@ def played_minibatches(path: Path, size: int, most: int | None = None) -> Iterat
 
     Of a file with over `most`, it gives about that many, from places that are evenly spread.
     """
-    file = open_teacher_file(path, SCALE, played_moves=True)  # no score is read, so any will do
-    count = file.blocks if most is None else min(file.blocks, -(-most * file.blocks // file.plies))
-    return _minibatches(file, count, size)
+    files = open_teacher_files([path], SCALE, played_moves=True)  # no score is read
+    plies = sum(file.plies for file in files)
+    return _minibatches(files, min(most or plies, plies), plies, size)
 
 
-def _minibatches(file: TeacherFile, count: int, size: int) -> Iterator[Encoded]:
-    for start in range(0, count, _BLOCKS_AT_ONCE):
-        numbers = np.arange(start, min(start + _BLOCKS_AT_ONCE, count))
-        yield from encode_in_order(file.read(numbers * file.blocks // count), size)
-    file.report_faults()
+def _minibatches(files: list[TeacherFile], wanted: int, plies: int, size: int) -> Iterator[Encoded]:
+    for file in files:
+        count = -(-wanted * file.blocks // plies)
+        for start in range(0, count, _BLOCKS_AT_ONCE):
+            numbers = np.arange(start, min(start + _BLOCKS_AT_ONCE, count))
+            yield from encode_in_order(file.read(numbers * file.blocks // count), size)
+        file.report_faults()
 
 
 class Tally:

@@ -10,14 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.replay.samples import (
-    Samples,
-    concatenate,
-    encode,
-    take,
-)
+from kifumill_core.replay.samples import Samples, concatenate, encode, take
 from kifumill_core.replay.sharing import Loader, shared_among_processes
-from kifumill_core.replay.sources import Source, Stripes, interleaved, open_source
+from kifumill_core.replay.sources import Source, Stripes, interleaved, open_sources
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
@@ -54,21 +49,8 @@ class Minibatch(NamedTuple):
     """(batch, 16): the latest moves, newest first, as 1 + the label for their player, or 0."""
     valid: NDArray[np.bool_]
     """(batch,): False for the repeated samples that pad a remainder."""
-
-
-class ValuedMinibatch(NamedTuple):
-    """A `Minibatch` and one more field. Programs unpack a `Minibatch`, so that one cannot grow."""
-
-    input1: NDArray[np.float32]
-    input2: NDArray[np.float32]
-    policy: NDArray[np.float32]
-    legal: NDArray[np.bool_]
-    result: NDArray[np.float32]
-    search_value: NDArray[np.float32]
-    history: NDArray[np.int32]
-    valid: NDArray[np.bool_]
-    value: NDArray[np.float32]
-    """(batch,): what the learner trains its value on, NaN if there is nothing."""
+    value: NDArray[np.float32] | None = None
+    """(batch,): what the learner trains its value on, or NaN. None without `value_target`."""
 
 
 def batches(
@@ -87,10 +69,11 @@ def batches(
     search_value_share: float = _LEARNER.search_value_share,
     value_horizon: float = _LEARNER.value_horizon,
     score_scale: float | None = None,
-) -> Iterator[Minibatch | ValuedMinibatch]:
+) -> Iterator[Minibatch]:
     """One pass over the training positions, each once, in bounded memory.
 
-    run: a run's folder or an hcpe, hcpe3 or PSV file, or a list of them from oldest to newest.
+    run: a run's folder or an hcpe, hcpe3, PSV or .pack file, which may be compressed or in an
+        archive. Or a list of those, from oldest to newest.
     stack: minibatches to yield at a time. 64 with a batch size of 32 gives (64, 32, ...).
     remainder: for samples too few to fill the last yield. "keep" yields them in smaller shapes,
         "drop" leaves them out, "pad" repeats them (see `valid`), and "error" raises.
@@ -102,7 +85,7 @@ def batches(
         this call share its minibatches. (0, 1) gives all to every process.
     entering_king: whether `input2` has dlshogi's entering-king planes.
     newest: how many of the newest samples to give, over all loaders. None gives all.
-    value_target: whether to give a `ValuedMinibatch`, whose `value` is the learner's target.
+    value_target: whether to fill in `value`, the learner's target.
     search_value_share, value_horizon: as the learner's settings, for `value`.
     score_scale: a file's score s is a chance of 1 / (1 + exp(-s / score_scale)). By default it
         is the scale that `relabel` marked the file with, or else 600 for PSV and 756.09 for hcpe.
@@ -111,7 +94,8 @@ def batches(
     _check_arguments(batch_size, stack, remainder, shuffle, (0, 1) if loader is None else loader)
     _check_targets(newest, search_value_share, value_horizon, score_scale)
     paths = [run] if isinstance(run, str | os.PathLike) else list(run)
-    sources = _open_sources(paths, newest, value_horizon, score_scale)
+    sources = open_sources(list(map(Path, paths)), value_horizon, score_scale)
+    first = _keep_newest(sources, newest)
     # Drawn once, so that processes which share the minibatches agree on their order.
     entropy = seed if isinstance(seed, Integral) else np.random.default_rng(seed).integers(2**63)
     shape = (batch_size,) if stack is None else (stack, batch_size)
@@ -119,18 +103,18 @@ def batches(
 
     def drawn(own: Loader) -> Iterator[tuple[Samples, NDArray[np.bool_], NDArray[np.bool_]]]:
         """A loader's minibatches before encoding, with which rows are valid and mirrored."""
-        (index, count), first = own, len(paths) - len(sources)
+        index, count = own
         # Each source's first stripe goes to another loader, so that many small ones are shared too.
-        stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(paths))]
+        stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(sources))]
         rng = np.random.default_rng(int(entropy) if count == 1 else [int(entropy), *own])
-        parts = interleaved(sources, stripes, in_order=not shuffle)
+        parts = interleaved(sources[first:], stripes, in_order=not shuffle)
         for group in _groups(parts, batch_size * (stack or 1), shuffle, rng):
             for part, valid in _fit(group, shape, remainder):
                 yield part, valid, rng.random(part.rows) < 0.5 * mirror
 
     share = shared_among_processes(drawn) if loader is None else drawn(loader)
-    minibatches = (_minibatch(*each, hand_planes, search_value_share) for each in share)
-    return (each if value_target else Minibatch(*each[:-1]) for each in minibatches)
+    search_share = float(search_value_share) if value_target else None
+    return (_minibatch(*each, hand_planes, search_share) for each in share)
 
 
 def _check_arguments(
@@ -159,15 +143,12 @@ def _check_targets(newest: int | None, share: float, horizon: float, scale: floa
             raise KifumillError(f"{name} is {number!r}: give a number from {low} to {high:,}")
 
 
-def _open_sources(
-    paths: Sequence[StrPath], newest: int | None, value_horizon: float, score_scale: float | None
-) -> list[Source]:
-    """Those that hold any of the newest samples, in the order given."""
-    sources = [open_source(Path(path), value_horizon, score_scale) for path in paths]
+def _keep_newest(sources: Sequence[Source], newest: int | None) -> int:
+    """Limit the sources to the newest so many samples. Gives the index of the first with any."""
     for index in reversed(range(len(sources))):
         if newest is not None and not (newest := sources[index].keep_newest(newest)):
-            return sources[index:]
-    return sources
+            return index
+    return 0
 
 
 def _groups(
@@ -222,15 +203,17 @@ def _minibatch(
     valid: NDArray[np.bool_],
     mirrored: NDArray[np.bool_],
     hand_planes: int,
-    search_share: float,
-) -> ValuedMinibatch:
+    search_share: float | None,
+) -> Minibatch:
+    """`search_share` is the search's share of `value`, or None to leave that out."""
     encoded = encode(samples, mirrored)
     input1 = np.empty((samples.rows, BOARD_PLANES, 9, 9), np.float32)
     input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
     unpack_planes(encoded.features, input1, input2)
     stored, ahead = encoded.search_values.T.copy()
     targets = encoded.policy(), encoded.legal(), encoded.results, stored
-    value = encoded._replace(search_values=ahead).value_targets(float(search_share))
     history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
-    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel(), value]
-    return ValuedMinibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))
+    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel()]
+    if search_share is not None:
+        columns.append(encoded._replace(search_values=ahead).value_targets(search_share))
+    return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))

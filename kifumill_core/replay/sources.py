@@ -8,14 +8,14 @@ any of it is its own, and loaders agree on the shares even while a run grows.
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kifumill_core.replay.samples import Samples, game_samples, take
-from kifumill_core.replay.teacher_files import BLOCK_RECORDS, open_teacher_file
+from kifumill_core.replay.teacher_files import BLOCK_RECORDS, TeacherFile, open_teacher_files
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import (
     Cursor,
@@ -109,11 +109,19 @@ class Source(ABC):
     def _read(self, piece: Any, stripes: Stripes) -> Samples: ...
 
 
-def open_source(path: Path, value_horizon: float, score_scale: float | None) -> Source:
-    """A run's folder or a teacher file. Raises KifumillError for anything else."""
-    if path.is_file() or (path.suffix and not path.is_dir()):
-        return _File(path, value_horizon, score_scale)
-    return _Run(RunFolder.open(path), value_horizon)
+def open_sources(paths: Sequence[Path], horizon: float, scale: float | None) -> list[Source]:
+    """Of runs' folders and teacher files, in order. An archive gives one for each of its files."""
+    sources: list[Source] = []
+    for are_files, group in groupby(paths, _names_a_file):
+        if are_files:
+            sources += [_File(file, horizon) for file in open_teacher_files(group, scale)]
+        else:
+            sources += [_Run(RunFolder.open(path), horizon) for path in group]
+    return sources
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.is_file() or bool(path.suffix and not path.is_dir())
 
 
 def interleaved(
@@ -162,10 +170,9 @@ class _Run(Source):
 class _File(Source):
     """A piece is the number of its first block. A block counts as 64 positions."""
 
-    def __init__(self, path: Path, value_horizon: float, score_scale: float | None) -> None:
+    def __init__(self, file: TeacherFile, value_horizon: float) -> None:
         super().__init__(value_horizon)
-        self._file = open_teacher_file(path, score_scale)
-        self.positions = self._file.plies
+        self._file, self.positions = file, file.plies
 
     def _forwards(self, after: int | None) -> Iterator[int]:
         yield from range(

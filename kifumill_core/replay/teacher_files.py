@@ -1,65 +1,104 @@
-"""hcpe, PSV and hcpe3 files as samples, read in any order and with no import.
+"""Teacher files as samples, read in any order and with no import.
 
-A file is a row of numbered blocks: 64 records each, or in hcpe3 one game each. Every record is
-checked by the rules as it is read, and one that fails is counted and left out.
+A file is a row of numbered blocks: 64 records each, or one game each where a record is a game.
+Every record is checked by the rules as it is read, and one that fails is counted and left out.
+Reading in any order needs plain bytes, so packed files are first unpacked into a temporary file.
 """
 
 import hashlib
 import logging
-import mmap
 import os
-import stat
+import tempfile
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.imported import ImportedGame
-from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher.hcpe3 import HCPE3, game_ends
-from kifumill_core.formats.teacher.positions import (
+from kifumill_core.formats.packing.archives import is_packed
+from kifumill_core.formats.teacher.base import Remainder
+from kifumill_core.formats.teacher.files import TeacherMember, teacher_members
+from kifumill_core.formats.teacher.game_files import GameFormat
+from kifumill_core.formats.teacher.positions import PSV_FORMAT
+from kifumill_core.formats.teacher.records import (
     DUAL_LABEL,
-    HCPE,
-    PSV,
-    LegalRecords,
+    TRIAL_RECORDS,
+    Checked,
+    PositionFormat,
     Records,
-    is_dual_label,
-    legal_records,
-    without_moves,
+    require_mostly_legal,
 )
-from kifumill_core.formats.teacher.scale_marks import scale_of
+from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.teacher.screening import MATES
+from kifumill_core.formats.teacher.table import LABELLED_FORMATS
 from kifumill_core.jit import kernel, signed
 from kifumill_core.network.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
 from kifumill_core.replay.samples import Samples, as_samples, game_samples
 from kifumill_core.replay.unrolling import Unrolled
-from kifumill_core.shogi.board import BOARD, oriented, turn_round
+from kifumill_core.shogi.board import oriented
 from kifumill_core.shogi.encoding import label_of
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.errors import KifumillError
 
 BLOCK_RECORDS = 64
-_LAYOUTS = {".hcpe": HCPE, ".psv": PSV, ".bin": PSV}
-_TRIAL_BLOCKS = 16
-_POSITION_BYTES = 32
-"""A record of hcpe or PSV begins with its packed position."""
+_TRIAL_BLOCKS = TRIAL_RECORDS // BLOCK_RECORDS
 _BLACK_RESULTS = np.array([0.5, 1, 0], np.float32)
 
 log = logging.getLogger(__name__)
 
 
+class _Content(NamedTuple):
+    """Where the plain bytes of a teacher file lie."""
+
+    file: "Path | _Unpacked"
+    start: int
+    size: int
+
+    def open(self) -> BinaryIO:
+        """A new handle. That of an unpacked file shares its position with the others."""
+        if isinstance(self.file, Path):
+            return self.file.open("rb")
+        return open(self.file.descriptor, "rb", closefd=False)
+
+
+class _Unpacked:
+    """One nameless file in TMPDIR for the content of any number of packed files."""
+
+    @cached_property
+    def descriptor(self) -> int:
+        with tempfile.TemporaryFile() as file:
+            weakref.finalize(self, os.close, descriptor := os.dup(file.fileno()))
+        return descriptor
+
+    def add(self, found: TeacherMember) -> _Content:
+        try:
+            with open(self.descriptor, "ab", closefd=False) as file:
+                start = file.tell()
+                file.writelines(found.blocks())
+                return _Content(self, start, file.tell() - start)
+        except OSError as error:
+            raise KifumillError(
+                f"cannot unpack {found.member.label} into {tempfile.gettempdir()} "
+                f"({error.strerror}): set TMPDIR to a disk with room, or unpack it yourself"
+            ) from None
+
+
 class TeacherFile(ABC):
-    """One thread at a time reads it. It keeps no file open, so there may be thousands."""
+    """One thread at a time reads it. It keeps no file open for itself, so there may be many."""
 
     blocks: int
     plies: int
     """About how many positions it has."""
 
-    def __init__(self, path: Path, scale: float) -> None:
-        self.path, self._scale = path, scale
+    def __init__(self, label: str, content: _Content, scale: float) -> None:
+        self.label, self._content, self._scale = label, content, scale
         self.records_read = self.faults = self._reported = 0
 
     @abstractmethod
@@ -85,103 +124,99 @@ class TeacherFile(ABC):
             self._reported = self.faults
             log.warning(
                 "%s: %s of the %s records read are illegal or unreadable, and were left out",
-                *(self.path, f"{self.faults:,}", f"{self.records_read:,}"),
+                *(self.label, f"{self.faults:,}", f"{self.records_read:,}"),
             )
 
     def _read_spans(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[bytes]:
-        with self.path.open("rb", buffering=0) as file:
-            spans = zip(starts.tolist(), ends.tolist(), strict=True)
-            parts = [os.pread(file.fileno(), end - start, start) for start, end in spans]
+        with self._content.open() as file:
+            spans = zip(
+                (ends - starts).tolist(), (starts + self._content.start).tolist(), strict=True
+            )
+            parts = [os.pread(file.fileno(), size, offset) for size, offset in spans]
         if sum(map(len, parts)) != (ends - starts).sum():
-            raise KifumillError(f"{self.path} has shrunk since it was opened: start again")
+            raise KifumillError(f"{self.label} has shrunk since it was opened: start again")
         return parts
 
-    def _warn_of_tail(self, size: int, whole: int) -> None:
-        if 0 < whole < size:
+    def _warn_of_tail(self, whole: int) -> None:
+        if 0 < whole < self._content.size:
             log.warning(
                 "%s is cut short or damaged: its last %s bytes are left out",
-                *(self.path, f"{size - whole:,}"),
+                *(self.label, f"{self._content.size - whole:,}"),
             )
 
 
-def open_teacher_file(
-    path: Path, scale: float | None = None, played_moves: bool = False
-) -> TeacherFile:
-    """Raises KifumillError unless the file is of the format that its extension names.
+def open_teacher_files(
+    paths: Iterable[Path], scale: float | None = None, played_moves: bool = False
+) -> list[TeacherFile]:
+    """One for each file, and for each teacher file in an archive. Refuses any that is misnamed.
 
-    `scale` turns scores into chances. None stands for that of the file's mark or format. With
+    `scale` turns scores into chances. None stands for that of each file's mark or format. With
     `played_moves`, hcpe3's visit counts are ignored.
     """
-    extension = path.suffix.lower()
-    try:
-        status = path.stat()
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise KifumillError(f"{path}: {cause}: give an hcpe, hcpe3 or PSV file") from None
-    if not stat.S_ISREG(status.st_mode) or extension not in (*_LAYOUTS, ".hcpe3"):
-        raise KifumillError(
-            f"{path} is not a plain .hcpe, .hcpe3, .psv or .bin file: unpack it if it is "
-            "compressed, or bring it into a run with `kifumill import`"
-        )
-    scale = scale_of(path, scale)
-    file: TeacherFile
-    if extension == ".hcpe3":
-        file = _Games(path, scale, status.st_size, played_moves)
-    else:
-        file = _Records(path, scale, status.st_size, _LAYOUTS[extension])
-    file.read(np.arange(min(file.blocks, _TRIAL_BLOCKS)))
-    if not file.plies or 2 * file.faults > file.records_read:
-        raise KifumillError(
-            f"{path} does not begin with legal {extension} records: check its extension, and that "
-            "its moves are not in an older encoding"
-        )
-    file.records_read = file.faults = 0
-    return file
+    files, unpacked = list[TeacherFile](), _Unpacked()
+    for path in paths:
+        for found in teacher_members(path, LABELLED_FORMATS):
+            content = unpacked.add(found) if is_packed(path) else _Content(path, 0, found.size())
+            known, label = found.format, found.member.label
+            common = label, content, scale or marked_scale(path) or known.scale
+            if isinstance(known, PositionFormat):
+                files.append(_Records(*common, known))
+            elif isinstance(known, GameFormat):
+                files.append(_Games(*common, known, played_moves))
+            if not (file := files[-1]).plies:
+                raise KifumillError(f"{label} holds no position: check that it is the right file")
+            file.read(np.arange(min(file.blocks, _TRIAL_BLOCKS)))
+            require_mostly_legal(label, file.faults, file.records_read)
+            file.records_read = file.faults = 0
+    return files
 
 
 class _Records(TeacherFile):
-    def __init__(self, path: Path, scale: float, size: int, layout: np.dtype[Any]) -> None:
-        super().__init__(path, scale)
-        self._layout, self.plies = layout, size // layout.itemsize
+    def __init__(self, label: str, content: _Content, scale: float, known: PositionFormat) -> None:
+        super().__init__(label, content, scale)
+        self._format, self.plies = known, content.size // known.record_bytes
         self.blocks = -(-self.plies // BLOCK_RECORDS)
-        self._warn_of_tail(size, self.plies * layout.itemsize)
-        self._dual_label = is_dual_label(self._records(np.arange(min(self.blocks, _TRIAL_BLOCKS))))
+        self._warn_of_tail(self.plies * known.record_bytes)
+        first = self._records(np.arange(min(self.blocks, _TRIAL_BLOCKS)))
+        self._dual_label = known.is_dual_label(first)
         if self._dual_label:
-            log.warning("%s: %s", path, DUAL_LABEL)
+            log.warning("%s: %s", label, DUAL_LABEL)
 
     def _records(self, blocks: NDArray[np.int64]) -> Records:
-        starts, size = blocks * BLOCK_RECORDS, self._layout.itemsize
+        starts, size = blocks * BLOCK_RECORDS, self._format.record_bytes
         ends = np.minimum(starts + BLOCK_RECORDS, self.plies)
-        return np.frombuffer(b"".join(self._read_spans(starts * size, ends * size)), self._layout)
+        return self._format.whole_records(b"".join(self._read_spans(starts * size, ends * size)))
 
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         records = self._records(blocks)
-        records = without_moves(records) if self._dual_label else records
-        samples = _single_positions(legal_records(records, self._scale))
+        samples = _single_positions(self._format.check(records, self._scale, self._dual_label))
         self.records_read += len(records)
         self.faults += len(records) - samples.rows
         return samples
 
     def _first_block(self) -> bytes:
         """Only its positions, which a relabelled copy shares."""
-        size, rows = self._layout.itemsize, min(self.plies, BLOCK_RECORDS)
-        (data,) = self._read_spans(np.array([0]), np.array([rows * size]))
-        return np.frombuffer(data, np.uint8).reshape(rows, size)[:, :_POSITION_BYTES].tobytes()
+        return self._records(np.arange(1))["position"].tobytes()
 
 
 class _Games(TeacherFile):
     """Nothing marks where a game starts, so opening one reads through it, and keeps each end."""
 
-    def __init__(self, path: Path, scale: float, size: int, played_moves: bool) -> None:
-        super().__init__(path, scale)
-        self._played_moves, self._bounds, self.plies = played_moves, np.zeros(1, np.int64), 0
-        if size:
-            with path.open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            ends, self.plies = game_ends(np.frombuffer(mapped, np.uint8))
-            self._bounds = np.append(self._bounds, ends)
+    def __init__(
+        self, label: str, content: _Content, scale: float, known: GameFormat, played_moves: bool
+    ) -> None:
+        super().__init__(label, content, scale)
+        self._format, self._played_moves, self.plies = known, played_moves, 0
+        ends = [np.zeros(1, np.int64)]
+        with content.open() as file:  # an unpacked content is still the last in its file
+            file.seek(content.start)
+            for block in known.blocks(file, enough=1 << 16):
+                if not isinstance(block, Remainder):
+                    ends.append(ends[-1][-1] + block.bounds[1:])
+                    self.plies += len(block.places)
+        self._bounds = np.concatenate(ends)
         self.blocks = len(self._bounds) - 1
-        self._warn_of_tail(size, int(self._bounds[-1]))
+        self._warn_of_tail(int(self._bounds[-1]))
 
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         return game_samples(self._games(blocks), value_horizon)
@@ -199,7 +234,7 @@ class _Games(TeacherFile):
         games = [
             found.game()
             for data in self._read_spans(self._bounds[blocks], self._bounds[blocks + 1])
-            for found in HCPE3.examine(data, "", self._scale)
+            for found in self._format.examine(data, "", self._scale)
             if isinstance(found, ImportedGame)
         ]
         self.records_read += len(blocks)
@@ -213,30 +248,27 @@ def _without_targets(game: Game) -> Game:
     return replace(game, policy_offsets=offsets, policy_codes=nothing, policy_weights=nothing)
 
 
-def _single_positions(records: LegalRecords) -> Samples:
-    """A record that has no move gets a policy weight of 0, and so teaches the value alone."""
-    rows, black_results = len(records.moves), _BLACK_RESULTS[records.winners]
-    boards, policy = np.zeros(rows, BOARD), np.zeros((rows, 2), np.uint16)
-    boards["squares"] = records.squares
-    boards["hand"], boards["enemy_hand"] = records.hands[:, 0], records.hands[:, 1]
-    _face_the_mover(boards, records.turns, records.moves, policy)
-    results = np.where(records.turns, 1 - black_results, black_results)
+def _single_positions(checked: Checked) -> Samples:
+    """Of the sound records. One that has no move gets a policy weight of 0."""
+    sound = np.flatnonzero(checked.verdicts <= MATES)
+    _, boards, moves, values, winners = (column.take(sound) for column in checked)
+    rows, black_results = len(sound), _BLACK_RESULTS[winners]
+    _label_moves(boards, moves, policy := np.zeros((rows, 2), np.uint16))
+    results = np.where(boards["turn"], 1 - black_results, black_results)
     histories, counts = np.zeros((rows, HISTORY_PLIES), np.uint16), np.ones(rows, np.uint16)
     leads = np.full((rows, len(LEAD_PLIES)), NO_LEAD, np.int8)
-    return as_samples(Unrolled(boards, histories, results, records.values, leads, counts, policy))
+    return as_samples(Unrolled(boards, histories, results, values, leads, counts, policy))
 
 
 @kernel
-def _face_the_mover(boards: Any, turns: Any, moves: Any, policy: Any) -> None:
+def _label_moves(boards: Any, moves: Any, policy: Any) -> None:
     for row in range(len(boards)):
-        if turns[row]:
-            turn_round(boards[row], boards[row])
         if moves[row]:
-            policy[row, 0], policy[row, 1] = label_of(oriented(signed(moves[row]), turns[row])), 1
+            label = label_of(oriented(signed(moves[row]), boards[row].turn))
+            policy[row, 0], policy[row, 1] = label, 1
 
 
 def compile_kernels() -> None:
     """Fill the kernel cache for learning from games and from files."""
     game_samples([])
-    _single_positions(legal_records(np.zeros(0, HCPE), SCALE))
-    game_ends(np.frombuffer(b"\0", np.uint8))
+    _single_positions(PSV_FORMAT.check(PSV_FORMAT.whole_records(b""), PSV_FORMAT.scale))

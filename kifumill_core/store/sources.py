@@ -8,14 +8,12 @@ games that it speaks of, so it holds through kills, restores and retention.
 | a file's digest | the records that have been read, or `WHOLE_SOURCE` |
 | the digest of a file's first 2^k bytes, and a slot | the size of a file that begins with them |
 | a file's source, and "scale" | twice its score scale in hundredths, plus 1 if the user gave it |
-| `_UNSIZED` | 1 + the files that were imported before sizes were kept |
 """
 
 import hashlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -31,8 +29,6 @@ from kifumill_core.store.reader import Totals
 from kifumill_core.store.rescaling import FileScale, add_scales, is_from_a_file, read_scales
 from kifumill_core.store.shards import list_shards, scan_shard, shard_path
 from kifumill_core.system.errors import KifumillError
-
-_UNSIZED = "files without sizes"
 
 
 class Content(NamedTuple):
@@ -87,24 +83,6 @@ class SourceLog:
         """The sizes of the imported files that have this `Content.anchor`."""
         return list(takewhile(bool, (self.mark(f"{anchor} {slot}") for slot in count())))
 
-    @property
-    def has_unsized(self) -> bool:
-        """Whether the run holds files that a release imported without keeping their sizes."""
-        return self._unsized_mark() > 1
-
-    @cached_property
-    def games_by_file(self) -> frozenset[int]:
-        """How many games each imported file gave, as far as the kept shards tell."""
-        counts = {
-            found.header.source: found.header.sequence
-            for number in list_shards(self._run)
-            for found in scan_shard(shard_path(self._run, number), batches=False)
-            if isinstance(found, Frame)
-            and found.header.kind == Kind.IMPORTED
-            and found.header.games
-        }
-        return frozenset(counts.values())
-
     def scale_of(self, source: bytes) -> FileScale | None:
         """None for a new file, and for one that an earlier release or another run imported."""
         name = source.hex()
@@ -140,7 +118,7 @@ class SourceLog:
         self.add_parts(beginning, [], last=True)
 
     def has_games_of(self, source: bytes) -> bool:
-        """As of the first such question since the last merge, like `batches_of`."""
+        """Whether the shards hold games of a file. They are listed once, and anew after a merge."""
         return source in self._places
 
     def batches_of(self, source: bytes) -> Iterator[tuple[int, bytes]]:
@@ -169,7 +147,7 @@ class SourceLog:
         were read at the `stored` of `scale`.
         """
         source, added = source_id(content.key), []
-        with self._transaction():
+        with self._log.transaction():
             if scale:
                 self._note_scale(source, scale)
             if content.size not in (sizes := self.sizes_after(content.anchor)):
@@ -195,23 +173,13 @@ class SourceLog:
 
     def add_batches(self, batches: Sequence[Copy], marks: Mapping[bytes, int]) -> Totals:
         """Store another run's game batches as they are, and then set marks, by `source_id`."""
-        with self._transaction():
+        with self._log.transaction():
             for copy in batches:
                 self._log.add(Kind.GAMES, *copy)
             for source, mark in marks.items():
                 self._set(source, mark)
         vars(self).pop("_places", None)
         return _totals([copy.batch for copy in batches])
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._log.transaction():
-            self._set(source_id(_UNSIZED), self._unsized_mark())
-            yield
-
-    def _unsized_mark(self) -> int:
-        marks = self._log.ledger.marks.values()
-        return self.mark(_UNSIZED) or 1 + sum(mark == WHOLE_SOURCE for mark in marks)
 
     def _set(self, source: bytes, mark: int) -> None:
         if self._log.ledger.mark(source) != mark:

@@ -17,7 +17,7 @@ import numpy as np
 from kifumill.data.exports.job import export_games
 from kifumill.data.imports.job import Importer, find_sources
 from kifumill_core.formats.imported import ImportedGame, Result, Targets
-from kifumill_core.formats.teacher.screening import compile_kernels
+from kifumill_core.formats.teacher.compiling import compile_kernels
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import group_games
 from kifumill_core.run.folder import RunFolder

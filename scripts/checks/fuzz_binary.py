@@ -25,9 +25,8 @@ from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.formats.imported import NO_SKIP, Unread
 from kifumill_core.formats.packing.archives import members
 from kifumill_core.formats.scores import SCALE
-from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
-from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher.positions import write_hcp, write_hcpe, write_psv
+from kifumill_core.formats.teacher.positions import HCP_FORMAT
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import decode_game_batch
@@ -47,14 +46,14 @@ COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
-def write_pack(game: Game, start: Setup) -> bytes:
+def write_pack(game: Game, start: Setup, scale: float) -> bytes:
     plies = b"".join(struct.pack("<Hh", code, 50) for code in game.move_codes)
-    return b"\0" + write_hcp(game, start)[:32] + b"\1\0" + plies + b"\x81\0\0"
+    return b"\0" + HCP_FORMAT.write(game, start)[:32] + b"\1\0" + plies + b"\x81\0\0"
 
 
 def read_records(extension: str, data: bytes) -> None:
     """Whatever would be stored must be legal."""
-    found = list(BINARY_FORMATS[extension].read(io.BytesIO(data), SCALE, NO_SKIP))
+    found = list(FORMATS[extension].read(io.BytesIO(data), SCALE, NO_SKIP))
     sound = [each for each in found if not isinstance(each, Fault | Unread)]
     try:
         for part in parts_of(sound, "0" * 64, "fuzz"):
@@ -136,9 +135,9 @@ def read_book(path: Path, checked_whole: int, data: bytes) -> None:
 def sample_records() -> dict[str, bytes]:
     """A few short games in each binary format, by its extension."""
     games = dense_games(3, plies=4)
-    writers = {".hcpe3": write_hcpe3, ".hcpe": write_hcpe, ".psv": write_psv, ".pack": write_pack}
+    writers = {known.extensions[0]: known.writer or write_pack for known in FORMATS.values()}
     return {
-        extension: b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
+        extension: b"".join(write(game, parse_sfen(game.start_sfen), SCALE) for game in games)
         for extension, write in writers.items()
     }
 
@@ -149,8 +148,11 @@ def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callab
     atexit.register(scratch.cleanup)
     cases = {}
     for extension, data in records.items():
-        read_records(extension, data)  # which also loads the kernels
-        cases[extension] = partial(mutate, data), partial(read_records, extension)
+        if FORMATS[extension].has_labels:
+            read_records(extension, data)  # which also loads the kernels
+            cases[extension] = partial(mutate, data), partial(read_records, extension)
+        read_book(path := Path(scratch.name, f"x{extension}"), 9, data)
+        cases[f"book {extension}"] = partial(mutate, data), partial(read_book, path, 9)
     for ending, data in packed_files(records[".psv"]).items():
         unpack(path := Path(scratch.name, f"x{ending}"), data)
         cases[ending] = partial(mutate, data), partial(unpack, path)

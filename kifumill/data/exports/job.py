@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -12,10 +12,9 @@ import numpy as np
 from kifumill.data.exports.game_folders import write_apart
 from kifumill.data.exports.selection import Selection, bookmark_path, read_bookmark, write_bookmark
 from kifumill.data.output import write_joined
-from kifumill_core.formats.scores import default_scale
-from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
-from kifumill_core.formats.teacher.positions import write_hcp, write_hcpe, write_psv
+from kifumill_core.formats.teacher.base import Writer
 from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.teacher.table import FORMATS, POSITION_FORMATS, default_scale
 from kifumill_core.formats.text.csa.writer import csa_ending, write_csa
 from kifumill_core.formats.text.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.text.pieces import count_absent
@@ -30,19 +29,13 @@ from kifumill_core.system.progress import OnProgress, no_progress
 
 log = logging.getLogger(__name__)
 
-_WRITERS: dict[str, Callable[[Game, Setup, float], bytes]] = {
-    ".hcpe3": write_hcpe3,
-    ".hcpe": write_hcpe,
-    ".hcp": write_hcp,
-    ".psv": write_psv,
-    ".bin": write_psv,
+_WRITERS: dict[str, Writer] = {
+    **{extension: known.writer for extension, known in FORMATS.items() if known.writer},
     ".csa": write_csa,
     ".kif": write_kif,
     ".kifu": write_kifu,
     ".sfen": write_sfen,
 }
-_POSITION_FORMATS = (".hcpe", ".hcp", ".psv", ".bin")
-_TRAINING_FORMATS = (".hcpe3", *_POSITION_FORMATS)
 _ALL_GAMES = Selection()
 
 
@@ -139,30 +132,32 @@ def _records(
             continue
         report.remarks.update(_caveats(game, start, extension))
         report.games += 1
-        trained_only = extension in _TRAINING_FORMATS
-        report.positions += int(game.full_search.sum()) if trained_only else len(game)
+        report.positions += int(game.full_search.sum()) if extension in FORMATS else len(game)
         yield _WRITERS[extension](game, start, scale)
 
 
 def _unfit(game: Game, start: Setup, extension: str) -> str:
-    if game.is_value_only and extension not in _POSITION_FORMATS:
+    """Why the format cannot hold the game at all, or nothing."""
+    if game.is_value_only and extension not in POSITION_FORMATS:
         return "they have no move, which only hcpe, HCP and PSV can do without"
-    if extension not in _TRAINING_FORMATS:
+    if (known := FORMATS.get(extension)) is None:
         return ""
-    if not game.has_result and extension != ".hcp":
+    if known.has_labels and not game.has_result:
         return "they have no result, which this format would turn into a draw"
-    if extension == ".hcpe3" and any(count_absent(start)):
+    if known.is_for_dlshogi and not known.record_bytes and any(count_absent(start)):
         return "handicap games abort dlshogi's loader"
     return "" if game.full_search.any() else "they have no position to train on"
 
 
 def _caveats(game: Game, start: Setup, extension: str) -> Iterator[str]:
-    if extension in (".hcpe", ".hcp") and any(count_absent(start)):
-        yield "written with a handicap, which cshogi reads and dlshogi's loader does not"
+    """What the format loses of a game that it does hold."""
     if extension == ".csa" and game.has_result and not csa_ending(game, start):
         yield "written without their result, as CSA cannot say that the side to move won"
-    if extension == ".hcpe" and game.is_value_only:
+    if (known := FORMATS.get(extension)) is None:
+        return
+    if known.is_for_dlshogi and any(count_absent(start)):
+        yield "written with a handicap, which cshogi reads and dlshogi's loader does not"
+    if known.is_for_dlshogi and known.has_labels and game.is_value_only:
         yield "written with a move of 0, which a policy must not be trained on"
-    scored = extension in _TRAINING_FORMATS and extension != ".hcp"
-    if scored and np.isnan(game.search_values[game.full_search]).any():
+    if known.has_labels and np.isnan(game.search_values[game.full_search]).any():
         yield "written with a score of 0 where they have no search value"

@@ -57,7 +57,7 @@ class Bookmark(msgspec.Struct):
     seal: Seal | None = None
     """Of the last batch that was read, to tell whether the cursor still holds."""
     by_new: bool = True
-    """Whether `--new` set it. One that does not say may have been, and is not moved."""
+    """Whether `--new` set it, so that a plain export must not move it. Old files lack this."""
 
 
 def bookmark_path(run: RunFolder, extension: str, selection: Selection) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +13,15 @@ from kifumill.data.imports.report import ImportReport
 from kifumill.data.imports.scales import Offer
 from kifumill_core.formats.packing.archives import (
     CutShortError,
-    Member,
     check_packing,
     content_extension,
     is_packed,
     members,
 )
 from kifumill_core.formats.packing.folders import files_under
-from kifumill_core.formats.scores import default_scale
-from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.teacher.files import MemberFinder
 from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.teacher.table import LABELLED_FORMATS, default_scale
 from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.sources import SourceLog
@@ -30,7 +29,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import OnProgress, no_progress
 from kifumill_core.system.text import open_input
 
-EXTENSIONS = [*BINARY_FORMATS, *TEXT_READERS]
+EXTENSIONS = [*LABELLED_FORMATS, *TEXT_READERS]
 _SHARES = {"check": 0.04, "recognise": 0.04, "read": 0.92}  # of a file's time, by pass
 
 log = logging.getLogger(__name__)
@@ -111,21 +110,19 @@ class Importer:
         def on_progress(done: int, _: int) -> None:
             self._on_progress(self._done + done, self._total)
 
-        merged = merge_run(RunFolder.open(path), self._run, self._sources, on_progress)
-        self.report.games += merged.games
-        self.report.positions += merged.positions
-        self.report.known_games += merged.known_games
-        self.report.absent_games += merged.absent_games
-        self.report.unread_bytes += merged.unread_bytes
-        self.report.damaged += [path] if merged.unread_bytes else []
+        merge_run(RunFolder.open(path), self._run, self._sources, self.report, on_progress)
         self.report.sound_files += 1
 
     def _add_file(self, path: Path) -> None:
-        # One binary file is unpacked whole, and quickly, as it is recognised.
-        if is_packed(path) and content_extension(path) not in BINARY_FORMATS:
+        # A single binary file needs no such check, because recognising it unpacks all of it.
+        if is_packed(path) and content_extension(path) not in LABELLED_FORMATS:
             check_packing(path, partial(self._advance, "check"))
         marked = None if self._scale else marked_scale(path)
-        again = _Again(path, partial(self._advance, "read"))
+        finder = MemberFinder()  # for the later passes, since a packed stream cannot seek
+
+        def reopen(index: int, limit: int) -> MemberBytes:
+            return MemberBytes(finder.open(path, index), partial(self._advance, "read"), limit)
+
         for index, member in enumerate(members(path)):
             if member.extension not in EXTENSIONS:
                 self.report.passed_over[member.extension] += 1
@@ -134,7 +131,7 @@ class Importer:
             try:
                 job = MemberImport(self._run, self._sources, self.report, member)
                 offer = Offer(self._scale, marked, default_scale(member.extension))
-                job.run(first_pass, partial(again.open, index), offer)
+                job.run(first_pass, partial(reopen, index), offer)
             except KifumillError as error:
                 self._refuse(member.label, error)
 
@@ -146,24 +143,6 @@ class Importer:
     def _refuse(self, label: str, error: KifumillError) -> None:
         log.error("%s", error if label in str(error) else f"{label}: {error}")
         self.report.refused.append(Path(label))
-
-
-class _Again:
-    """A second way through a file's members, which follows the first, as a stream cannot seek."""
-
-    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
-        self._path, self._on_read = path, on_read
-        self._members: Iterator[tuple[int, Member]] = iter(())
-        self._next = -1
-
-    def open(self, index: int, limit: int) -> MemberBytes:
-        if not 0 <= self._next <= index:
-            self._members = enumerate(members(self._path))
-        self._next = index + 1
-        for number, member in self._members:
-            if number == index:
-                return MemberBytes(member, self._on_read, limit)
-        raise KifumillError(f"{self._path} changed while it was read: import it again")
 
 
 def _size(path: Path) -> int:

@@ -14,7 +14,8 @@ from kifumill.data.imports.report import FaultLog, ImportReport
 from kifumill.data.imports.scales import Offer, ScaleKeeper
 from kifumill_core.formats.imported import NO_SKIP, BinaryFindings, ImportedGame, Skip, Unread
 from kifumill_core.formats.packing.archives import Member
-from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.teacher.base import HEAD_BYTES
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.formats.text.kifu import Fault, Kifu
 from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.records.game import Game
@@ -44,7 +45,7 @@ class MemberImport:
     ) -> None:
         self._run, self._sources, self._report = run, sources, report
         self._name, self._label, self._extension = member.name, member.label, member.extension
-        self._layout = BINARY_FORMATS.get(member.extension)
+        self._format = FORMATS.get(member.extension)
         self._damage: Unread | None = None  # that ended the reading
 
     def run(self, first_pass: MemberBytes, reopen: Opener, offer: Offer) -> None:
@@ -67,19 +68,15 @@ class MemberImport:
         self._report.continued_files += skip != NO_SKIP
         self._report.sound_files += gave_games or not faults.lost_any
         if self._damage and self._damage.sound_bytes:
-            # A repaired copy will then be a file that has grown.
+            # With its sound beginning noted, a repaired copy counts as a file that has grown.
             sound = self._recognise(reopen(self._damage.sound_bytes).buffered())
             self._sources.add_sound_beginning(sound.content, content)
 
     def _recognise(self, stream: io.BufferedReader) -> Recognised:
-        if not self._layout:
+        if not self._format:
             return recognise_text(decode_lines(stream, self._label, quiet=True), self._sources)
-        if (head := stream.peek()) and head.count(0) == len(head) > 1:
-            raise KifumillError(
-                f"{self._label} begins with {len(head):,} bytes that are all zero, as a failed "
-                "copy does, so it was not read: fetch or copy it again"
-            )
-        return recognise_binary(stream, self._layout, self._sources)
+        self._format.check_head(stream.peek()[:HEAD_BYTES], self._label)
+        return recognise_binary(stream, self._sources)
 
     def _games(
         self, findings: BinaryFindings, faults: FaultLog
@@ -122,8 +119,8 @@ class _Rereading:
         self.label, self._extension, self._reopen = label, extension, reopen
 
     def findings(self, scale: float, skip: Skip) -> BinaryFindings:
-        if layout := BINARY_FORMATS.get(self._extension):
-            return layout.read(self._reopen().buffered(), scale, skip)
+        if known := FORMATS.get(self._extension):
+            return known.read(self._reopen().buffered(), scale, skip)
         return text_findings(self._extension, self._lines(), scale, skip)
 
     def games(self, scale: float, skip: Skip) -> Iterator[Game]:
@@ -134,7 +131,7 @@ class _Rereading:
             yield from decode_game_batch(part.batch)
 
     def value_kinds(self) -> set[str]:
-        if self._extension in BINARY_FORMATS:
+        if self._extension in FORMATS:
             return {"scores"}
         kinds = set()
         for record in TEXT_READERS[self._extension](self._lines()):

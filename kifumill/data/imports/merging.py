@@ -9,8 +9,8 @@ import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 
+from kifumill.data.imports.report import ImportReport
 from kifumill_core.records.game_batch import decode_game_batch
 from kifumill_core.records.legality import check_game
 from kifumill_core.run.folder import RunFolder
@@ -33,29 +33,15 @@ _BOOKMARK = ("shard", "offset", "games", "checksum")
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Merged:
-    """What became of the other run's games that no earlier merge had read."""
-
-    games: int = 0
-    positions: int = 0
-    known_games: int = 0
-    """The run had them already, from a file or a third run."""
-    absent_games: int = 0
-    """The other run once stored them, and its shards no longer give them."""
-    unread_bytes: int = 0
-    """Of damaged frames, and of batches with an illegal game."""
-
-
 def shard_bytes(run: RunFolder) -> int:
     """The size of all the shards that a run has kept."""
     return sum(shard_size(run, number) or 0 for number in list_shards(run))
 
 
 def merge_run(
-    other: RunFolder, run: RunFolder, sources: SourceLog, on_progress: OnProgress
-) -> Merged:
-    """Add to `run`, which `sources` writes, the games of `other` that it lacks.
+    other: RunFolder, run: RunFolder, sources: SourceLog, report: ImportReport, show: OnProgress
+) -> None:
+    """Add to `run`, which `sources` writes, the games of `other` that it lacks, and count them.
 
     `other` is only read, and may be running. Progress is in bytes of its shards.
     """
@@ -64,7 +50,7 @@ def merge_run(
     try:
         with lock, closing(_BatchSet(run)) as known:
             sources.refresh()
-            return _Merge(other, sources, known, on_progress).run()
+            _Merge(other, sources, known, report).run(show)
     except sqlite3.Error as error:
         raise KifumillError(
             f"cannot index the run's games ({error}): make room in TMPDIR"
@@ -96,41 +82,40 @@ class _BatchSet:
 
 class _Merge:
     def __init__(
-        self, other: RunFolder, sources: SourceLog, known: _BatchSet, on_progress: OnProgress
+        self, other: RunFolder, sources: SourceLog, known: _BatchSet, report: ImportReport
     ) -> None:
         self._other, self._sources, self._known = other, sources, known
-        self._on_progress = on_progress
         self._keys = [f"run {other.id} {field}" for field in _BOOKMARK]
-        self._merged = Merged()
+        self._report, self._is_damaged = report, False
         self._batches: list[Copy] = []
         self._marks: dict[bytes, int] = {}
 
-    def run(self) -> Merged:
+    def run(self, show: OnProgress) -> None:
         marks = read_ledger(self._other).marks  # first, so that their games are all read below
-        cursor, games = self._bookmark()
+        (cursor, games), absent_before = self._bookmark(), self._report.absent_games
         total, done, waiting, whole = shard_bytes(self._other), 0, 0, True
         for shard, found in _frames(self._other, cursor):
             if isinstance(found, Damage):
                 self._pass_over(shard, found, found.reason)
             elif found.batch:
                 absent = found.header.total_games - found.header.games - games
-                self._merged.absent_games += max(absent, 0)
+                self._report.absent_games += max(absent, 0)
                 whole &= absent <= 0 or not games  # the oldest may have gone by retention
                 games = found.header.total_games
                 self._take(shard, found)
                 # The bookmark stays before a gap, whose games may yet be restored.
-                if whole and not self._merged.unread_bytes:
+                if whole and not self._is_damaged:
                     place = shard, found.end, games, seal_of(found).checksum
                     self._marks = dict(zip(map(source_id, self._keys), place, strict=True))
             done, waiting = done + found.end - found.start, waiting + found.end - found.start
-            self._on_progress(done, total)
+            show(done, total)
             if waiting >= _COMMIT_BYTES:
                 self._commit()
                 waiting = 0
-        if not (self._merged.absent_games or self._merged.unread_bytes):
+        if self._report.absent_games == absent_before and not self._is_damaged:
             self._marks |= {file: mark for file, mark in marks.items() if mark == WHOLE_SOURCE}
         self._commit()
-        return self._merged
+        self._report.damaged += [self._other.path] * self._is_damaged
 
     def _bookmark(self) -> tuple[Cursor, int]:
         """Where the last merge of this run ended, if that still holds, and the games before it."""
@@ -140,7 +125,7 @@ class _Merge:
 
     def _take(self, shard: int, frame: Frame) -> None:
         if self._sources.has_whole(frame.header.source) or not self._known.add(frame.batch):
-            self._merged.known_games += frame.header.games
+            self._report.known_games += frame.header.games
             return
         try:
             for game in decode_game_batch(frame.batch):
@@ -162,15 +147,16 @@ class _Merge:
         return Copy(frame.batch, header.source, header.sequence)
 
     def _pass_over(self, shard: int, found: Frame | Damage, reason: str) -> None:
-        self._merged.unread_bytes += found.end - found.start
+        self._is_damaged = True
+        self._report.unread_bytes += found.end - found.start
         path = shard_path(self._other, shard)
         log.error("%s, offset %d: %s; run `kifumill verify` there", path, found.start, reason)
 
     def _commit(self) -> None:
         self._sources.save_scales()  # first, so that no reader sees the games without them
         added = self._sources.add_batches(self._batches, self._marks)
-        self._merged.games += added.games
-        self._merged.positions += added.positions
+        self._report.games += added.games
+        self._report.positions += added.positions
         self._batches = []
 
 

@@ -2,7 +2,6 @@
 
 A file has grown if one of its beginnings has the digest of a file that was imported. To try every
 length would be slow, so a run keeps each file's size under the digest of its first 2^k bytes.
-Release 0.1 kept no sizes: in a run that it imported into, the end of every record is tried.
 """
 
 import hashlib
@@ -12,7 +11,6 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from kifumill_core.formats.imported import Skip
-from kifumill_core.formats.teacher.binary_records import BinaryFormat
 from kifumill_core.formats.text.kifu import plain_lines
 from kifumill_core.store.ledger import WHOLE_SOURCE
 from kifumill_core.store.sources import Content, SourceLog
@@ -29,33 +27,22 @@ class Recognised(NamedTuple):
     """The keys of its beginnings that the run has, shortest first. Its own may be the last."""
 
 
-def recognise_binary(file: BinaryIO, layout: BinaryFormat, sources: SourceLog) -> Recognised:
+def recognise_binary(file: BinaryIO, sources: SourceLog) -> Recognised:
     """Read a file to its end."""
     digest = _Digest(sources, b"")
-    if not sources.has_unsized:
-        for block in iter(partial(file.read, _BLOCK), b""):
-            digest.feed(block)
-        return digest.finish()
-    counts = sources.games_by_file
-    for before, record in enumerate(layout.split(file)):
-        # A file that was imported while it was being written ended somewhere inside a record.
-        step = 1 if before in counts and len(record) < _BLOCK else _BLOCK
-        for start in range(0, len(record), step):
-            digest.feed(record[start : start + step])
-            digest.look_up()
+    for block in iter(partial(file.read, _BLOCK), b""):
+        digest.feed(block)
     return digest.finish()
 
 
 def recognise_text(lines: Iterable[str], sources: SourceLog) -> Recognised:
     """The same for a text. Its encoding, line ends and blank lines make no difference."""
-    digest, unsized = _Digest(sources, b"\n"), sources.has_unsized
+    digest = _Digest(sources, b"\n")
     known_lines, separator = 0, ""
     for number, text in plain_lines(lines):
         known = digest.known_bytes
         digest.feed(f"{separator}{text}".encode())
         separator = "\n"
-        if unsized:
-            digest.look_up()
         if digest.known_bytes > known:
             known_lines = number if digest.known_bytes == digest.size else number - 1
     return digest.finish(known_lines)
@@ -84,7 +71,7 @@ class _Digest:
                 self._stop()
         self._take(data)
 
-    def look_up(self) -> None:
+    def _look_up(self) -> None:
         mark = self._sources.mark(key := self._key())
         if mark and key not in self._earlier[-1:]:
             self._earlier.append(key)
@@ -94,7 +81,7 @@ class _Digest:
             self.known_records = mark
 
     def finish(self, known_lines: int | None = None) -> Recognised:
-        self.look_up()
+        self._look_up()
         skip = Skip(self.known_records, self.known_bytes if known_lines is None else known_lines)
         return Recognised(Content(self._key(), self.size, self._anchor), skip, self._earlier)
 
@@ -103,7 +90,7 @@ class _Digest:
         self.size += len(data)
 
     def _stop(self) -> None:
-        self.look_up()
+        self._look_up()
         if self.size.bit_count() == 1:
             self._anchor = self._hash.hexdigest()
             for size in [*self._sources.sizes_after(self._anchor), 2 * self.size]:

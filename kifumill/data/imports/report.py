@@ -39,8 +39,9 @@ class ImportReport:
     bad_records: int = 0
     unread_bytes: int = 0
     known_games: int = 0
-    """This and the next are those of `Merged`."""
+    """Games of a merged run that this one had already, from a file or a third run."""
     absent_games: int = 0
+    """Games that a merged run once stored, and that its shards no longer give."""
     damaged: list[Path] = field(default_factory=list)
     """Files that were only partly readable."""
     refused: list[Path] = field(default_factory=list)

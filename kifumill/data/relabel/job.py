@@ -29,7 +29,7 @@ from kifumill.data.relabel.model_choice import choose_models, note_models, note_
 from kifumill.data.relabel.outputs import Counts, Output, Piece
 from kifumill.data.relabel.parts import Agreement, ModelChoice, OtherPlanError
 from kifumill.data.relabel.pieces import Report, relabel_pieces
-from kifumill.data.relabel.planning import check_format, find_inputs, plan_outputs, share_of
+from kifumill.data.relabel.planning import Input, find_inputs, plan_outputs, share_of
 from kifumill.data.relabel.provenance import (
     check_unchanged,
     check_work,
@@ -85,7 +85,7 @@ class Relabel:
             float(self.config.selfplay.policy_tail) if self.as_hcpe3 else None,
         )
 
-    def outputs(self, inputs: Sequence[tuple[Path, Path]], models: Sequence[bytes]) -> list[Output]:
+    def outputs(self, inputs: Sequence[Input], models: Sequence[bytes]) -> list[Output]:
         recipe = self.recipe(models)
         given = recipe.score_scale if self.score_scale else None
         return with_scales(plan_outputs(inputs, self.out, recipe), given)
@@ -111,7 +111,7 @@ def relabel(
 
 def _relabel(
     job: Relabel,
-    inputs: Sequence[tuple[Path, Path]],
+    inputs: Sequence[Input],
     choices: Sequence[ModelChoice],
     gpus: Sequence[int],
     show: OnProgress,
@@ -201,9 +201,8 @@ def _make_share(
     to_do = [(output, share) for output, share in shares if marks[output.name] is None]
     for output in unfinished:
         check_work(output)
-    for output, _ in to_do:
-        check_format(output)
-    # Parts that replace an earlier set name no file until all are made, or it would be mixed.
+    # When parts replace an earlier set, no new file gets its name until all are made. Otherwise
+    # the folder would hold old and new labels together.
     together = job.part[1] > 1 and any(map(_has_other_labels, unfinished))
     agreement.join()
 
@@ -223,7 +222,7 @@ def _make_share(
                 finish(output, _FINISH_SECONDS if together or output.name in own else 0)
     outcomes = [_settle(*each, marks[each[0].name] is not None, summary) for each in shares]
     summary.damaged, summary.parts_left = damaged_inputs(outcomes), agreement.leave()
-    if note.exists():
+    if note.exists():  # a finished folder may be read-only
         note.unlink(missing_ok=True)
     return summary
 

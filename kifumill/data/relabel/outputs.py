@@ -20,7 +20,9 @@ import msgspec
 
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Origin, Stamp
-from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT, STATE_FOLDER
+from kifumill_core.formats.teacher.base import TeacherFormat
+from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT, mark_path
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.system.versioned_json import read_stored
 
 
@@ -32,7 +34,7 @@ class Counts(msgspec.Struct):
     mates_kept: int = 0
     bad_records: int = 0
     unread_bytes: int = 0
-    """Of an hcpe3 file, after damage that hides where its games start."""
+    """Of a file of games, after damage that hides where its games start."""
     moves_supplied: int = 0
     without_moves: int = 0
     """Positions that hcpe3 cannot hold, because their game is over."""
@@ -62,7 +64,7 @@ class MadePiece(msgspec.Struct):
 class Mark(msgspec.Struct):
     """Says that `output` was made from `source` by `recipe`.
 
-    The earliest marks have no `origin` and no `pieces`.
+    Marks that release 0.2 wrote have no `origin` and no `pieces`.
     """
 
     format: int
@@ -77,7 +79,7 @@ class Mark(msgspec.Struct):
 class PieceProgress(msgspec.Struct):
     """How far a piece has come. Its first `written` bytes are safely on disk.
 
-    The earliest of these have no `origin` and no checksums.
+    Those that release 0.2 wrote have no `origin` and no checksums.
     """
 
     format: int = MARK_FORMAT
@@ -101,6 +103,10 @@ class Output(msgspec.Struct, frozen=True):
     folder_name: bytes
     name: bytes
     """Relative to the folder."""
+    member: int
+    """The input's place in its archive, from 0. Any other file is its own only member."""
+    label: str
+    """The input, for messages."""
     extension: str
     """That of the input's format."""
     origin: Origin
@@ -114,6 +120,14 @@ class Output(msgspec.Struct, frozen=True):
         return Path(os.fsdecode(self.source_name))
 
     @property
+    def source_format(self) -> TeacherFormat:
+        return FORMATS[self.extension]
+
+    @property
+    def format(self) -> TeacherFormat:
+        return FORMATS[".hcpe3"] if self.recipe.writes_policy else self.source_format
+
+    @property
     def folder(self) -> Path:
         return Path(os.fsdecode(self.folder_name))
 
@@ -123,7 +137,7 @@ class Output(msgspec.Struct, frozen=True):
 
     @property
     def mark_path(self) -> Path:
-        return mark_path(self.folder, self.name)
+        return mark_path(self.folder, os.fsdecode(self.name))
 
     @property
     def work(self) -> Path:
@@ -139,11 +153,6 @@ class Output(msgspec.Struct, frozen=True):
     def pieces(self) -> list["Piece"]:
         count = -(-self.origin.stamp.size // self.piece_bytes) if self.piece_bytes else 1
         return [Piece(self, number) for number in range(max(1, count))]
-
-
-def mark_path(folder: Path, name: bytes) -> Path:
-    """For the output of that name in that folder."""
-    return folder / STATE_FOLDER / os.fsdecode(name) / "mark.json"
 
 
 def read_mark(path: Path) -> Mark | None:

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill.data.relabel.outputs import Output, mark_path, read_mark, read_progress
+from kifumill.data.relabel.outputs import Output, read_mark, read_progress
 from kifumill.data.relabel.planning import share_of
 from kifumill.data.relabel.provenance import finished_mark
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Stamp, checksum, shown
-from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER
+from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER, mark_path
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder
 from kifumill_core.system.versioned_json import read_stored, write_stored
@@ -183,7 +183,7 @@ class Agreement:
         return standing.is_resumed and not adds and all(map(self._is_made, standing.files))
 
     def _is_made(self, file: PlannedFile) -> bool:
-        mark = read_mark(mark_path(self._out, file.name))
+        mark = read_mark(mark_path(self._out, os.fsdecode(file.name)))
         return mark is not None and _digest(mark.recipe) == file.recipe
 
     def _refusal(self, standing: Plan, difference: str) -> OtherPlanError:

@@ -14,16 +14,19 @@ import numpy as np
 
 from generator.labelling.blocks import Block, Labels, without_history
 from generator.labelling.labeller import Labeller
-from kifumill.data.relabel.chunks import FORMATS, Chunk, Remainder, without_handicaps
-from kifumill.data.relabel.decoding import MOVE_WORDS, VISIT_WORDS, Words, write_games
+from kifumill.data.relabel.chunks import Chunk, read_chunks
 from kifumill.data.relabel.outputs import Piece, PieceProgress
+from kifumill.data.relabel.policies import games_with_policies
 from kifumill.data.relabel.provenance import check_unchanged, finished_mark
 from kifumill.data.relabel.recipe import is_mate
-from kifumill.data.stamps import checksum
-from kifumill_core.formats.packing.archives import members
+from kifumill.data.stamps import checksum_of
+from kifumill_core.formats.scores import Scores
+from kifumill_core.formats.teacher.base import Remainder
+from kifumill_core.formats.teacher.files import MemberFinder
+from kifumill_core.formats.teacher.game_files import at_every_byte
+from kifumill_core.formats.teacher.screening import CAUSES
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.system.files import try_lock
-from kifumill_core.system.text import as_text
 from kifumill_core.system.versioned_json import write_stored
 
 SAVE_SECONDS = 3.0
@@ -50,13 +53,13 @@ def relabel_pieces(
     pieces: Sequence[Piece], labeller: Labeller, report: Callable[[Report], None]
 ) -> None:
     """Relabel each piece that is not done and that no other process is at."""
-    claimed: set[_PieceWriter] = set()
+    claimed, finder = set[_PieceWriter](), MemberFinder()
 
     def blocks() -> Iterator[Block]:
         for index, piece in enumerate(pieces):
             if lock := _claim(piece):
                 claimed.add(writer := _PieceWriter(piece, index, lock, report))
-                yield from writer.blocks(labeller.block_size)
+                yield from writer.blocks(finder, labeller.block_size)
                 yield _when_reached(partial(claimed.remove, writer))
 
     try:
@@ -93,9 +96,7 @@ class _PieceWriter:
         self, piece: Piece, index: int, lock: BinaryIO, report: Callable[[Report], None]
     ) -> None:
         self._piece, self._index, self._lock, self._report = piece, index, lock, report
-        self._recipe, self._name = piece.output.recipe, as_text(str(piece.output.source))
-        self._format, self._progress = FORMATS[piece.output.extension], piece.progress()
-        self._writes_psv = FORMATS[piece.output.path.suffix.lower()] is FORMATS[".psv"]
+        self._recipe, self._progress = piece.output.recipe, piece.progress()
         self._file = os.fdopen(os.open(piece.data, os.O_WRONLY | os.O_CREAT, 0o666), "wb")
         self._file.seek(piece.data_start + self._progress.written)
         self._source_checksum = _source_checksum(piece, self._progress)
@@ -104,75 +105,62 @@ class _PieceWriter:
         self._saved = self._reported = time.monotonic()
         self._reported_positions = self._progress.counts.positions
 
-    def blocks(self, size: int) -> Iterator[Block]:
+    def blocks(self, finder: MemberFinder, size: int) -> Iterator[Block]:
         piece, read, policy = self._piece, self._progress.read, self._recipe.writes_policy
-        for member in members(piece.output.source):
-            stream = member.stream
-            _skip(stream, piece.start + read)
-            most = piece.size - read if piece.output.piece_bytes else None
-            for chunk in self._format.read(stream, most, size, policy):
-                if isinstance(chunk, Remainder):
-                    yield _when_reached(partial(self._note_remainder, chunk))
-                    continue
-                if policy:
-                    chunk = without_handicaps(chunk)
-                read += chunk.words.nbytes
-                on_disk = read if stream.seekable() else member.bytes_done()
-                mates = is_mate(chunk.words.view(np.int16)[chunk.score_places])
-                asked = np.flatnonzero(~mates | policy)
-                yield Block(chunk.roots, asked, policy, partial(self._write, chunk, on_disk))
+        member = finder.open(piece.output.source, piece.output.member)
+        _skip(stream := member.stream, piece.start + read)
+        most = piece.size - read if piece.output.piece_bytes else None
+        for chunk in read_chunks(piece.output.source_format, stream, most, size, policy):
+            if isinstance(chunk, Remainder):
+                yield _when_reached(partial(self._note_remainder, chunk))
+                continue
+            read += chunk.data.nbytes
+            on_disk = read if stream.seekable() else member.bytes_done()
+            old = at_every_byte(chunk.data, "<i2")[chunk.score_places]
+            asked = np.flatnonzero(~is_mate(old) | policy)
+            yield Block(chunk.roots, asked, policy, partial(self._write, chunk, old, on_disk))
         yield _when_reached(self._finish)
 
-    def _write(self, chunk: Chunk, bytes_done: int, labels: Labels) -> None:
-        progress, scores = self._progress, chunk.words.view(np.int16)
-        old = scores[chunk.score_places]
-        new = self._recipe.new_scores(old, labels.values, self._writes_psv)
-        if self._recipe.writes_policy:
-            words = self._games(chunk, new.view(np.uint16), labels)
+    def _write(self, chunk: Chunk, old: Scores, bytes_done: int, labels: Labels) -> None:
+        progress, tail = self._progress, self._recipe.policy_tail
+        new = self._recipe.new_scores(old, labels.values, self._piece.output.format)
+        if tail is None:
+            at_every_byte(chunk.data, "<i2")[chunk.score_places] = new
+            data = chunk.data.data
         else:
-            words, scores[chunk.score_places] = chunk.words, new
-        self._file.write(words.data)
+            data = games_with_policies(chunk, new, labels, tail, progress.counts).data
+        self._file.write(data)
         if progress.output_checksum is not None:
-            progress.output_checksum = zlib.crc32(words.data, progress.output_checksum)
-        for index, cause in chunk.faults:
-            self._note_fault(index, cause)
+            progress.output_checksum = zlib.crc32(data, progress.output_checksum)
+        for index in np.flatnonzero(chunk.verdicts).tolist():
+            self._note_fault(index, CAUSES[chunk.verdicts[index]])
         progress.counts.positions += len(old)
         progress.counts.mates_kept += int(np.count_nonzero(is_mate(old)))
         progress.counts.handicaps += chunk.handicaps
-        progress.read += chunk.words.nbytes
-        progress.records += chunk.records
-        progress.written += words.nbytes
+        progress.read += chunk.data.nbytes
+        progress.records += len(chunk.verdicts)
+        progress.written += data.nbytes
         if time.monotonic() >= self._saved + SAVE_SECONDS:
             self._save()
         if time.monotonic() >= self._reported + _REPORT_SECONDS:
             self._tell(bytes_done)
 
-    def _games(self, chunk: Chunk, scores: Words, labels: Labels) -> Words:
-        room = chunk.headers.size + MOVE_WORDS * len(scores) + VISIT_WORDS * labels.counts.sum()
-        words, counts = np.empty(room, np.uint16), self._progress.counts
-        tail = self._recipe.policy_tail or 0.0
-        length, supplied, left_out = write_games(
-            chunk.headers, chunk.moves, scores, labels, tail, words
-        )
-        counts.moves_supplied += supplied
-        counts.without_moves += left_out
-        counts.positions -= left_out
-        return words[:length]
-
     def _note_fault(self, index: int, cause: str) -> None:
         """`index` counts from the first record that is not yet written."""
-        before = self._piece.start // (self._format.record_bytes or 1) + self._progress.records
+        output = self._piece.output
+        before = self._piece.start // (output.source_format.record_bytes or 1)
+        number = before + self._progress.records + index + 1
         self._progress.counts.bad_records += 1
         if (count := self._progress.counts.bad_records) <= NAMED_FAULTS:
             more = ". More bad records near it will only be counted" * (count == NAMED_FAULTS)
-            log.warning("%s, record %d: %s%s", self._name, before + index + 1, cause, more)
+            log.warning("%s, record %d: %s%s", output.label, number, cause, more)
 
     def _note_remainder(self, remainder: Remainder) -> None:
         if remainder.truncated:
             self._note_fault(0, "the file is truncated inside this record, which is left out")
         else:
             self._note_fault(
-                0, f"this is not hcpe3, so the last {remainder.size:,} bytes are left out"
+                0, f"the file is damaged: its last {remainder.size:,} bytes are left out"
             )
             self._progress.counts.unread_bytes += remainder.size
 
@@ -211,7 +199,7 @@ def _source_checksum(piece: Piece, progress: PieceProgress) -> Future[int]:
         known.set_result(progress.source_checksum)
         return known
     reader = ThreadPoolExecutor(1, "checksum")
-    future = reader.submit(checksum, piece.output.source, piece.start, piece.size)
+    future = reader.submit(checksum_of, piece.output.origin, piece.start, piece.size)
     reader.shutdown(wait=False)
     return future
 

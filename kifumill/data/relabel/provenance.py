@@ -17,7 +17,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kifumill.data.relabel.chunks import FORMATS, Chunk
+from kifumill.data.relabel.chunks import Chunk, read_chunks
 from kifumill.data.relabel.outputs import (
     Mark,
     Output,
@@ -28,7 +28,8 @@ from kifumill.data.relabel.outputs import (
     read_progress,
 )
 from kifumill.data.stamps import Origin, Stamp, checksum, shown
-from kifumill_core.formats.packing.archives import members
+from kifumill_core.formats.teacher.base import TeacherFormat
+from kifumill_core.formats.teacher.files import MemberFinder
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_locked
 from kifumill_core.system.versioned_json import write_stored
@@ -180,15 +181,14 @@ def _begins_alike(output: Output, start: int, made: Path, made_start: int, size:
         file.seek(made_start)
         data = file.read(min(size, _COMPARED_BYTES))
     stream: io.BufferedReader = io.BufferedReader(io.BytesIO(data))
-    written = _first_boards(stream, output.path.suffix.lower(), _COMPARED_POSITIONS)
-    for member in members(output.source):
-        if start:
-            member.stream.seek(start)
-        read = iter(_first_boards(member.stream, output.extension, 8 * _COMPARED_POSITIONS))
-        return all(board in read for board in written)  # in the same order
-    return False
+    written = _first_boards(stream, output.format, _COMPARED_POSITIONS)
+    source = (_finder := MemberFinder()).open(output.source, output.member).stream
+    if start:
+        source.seek(start)
+    read = iter(_first_boards(source, output.source_format, 8 * _COMPARED_POSITIONS))
+    return all(board in read for board in written)  # in the same order
 
 
-def _first_boards(stream: io.BufferedReader, extension: str, count: int) -> Iterable[bytes]:
-    first = next(FORMATS[extension].read(stream, None, count, False), None)
+def _first_boards(stream: io.BufferedReader, known: TeacherFormat, count: int) -> Iterable[bytes]:
+    first = next(read_chunks(known, stream, None, count, False), None)
     return [board.tobytes() for board in first.roots.boards] if isinstance(first, Chunk) else []

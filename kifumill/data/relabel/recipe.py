@@ -6,10 +6,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.scores import CERTAIN, to_scores
+from kifumill_core.formats.scores import CERTAIN, Scores, to_scores
+from kifumill_core.formats.teacher.base import TeacherFormat
 from kifumill_core.records.values import MATE
-
-Scores = NDArray[np.int16]
 
 
 class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,10 +36,13 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     def writes_policy(self) -> bool:
         return self.policy_tail is not None
 
-    def new_scores(self, old: Scores, values: NDArray[np.float32], is_psv: bool) -> Scores:
+    def new_scores(
+        self, old: Scores, values: NDArray[np.float32], written: TeacherFormat
+    ) -> Scores:
         """From (n,) scores and chances to win, both for the side to move. Mate scores stay.
 
-        Only a search proves a mate, by a chance of 0 or 1. It does not say how far off that is.
+        A new score is a mate only if a search gave a chance of 0 or 1. The search does not count
+        the plies until the mate, so `written`, the output's format, gets its largest mate score.
         """
         scores, bound = to_scores(values, self.score_scale), min(self.clip, CERTAIN - 1)
         if self.blend != 1:
@@ -48,7 +50,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
             scores = np.rint(self.blend * scores + share * old).clip(-bound, bound).astype(np.int16)
         scores = scores.clip(-bound, bound)
         if self.simulations and self.blend == 1 and self.clip >= CERTAIN:
-            mate = MATE if is_psv else CERTAIN
+            mate = MATE if written.counts_mate_plies else CERTAIN
             scores[values == 1], scores[values == 0] = mate, -mate
         return np.where(is_mate(old), old, scores)
 

@@ -7,39 +7,36 @@ from msgspec.structs import replace
 
 from kifumill.data.relabel.outputs import Output, read_mark
 from kifumill.data.stamps import shown
-from kifumill_core.formats.scores import SCALE, default_scale
+from kifumill_core.formats.scores import PSV_SCALE, SCALE
 from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER, marked_scale
+from kifumill_core.formats.teacher.table import default_scale
 
 log = logging.getLogger(__name__)
 
 
 def with_scales(outputs: Sequence[Output], given: float | None) -> list[Output]:
-    """`outputs` have the scale that the user gave, or else `SCALE`, for old and new scores alike.
+    """Give each output's recipe the scales of its new and old scores.
 
-    That was once the rule for every format. A job or a folder that was begun by it keeps it, so
-    that no set has two scales.
+    The recipes come in with one scale for both: the user's, or else `SCALE`. Release 0.2 used just
+    that for every format. A job or a folder that it began keeps it, so that no set has two scales.
     """
     scaled = [_with_scale(output, given) for output in outputs]
     changed = [old for old, new in zip(outputs, scaled, strict=True) if old != new]
-    rescaled = any(old.recipe.score_scale != _output_scale(old, given) for old in changed)
+    rescaled = any(old.recipe.score_scale != (given or old.format.scale) for old in changed)
     if any(map(_is_begun, changed)) or (rescaled and _has_others_at_old_default(outputs)):
         if rescaled:
             log.warning(
                 "%s was begun at a scale of %.2f, and keeps it: --score-scale %g makes it anew",
-                *(shown(outputs[0].folder), SCALE, default_scale(".psv")),
+                *(shown(outputs[0].folder), SCALE, PSV_SCALE),
             )
         return list(outputs)
     return scaled
 
 
-def _output_scale(output: Output, given: float | None) -> float:
-    return given or default_scale(output.path.suffix.lower())
-
-
 def _with_scale(output: Output, given: float | None) -> Output:
-    scale = old = _output_scale(output, given)
+    scale = old = given or output.format.scale
     if output.recipe.blend != 1:
-        old = marked_scale(output.source) or given or default_scale(output.extension)
+        old = marked_scale(output.source) or given or output.source_format.scale
     recipe = replace(output.recipe, score_scale=scale, old_scale=None if old == scale else old)
     return replace(output, recipe=recipe)
 

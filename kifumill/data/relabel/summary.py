@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kifumill.data.relabel.outputs import Counts, Mark, Output, Piece
-from kifumill.data.stamps import shown
-
-_BAD_RECORDS_BORNE = 10, 0.01
-"""More bad records than both this number and this share are a failure."""
+from kifumill_core.formats.teacher.records import is_too_damaged
 
 
 @dataclass
@@ -59,10 +56,9 @@ def damaged_inputs(outcomes: Sequence[Outcome]) -> list[str]:
         if _is_too_damaged(own) or (whole and _is_too_damaged(whole))
     ]
     shared = [output for output, own, _ in outcomes if together and own.bad_records]
-    return [shown(output.source) for output in alone or shared]
+    return [output.label for output in alone or shared]
 
 
 def _is_too_damaged(counts: Counts) -> bool:
-    number, share = _BAD_RECORDS_BORNE
     sound = counts.positions + counts.handicaps
-    return counts.unread_bytes > 0 or counts.bad_records > max(number, share * sound)
+    return counts.unread_bytes > 0 or is_too_damaged(counts.bad_records, sound)

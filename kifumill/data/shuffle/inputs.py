@@ -1,41 +1,32 @@
 """The files that a shuffle reads: what they hold, and their records in blocks."""
 
 import logging
+import math
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.data.shuffle.kernels import Entries, new_entries
+from kifumill.data.shuffle.kernels import MOST_RECORD_BYTES, Entries, new_entries
 from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.packing.archives import Member, members
-from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN, POSITION_BYTES, Codec
-from kifumill_core.formats.teacher.positions import HCPE, PSV
+from kifumill_core.formats.teacher.files import teacher_members
+from kifumill_core.formats.teacher.records import PositionFormat, Records
+from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.teacher.table import POSITION_FORMATS
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import OnProgress
 from kifumill_core.system.text import open_input
 
 BLOCK_RECORDS = 4096
+FORMATS = {
+    name: each for name, each in POSITION_FORMATS.items() if each.record_bytes <= MOST_RECORD_BYTES
+}
+_SAME_SCALE = 1e-3
+"""As a share, so that 756 and 756.09 are one scale."""
 
 log = logging.getLogger(__name__)
-
-
-class Format(NamedTuple):
-    """A format of fixed-size records, with one position in each."""
-
-    name: str
-    record_bytes: int
-    codec: Codec
-
-
-_PSV = Format("PSV", PSV.itemsize, PACKED_SFEN)
-FORMATS = {
-    ".psv": _PSV,
-    ".bin": _PSV,
-    ".hcpe": Format("hcpe", HCPE.itemsize, HCP),
-    ".hcp": Format("HCP", POSITION_BYTES, HCP),
-}
 
 
 class Input(NamedTuple):
@@ -48,23 +39,21 @@ class Input(NamedTuple):
     origin: Origin
     """From before it was counted."""
 
-    def check_unchanged(self) -> None:
-        """Refuse a file that has been written to, or replaced, since it was counted."""
-        if Origin.of(self.path) != self.origin:
-            raise self.changed()
-
-    def changed(self) -> KifumillError:
-        return KifumillError(
-            f"{shown(self.path)} changed during the shuffle: run the command again"
-        )
+    def check_unchanged(self, records: int | None = None) -> None:
+        """Refuse a file that has changed since it was counted, or that gave other `records`."""
+        if Origin.of(self.path) != self.origin or records not in (None, self.records):
+            raise KifumillError(
+                f"{shown(self.path)} changed during the shuffle: run the command again"
+            )
 
 
 class Block(NamedTuple):
-    """Records from one file. The next block overwrites `entries`."""
+    """Records from one file. The next block overwrites both arrays."""
 
+    records: Records
     entries: Entries
-    records: int
-    format: Format
+    """Its first rows hold the same records, with room for their keys."""
+    format: PositionFormat
     label: str
     first: int
     """The number of its first record in that file, from 0."""
@@ -76,31 +65,16 @@ def count_records(paths: Sequence[Path], on_progress: OnProgress) -> list[Input]
     for done, path in enumerate(paths):
         open_input(path).close()  # for its message, if the file cannot be read
         formats, records, origin = set(), 0, Origin.of(path)
-        for member in members(path):
-            if (known := FORMATS.get(member.extension)) is None:
-                if member.label != str(path):
-                    log.warning("%s is passed over: it is not PSV, hcpe or HCP", member.label)
-                continue
-            whole, rest = divmod(_size(member), known.record_bytes)
+        for found in teacher_members(path, FORMATS):
+            whole, rest = divmod(found.size(), found.format.record_bytes)
             if rest:
                 message = "%s is truncated: its last %d bytes are no whole record, and are left out"
-                log.warning(message, member.label, rest)
-            formats.add(known.name)
+                log.warning(message, found.member.label, rest)
+            formats.add(found.format.name)
             records += whole
-        if not formats:
-            raise KifumillError(
-                f"{path} is not a .psv, .bin, .hcpe or .hcp file: convert games to one of those "
-                "with `kifumill import` and `kifumill export`"
-            )
         inputs.append(Input(path, frozenset(formats), records, origin))
         on_progress(done + 1, len(paths))
     return inputs
-
-
-def _size(member: Member) -> int:
-    if member.stream.seekable():
-        return member.stream.seek(0, 2)
-    return sum(map(len, iter(lambda: member.stream.read(1 << 20), b"")))
 
 
 def read_blocks(inputs: Sequence[Input], skip: int = 0) -> Iterator[Block]:
@@ -114,19 +88,17 @@ def read_blocks(inputs: Sequence[Input], skip: int = 0) -> Iterator[Block]:
         for member in members(file.path):
             if known := FORMATS.get(member.extension):
                 seen += yield from _member_blocks(member, known, entries, max(0, skip - seen))
-        if seen != file.records:
-            raise file.changed()
-        file.check_unchanged()
+        file.check_unchanged(seen)
         skip = 0
 
 
 def _member_blocks(
-    member: Member, known: Format, entries: Entries, skip: int
+    member: Member, known: PositionFormat, entries: Entries, skip: int
 ) -> Generator[Block, None, int]:
     """Returns the member's number of records, skipped ones included."""
     size, first = known.record_bytes, 0
     if member.stream.seekable():
-        first = member.stream.seek(skip * size) // size
+        first = member.stream.seek(min(skip * size, member.stream.seek(0, 2))) // size
     raw = np.empty(BLOCK_RECORDS, f"V{size}")
     slots = entries.bytes[:, :size].view(raw.dtype)[:, 0]
     while True:
@@ -135,5 +107,28 @@ def _member_blocks(
             return first
         if first >= skip:
             slots[:count] = raw[:count]
-            yield Block(entries, count, known, member.label, first)
+            yield Block(raw[:count].view(known.layout), entries, known, member.label, first)
         first += count
+
+
+def common_scale(files: Sequence[Path], out: Path, custom: float) -> float | None:
+    """The score scale that the marks of all the files give, or None. Refuses marks that differ."""
+    marked = {path: scale for path in files if (scale := marked_scale(path))}
+    if not marked:
+        return None
+    first, scale = next(iter(marked.items()))
+    for path, other in marked.items():
+        if not math.isclose(other, scale, rel_tol=_SAME_SCALE):
+            raise KifumillError(
+                f"{shown(first)} has scores at a scale of {scale:g}, and {shown(path)} at "
+                f"{other:g}: relabel them with one --score-scale, or shuffle them apart"
+            )
+    if not (unmarked := set(files) - marked.keys()):
+        return scale
+    if not math.isclose(scale, custom, rel_tol=_SAME_SCALE):
+        log.warning(
+            "%s has scores at a scale of %g, but the scale of %s is not known, so %s is marked "
+            "with none: give --score-scale when you read it",
+            *(shown(first), scale, shown(min(unmarked)), shown(out)),
+        )
+    return None

@@ -18,15 +18,14 @@ import numpy as np
 
 from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import WORDS, Words, steps_of
-from kifumill.data.shuffle.inputs import FORMATS, Format, Input, count_records, read_blocks
+from kifumill.data.shuffle.inputs import FORMATS, Input, common_scale, count_records, read_blocks
 from kifumill.data.shuffle.kernels import DUPLICATE, ENTRY_BYTES, Filters
-from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes, check_format
+from kifumill.data.shuffle.passes import ORDERING_BYTES, Passes
 from kifumill.data.shuffle.publishing import Publisher
-from kifumill.data.shuffle.scales import common_scale
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder, cut_back
-from kifumill_core.formats.teacher.huffman import HCP, encode_positions, new_hands
-from kifumill_core.shogi.notation import START_SFEN, move_from_usi
-from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.formats.teacher.compiling import sample_files
+from kifumill_core.formats.teacher.huffman import POSITION_BYTES, transcode
+from kifumill_core.formats.teacher.records import PositionFormat
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.files import try_lock
 from kifumill_core.system.memory import Need, require_memory
@@ -108,7 +107,7 @@ def shuffle(job: Shuffle, bar: ProgressBar = lambda _: nullcontext(no_progress))
 
 def _shuffle(
     job: Shuffle,
-    known: Format,
+    known: PositionFormat,
     inputs: list[Input],
     without: list[Input],
     folder: WorkFolder,
@@ -116,13 +115,14 @@ def _shuffle(
 ) -> Shuffled:
     records, memory = sum(file.records for file in inputs), job.memory_mb << 20
     buckets = _bucket_count(job, records, without)
-    scale = None if known.name == "HCP" else common_scale(job.files, job.out)
+    scale = common_scale(job.files, job.out, known.scale) if known.has("score") else None
     publisher = Publisher(job.out, job.pieces(), job.files, job.without)
     state = _begin(job, known, _new_state(job, buckets, inputs + without), folder, publisher)
     _check_disk(job, known, records, state, folder)
     folder.path.mkdir(exist_ok=True)
     bound = -1 if job.max_score is None else job.max_score
-    filters = Filters(state.seed, job.unique, job.skip_checks, job.skip_captures, bound)
+    flags = job.unique, job.skip_checks, job.skip_captures
+    filters = Filters(state.seed, *flags, bound, known.offset("score"))
     passes = Passes(folder, state, known, filters, memory)
     if not state.buckets_done:
         with bar("Reading (1 of 2)") as on_progress:
@@ -140,11 +140,13 @@ def _shuffle(
     return Shuffled(records, *state.fates, seed=state.seed)  # type: ignore[misc]
 
 
-def _output_format(job: Shuffle) -> Format:
+def _output_format(job: Shuffle) -> PositionFormat:
     if (known := FORMATS.get(job.out.suffix.lower())) is None:
-        raise KifumillError(f"--out {job.out}: end the name in .psv, .bin, .hcpe or .hcp")
-    if known.name == "HCP" and (job.skip_captures or job.max_score is not None):
-        raise KifumillError("HCP has no move or score: leave out --skip-captures and --max-score")
+        raise KifumillError(f"--out {job.out}: end the name in one of {', '.join(FORMATS)}")
+    if job.skip_captures and not known.has("move"):
+        raise KifumillError(f"{known.name} has no move: leave out --skip-captures")
+    if job.max_score is not None and not known.has("score"):
+        raise KifumillError(f"{known.name} has no score: leave out --max-score")
     read = {path.resolve() for path in (*job.files, *job.without)}
     for piece in job.pieces():
         if piece.is_dir() or piece.resolve() in read:
@@ -153,7 +155,7 @@ def _output_format(job: Shuffle) -> Format:
     return known
 
 
-def _check_inputs(job: Shuffle, known: Format, inputs: list[Input]) -> None:
+def _check_inputs(job: Shuffle, known: PositionFormat, inputs: list[Input]) -> None:
     for file in inputs:
         if others := file.formats - {known.name}:
             raise KifumillError(
@@ -206,7 +208,7 @@ def _new_state(job: Shuffle, buckets: int, files: list[Input]) -> State:
 
 
 def _begin(
-    job: Shuffle, known: Format, new: State, folder: WorkFolder, publisher: Publisher
+    job: Shuffle, known: PositionFormat, new: State, folder: WorkFolder, publisher: Publisher
 ) -> State:
     """The saved state of this very job, or else `new`. Nothing is removed before a refusal."""
     saved = folder.saved()
@@ -230,7 +232,7 @@ def _published(job: Shuffle, state: State, folder: WorkFolder) -> set[Path]:
     return {piece for n, piece in enumerate(job.pieces()) if not folder.piece(n).exists()}
 
 
-def _resume(folder: WorkFolder, state: State, known: Format) -> bool:
+def _resume(folder: WorkFolder, state: State, known: PositionFormat) -> bool:
     """Cut the files back to the last save. False if part of that is gone."""
     sizes = {
         folder.bucket(number): entries * ENTRY_BYTES
@@ -248,7 +250,7 @@ def _resume(folder: WorkFolder, state: State, known: Format) -> bool:
 
 
 def _check_disk(
-    job: Shuffle, known: Format, records: int, state: State, folder: WorkFolder
+    job: Shuffle, known: PositionFormat, records: int, state: State, folder: WorkFolder
 ) -> None:
     """At its fullest the folder holds every bucket, and the output of one."""
     if state.buckets_done:
@@ -263,15 +265,14 @@ def _check_disk(
         )
 
 
-def _excluded(without: list[Input], known: Format) -> Words:
+def _excluded(without: list[Input], known: PositionFormat) -> Words:
     """The positions of the `--without` files, as a hash set."""
     table = np.zeros((_set_rows(without), WORDS), np.int64)
-    steps, hands, damaged = steps_of(known.codec), new_hands(), Counter[str]()
-    for block in read_blocks(without):
-        codecs = block.format.codec, known.codec
-        count = kernels.exclude(*codecs, steps, block.entries, block.records, table, hands)
-        check_format(block, count)
-        damaged[block.label] += count
+    steps, damaged = steps_of(known.codec), Counter[str]()
+    for records, entries, source, label, _ in read_blocks(without):
+        positions = transcode(source.codec, known.codec, source.rows(records))
+        entries.bytes[: len(records), :POSITION_BYTES] = positions
+        damaged[label] += kernels.exclude(steps, entries, len(records), table)
     for label, count in (+damaged).items():
         log.warning("%s: %d records are no positions, so they exclude nothing", label, count)
     return table
@@ -280,7 +281,6 @@ def _excluded(without: list[Input], known: Format) -> Words:
 def compile_kernels() -> None:
     """Fill the kernel cache, with a shuffle of one position."""
     with tempfile.TemporaryDirectory() as folder:
-        file, move = Path(folder, "start.hcp"), np.array([move_from_usi("7g7f")], np.uint16)
-        file.write_bytes(encode_positions(HCP, parse_sfen(START_SFEN), move).tobytes())
-        shuffle(Shuffle([file], Path(folder, "kept.hcp")))
-        shuffle(Shuffle([file], Path(folder, "none.hcp"), without=[file]))
+        (file := Path(folder, "start.psv")).write_bytes(sample_files()[".psv"])
+        shuffle(Shuffle([file], Path(folder, "kept.psv")))
+        shuffle(Shuffle([file], Path(folder, "none.psv"), without=[file]))

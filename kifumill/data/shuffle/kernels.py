@@ -10,7 +10,6 @@ A record travels as an *entry* of six words: up to 40 bytes, then its key.
 from typing import NamedTuple
 
 import numpy as np
-from numba.core import types
 from numpy.typing import NDArray
 
 from kifumill.data.shuffle.identity import (
@@ -23,22 +22,23 @@ from kifumill.data.shuffle.identity import (
     place_in,
     same_identity,
 )
-from kifumill_core.formats.teacher.huffman import Bytes, Codec, decode_row, encode_row
-from kifumill_core.jit import inline, kernel
+from kifumill_core.formats.teacher.huffman import Bytes, Codec, decode_row
+from kifumill_core.formats.teacher.screening import has_squares
+from kifumill_core.jit import inline, kernel, signed
 from kifumill_core.jit.hashing import mix
-from kifumill_core.jit.primitives import prefetch, stack_array
-from kifumill_core.shogi.board import new_board, turn_round
+from kifumill_core.jit.primitives import prefetch
+from kifumill_core.shogi.board import NO_MOVE, new_board, target_of, turn_round
 from kifumill_core.shogi.board_state import new_board_state, set_state
 
 ENTRY_WORDS = 6
 ENTRY_BYTES = 8 * ENTRY_WORDS
 KEY = 5
+MOST_RECORD_BYTES = 8 * KEY
 KEPT, DAMAGED, SCORE, IN_CHECK, CAPTURE, EXCLUDED, DUPLICATE = range(7)
 """What became of a record. The first reason that applies is the one that counts."""
 
 _POSITIVE = (1 << 63) - 1
 _LOOK_AHEAD = 16
-_new_squares = stack_array(types.uint8, 81)
 
 
 class Filters(NamedTuple):
@@ -50,6 +50,8 @@ class Filters(NamedTuple):
     skip_captures: bool
     max_score: int
     """Negative for no bound."""
+    score_at: int
+    """The offset of the score in a record."""
 
 
 class Entries(NamedTuple):
@@ -68,13 +70,11 @@ def new_entries(count: int) -> Entries:
 
 
 @inline
-def _tactics(codec: Codec, row: Bytes, hands: Bytes, filters: Filters) -> int:
-    """IN_CHECK, CAPTURE or KEPT, for a sound position."""
+def _tactics(codec: Codec, row: Bytes, move: int, hands: Bytes, filters: Filters) -> int:
+    """IN_CHECK, CAPTURE or KEPT, for a sound position and its Apery move."""
     board, state = new_board(), new_board_state()
     decode_row(codec, row, board.squares, hands)
-    # Both move encodings have the target in the low seven bits, and no move as from == to.
-    target, origin = row[34] & 127, (row[34] >> 7 | row[35] << 1) & 127
-    captures = origin != target and target <= 80 and board.squares[target] != 0
+    captures = move != NO_MOVE and has_squares(move) and board.squares[target_of(move)] != 0
     if filters.skip_checks:
         if row[0] & 1:
             turn_round(board, board)
@@ -93,22 +93,25 @@ def judge(
     block: Entries,
     first: int,
     fates: Bytes,
+    moves: NDArray[np.uint16],
     hands: Bytes,
 ) -> None:
     """Give each entry of `block` its fate and its key. `first` numbers the first over all files.
 
-    `excluded` is a hash set of identities, or has no rows.
+    `excluded` is a hash set of identities, or has no rows. `moves` has each entry's Apery code, and
+    is only read with `skip_captures`.
     """
     identity = new_identity()
     for index in range(len(fates)):
         row, words, fate = block.bytes[index], block.words[index], KEPT
-        score = np.int16(row[32] | row[33] << 8)
+        score = np.int16(row[filters.score_at] | row[filters.score_at + 1] << 8)
         if not identify(steps, row, words, identity):
             fate = DAMAGED
         elif 0 <= filters.max_score < abs(np.int64(score)):
             fate = SCORE
         elif filters.skip_checks or filters.skip_captures:
-            fate = _tactics(codec, row, hands, filters)
+            move = signed(moves[index]) if filters.skip_captures else NO_MOVE
+            fate = _tactics(codec, row, move, hands, filters)
         if fate == KEPT and len(excluded) and excluded[place_in(excluded, identity), 4]:
             fate = EXCLUDED
         fates[index], number = fate, first + index
@@ -119,30 +122,13 @@ def judge(
 
 
 @kernel
-def exclude(
-    source: Codec,
-    target: Codec,
-    steps: Steps,
-    block: Entries,
-    count: int,
-    table: Words,
-    hands: Bytes,
-) -> int:
-    """Add positions in `source`'s codes to a hash set of identities in `target`'s.
-
-    Gives the number of them that are damaged.
-    """
-    identity, squares, damaged = new_identity(), _new_squares(), 0
+def exclude(steps: Steps, block: Entries, count: int, table: Words) -> int:
+    """Add the first `count` entries to a hash set of identities. Gives how many are damaged."""
+    identity, damaged = new_identity(), 0
     for index in range(count):
-        row, words = block.bytes[index], block.words[index]
-        if not decode_row(source, row, squares, hands):
+        if not identify(steps, block.bytes[index], block.words[index], identity):
             damaged += 1
             continue
-        turn = row[0] & 1
-        for word in range(ENTRY_WORDS):
-            words[word] = 0
-        encode_row(target, squares, hands, turn, row)
-        identify(steps, row, words, identity)
         place = place_in(table, identity)
         for word in range(WORDS):
             table[place, word] = identity[word]

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import Words, steps_of
-from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Format, Input, read_blocks
+from kifumill.data.shuffle.inputs import BLOCK_RECORDS, Block, Input, read_blocks
 from kifumill.data.shuffle.kernels import DAMAGED, DUPLICATE, ENTRY_BYTES, KEPT, Entries, Filters
-from kifumill.data.shuffle.moves import check_moves
 from kifumill.data.shuffle.state import State, WorkFolder
 from kifumill_core.formats.teacher.huffman import Bytes, new_hands
+from kifumill_core.formats.teacher.records import FEW, PositionFormat
+from kifumill_core.shogi.board import NO_MOVE
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import OnProgress
 
@@ -31,7 +33,7 @@ class Passes:
     """Takes a shuffle on from `state`, which it keeps up to date and saves now and then."""
 
     def __init__(
-        self, folder: WorkFolder, state: State, known: Format, filters: Filters, memory: int
+        self, folder: WorkFolder, state: State, known: PositionFormat, filters: Filters, memory: int
     ) -> None:
         self._folder, self._state, self._format = folder, state, known
         self._filters, self._memory, self._steps = filters, memory, steps_of(known.codec)
@@ -56,20 +58,19 @@ class Passes:
             self._folder.save(state, map(self._folder.bucket, range(state.buckets_done, buckets)))
 
         for block in read_blocks(inputs, state.records_read):
-            fates = np.empty(block.records, np.uint8)
+            fates = np.empty(len(block.records), np.uint8)
+            moves = _moves(block) if self._filters.skip_captures else np.zeros(0, np.uint16)
             kernels.judge(
                 *(self._format.codec, self._steps, self._filters, excluded),
-                *(block.entries, state.records_read, fates, hands),
+                *(block.entries, state.records_read, fates, moves, hands),
             )
             self._count(block, fates)
-            if self._filters.skip_captures and block.first == 0:
-                check_moves(block)
             start = 0
-            while start < block.records:
+            while start < len(fates):
                 start, full = kernels.deal(block.entries.words, fates, start, buffers, filled)
                 if full >= 0:
                     flush(full)
-            state.records_read += block.records
+            state.records_read += len(fates)
             if time.monotonic() - saved > SAVE_SECONDS:
                 save()
                 saved = time.monotonic()
@@ -79,7 +80,6 @@ class Passes:
     def _count(self, block: Block, fates: Bytes) -> None:
         counts, before = np.bincount(fates, minlength=len(self._state.fates)), self._state.fates
         if counts[DAMAGED]:
-            check_format(block, int(counts[DAMAGED]))
             unnamed = max(0, _DAMAGE_NAMED - before[DAMAGED])
             for index in np.flatnonzero(fates == DAMAGED)[:unnamed].tolist():
                 number = block.first + index + 1
@@ -146,10 +146,14 @@ class Passes:
         return written
 
 
-def check_format(block: Block, damaged: int) -> None:
-    """Refuse a file that starts with mostly damaged records: it has another format."""
-    if block.first == 0 and 2 * damaged > block.records:
-        raise KifumillError(
-            f"{block.label} is not {block.format.name}: {damaged:,} of its first "
-            f"{block.records:,} records are no positions. Check its extension"
-        )
+def _moves(block: Block) -> NDArray[np.uint16]:
+    """As Apery codes. Refuses a file whose first moves are mostly illegal."""
+    moves = block.format.moves(block.records)
+    if block.first == 0:
+        sample = block.records[moves != NO_MOVE]
+        if len(sample) > min(FEW, len(moves) // 2) and not block.format.holds_moves(sample):
+            raise KifumillError(
+                f"{block.label} begins with mostly illegal moves, as a file with second scores in "
+                "their place does: leave out --skip-captures"
+            )
+    return moves

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from kifumill.data.shuffle.scales import forget_scale, leave_scale
 from kifumill.data.shuffle.state import WorkFolder
 from kifumill.data.stamps import Stamp, shown
+from kifumill_core.formats.teacher.scale_marks import set_scale
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import sync_folder
 from kifumill_core.system.versioned_json import read_stored, write_stored
@@ -89,11 +89,11 @@ class Publisher:
             self._list([*map(self._entry, old), *new])
         for path in old:  # first, so that old and new pieces are never there together
             path.unlink()
-            forget_scale(path)
+            set_scale(path, None)
         for name, draft in drafts.items():
             if name not in published:
                 draft.replace(name)
-            leave_scale(name, scale)
+            set_scale(name, scale)
         sync_folder(self._out.parent)
         if old and new:
             self._list(new)

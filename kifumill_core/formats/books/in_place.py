@@ -1,21 +1,19 @@
 """Large files of fixed-size records, which are read where they lie and need no index."""
 
 import hashlib
+import logging
 import os
 from pathlib import Path
 
 from kifumill_core.formats.books import indexing, ybb
-from kifumill_core.formats.books.roots import (
-    LAYOUTS,
-    RandomAccessFile,
-    RootFile,
-    Stretch,
-    count_records,
-)
+from kifumill_core.formats.books.roots import LAYOUTS, RandomAccessFile, RootFile, Stretch
+from kifumill_core.formats.teacher.base import HEAD_BYTES
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text, open_input
 
 _SAMPLED_BLOCKS, _SAMPLED_BYTES = 16, 4096
+
+log = logging.getLogger(__name__)
 
 
 def is_read_in_place(path: Path) -> bool:
@@ -28,18 +26,23 @@ def is_read_in_place(path: Path) -> bool:
 def open_in_place(path: Path, stays_open: bool) -> tuple[RootFile, str]:
     """The roots, and a digest of the file's size and of a few blocks: all could take hours."""
     stretch, file = _stretch_of(path), _WatchedFile(path, stays_open)
+    if not stretch.start and path.stat().st_size % LAYOUTS[stretch.extension].record_bytes:
+        log.warning(
+            "skipped %s, record %d: %s", stretch.label, stretch.count + 1, indexing.CUT_SHORT
+        )
     return RootFile([stretch], file), file.digest
 
 
 def _stretch_of(path: Path) -> Stretch:
     with open_input(path) as file:
-        header, size = file.read(ybb.HEADER.size), file.seek(0, os.SEEK_END)
+        head, size = file.read(HEAD_BYTES), file.seek(0, os.SEEK_END)
     label, extension = as_text(str(path)), path.suffix.lower()
     if extension != ybb.EXTENSION:
-        return Stretch(label, extension, 0, count_records(label, LAYOUTS[extension], size))
-    count = ybb.count_entries(label, header)
-    ybb.require_entries(label, count, size - len(header))
-    return Stretch(label, extension, len(header), count)
+        LAYOUTS[extension].check_head(head, label)
+        return Stretch(label, extension, 0, size // LAYOUTS[extension].record_bytes)
+    count = ybb.count_entries(label, head[: ybb.HEADER.size])
+    ybb.require_entries(label, count, size - ybb.HEADER.size)
+    return Stretch(label, extension, ybb.HEADER.size, count)
 
 
 class _WatchedFile(RandomAccessFile):

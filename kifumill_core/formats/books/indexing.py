@@ -24,21 +24,27 @@ from kifumill_core.formats.books.roots import (
     RandomAccessFile,
     RootFile,
     Stretch,
-    count_records,
 )
+from kifumill_core.formats.imported import NO_SKIP, ImportedGame, Truncation, Unread
 from kifumill_core.formats.packing.archives import HIDDEN, Member, content_extension, members
+from kifumill_core.formats.teacher.base import TeacherFormat
+from kifumill_core.formats.teacher.files import checked
+from kifumill_core.formats.teacher.positions import PSV_FORMAT
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.formats.text.kifu import Fault, Kifu, replay
 from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.formats.text.usi_lines import format_usi_line, position_lines, read_usi_lines
+from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.progress import ProgressLines
 from kifumill_core.system.text import decode_lines
 
-INDEX_FORMAT = 2
+INDEX_FORMAT = 3
 CHECKED_WHOLE = 100_000
 """Up to this many roots, all are checked beforehand. Beyond it, each is checked when drawn."""
 NAMED_FAULTS = 10
 """Of one kind, in one book. The rest are only counted."""
 YANEURAOU_BOOK = ".db"
+CUT_SHORT = "the file is cut short inside this record"
 FILE_NAMES = ("records", "lines", "ends")
 
 _BLOCK_BYTES = 1 << 20
@@ -79,7 +85,7 @@ class Index(msgspec.Struct, kw_only=True):
 
 def holds_roots(name: str, extension: str) -> bool:
     """Whether a file in a folder or an archive is read. Windows leaves a Thumbs.db anywhere."""
-    known = extension in TEXT_READERS or extension in LAYOUTS or extension == YANEURAOU_BOOK
+    known = extension in (*TEXT_READERS, *FORMATS, ybb.EXTENSION, YANEURAOU_BOOK)
     return known and name.lower() != "thumbs.db"
 
 
@@ -128,10 +134,13 @@ class _IndexWriter:
     def copy(self, member: Member) -> Iterator[None]:
         """Yields after each block."""
         if member.extension == ybb.EXTENSION:
-            return self._copy_ybb(member)
-        return (
-            self._copy_records(member) if member.extension in LAYOUTS else self._copy_lines(member)
-        )
+            return self._copy_records(member.label, member.extension, _ybb_entries(member))
+        if (known := FORMATS.get(member.extension)) is None:
+            return self._copy_lines(member)
+        member = checked(member, known)
+        if known.record_bytes:
+            return self._copy_records(member.label, member.extension, _blocks(member))
+        return self._copy_records(member.label, ".psv", self._positions_of_games(member, known))
 
     def finish(self) -> Index:
         files = self._records, self._lines, self._ends
@@ -144,26 +153,27 @@ class _IndexWriter:
             passed_over=dict(self._passed_over),
         )
 
-    def _copy_records(self, member: Member) -> Iterator[None]:
+    def _copy_records(self, label: str, extension: str, blocks: Iterable[bytes]) -> Iterator[None]:
         start = self._records.tell()
-        for block in iter(partial(member.stream.read, _BLOCK_BYTES), b""):
+        for block in blocks:
             self._records.write(block)
             self._hash.update(block)
             yield
-        count = count_records(member.label, LAYOUTS[member.extension], self._records.tell() - start)
-        self._index.stretches.append(Stretch(member.label, member.extension, start, count))
+        count, rest = divmod(self._records.tell() - start, LAYOUTS[extension].record_bytes)
+        if rest:
+            self._index.note_fault(f"{label}, record {count + 1}: {CUT_SHORT}")
+        self._index.stretches.append(Stretch(label, extension, start, count))
 
-    def _copy_ybb(self, member: Member) -> Iterator[None]:
-        """The moves are read too, and dropped, since a compression's checksum follows them."""
-        count = ybb.count_entries(member.label, member.stream.read(ybb.HEADER.size))
-        start, size = self._records.tell(), 0
-        for block in iter(partial(member.stream.read, _BLOCK_BYTES), b""):
-            entries = block[: count * ybb.ENTRY_BYTES - size]
-            size += self._records.write(entries)
-            self._hash.update(entries)
-            yield
-        ybb.require_entries(member.label, count, size)
-        self._index.stretches.append(Stretch(member.label, member.extension, start, count))
+    def _positions_of_games(self, member: Member, known: TeacherFormat) -> Iterator[bytes]:
+        """The PSV records that an export of the member's games would have."""
+        for found in known.read(member.stream, known.scale, NO_SKIP):
+            if isinstance(found, ImportedGame):
+                yield PSV_FORMAT.write(found.game(), parse_sfen(found.start_sfen))
+            elif isinstance(found, Unread):
+                cause = "the file is damaged, and the rest of it was not read"
+                self._index.note_fault(f"{member.label}, record {found.record}: {cause}")
+            elif type(found) in (Fault, Truncation):
+                self._index.note_fault(f"{member.label}, {found.place}: {found.cause}")
 
     def _copy_lines(self, member: Member) -> Iterator[None]:
         first, lines = self._entries, _lines_of(member, self._index.note_fault)
@@ -176,6 +186,19 @@ class _IndexWriter:
             self._entries += len(block)
             yield
         self._index.stretches.append(Stretch(member.label, LINES, first, self._entries - first))
+
+
+def _blocks(member: Member) -> Iterator[bytes]:
+    return iter(partial(member.stream.read, _BLOCK_BYTES), b"")
+
+
+def _ybb_entries(member: Member) -> Iterator[bytes]:
+    """The moves are read too, and dropped, since a compression's checksum follows them."""
+    count, size = ybb.count_entries(member.label, member.stream.read(ybb.HEADER.size)), 0
+    for block in _blocks(member):
+        yield (entries := block[: count * ybb.ENTRIES.record_bytes - size])
+        size += len(entries)
+    ybb.require_entries(member.label, count, size)
 
 
 def _lines_of(member: Member, on_fault: Callable[[str], None]) -> Lines:

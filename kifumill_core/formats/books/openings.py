@@ -21,6 +21,7 @@ from kifumill_core.formats.books.in_place import is_read_in_place, open_in_place
 from kifumill_core.formats.books.index_cache import indexed
 from kifumill_core.formats.books.roots import BadRootError, RootFile, play_line
 from kifumill_core.formats.packing.archives import content_extension, is_hidden
+from kifumill_core.formats.packing.folders import describe_kinds
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
@@ -44,8 +45,8 @@ class _Section(NamedTuple):
 class OpeningBook:
     """The start positions at `path`, numbered from 0 in their order. For one thread at a time.
 
-    A root needs fewer than `max_plies` moves. Raises KifumillError over a file that is no book,
-    as one is not if half of its entries are bad. Fewer bad entries are left out, and logged.
+    A root needs fewer than `max_plies` moves. Bad entries are left out, and logged. Raises
+    KifumillError if half of the entries are bad, or if a file is not what its name says.
     """
 
     def __init__(self, path: str | os.PathLike[str], max_plies: int | None = None) -> None:
@@ -161,10 +162,7 @@ class OpeningBook:
         log.warning("%s: left out %s as bad", self.path, share)
 
     def _report_opening(self) -> None:
-        others = ", ".join(
-            f"{count:,} {extension or 'with no extension'}"
-            for extension, count in self._passed_over.most_common(8)
-        )
+        others = describe_kinds(self._passed_over)
         if not len(self):
             what = "only games that are already over" if self._finished else "no position"
             beside = (

@@ -11,20 +11,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from kifumill_core.formats.books import ybb
-from kifumill_core.formats.teacher.huffman import (
-    HCP,
-    PACKED_SFEN,
-    POSITION_BYTES,
-    Codec,
-    decode_positions,
-)
-from kifumill_core.formats.teacher.positions import HCPE, PSV
+from kifumill_core.formats.imported import NO_POSITION
+from kifumill_core.formats.teacher.records import PositionFormat
+from kifumill_core.formats.teacher.screening import UNREADABLE
+from kifumill_core.formats.teacher.table import POSITION_FORMATS
 from kifumill_core.formats.text.kifu import replay
 from kifumill_core.formats.text.usi_lines import parse_usi_line
 from kifumill_core.shogi.position import Position
@@ -33,24 +27,8 @@ from kifumill_core.system.errors import KifumillError
 LINES = ""
 """As a `Stretch.extension`: text."""
 _BOUNDS = struct.Struct("<2Q")
-
-
-class Layout(NamedTuple):
-    """A format whose records have one size, and begin with a packed position."""
-
-    name: str
-    codec: Codec
-    size: int
-    move_number_at: int | None = None
-    """The offset of a u16, if a record has one."""
-
-
-LAYOUTS = {
-    ".hcp": Layout("HCP", HCP, POSITION_BYTES),
-    ".hcpe": Layout("hcpe", HCP, HCPE.itemsize),
-    **dict.fromkeys((".psv", ".bin"), Layout("PSV", PACKED_SFEN, PSV.itemsize, 36)),
-    ybb.EXTENSION: Layout("a .ybb book", PACKED_SFEN, ybb.ENTRY_BYTES, ybb.MOVE_NUMBER_AT),
-}
+LAYOUTS = POSITION_FORMATS | {ybb.EXTENSION: ybb.ENTRIES}
+"""By extension: the formats whose roots are records of one size."""
 
 
 class BadRootError(KifumillError):
@@ -115,7 +93,9 @@ class RootFile:
             place = f"line {line}"
         else:
             layout, place = LAYOUTS[stretch.extension], f"record {within + 1}"
-            record = self._records.read(stretch.start + within * layout.size, layout.size)
+            record = self._records.read(
+                stretch.start + within * layout.record_bytes, layout.record_bytes
+            )
         try:
             return play_line(text) if stretch.extension == LINES else _unpack(layout, record)
         except KifumillError as error:
@@ -136,23 +116,8 @@ def play_line(line: str) -> Position:
     return position
 
 
-def count_records(label: str, layout: Layout, size: int) -> int:
-    """In a file of `size` bytes. Raises KifumillError unless that is a whole number."""
-    if size % layout.size:
-        raise KifumillError(
-            f"{label} is not made of {layout.size}-byte positions: it is cut short, or not "
-            f"{layout.name}"
-        )
-    return size // layout.size
-
-
-def _unpack(layout: Layout, record: bytes) -> Position:
-    (sfen,) = decode_positions(
-        layout.codec, np.frombuffer(record, np.uint8, POSITION_BYTES)[None]
-    ).sfens
-    if not sfen:
-        raise KifumillError(f"these bytes are no position: check that the file is {layout.name}")
-    if layout.move_number_at is not None:
-        (move_number,) = struct.unpack_from("<H", record, layout.move_number_at)
-        sfen = f"{sfen.rpartition(' ')[0]} {max(1, move_number)}"
-    return Position(sfen)
+def _unpack(layout: PositionFormat, data: bytes) -> Position:
+    verdicts, boards, _ = layout.judge(records := layout.whole_records(data))
+    if verdicts[0] == UNREADABLE:
+        raise KifumillError(NO_POSITION)
+    return Position(*layout.sfens(records, boards))

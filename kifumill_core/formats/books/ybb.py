@@ -9,12 +9,16 @@
 
 import struct
 
+import numpy as np
+
+from kifumill_core.formats.teacher.huffman import PACKED_SFEN
+from kifumill_core.formats.teacher.records import POSITION_FIELD, PositionFormat
 from kifumill_core.system.errors import KifumillError
 
 EXTENSION = ".ybb"
 HEADER = struct.Struct("<16sQQ")
-ENTRY_BYTES = 44
-MOVE_NUMBER_AT = 40
+_ENTRY = np.dtype([POSITION_FIELD, ("offset", "<u8"), ("ply", "<u2"), ("count", "<u2")])
+ENTRIES = PositionFormat(name=".ybb", extensions=(EXTENSION,), layout=_ENTRY, codec=PACKED_SFEN)
 
 _MAGIC = b"YANE-BINBOOK-V1\0"
 _KNOWN_FLAGS = 1  # each move has a depth
@@ -34,8 +38,8 @@ def count_entries(label: str, header: bytes) -> int:
 
 def require_entries(label: str, count: int, size: int) -> None:
     """Raises KifumillError unless the `size` bytes after the header hold `count` positions."""
-    if size < count * ENTRY_BYTES:
+    if size < count * _ENTRY.itemsize:
         raise KifumillError(
-            f"{label} is cut short after {size // ENTRY_BYTES:,} of its {count:,} positions: "
+            f"{label} is cut short after {size // _ENTRY.itemsize:,} of its {count:,} positions: "
             "fetch or copy it again"
         )

@@ -1,1 +1,1 @@
-"""The binary files of teacher positions and games."""
+"""The binary files of teacher positions and games. Commands find a format in `table.py`."""

@@ -1,8 +1,6 @@
 """hcpe3: dlshogi's games, each a header, then for every move its score and its visit counts."""
 
-import struct
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +13,21 @@ from kifumill_core.formats.imported import (
     Findings,
     MinorFault,
     Skip,
-    Targets,
     result_code,
 )
 from kifumill_core.formats.scores import SCALE, game_scores, game_values
 from kifumill_core.formats.teacher.game_files import (
-    IS_MOVE,
-    DamageError,
+    HEADER,
+    GameBlock,
     GameFormat,
-    Take,
-    read_game_file,
+    Offsets,
+    is_blank,
     start_sfen,
+    u16_at,
+    walk_games,
 )
-from kifumill_core.formats.teacher.huffman import HCP, encode_positions
+from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, Bytes, encode_positions
+from kifumill_core.formats.teacher.screening import IS_MOVE
 from kifumill_core.formats.text.kifu import Fault, Kifu
 from kifumill_core.formats.text.kifu_import import from_kifu, visit_targets
 from kifumill_core.jit import kernel, signed
@@ -37,25 +37,40 @@ from kifumill_core.records.values import exact_of
 from kifumill_core.shogi.results import Colour
 from kifumill_core.shogi.sfen import Setup
 
-_HEADER = struct.Struct("<32sHBB")  # start, moves, result, opponent
-_MOVE = struct.Struct("<HhH")  # move, score, candidates
-_HEADER_BYTES, _MOVE_BYTES = _HEADER.size, _MOVE.size
-_VISIT_BYTES = 4  # move, count
-_REPETITION, _DECLARATION, _MOVE_LIMIT = 0x04, 0x08, 0x10
+Words = NDArray[np.uint16]
+
+_REPETITION, DECLARATION, MOVE_LIMIT = 0x04, 0x08, 0x10
+RESULT_BYTES = np.array([_REPETITION, 1, 2, 3], np.uint8)
+"""By winner: a draw, Black, White, and no result. dlshogi's tools know no draw without a cause."""
+_HEADER_BYTES, _MOVE_BYTES, _VISIT_BYTES = HEADER.itemsize, 6, 4
 _MOST_CANDIDATES = 593
 _MOST_PLIES = 512  # that dlshogi's tools have room for
 _ENGINE_COLOURS: tuple[Colour | None, ...] = (None, "black", "white", None)
 """By the opponent byte's two lowest bits. Some programs use the others for other things."""
 
 
-class _Record(NamedTuple):
-    start: bytes
-    result: int
-    engine_colour: Colour | None
-    moves: NDArray[np.int64]
-    """(plies, 3): move, score, candidates."""
-    visits: NDArray[np.uint16]
-    """(all candidates, 2): move, count."""
+def join_games(headers: NDArray[Any], moves: Words, visits: Words) -> Words:
+    """The records of n games, from their (n,) `HEADER`s and the rows of all their moves and visits.
+
+    A row of `moves` is a move's code, its score and its number of rows in `visits`. One of those
+    is a candidate's code and its count.
+    """
+    out = np.empty(headers.nbytes // 2 + moves.size + visits.size, np.uint16)
+    _join(headers.view(np.uint16), moves.ravel(), visits.ravel(), out)
+    return out
+
+
+@kernel
+def _join(headers: Words, moves: Words, visits: Words, out: Words) -> None:
+    at = move = visit = 0
+    for header in range(0, len(headers), _HEADER_BYTES // 2):
+        for word in range(header, header + _HEADER_BYTES // 2):
+            out[at], at = headers[word], at + 1
+        for _ in range(headers[header + POSITION_BYTES // 2]):
+            out[at], out[at + 1], out[at + 2] = moves[move], moves[move + 1], moves[move + 2]
+            words, at, move = 2 * signed(moves[move + 2]), at + 3, move + 3
+            for _word in range(words):
+                out[at], at, visit = visits[visit], at + 1, visit + 1
 
 
 def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
@@ -63,144 +78,113 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
 
     `start` is the game's own start. Scores are for the side to move.
     """
-    positions = encode_positions(HCP, start, game.move_codes[: _last_part(game) + 1])
-    offsets, codes = game.policy_offsets.tolist(), game.move_codes.tolist()
-    full_search = game.full_search.tolist()
-    # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
-    visits = np.column_stack([game.policy_codes, game.policy_weights]).astype("<u2").tobytes()
-    side, exact, parts = engine_side(game), exact_of(game.extra_columns, len(game)), []
+    firsts = range(0, len(game), _MOST_PLIES)
+    positions = encode_positions(HCP, start, game.move_codes[: firsts[-1] + 1])
+    side, exact = engine_side(game), exact_of(game.extra_columns, len(game))
     opponent = _ENGINE_COLOURS.index(side.colour if side else None)
-    for ply, code in enumerate(codes):
-        if ply % _MOST_PLIES == 0:
-            plies = min(len(game) - ply, _MOST_PLIES)
-            part = slice(ply, ply + plies)
-            own = None if exact is None else exact[part]
-            scores = game_scores(game.search_values[part], scale, own).tolist()
-            parts.append(
-                _HEADER.pack(positions[ply].tobytes(), plies, _result_byte(game), opponent)
-            )
-        low = offsets[ply]
-        high = offsets[ply + 1] if full_search[ply] else low
-        parts.append(_MOVE.pack(code, scores[ply % _MOST_PLIES], high - low))
-        parts.append(visits[low * _VISIT_BYTES : high * _VISIT_BYTES])
-    return b"".join(parts)
-
-
-def _last_part(game: Game) -> int:
-    return (len(game) - 1) // _MOST_PLIES * _MOST_PLIES
+    headers, moves = np.zeros(len(firsts), HEADER), np.zeros((len(game), 3), np.uint16)
+    for index, first in enumerate(firsts):
+        part = slice(first, first + _MOST_PLIES)
+        headers[index] = positions[first], len(moves[part]), _result_byte(game), opponent
+        own = None if exact is None else exact[part]
+        moves[part, 1] = game_scores(game.search_values[part], scale, own)
+    candidates = np.diff(game.policy_offsets)
+    moves[:, 0], moves[:, 2] = game.move_codes, candidates * game.full_search
+    # The weights are 16-bit and sum to at most 65,535, so they serve as visit counts unchanged.
+    visits = np.column_stack([game.policy_codes, game.policy_weights]).astype(np.uint16)
+    return join_games(headers, moves, visits[game.full_search.repeat(candidates)]).tobytes()
 
 
 def _result_byte(game: Game) -> int:
     """One of the six that dlshogi's tools know."""
     if game.winner is None:
-        return _MOVE_LIMIT if game.ending == "move_limit" else _REPETITION
-    return result_code(game) | (_DECLARATION if game.ending == "declaration" else 0)
+        return MOVE_LIMIT if game.ending == "move_limit" else _REPETITION
+    return result_code(game) | (DECLARATION if game.ending == "declaration" else 0)
 
 
 def read_hcpe3(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
     """The games of an hcpe3 file, with visit counts as policy targets, and its faults."""
-    return read_game_file(HCPE3, file, scale, skip)
+    return HCPE3_FORMAT.read(file, scale, skip)
 
 
-def game_ends(data: NDArray[np.uint8]) -> tuple[NDArray[np.int64], int]:
-    """Where each whole game of a file's bytes ends, up to any damage, and their moves in all."""
-    found, start, moves = [np.zeros(0, np.int64)], 0, 0
-    while True:
-        ends = np.empty(1 << 16, np.int64)
-        games, plies = _find_ends(data, start, ends)
-        if not games:
-            return np.concatenate(found), moves
-        found.append(ends[:games])
-        start, moves = int(ends[games - 1]), moves + plies
+def is_result(result: Any) -> Any:
+    """Whether a header's result byte, or each of an array of them, is a win, a loss or a draw."""
+    return (result & 3 != 3) & (result < 2 * MOVE_LIMIT)
 
 
 @kernel
-def _find_ends(data: NDArray[np.uint8], at: int, ends: NDArray[np.int64]) -> tuple[int, int]:
-    """`_consume`, fast enough for a file of any size. Gives the games and moves that it passed."""
-    moves = 0
-    for game in range(len(ends)):
-        if at + _HEADER_BYTES > len(data) or not (
-            data[at] or data[at + 1]
-        ):  # two kings on a square
-            return game, moves
-        plies, at = signed(data[at + 32]) | signed(data[at + 33]) << 8, at + _HEADER_BYTES
+def _walk(data: Bytes, enough: int, ends: Offsets, places: Offsets) -> tuple[int, int, bool]:
+    games = moves = at = 0
+    while games + moves < enough and at + _HEADER_BYTES <= len(data):
+        if is_blank(data, at, _HEADER_BYTES):
+            return games, moves, True
+        plies, at = u16_at(data, at + POSITION_BYTES), at + _HEADER_BYTES
         for _ in range(plies):
             if at + _MOVE_BYTES > len(data):
-                return game, moves
-            candidates = signed(data[at + 4]) | signed(data[at + 5]) << 8
+                return games, moves, False
+            candidates = u16_at(data, at + 4)
+            if candidates > _MOST_CANDIDATES:
+                return games, moves, True
+            places[moves], moves = at, moves + 1
             at += _MOVE_BYTES + candidates * _VISIT_BYTES
-            if candidates > _MOST_CANDIDATES or at > len(data):
-                return game, moves
-        ends[game], moves = at, moves + plies
-    return len(ends), moves
+        if at <= len(data):
+            ends[games, 0], ends[games, 1], games = at, moves, games + 1
+    return games, moves, False
 
 
-def _consume(take: Take) -> None:
-    if not any(header := take(_HEADER.size)):
-        raise DamageError
-    for _ in range(_HEADER.unpack(header)[1]):
-        if (candidates := _MOVE.unpack(take(_MOVE.size))[2]) > _MOST_CANDIDATES:
-            raise DamageError
-        take(candidates * _VISIT_BYTES)
+def _headers(block: GameBlock) -> NDArray[Any]:
+    return block.data[block.bounds[:-1, None] + np.arange(_HEADER_BYTES)].view(HEADER)[:, 0]
 
 
-def _parse(data: bytes) -> _Record:
-    """From a whole header and as many moves as follow it."""
-    start, _, result, opponent = _HEADER.unpack_from(data)
-    moves, visits, at = [], [], _HEADER.size
-    while at + _MOVE.size <= len(data):
-        moves.append(move := _MOVE.unpack_from(data, at))
-        at += _MOVE.size + move[2] * _VISIT_BYTES
-        visits.append(data[at - move[2] * _VISIT_BYTES : at])
-    joined = b"".join(visits)
-    pairs = np.frombuffer(joined, "<u2", len(joined) // _VISIT_BYTES * 2).reshape(-1, 2)
-    return _Record(
-        start,
-        result,
-        _ENGINE_COLOURS[opponent & 3],
-        np.array(moves, np.int64).reshape(-1, 3),
-        pairs,
-    )
+def _moves_and_visits(data: bytes) -> tuple[Words, Words]:
+    """As `join_games` takes them, from one game. It may be cut short after its header."""
+    _, places, _ = walk_games(_walk, np.frombuffer(data, np.uint8))
+    words = np.frombuffer(data, np.uint16, len(data) // 2)
+    in_moves = places[:, None] // 2 + np.arange(3)
+    moves = words[in_moves]
+    rest = np.delete(words, in_moves)[_HEADER_BYTES // 2 :]
+    return moves, rest[: 2 * min(int(moves[:, 2].sum()), len(rest) // 2)].reshape(-1, 2)
 
 
 def _could_begin(data: bytes) -> bool:
-    if len(data) < _HEADER.size:
+    if len(data) < _HEADER_BYTES:
         return True
-    record = _parse(data)
-    codes = np.append(record.moves[:, 0], record.visits[:, 0])
-    return bool(start_sfen(record.start) and IS_MOVE[codes].all())
+    moves, visits = _moves_and_visits(data)
+    return bool(start_sfen(data) and IS_MOVE[np.append(moves[:, 0], visits[:, 0])].all())
 
 
 def _examine(data: bytes, place: str, scale: float) -> Findings:
-    record = _parse(data)
-    if not (sfen := start_sfen(record.start)):
+    result, opponent = data[_HEADER_BYTES - 2 : _HEADER_BYTES]
+    if not (sfen := start_sfen(data)):
         yield Fault(place, NO_POSITION)
-    elif record.result & 3 == 3 or record.result >= 2 * _MOVE_LIMIT:
-        yield Fault(place, f"{record.result} is no result")
-    else:
-        claim = "move_limit" if record.result == _MOVE_LIMIT else CLAIMS[record.result & 3]
-        codes, targets = record.moves[:, 0].tolist(), _targets(record, scale)
-        yield from _unvisited(record, targets, place)
-        side = EngineSide("", record.engine_colour) if record.engine_colour else None
-        for found in from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place):
-            if isinstance(found, Fault):
-                yield found
-            else:
-                yield found._replace(engine=side).with_exact_scores(record.moves[:, 1], scale)
-
-
-def _targets(record: _Record, scale: float) -> Targets:
-    _, scores, candidates = record.moves.T
+        return
+    if not is_result(result):
+        yield Fault(place, f"{result} is no result")
+        return
+    moves, visits = _moves_and_visits(data)
+    codes, scores, candidates = moves[:, 0].tolist(), moves[:, 1].astype(np.int16), moves[:, 2]
     # A move that had no search is written with no candidates and a score of 0.
     values = game_values(np.where((candidates == 0) & (scores == 0), np.nan, scores), scale)
-    return visit_targets(
-        values, candidates, record.visits[:, 0], record.visits[:, 1].astype(np.int64)
-    )
-
-
-def _unvisited(record: _Record, targets: Targets, place: str) -> Iterator[Fault]:
-    for ply in np.flatnonzero((record.moves[:, 2] > 0) & ~targets.full_search).tolist():
+    counts = visits[:, 1].astype(np.int64)
+    targets = visit_targets(values, candidates.astype(np.int64), visits[:, 0], counts)
+    for ply in np.flatnonzero((candidates > 0) & ~targets.full_search).tolist():
         yield MinorFault(place, f"the visits of move {ply + 1} are all zero; it is not trained on")
+    claim = "move_limit" if result == MOVE_LIMIT else CLAIMS[result & 3]
+    side = EngineSide("", colour) if (colour := _ENGINE_COLOURS[opponent & 3]) else None
+    for found in from_kifu(Kifu(0, sfen, codes, [0] * len(codes), claim=claim), targets, place):
+        if isinstance(found, Fault):
+            yield found
+        else:
+            yield found._replace(engine=side).with_exact_scores(scores, scale)
 
 
-HCPE3 = GameFormat(_consume, _could_begin, _examine)
+HCPE3_FORMAT = GameFormat(
+    name="hcpe3",
+    extensions=(".hcpe3",),
+    is_for_dlshogi=True,
+    walk=_walk,
+    headers=_headers,
+    could_begin=_could_begin,
+    examine=_examine,
+    write=write_hcpe3,
+)

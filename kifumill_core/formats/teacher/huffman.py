@@ -109,6 +109,13 @@ def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> B
     return packed
 
 
+def transcode(source: Codec, target: Codec, rows: Bytes) -> Bytes:
+    """(n, 32): the position that each row begins with, packed anew. Zeros for what is none."""
+    packed, board = np.zeros((len(rows), POSITION_BYTES), np.uint8), np.zeros(81, np.uint8)
+    _transcode_all(source, target, rows, board, new_hands(), packed)
+    return packed
+
+
 def new_hands() -> Bytes:
     """Room for `decode_row` to put one position's hands."""
     return np.zeros((3, 7), np.uint8)
@@ -189,7 +196,7 @@ def _decode_all(
 
 
 @routine
-def encode_row(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) -> None:
+def _encode_row(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) -> None:
     """The reverse of `decode_row`, into 32 bytes that are zero."""
     _put(row, 0, turn, 1)
     at = 15
@@ -207,13 +214,22 @@ def encode_row(codec: Codec, board: Bytes, hands: Bytes, turn: int, row: Bytes) 
 
 
 @kernel
+def _transcode_all(
+    source: Codec, target: Codec, rows: Bytes, board: Bytes, hands: Bytes, packed: Bytes
+) -> None:
+    for index in range(len(rows)):
+        if decode_row(source, rows[index], board, hands):
+            _encode_row(target, board, hands, rows[index, 0] & 1, packed[index])
+
+
+@kernel
 def _encode_game(
     codec: Codec, board: Bytes, hands: Bytes, turn: int, moves: NDArray[np.uint16], packed: Bytes
 ) -> None:
     for kind in range(7):
         hands[_BOX, kind] = _missing(board, hands, kind)
     for ply in range(len(moves)):
-        encode_row(codec, board, hands, turn, packed[ply])
+        _encode_row(codec, board, hands, turn, packed[ply])
         target, origin = moves[ply] & 127, moves[ply] >> 7 & 127
         if origin > DROP:
             hands[turn, origin - DROP - 1] -= 1

@@ -5,66 +5,95 @@
 | start | 1 for the usual position; or 0, an HCP and a u16 move number |
 | each move | a u16 Apery code, and an i16 score for the side to move |
 | ending | a u16 with the result in both of its squares, and a byte for the reason |
+
+It has no visit counts, so the move played is the policy target.
 """
 
 import struct
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kifumill_core.formats.imported import (
     CLAIMS,
     NO_POSITION,
-    NO_SKIP,
-    BinaryFindings,
     Findings,
     ImportedGame,
     MinorFault,
-    Skip,
     played_move_targets,
 )
 from kifumill_core.formats.scores import PSV_SCALE, game_values
+from kifumill_core.formats.teacher import hcpe3
 from kifumill_core.formats.teacher.game_files import (
-    IS_MOVE,
-    DamageError,
+    HEADER,
+    MOST_PLIES,
+    GameBlock,
     GameFormat,
-    Take,
-    read_game_file,
+    Offsets,
+    is_blank,
     start_sfen,
+    u16_at,
 )
+from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, Bytes, encode_positions
+from kifumill_core.formats.teacher.records import NO_WINNER
+from kifumill_core.formats.teacher.screening import has_squares
 from kifumill_core.formats.text.kifu import Claim, Fault, Kifu
 from kifumill_core.formats.text.kifu_import import from_kifu
+from kifumill_core.jit import inline, kernel
 from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.sfen import parse_sfen
 
 _USUAL_START, _OWN_START = 1, 0
 _START = struct.Struct("<32sH")  # position, move number
 _PLY = np.dtype([("move", "<u2"), ("score", "<i2")])
 _ENDING_BYTES = 3
-_MOVE_LIMIT = 2
+_START_BYTES, _PLY_BYTES = _START.size, _PLY.itemsize
+_MOVE_LIMIT, _DECLARATION = 2, 10  # reasons
 _UNDECIDED: dict[int, Claim] = {3: "interrupted", 4: "aborted", 5: "foul"}
 """By reason: endings that say nothing of who stood better. The second is a loss on time."""
-_MOST_PLIES = 1 << 16  # beyond these, the ending is taken for lost
 
 
-def read_pack(file: BinaryIO, scale: float = PSV_SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
-    """The games of a .pack. It has no visit counts, so the move played is the policy target."""
-    return read_game_file(PACK, file, scale, skip)
-
-
-def _consume(take: Take) -> None:
-    (kind,) = take(1)
-    if kind != _USUAL_START and (kind != _OWN_START or not any(take(_START.size))):
-        raise DamageError
-    for _ in range(_MOST_PLIES):
-        code = int.from_bytes(take(2), "little")
-        if code & 127 == code >> 7:
-            if code & 127 < len(CLAIMS) and (take(1)[0] or code):  # no draw is by resignation
-                return
+@kernel
+def _walk(data: Bytes, enough: int, ends: Offsets, places: Offsets) -> tuple[int, int, bool]:
+    games = moves = at = 0
+    while games + moves < enough and at < len(data):
+        kind, first, at = data[at], moves, at + 1
+        if kind == _OWN_START and at + _START_BYTES > len(data):
             break
-        if not IS_MOVE[code]:
+        if kind != _USUAL_START:
+            if kind != _OWN_START or is_blank(data, at, _START_BYTES):
+                return games, moves, True
+            at += _START_BYTES
+        while at + _ENDING_BYTES <= len(data) and not _is_ending(u16_at(data, at)):
+            if not has_squares(u16_at(data, at)) or moves - first == MOST_PLIES:
+                return games, moves, True
+            places[moves], moves, at = at, moves + 1, at + _PLY_BYTES
+        if at + _ENDING_BYTES > len(data):
             break
-        take(2)
-    raise DamageError
+        result, reason, at = data[at] & 127, data[at + 2], at + _ENDING_BYTES
+        if result > 2 or not (result or reason):  # no draw is by resignation
+            return games, moves, True
+        ends[games, 0], ends[games, 1], games = at, moves, games + 1
+    return games, moves, False
+
+
+@inline
+def _is_ending(code: int) -> bool:
+    return code & 127 == code >> 7
+
+
+def _headers(block: GameBlock) -> NDArray[Any]:
+    data, starts, ends = block.data, block.bounds[:-1], block.bounds[1:]
+    headers, own = np.zeros(len(starts), HEADER), data[starts] == _OWN_START
+    headers["start"] = encode_positions(HCP, parse_sfen(START_SFEN), np.zeros(1, np.uint16))
+    headers["start"][own] = data[starts[own, None] + 1 + np.arange(POSITION_BYTES)]
+    winners, reasons = data[ends - _ENDING_BYTES] & 127, data[ends - 1]
+    results = hcpe3.RESULT_BYTES[np.where(np.isin(reasons, [*_UNDECIDED]), NO_WINNER, winners)]
+    results[(winners == 0) & (reasons == _MOVE_LIMIT)] = hcpe3.MOVE_LIMIT
+    results[(winners > 0) & (reasons == _DECLARATION)] |= hcpe3.DECLARATION
+    headers["plies"], headers["result"] = block.plies, results
+    return headers
 
 
 def _moves_at(data: bytes) -> int:
@@ -72,7 +101,7 @@ def _moves_at(data: bytes) -> int:
 
 
 def _could_begin(data: bytes) -> bool:
-    return len(data) < _moves_at(data) or bool(_start(data))
+    return not data or len(data) < _moves_at(data) or bool(_start(data))
 
 
 def _start(data: bytes) -> str:
@@ -107,4 +136,13 @@ def _has_scores_but_broke_off(game: ImportedGame, claim: Claim) -> bool:
     return broke_off and not np.isnan(game.targets.search_values).all()
 
 
-PACK = GameFormat(_consume, _could_begin, _examine)
+PACK_FORMAT = GameFormat(
+    name="pack",
+    extensions=(".pack",),
+    scale=PSV_SCALE,
+    counts_mate_plies=True,
+    walk=_walk,
+    headers=_headers,
+    could_begin=_could_begin,
+    examine=_examine,
+)

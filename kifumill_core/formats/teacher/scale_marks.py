@@ -5,21 +5,23 @@ No teacher format stores its scale. But `relabel` leaves a mark for each file th
     DIR/NAME                      the file. NAME may lead through folders
     DIR/.relabel/NAME/mark.json   what it was made from, with the scale
 
-This module reads only the fields that give the scale, which every version of the mark has.
+This module knows only the fields that give the scale, which every version of the mark has. A mark
+that `shuffle` leaves has no others.
 """
 
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from kifumill_core.formats.packing.archives import content_extension, is_packed
-from kifumill_core.formats.scores import default_scale
+from kifumill_core.formats.teacher.table import default_scale
 from kifumill_core.system.text import as_text
-from kifumill_core.system.versioned_json import read_stored
+from kifumill_core.system.versioned_json import read_stored, write_stored
 
 MARK_FORMAT = 1
 STATE_FOLDER = ".relabel"
@@ -38,6 +40,7 @@ class _Output(msgspec.Struct):
 class _Mark(msgspec.Struct):
     recipe: _Recipe
     output: _Output
+    format: int = MARK_FORMAT
 
 
 def scale_of(path: Path, given: float | None = None) -> float:
@@ -68,10 +71,27 @@ def marked_scale(path: Path) -> float | None:
     return None
 
 
+def mark_path(folder: Path, name: str | os.PathLike[str]) -> Path:
+    """Where the mark of `folder / name` lies, if the file was written with that folder as DIR."""
+    return folder / STATE_FOLDER / name / "mark.json"
+
+
+def set_scale(path: Path, scale: float | None) -> None:
+    """Mark a new file with its scale. With None, remove the mark of an earlier file of its name."""
+    place = mark_path(path.parent, path.name)
+    if scale is not None:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        write_stored(place, _Mark(_Recipe(scale), _Output(path.stat().st_size)))
+        return
+    place.unlink(missing_ok=True)
+    with suppress(OSError):  # there is no such folder, or it holds a relabel's unfinished work
+        place.parent.rmdir()
+
+
 def _mark_places(path: Path) -> Iterator[Path]:
     """Where the file's mark could be, the nearest first. A link has its target's mark."""
     for name in dict.fromkeys((path.resolve(), path.parent.resolve() / path.name)):
         while is_packed(name):
             name = name.with_suffix("")
         for folder in name.parents:
-            yield folder / STATE_FOLDER / name.relative_to(folder) / "mark.json"
+            yield mark_path(folder, name.relative_to(folder))

@@ -1,18 +1,22 @@
-"""Checks the records of hcpe and PSV by the rules, in bulk, as a file holds tens of millions."""
+"""Checks packed positions and their moves by the rules, in bulk, as a file holds millions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.teacher.huffman import HCP, Decoded, decode_positions, encode_positions
+from kifumill_core.formats.imported import MAX_PLIES, NO_POSITION
+from kifumill_core.formats.teacher.huffman import HCP, Bytes, Codec, decode_row, new_hands
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.shogi.attacks import FAR_RANK, FAR_TWO_RANKS, HOME_RANK, NOWHERE, attacks, bit
 from kifumill_core.shogi.bitboard import Bitboard, count, subtract
 from kifumill_core.shogi.board import (
     BOARD,
     NO_MOVE,
+    Board,
     board_key,
+    copy_board,
     oriented,
     origin_of,
     target_of,
@@ -34,41 +38,84 @@ from kifumill_core.shogi.moves import (
     pin_room,
     promotion_room,
 )
-from kifumill_core.shogi.notation import DROP, PROMOTES, START_SFEN, move_from_usi
+from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.packing import Boards
 from kifumill_core.shogi.pieces import GOLD, LAST_SQUARE, OWN, PAWN
-from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.shogi.sfen import format_sfens
 
-UNREADABLE, ILLEGAL, PLAYS_ON, MATES, HAS_NO_MOVE = range(5)
-"""Verdicts. `ILLEGAL` is an impossible position, one whose game is over, or an illegal move."""
+SOUND, MATES, UNREADABLE, IMPOSSIBLE, ILLEGAL_MOVE, NO_RESULT, TOO_LONG = range(7)
+"""Verdicts on a record. `MATES` is a sound one whose move mates, and those after it are bad."""
+CAUSES = {
+    UNREADABLE: NO_POSITION,
+    IMPOSSIBLE: "its position breaks the rules",
+    ILLEGAL_MOVE: "the game has an illegal move",
+    NO_RESULT: "its result is not a win, a loss or a draw",
+    TOO_LONG: f"the game has over {MAX_PLIES:,} moves",
+}
+_ORIGINS, _TARGETS = np.divmod(np.arange(1 << 16) % PROMOTES, 128)
+IS_MOVE = (_TARGETS <= LAST_SQUARE) & (_ORIGINS <= DROP + GOLD) & (_ORIGINS != _TARGETS)
+"""By 16-bit code: whether it is a well-formed Apery move, legal or not."""
+IS_MOVE[PROMOTES:] &= _ORIGINS[PROMOTES:] <= DROP
+IS_MOVE[2 * PROMOTES :] = False
 
 
 class Verdicts(NamedTuple):
     """What the rules say of n records."""
 
-    verdicts: NDArray[np.uint8]
+    verdicts: Bytes
+    """(n,)."""
+    boards: Boards
+    """(n,): each position, turned to face its side to move. Junk where it is unreadable."""
     follows: NDArray[np.bool_]
     """(n,): whether the move of the record before leads to this record's position."""
 
 
-def judge(positions: Decoded, moves: NDArray[np.uint16]) -> Verdicts:
-    """`moves` is (n,): Apery codes in real coordinates, or 0 for a record without a move."""
-    verdicts = np.fromiter(map(bool, positions.sfens), np.uint8, len(moves))
-    boards, follows = np.zeros(len(moves), BOARD), np.zeros(len(moves), np.bool_)
-    boards["squares"] = positions.boards
-    boards["hand"], boards["enemy_hand"] = positions.hands[:, 0], positions.hands[:, 1]
-    _play_all(boards, positions.turns, np.array(moves, np.uint16), verdicts, follows)
-    return Verdicts(verdicts, follows)
+def judge(codec: Codec, rows: Bytes, moves: NDArray[np.uint16] | None = None) -> Verdicts:
+    """Each of the n `rows` begins with a packed position. Without `moves`, only that is checked.
+
+    `moves` is (n,): Apery codes in real coordinates. 0 is no move, which is legal where any is.
+    """
+    count = len(rows)
+    out = Verdicts(np.empty(count, np.uint8), np.zeros(count, BOARD), np.zeros(count, np.bool_))
+    codes = np.array([] if moves is None else moves, np.uint16)
+    _judge_all(codec, np.require(rows, np.uint8, ["C", "W"]), codes, new_hands(), out)
+    return out
 
 
-def screen(positions: Decoded, moves: NDArray[np.uint16]) -> NDArray[np.bool_]:
-    """(n,): True where the position is possible, and its move is legal and does not mate."""
-    return judge(positions, moves).verdicts == PLAYS_ON
+def judge_games(
+    starts: Bytes, plies: NDArray[np.int64], codes: Any
+) -> tuple[Bytes, Boards, Boards]:
+    """Replay n games from their (n, 32) HCPs, their (n,) lengths and all their m Apery codes.
+
+    Gives (n,) verdicts, the (n,) first boards, and the (m,) boards before the moves. A board faces
+    its side to move, and those of a bad game are junk.
+    """
+    verdicts, firsts, _ = judge(HCP, starts)
+    verdicts[(verdicts == SOUND) & (plies > MAX_PLIES)] = TOO_LONG
+    _replay_all(firsts, plies, codes, verdicts, boards := np.zeros(len(codes), BOARD))
+    return verdicts, firsts, boards
+
+
+def sfens_of(boards: Boards, move_numbers: Sequence[int] | int) -> list[str]:
+    """The SFENs of readable `Verdicts.boards`."""
+    real = np.empty_like(boards)
+    _face_black(boards, real)
+    hands = np.stack([real["hand"], real["enemy_hand"]], axis=1)
+    return format_sfens(real["squares"], hands, boards["turn"], move_numbers)
+
+
+@kernel
+def _face_black(boards: Boards, real: Boards) -> None:
+    for index in range(len(boards)):
+        if boards[index].turn:
+            turn_round(boards[index], real[index])
+        else:
+            copy_board(boards[index], real[index])
 
 
 @inline
-def _is_move(code: int) -> bool:
-    """Whether a code is well-formed, so that its squares may be looked up."""
+def has_squares(code: int) -> bool:
+    """Whether a move's origin and target exist, so that they may be looked up."""
     return code < 2 * PROMOTES and target_of(code) <= LAST_SQUARE and origin_of(code) <= DROP + GOLD
 
 
@@ -79,7 +126,7 @@ def _are_on_different_files(pawns: Bitboard) -> bool:
 
 
 @routine
-def is_possible(position: BoardState) -> bool:
+def _is_possible(position: BoardState) -> bool:
     """No piece that could never move, no two pawns on a file, and no king that can be taken."""
     own, enemy, runners = position.own, position.enemy, position.pawns | position.lances
     stuck = own & (runners & FAR_RANK | position.knights & FAR_TWO_RANKS)
@@ -124,32 +171,52 @@ def _can_move(position: BoardState, listed: MoveList) -> bool:
     return bool(king_escapes(position)) or list_moves(position, listed) > 0
 
 
+@inline
+def _unpack(codec: Codec, row: Bytes, hands: Bytes, board: Board, position: BoardState) -> int:
+    """Put the position that `row` begins with into `board` and `position`. Gives the verdict."""
+    if not decode_row(codec, row, board.squares, hands):
+        return UNREADABLE
+    for kind in range(7):
+        board.hand[kind], board.enemy_hand[kind] = hands[0, kind], hands[1, kind]
+    if row[0] & 1:
+        turn_round(board, board)
+    set_state(board, position)
+    return SOUND if _is_possible(position) else IMPOSSIBLE
+
+
 @kernel
-def _play_all(boards: Boards, turns: Any, moves: Any, verdicts: Any, follows: Any) -> None:
-    """Each verdict comes in as `UNREADABLE` or `ILLEGAL`, and the latter may be raised."""
-    position, listed = new_board_state(), new_move_list()
-    key_after = 0
-    for index in range(len(boards)):
-        expected, key_after = key_after, 0
-        if verdicts[index] == UNREADABLE:
-            continue
-        board, turn, code = boards[index], turns[index], moves[index]
-        if turn:
-            turn_round(board, board)
-        follows[index] = board_key(board) == expected
-        set_state(board, position)
-        if not is_possible(position):
-            continue
-        move = oriented(signed(code), turn)
-        if _is_move(code) and _is_legal(position, move, listed):
-            set_state_after(board, move, position)
-            key_after = board_key(position.board)
-            verdicts[index] = PLAYS_ON if _can_move(position, listed) else MATES
-        elif code == NO_MOVE and _can_move(position, listed):
-            verdicts[index] = HAS_NO_MOVE
+def _judge_all(codec: Codec, rows: Bytes, codes: Any, hands: Bytes, out: Verdicts) -> None:
+    """`codes` is empty if only the positions are to be checked."""
+    position, listed, key_after = new_board_state(), new_move_list(), 0
+    for index in range(len(rows)):
+        board, expected, key_after = out.boards[index], key_after, 0
+        verdict = _unpack(codec, rows[index], hands, board, position)
+        if verdict == SOUND and len(codes):
+            out.follows[index] = board_key(board) == expected
+            code = signed(codes[index])
+            move = oriented(code, board.turn)
+            if has_squares(code) and _is_legal(position, move, listed):
+                set_state_after(board, move, position)
+                key_after = board_key(position.board)
+                verdict = SOUND if _can_move(position, listed) else MATES
+            elif code != NO_MOVE or not _can_move(position, listed):
+                verdict = ILLEGAL_MOVE
+        out.verdicts[index] = verdict
 
 
-def compile_kernels() -> None:
-    """Fill the kernel cache for export and import."""
-    moves = np.array([move_from_usi("7g7f")], np.uint16)
-    judge(decode_positions(HCP, encode_positions(HCP, parse_sfen(START_SFEN), moves)), moves)
+@kernel
+def _replay_all(starts: Boards, plies: Any, codes: Any, verdicts: Bytes, boards: Boards) -> None:
+    position, listed, end = new_board_state(), new_move_list(), 0
+    for game in range(len(plies)):
+        first, end = end, end + plies[game]
+        if verdicts[game] != SOUND:
+            continue
+        set_state(starts[game], position)
+        for ply in range(first, end):
+            copy_board(position.board, boards[ply])
+            code = signed(codes[ply])
+            move = oriented(code, position.board.turn)
+            if not (has_squares(code) and _is_legal(position, move, listed)):
+                verdicts[game] = ILLEGAL_MOVE
+                break
+            set_state_after(boards[ply], move, position)

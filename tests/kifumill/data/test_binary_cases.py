@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kifumill import batches, read_games
-from kifumill_core.formats.teacher.positions import PSV, holds_moves, is_dual_label
+from kifumill_core.formats.teacher.positions import PSV, PSV_FORMAT
 from kifumill_core.replay.accuracy import played_minibatches
 from tests.cases import CASES
 from tests.kifumill.data.examples import chances, scored_file, stored_values
@@ -59,4 +59,4 @@ def test_second_scores_are_told_from_moves(tmp_path, change, moves, dual):
     scores = np.random.default_rng(0).integers(-3000, 3000, 40).tolist()
     records = np.fromfile(scored_file(tmp_path / "x.psv", scores), PSV)
     records["move"] = change(records)
-    assert (holds_moves(records), is_dual_label(records)) == (moves, dual)
+    assert (PSV_FORMAT.holds_moves(records), PSV_FORMAT.is_dual_label(records)) == (moves, dual)

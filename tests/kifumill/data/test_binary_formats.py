@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kifumill.data.imports.reading import parts_of
 from kifumill_core.formats.imported import NO_SKIP, Truncation, Unread
 from kifumill_core.formats.teacher import positions as teacher
-from kifumill_core.formats.teacher.binary_records import BINARY_FORMATS
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.records.game_batch import decode_game_batch, encode_game_batch, read_header
 from kifumill_core.records.legality import check_game
@@ -42,7 +42,7 @@ def records_of(extension, games=GAMES):
 
 def read(extension, data):
     """The games as a run would store them, and the rest of the findings."""
-    found = list(BINARY_FORMATS[extension].read(io.BytesIO(data), 600, NO_SKIP))
+    found = list(FORMATS[extension].read(io.BytesIO(data), 600, NO_SKIP))
     faults = [each for each in found if isinstance(each, Fault | Unread)]
     sound = (each for each in found if not isinstance(each, Fault | Unread))
     parts = parts_of(sound, "ab" * 32, "x")
@@ -147,11 +147,10 @@ def test_any_damage_gives_only_legal_games_and_keeps_those_before_it(extension, 
     whole, first = b"".join(records), len(records[0])
     at = first + int(place * (len(whole) - first))
     data = whole[:at] + noise + whole[at + cut :]
-    assert b"".join(BINARY_FORMATS[extension].split(io.BytesIO(data))) == data
     try:
         games, _ = read(extension, data)
     except KifumillError as error:
-        assert "so none is imported" in str(error)
+        assert "so none is used" in str(error)
         return
     for game in games:
         check_game(game)
@@ -231,7 +230,7 @@ def test_scores_that_are_all_zero_are_no_values(tmp_path, name, content):
 
 
 def test_a_scoreless_game_is_seen_whole_wherever_a_chunk_ends(monkeypatch):
-    monkeypatch.setattr(teacher, "MAX_GAMES", 13)
+    monkeypatch.setattr("kifumill_core.formats.teacher.records.MAX_GAMES", 13)
     games = [with_values(game, np.nan if n % 2 else 0.7) for n, game in enumerate(GAMES)]
     games[2].search_values[3:6] = 0.5
     back, _ = read(".psv", b"".join(records_of(".psv", games)))

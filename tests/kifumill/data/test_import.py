@@ -8,7 +8,7 @@ import pytest
 from kifumill_core.formats.teacher import positions as teacher
 from kifumill_core.formats.teacher.hcpe3 import read_hcpe3, write_hcpe3
 from kifumill_core.formats.teacher.huffman import HCP, decode_positions, encode_positions
-from kifumill_core.formats.teacher.screening import MATES, PLAYS_ON, judge, screen
+from kifumill_core.formats.teacher.screening import MATES, SOUND, judge
 from kifumill_core.formats.text.csa.writer import write_csa
 from kifumill_core.formats.text.kif.writer import write_kifu
 from kifumill_core.formats.text.kifu import Kifu, replay
@@ -215,7 +215,7 @@ def test_screening_agrees_with_the_rules_on_damaged_positions():
 
     positions = decode_positions(HCP, packed)
     expected = [plays_on(*pair) for pair in zip(positions.sfens, moves, strict=True)]
-    assert screen(positions, moves).tolist() == expected
+    assert (judge(HCP, packed, moves).verdicts == SOUND).tolist() == expected
     assert 500 < sum(expected) < sum(map(bool, positions.sfens)) - 500
 
 
@@ -232,7 +232,7 @@ def test_screening_agrees_with_the_rules_on_damaged_positions():
 def test_screening_passes_exactly_the_legal_ones_of_all_16_bit_codes(sfen):
     codes = np.arange(1 << 16).astype(np.uint16)
     packed = encode_positions(HCP, parse_sfen(sfen), codes[:1]).repeat(len(codes), axis=0)
-    passed = np.isin(judge(decode_positions(HCP, packed), codes).verdicts, [PLAYS_ON, MATES])
+    passed = (judge(HCP, packed, codes).verdicts <= MATES) & (codes != 0)  # 0 is no move
     assert codes[passed].tolist() == sorted(Position(sfen).legal_codes())
 
 
@@ -242,9 +242,10 @@ def test_screening_agrees_with_the_rules_on_where_a_pawn_lance_or_knight_may_sta
     for square in np.flatnonzero(start.board == 0):
         (board := start.board.copy())[square] = piece
         moves = np.array([move], np.uint16)
-        positions = decode_positions(HCP, encode_positions(HCP, start._replace(board=board), moves))
+        packed = encode_positions(HCP, start._replace(board=board), moves)
+        positions = decode_positions(HCP, packed)
         fault = replay(Kifu(0, positions.sfens[0], [move], [0]))[1]
-        assert screen(positions, moves)[0] == (fault is None), positions.sfens
+        assert (judge(HCP, packed, moves).verdicts[0] == SOUND) == (fault is None), positions.sfens
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def moves_of(games):
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(game_batch, "MAX_GAMES", 3)
-    monkeypatch.setattr(teacher, "MAX_GAMES", 3)
+    monkeypatch.setattr("kifumill_core.formats.teacher.records.MAX_GAMES", 3)
     monkeypatch.setattr(member, "_COMMIT_PARTS", 1)
 
 
@@ -94,7 +94,10 @@ def test_a_text_is_known_by_the_digest_that_release_0_1_gave_it(tmp_path):
 
 @pytest.mark.parametrize("sample", ["import-1", "import-2"])
 def test_files_that_a_stored_run_imported_are_known_and_may_grow(tmp_path, sample):
-    """Release 0.1 made the first. Its cut.* end inside a record."""
+    """The cut.* end inside a record. Release 0.1 made the first run, and kept no sizes of files.
+
+    So there a file that has grown is a new file.
+    """
     folder = shutil.copytree(SAMPLES / sample, tmp_path / "run")
     files = sorted((SAMPLES / "imported-files").iterdir())
     report, before = import_into(folder, *files)
@@ -107,7 +110,9 @@ def test_files_that_a_stored_run_imported_are_known_and_may_grow(tmp_path, sampl
             data += {".psv": b"\0\x3b\x1e\1\0\1\0", ".hcpe3": b"\0\x3b\x1e\0\0\0\0"}[path.suffix]
         report, games = imported(tmp_path, path.name, data + more)
         new = moves_of(games[len(games) - report.games :])
-        assert new == ["7g7f"] * (path.stem == "cut") + GAMES[0].moves, path.name
+        grown = ["7g7f"] * (path.stem == "cut") + GAMES[0].moves
+        whole = moves_of(import_into(tmp_path / f"{path.name}-alone", tmp_path / path.name)[1])
+        assert new == (whole if sample == "import-1" else grown), path.name
 
 
 @pytest.mark.parametrize("extension", WRITERS)

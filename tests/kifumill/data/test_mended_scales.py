@@ -70,7 +70,7 @@ def test_a_file_that_grows_has_one_scale(kifumill):
 
 
 def test_a_killed_import_that_goes_on_at_another_scale_has_one(kifumill, monkeypatch):
-    monkeypatch.setattr(teacher, "MAX_GAMES", 3)
+    monkeypatch.setattr("kifumill_core.formats.teacher.records.MAX_GAMES", 3)
     monkeypatch.setattr(member, "_COMMIT_PARTS", 1)
     scored_file(Path("x.psv"), SCORES * 2)
     add_parts = SourceLog.add_parts

@@ -253,7 +253,7 @@ def test_damaged_and_cut_records_are_named_and_other_members_too(tmp_path, caplo
         archive.writestr("part.bin", records.tobytes() + b"cut")
     result = shuffle(Shuffle([tmp_path / "a.zip"], tmp_path / "b.psv"))
     assert (result.damaged, result.written) == (2, len(records) - 2)
-    for words in ("README.txt is passed over", "last 3 bytes", "record 4 is no", "record 10 is no"):
+    for words in ("passed over: 1 .txt", "last 3 bytes", "record 4 is no", "record 10 is no"):
         assert words in caplog.text
 
 
@@ -279,9 +279,9 @@ def test_damage_is_what_the_full_decoder_refuses(tmp_path, codec):
         ("a.psv b.hcpe", {}, "does not convert"),
         ("a.psv b.txt", {}, "end the name in"),
         ("a.psv a.psv", {}, "is an input"),
-        ("a.hcpe3 b.psv", {}, "is not a .psv"),
+        ("a.hcpe3 b.psv", {}, "is not a .hcpe, .psv"),
         ("a.hcpe b.hcpe", {}, "is not hcpe"),
-        ("a.hcp b.hcp", {"max_score": 1}, "HCP has no move or score"),
+        ("a.hcp b.hcp", {"max_score": 1}, "HCP has no score"),
     ],
 )
 def test_a_mistake_is_refused_and_leaves_nothing(tmp_path, names, options, message):

@@ -55,7 +55,7 @@ def every(book):
 @pytest.mark.parametrize("checked_whole", [10, 100])
 @pytest.mark.parametrize("extension", KINDS)
 def test_binary_files_serve_as_roots_plain_or_compressed(
-    tmp_path, monkeypatch, extension, checked_whole
+    tmp_path, monkeypatch, caplog, extension, checked_whole
 ):
     monkeypatch.setattr(indexing, "CHECKED_WHOLE", checked_whole)
     data = packed(extension, SFENS[:20]).tobytes()
@@ -63,8 +63,9 @@ def test_binary_files_serve_as_roots_plain_or_compressed(
         (path := tmp_path / f"x{extension}{suffix}").write_bytes(pack(data))
         assert every(OpeningBook(path)) == FEW
         path.write_bytes(pack(data[:-1]))
-        with pytest.raises(KifumillError, match="cut short"):
-            OpeningBook(path)
+        caplog.clear()
+        assert every(OpeningBook(path)) == FEW[:-1]
+        assert "record 20: the file is cut short" in caplog.text
 
 
 def test_a_psv_root_keeps_its_move_number(tmp_path):
@@ -144,10 +145,10 @@ def test_archives_and_folders_give_their_files_in_order_and_name_the_rest(tmp_pa
 
 
 def test_a_huge_file_is_opened_without_being_read(tmp_path, cache, caplog):
-    """It is sparse: 32 GB, of which only the spot checks and the last root are positions."""
+    """A sparse 32 GB, in which only the head, the spot checks and the last root are positions."""
     count, (root,) = 2**30, packed(".hcp", SFENS[:1])
     with (tmp_path / "x.hcp").open("wb") as file:
-        for number in (*range(0, count, count // 16), count - 1):
+        for number in (*range(8, 2048), *range(0, count, count // 16), count - 1):
             os.pwrite(file.fileno(), root.tobytes(), 32 * number)
     book = OpeningBook(tmp_path / "x.hcp")
     assert (len(book), book.get(count - 1), book.get(7)) == (count, FEW[0], None)
@@ -171,7 +172,7 @@ def test_a_large_book_skips_and_counts_what_cannot_be_played(tmp_path, caplog, l
 
 def test_a_large_file_of_another_format_is_refused_at_once(tmp_path, large):
     packed(".psv", SFENS[:32]).tofile(tmp_path / "x.hcp")
-    with pytest.raises(KifumillError, match=r"x.hcp, record \d+"):
+    with pytest.raises(KifumillError, match=r"x\.hcp is not HCP"):
         OpeningBook(tmp_path / "x.hcp")
 
 

@@ -156,7 +156,7 @@ def test_the_value_is_the_learners_target(run):
     valued = next(kifumill.batches(run, SAMPLES, shuffle=0, value_target=True))
     np.testing.assert_array_equal(valued.value, wanted)
     without = next(kifumill.batches(run, SAMPLES, shuffle=0))
-    assert len(without) == 8
+    assert without.value is None
     np.testing.assert_equal(valued._asdict(), without._asdict() | {"value": wanted})
     plain = next(
         kifumill.batches(run, SAMPLES, value_target=True, value_horizon=0, search_value_share=1)

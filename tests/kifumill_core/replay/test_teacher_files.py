@@ -8,7 +8,7 @@ import pytest
 
 from kifumill_core.formats.teacher.positions import HCPE
 from kifumill_core.replay.samples import encode, game_samples
-from kifumill_core.replay.teacher_files import open_teacher_file
+from kifumill_core.replay.teacher_files import open_teacher_files
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import teacher_file
@@ -23,6 +23,11 @@ def games():
         dataclasses.replace(random_game(seed, 50), winner=winner, ending=ending)
         for seed, (winner, ending) in enumerate(results)
     ]
+
+
+def open_teacher_file(path, **options):
+    (file,) = open_teacher_files([path], **options)
+    return file
 
 
 def everything(file):
@@ -76,15 +81,20 @@ def test_a_file_that_is_cut_short_gives_what_is_whole_and_warns(
 def test_a_file_of_another_kind_is_refused(tmp_path, games, extension):
     other = teacher_file(tmp_path / ("b.hcpe" if extension == "psv" else "b.psv"), games)
     path = tmp_path / f"a.{extension}"
-    for data in (b"", bytes(5000), other.read_bytes(), gzip.compress(other.read_bytes())):
+    for data, cause in (
+        (b"", "holds no position"),
+        (bytes(5000), "all zero"),
+        (other.read_bytes(), "check its extension"),
+        (gzip.compress(other.read_bytes()), "check its extension"),
+    ):
         path.write_bytes(data)
-        with pytest.raises(KifumillError, match=f"does not begin with legal .{extension} records"):
+        with pytest.raises(KifumillError, match=cause):
             open_teacher_file(path)
 
 
-def test_only_a_plain_file_of_a_known_extension_is_opened(tmp_path):
-    (tmp_path / "a.hcpe.gz").touch()
+def test_only_a_file_of_a_known_extension_is_opened(tmp_path):
+    (tmp_path / "a.hcp").touch()
     (tmp_path / "folder.hcpe").mkdir()
-    for name, message in (("a.hcpe.gz", "unpack"), ("folder.hcpe", "plain"), ("b.psv", "No such")):
+    for name, message in (("a.hcp", "is not a"), ("folder.hcpe", "plain"), ("b.psv", "No such")):
         with pytest.raises(KifumillError, match=message):
             open_teacher_file(tmp_path / name)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import Samples, concatenate, encode, game_samples, take
-from kifumill_core.replay.teacher_files import open_teacher_file
+from kifumill_core.replay.teacher_files import open_teacher_files
 from kifumill_core.system.errors import KifumillError
 from trainer.learner.feeds.feed import Feed, FeedState, Share
 from trainer.learner.feeds.split import Split
@@ -57,7 +57,7 @@ class FileFeed(Feed):
     ) -> None:
         self._seed = seed
         super().__init__(settings, state, share, _RECENT_SAMPLES * share.ranks)
-        self._files = [open_teacher_file(path, data.scale) for path in data.paths]
+        self._files = open_teacher_files(data.paths, data.scale)
         self._split = Split(self._files, settings.held_out, state, earlier_positions)
         self._firsts = np.cumsum([0, *(file.blocks for file in self._files)])
         self._blocks = blocks = int(self._firsts[-1])

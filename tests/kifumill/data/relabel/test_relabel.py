@@ -274,8 +274,8 @@ def test_a_folder_keeps_its_layout_and_an_empty_file_stays_empty(tmp_path):
     [
         (["a.psv"], ".", "is an input"),
         (["a.psv", "x/a.psv"], "out", "would both become"),
-        (["a.csa"], "out", "is not a .psv"),
-        (["a.zip"], "out", "is an archive"),
+        (["a.csa"], "out", "is not a .hcpe3"),
+        (["a.zip"], "out", "cannot unpack"),
         (["a.hcpe"], "out", "check its extension"),
         (["a.hcpe3"], "out", "check its extension"),
         (["a.psv"], "a.psv", "cannot relabel into"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kifumill_core.replay import teacher_files
-from kifumill_core.replay.teacher_files import open_teacher_file
+from kifumill_core.replay.teacher_files import open_teacher_files
 from tests.games import random_game
 from tests.learning import teacher_file, tiny_config
 from trainer.learner.feeds import files, split
@@ -40,7 +40,7 @@ def held(window):
 
 
 def stored(path):
-    file = open_teacher_file(path)
+    (file,) = open_teacher_files([path])
     samples = file.read(np.arange(file.blocks))
     minibatch = files.encode(samples, np.zeros(samples.rows, np.bool_))
     return identities(minibatch.features, minibatch.search_values)
@@ -91,7 +91,7 @@ def test_a_file_of_one_block_is_trained_on_even_if_it_falls_to_validation(tmp_pa
 
 def held_out_blocks(paths, state, share=0.25, earlier_positions=0):
     """For each file, the numbers of those that are held out."""
-    opened = list(map(open_teacher_file, paths))
+    opened = open_teacher_files(paths)
     is_held_out = split.Split(opened, share, state, earlier_positions).is_held_out
     flags = np.split(is_held_out(np.arange(30 * len(paths))), len(paths))
     return [np.flatnonzero(own).tolist() for own in flags]
