@@ -1,6 +1,5 @@
 """Import's speed, from a PSV file to a run's shards."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
 from kifumill.data.imports.job import Importer, find_sources
+from kifumill.data.output import write_joined
 from kifumill_core.formats.teacher.compiling import compile_kernels
 from kifumill_core.formats.teacher.positions import PSV, write_psv
 from kifumill_core.run.folder import RunFolder
@@ -44,11 +44,11 @@ def _made_up_psv(path: Path, count: int) -> Path:
     """Positions of random games with random scores, shuffled, which compress worst."""
     packed = b"".join(write_psv(game, parse_sfen(game.start_sfen)) for game in dense_games())
     played, rng = np.frombuffer(packed, PSV), np.random.default_rng(0)
-    with path.open("wb") as file:
-        for start in range(0, count, len(played)):
-            block = rng.permutation(played)[: count - start]
-            block["score"] = rng.normal(0, 800, len(block))
-            file.write(block.tobytes())
-        file.flush()
-        os.fsync(file.fileno())  # or writing it out would be timed with the import
+
+    def block(start: int) -> bytes:
+        records = rng.permutation(played)[: count - start]
+        records["score"] = rng.normal(0, 800, len(records))
+        return records.tobytes()
+
+    write_joined(path, map(block, range(0, count, len(played))))
     return path

@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 
 from kifumill.bench.games import dense_games
+from kifumill.data.output import write_joined
 from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, encode_positions
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
@@ -67,11 +68,7 @@ def _write_roots(path: Path, count: int) -> Path:
     games = dense_games()
     packed = [encode_positions(HCP, parse_sfen(each.start_sfen), each.move_codes) for each in games]
     block = np.concatenate(packed)
-    with path.open("wb") as file:
-        for written in range(0, count, len(block)):
-            file.write(block[: count - written].tobytes())
-        file.flush()
-        os.fsync(file.fileno())
+    write_joined(path, (block[: count - at].tobytes() for at in range(0, count, len(block))))
     return path
 
 

@@ -1,7 +1,6 @@
 """Relabelling's speed from file to file, and against the bare evaluator."""
 
 import itertools
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ from generator.evaluators.standin import StandIn
 from generator.labelling.labeller import open_models
 from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
+from kifumill.data.output import write_joined
 from kifumill.data.relabel.job import Relabel, relabel_with
 from kifumill_core.config import Config
 from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
@@ -87,11 +87,8 @@ class _Bench:
 
     def _write_input(self, count: int) -> None:
         self.count = count
-        with self._job.files[0].open("wb") as file:
-            for first in range(0, count, len(self._records)):
-                file.write(self._records[: count - first].data)
-            file.flush()
-            os.fsync(file.fileno())  # or writing it out would be timed too
+        firsts = range(0, count, len(self._records))
+        write_joined(self._job.files[0], (self._records[: count - at].tobytes() for at in firsts))
 
     def size_input(self, seconds: float) -> None:
         """Make the file about so many seconds of work."""

@@ -1,6 +1,5 @@
 """The shuffle's speed, from file to file, on made-up records."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
+from kifumill.data.output import write_joined
 from kifumill.data.shuffle.job import Shuffle, compile_kernels, shuffle
 from kifumill_core.formats.teacher.positions import PSV, write_psv
 from kifumill_core.shogi.sfen import parse_sfen
@@ -31,16 +31,16 @@ def write_made_up_records(path: Path, count: int) -> None:
     """Positions of random games, with the kings moved at random so that few of them repeat."""
     packed = b"".join(write_psv(game, parse_sfen(game.start_sfen)) for game in dense_games())
     played, rng = np.frombuffer(packed, f"V{PSV.itemsize}"), np.random.default_rng(0)
-    with path.open("wb") as file:
-        for start in range(0, count, _BLOCK):
-            rows = min(_BLOCK, count - start)
-            block = played[rng.integers(len(played), size=rows)].view("<u2").reshape(rows, -1)
-            black = rng.integers(81, size=rows)
-            white = (black + rng.integers(1, 81, size=rows)) % 81
-            block[:, 0] = block[:, 0] & 0x8001 | black << 1 | white << 8
-            file.write(block.data)
-        file.flush()
-        os.fsync(file.fileno())  # or writing it out would be timed with the shuffle
+
+    def block(start: int) -> bytes:
+        rows = min(_BLOCK, count - start)
+        words = played[rng.integers(len(played), size=rows)].view("<u2").reshape(rows, -1)
+        black = rng.integers(81, size=rows)
+        white = (black + rng.integers(1, 81, size=rows)) % 81
+        words[:, 0] = words[:, 0] & 0x8001 | black << 1 | white << 8
+        return words.tobytes()
+
+    write_joined(path, map(block, range(0, count, _BLOCK)))
 
 
 def bench_shuffle(memory_mb: int, unique: bool, folder: Path | None = None) -> ShuffleSpeed:

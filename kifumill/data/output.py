@@ -1,4 +1,4 @@
-"""An export's file, which has its final name only once it is whole."""
+"""Writing a file that one command at a time may write, and that is named only once it is whole."""
 
 import os
 import shutil
@@ -23,21 +23,29 @@ def write_joined(path: Path, records: Iterable[bytes], separator: bytes = b"") -
 
 
 @contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Make the folder of `path`, and refuse to go on if another command is writing `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if (lock := try_lock(lock_path := path.with_name(f".{path.name}.lock"))) is None:
+        raise KifumillError(f"another command is writing {path}: wait, or choose another name")
+    with lock:
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)
+
+
+@contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """The draft's name is fixed, so that an export clears what a killed one left."""
-    draft, lock_path = (path.with_name(f".{path.name}.{end}") for end in ("partial", "lock"))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if (lock := try_lock(lock_path)) is None:
-            raise KifumillError(f"another export is writing {path}: wait, or choose another name")
-        with lock:
+        with sole_writer(path):
+            remove(draft := path.with_name(f".{path.name}.partial"))
             try:
-                remove(draft)
                 yield draft
                 sync_folder(path.parent)
             finally:
                 remove(draft)
-                lock_path.unlink(missing_ok=True)
     except OSError as error:
         raise KifumillError(
             f"cannot export to {path} ({error}): make room, or choose another place"

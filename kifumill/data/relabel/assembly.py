@@ -1,11 +1,11 @@
 """An output's first and last steps: making room for its pieces, and giving it its name."""
 
 import logging
-import os
 import shutil
 import socket
 from pathlib import Path
 
+from kifumill.data.output import sync_file
 from kifumill.data.relabel.outputs import (
     Counts,
     MadePiece,
@@ -15,12 +15,7 @@ from kifumill.data.relabel.outputs import (
     PieceProgress,
     Stretch,
 )
-from kifumill.data.relabel.provenance import (
-    check_unchanged,
-    finished_mark,
-    is_from_input,
-    own_mark,
-)
+from kifumill.data.relabel.provenance import check_unchanged, finished_mark, is_from_input, own_mark
 from kifumill.data.stamps import Stamp, checksum, shown
 from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT
 from kifumill_core.system.errors import KifumillError
@@ -67,7 +62,7 @@ def _finish(output: Output) -> None:
     if pieces[-1].data != whole:
         whole = _join([piece.data for piece in pieces], output.work / socket.gethostname())
     check_unchanged(output)
-    if own_mark(output):  # it goes first, so that a kill never leaves it under the new mark
+    if own_mark(output):  # the old file goes first, or a kill could leave it under the new mark
         output.path.unlink()
         sync_folder(output.path.parent)
     origin, counts = output.origin, Counts.sum(piece.counts for piece in made)
@@ -97,11 +92,10 @@ def _join(parts: list[Path], whole: Path) -> Path:
         for part in parts:
             with part.open("rb") as source:
                 shutil.copyfileobj(source, target, 1 << 20)
-        target.flush()
-        os.fsync(target.fileno())
+        sync_file(target)
     return whole
 
 
 def clear_work(output: Output) -> None:
-    """For a finished output."""
+    """Remove the pieces of a finished output."""
     shutil.rmtree(output.work, ignore_errors=True)

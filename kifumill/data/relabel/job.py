@@ -9,8 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -119,20 +119,20 @@ def _relabel(
     loaded = sorted(read_user_model(Path(os.fsdecode(choice.file)))[0] for choice in choices)
     outputs = job.outputs(inputs, loaded)
     compile_ahead(relabel_parts(job.simulations, max(gpus)))
-    if len(gpus) == 1:
-        load = partial(_open_and_name, loaded, job.config, gpus[0])
-        device = partial(_in_this_process, job, load, gpus[0])
-        return _make_outputs(job, outputs, choices, [device], show)
-    with ExitStack() as children:
-        devices = [partial(_in_child, children, job, loaded, gpu) for gpu in gpus]
-        return _make_outputs(job, outputs, choices, devices, show)
+    with ExitStack() as children, _naming_disk_errors(job.out):
+        devices: list[Device] = [partial(_in_child, children, job, loaded, gpu) for gpu in gpus]
+        if len(gpus) == 1:
+            load = partial(_open_and_name, loaded, job.config, gpus[0])
+            devices = [partial(_in_this_process, job, load, gpus[0])]
+        return _make_share(job, outputs, choices, devices, show)
 
 
 def relabel_with(job: Relabel, evaluator: Evaluator, gpu: int = -1) -> Summary:
     """As `relabel`, with an evaluator that is already open. The marks name no model."""
     outputs = job.outputs(find_inputs(job.files, job.out), [])
     device = partial(_in_this_process, job, lambda: evaluator, gpu)
-    return _make_outputs(job, outputs, [], [device], no_progress)
+    with _naming_disk_errors(job.out):
+        return _make_share(job, outputs, [], [device], no_progress)
 
 
 def _open_and_name(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
@@ -166,19 +166,14 @@ def _in_child(
             report(news)
 
 
-def _make_outputs(
-    job: Relabel,
-    outputs: Sequence[Output],
-    choices: Sequence[ModelChoice],
-    devices: Sequence[Device],
-    show: OnProgress,
-) -> Summary:
+@contextmanager
+def _naming_disk_errors(out: Path) -> Iterator[None]:
     try:
-        return _make_share(job, outputs, choices, devices, show)
+        yield
     except OSError as error:
         fix = "make room" if is_disk_full(error) else "put that right"
         raise KifumillError(
-            f"cannot relabel into {shown(job.out)} ({error}): {fix}, and the same command goes on"
+            f"cannot relabel into {shown(out)} ({error}): {fix}, and the same command goes on"
         ) from None
 
 

@@ -5,7 +5,7 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from io import BufferedReader
 from typing import BinaryIO, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 from generator.labelling.blocks import Block, Labels, without_history
 from generator.labelling.labeller import Labeller
 from kifumill.data.relabel.chunks import Chunk, read_chunks
-from kifumill.data.relabel.outputs import Piece, PieceProgress
+from kifumill.data.relabel.outputs import Piece
 from kifumill.data.relabel.policies import games_with_policies
 from kifumill.data.relabel.provenance import check_unchanged, finished_mark
 from kifumill.data.relabel.recipe import is_mate
@@ -99,7 +99,10 @@ class _PieceWriter:
         self._recipe, self._progress = piece.output.recipe, piece.progress()
         self._file = os.fdopen(os.open(piece.data, os.O_WRONLY | os.O_CREAT, 0o666), "wb")
         self._file.seek(piece.data_start + self._progress.written)
-        self._source_checksum = _source_checksum(piece, self._progress)
+        if self._progress.source_checksum is None:  # on a thread, so that the device does not wait
+            reader = ThreadPoolExecutor(1, "checksum")
+            self._reading = reader.submit(checksum_of, piece.output.origin, piece.start, piece.size)
+            reader.shutdown(wait=False)
         if not self._progress.written:
             self._progress.output_checksum = 0
         self._saved = self._reported = time.monotonic()
@@ -166,7 +169,8 @@ class _PieceWriter:
 
     def _save(self) -> None:
         self._progress.origin = self._piece.output.origin
-        self._progress.source_checksum = self._source_checksum.result()
+        if self._progress.source_checksum is None:
+            self._progress.source_checksum = self._reading.result()
         check_unchanged(self._piece.output)
         self._file.flush()
         os.fsync(self._file.fileno())
@@ -190,18 +194,6 @@ class _PieceWriter:
     def close(self) -> None:
         with self._lock:
             self._file.close()
-
-
-def _source_checksum(piece: Piece, progress: PieceProgress) -> Future[int]:
-    """A thread of its own reads the piece's input, so that the device does not wait for that."""
-    if progress.source_checksum is not None:
-        known = Future[int]()
-        known.set_result(progress.source_checksum)
-        return known
-    reader = ThreadPoolExecutor(1, "checksum")
-    future = reader.submit(checksum_of, piece.output.origin, piece.start, piece.size)
-    reader.shutdown(wait=False)
-    return future
 
 
 def _skip(stream: BufferedReader, size: int) -> None:

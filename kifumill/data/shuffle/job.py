@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from kifumill.data.output import sole_writer
 from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.identity import WORDS, Words, steps_of
 from kifumill.data.shuffle.inputs import FORMATS, Input, common_scale, count_records, read_blocks
@@ -27,7 +28,6 @@ from kifumill_core.formats.teacher.compiling import sample_files
 from kifumill_core.formats.teacher.huffman import POSITION_BYTES, transcode
 from kifumill_core.formats.teacher.records import PositionFormat
 from kifumill_core.system.errors import KifumillError, is_disk_full
-from kifumill_core.system.files import try_lock
 from kifumill_core.system.memory import Need, require_memory
 from kifumill_core.system.progress import OnProgress, no_progress
 
@@ -84,11 +84,8 @@ def shuffle(job: Shuffle, bar: ProgressBar = lambda _: nullcontext(no_progress))
     with bar("Counting") as on_progress:
         inputs, without = (count_records(paths, on_progress) for paths in (job.files, job.without))
     _check_inputs(job, known, inputs)
-    job.out.parent.mkdir(parents=True, exist_ok=True)
-    lock_path, folder = job.out.with_name(f".{job.out.name}.lock"), WorkFolder(job.out)
-    if (lock := try_lock(lock_path)) is None:
-        raise KifumillError(f"another command is writing {job.out}: wait, or choose another name")
-    with lock:
+    folder = WorkFolder(job.out)
+    with sole_writer(job.out):
         try:
             return _shuffle(job, known, inputs, without, folder, bar)
         except OSError as error:
@@ -101,8 +98,6 @@ def shuffle(job: Shuffle, bar: ProgressBar = lambda _: nullcontext(no_progress))
             if not (folder.path / "state.json").exists():
                 folder.remove()
             raise
-        finally:
-            lock_path.unlink(missing_ok=True)
 
 
 def _shuffle(

@@ -17,7 +17,6 @@ import msgspec
 from kifumill_core.formats.books import ybb
 from kifumill_core.formats.imported import NO_POSITION
 from kifumill_core.formats.teacher.records import PositionFormat
-from kifumill_core.formats.teacher.screening import UNREADABLE
 from kifumill_core.formats.teacher.table import POSITION_FORMATS
 from kifumill_core.formats.text.kifu import replay
 from kifumill_core.formats.text.usi_lines import parse_usi_line
@@ -117,7 +116,6 @@ def play_line(line: str) -> Position:
 
 
 def _unpack(layout: PositionFormat, data: bytes) -> Position:
-    verdicts, boards, _ = layout.judge(records := layout.whole_records(data))
-    if verdicts[0] == UNREADABLE:
+    if not (sfen := layout.sfen(data)):
         raise KifumillError(NO_POSITION)
-    return Position(*layout.sfens(records, boards))
+    return Position(sfen)

@@ -41,14 +41,14 @@ class TeacherFormat(ABC):
     """Whether dlshogi's loader reads it. That aborts on a handicap, and trains on a move of 0."""
 
     @property
-    @abstractmethod
     def record_bytes(self) -> int:
         """0 where a record is a game, and so has no fixed size."""
+        return 0
 
     @property
-    @abstractmethod
     def has_labels(self) -> bool:
         """Whether its positions come with scores and results, so that they can be learned from."""
+        return True
 
     @property
     @abstractmethod

@@ -23,8 +23,8 @@ from kifumill_core.formats.imported import (
     Unread,
 )
 from kifumill_core.formats.teacher.base import Remainder, TeacherFormat, Writer
-from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, Bytes, decode_positions
-from kifumill_core.formats.teacher.screening import UNREADABLE, judge
+from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES, Bytes
+from kifumill_core.formats.teacher.screening import UNREADABLE, decode_sfens, judge
 from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.jit import inline, signed
 
@@ -72,14 +72,6 @@ class GameFormat(TeacherFormat):
     examine: Callable[[bytes, str, float], Findings]
     """Checks one game by the rules, from its bytes, its place for messages and the score scale."""
     write: Writer | None = None
-
-    @property
-    def record_bytes(self) -> int:
-        return 0
-
-    @property
-    def has_labels(self) -> bool:
-        return True
 
     @property
     def writer(self) -> Writer | None:
@@ -170,7 +162,7 @@ def at_every_byte(data: Bytes, dtype: str) -> NDArray[Any]:
 def start_sfen(packed: bytes, move_number: int = 1) -> str:
     """The SFEN of the HCP that `packed` starts with. Empty if that is no position."""
     position = np.frombuffer(packed, np.uint8, POSITION_BYTES)
-    return decode_positions(HCP, position[None], move_number).sfens[0]
+    return decode_sfens(HCP, position[None], move_number)[0]
 
 
 @inline

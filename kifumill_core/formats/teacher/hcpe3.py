@@ -1,20 +1,11 @@
 """hcpe3: dlshogi's games, each a header, then for every move its score and its visit counts."""
 
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.imported import (
-    CLAIMS,
-    NO_POSITION,
-    NO_SKIP,
-    BinaryFindings,
-    Findings,
-    MinorFault,
-    Skip,
-    result_code,
-)
+from kifumill_core.formats.imported import CLAIMS, NO_POSITION, Findings, MinorFault, result_code
 from kifumill_core.formats.scores import SCALE, game_scores, game_values
 from kifumill_core.formats.teacher.game_files import (
     HEADER,
@@ -100,11 +91,6 @@ def _result_byte(game: Game) -> int:
     if game.winner is None:
         return MOVE_LIMIT if game.ending == "move_limit" else _REPETITION
     return result_code(game) | (DECLARATION if game.ending == "declaration" else 0)
-
-
-def read_hcpe3(file: BinaryIO, scale: float = SCALE, skip: Skip = NO_SKIP) -> BinaryFindings:
-    """The games of an hcpe3 file, with visit counts as policy targets, and its faults."""
-    return HCPE3_FORMAT.read(file, scale, skip)
 
 
 def is_result(result: Any) -> Any:

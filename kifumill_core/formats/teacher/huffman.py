@@ -5,7 +5,6 @@ every other square, then one for each piece in a hand or out of play (in the "bo
 only in their codes.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from kifumill_core.formats.text.pieces import FULL_SET, WHITE_PIECE
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.shogi.notation import DROP, PROMOTES
 from kifumill_core.shogi.pieces import KING, PROMOTED
-from kifumill_core.shogi.sfen import Setup, format_sfens
+from kifumill_core.shogi.sfen import Setup
 
 Bytes = NDArray[np.uint8]
 
@@ -72,32 +71,6 @@ PACKED_SFEN = _codec(
     hand="00c 1000c 1010c 1100c 111100c 111110c 1110c",
     box="010 10010 10110 11010 1111010 1111110 11011",
 )
-
-
-class Decoded(NamedTuple):
-    """n positions in real coordinates.
-
-    Where the bytes do not spell out one set of pieces, the SFEN is empty and the rest is junk.
-    """
-
-    sfens: list[str]
-    boards: Bytes
-    """(n, 81), as in a `Setup`."""
-    hands: Bytes
-    """(n, 2, 7): Black's, then White's."""
-    turns: Bytes
-    """(n,): 0 where Black is to move."""
-
-
-def decode_positions(codec: Codec, packed: Bytes, move_numbers: Sequence[int] | int = 1) -> Decoded:
-    """From (n, 32) bytes. Whether a position could arise in play is for the rules to say."""
-    whole, turns = np.zeros(len(packed), np.bool_), packed[:, 0] & np.uint8(1)
-    boards, hands = np.zeros((len(packed), 81), np.uint8), np.zeros((len(packed), 3, 7), np.uint8)
-    _decode_all(codec, np.require(packed, np.uint8, ["C", "W"]), boards, hands, whole)
-    sfens = format_sfens(boards, hands[:, :_BOX], turns, move_numbers)
-    for index in np.flatnonzero(~whole):
-        sfens[index] = ""
-    return Decoded(sfens, boards, hands[:, :_BOX], turns)
 
 
 def encode_positions(codec: Codec, start: Setup, moves: NDArray[np.uint16]) -> Bytes:
@@ -185,14 +158,6 @@ def decode_row(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
         held = hands[0, kind] + hands[1, kind] + hands[_BOX, kind]
         whole &= (counts >> 8 * kind + 8 & 255) + signed(held) == FULL_SET[kind]
     return whole
-
-
-@kernel
-def _decode_all(
-    codec: Codec, packed: Bytes, boards: Bytes, hands: Bytes, whole: NDArray[np.bool_]
-) -> None:
-    for index in range(len(packed)):
-        whole[index] = decode_row(codec, packed[index], boards[index], hands[index])
 
 
 @routine

@@ -15,14 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.imported import (
-    CLAIMS,
-    NO_POSITION,
-    Findings,
-    ImportedGame,
-    MinorFault,
-    played_move_targets,
-)
+from kifumill_core.formats.imported import CLAIMS, NO_POSITION, Findings
 from kifumill_core.formats.scores import PSV_SCALE, game_values
 from kifumill_core.formats.teacher import hcpe3
 from kifumill_core.formats.teacher.game_files import (
@@ -118,22 +111,11 @@ def _examine(data: bytes, place: str, scale: float) -> Findings:
     plies = np.frombuffer(data[_moves_at(data) : -_ENDING_BYTES], _PLY)
     result, reason = data[-_ENDING_BYTES] & 127, data[-1]
     claim = "move_limit" if (result, reason) == (0, _MOVE_LIMIT) else CLAIMS[result]
-    codes, values = plies["move"].copy(), game_values(plies["score"], scale)
-    kifu = Kifu(0, sfen, codes.tolist(), [0] * len(codes), claim=_UNDECIDED.get(reason, claim))
-    for found in from_kifu(kifu, played_move_targets(codes, values), place):
-        if isinstance(found, Fault):
-            yield found
-        elif _has_scores_but_broke_off(found, kifu.claim):
-            yield MinorFault(place, "the game was broken off, so its evaluations are left out")
-            blank = np.full(len(found.move_codes), np.nan, np.float32)
-            yield found._replace(targets=found.targets._replace(search_values=blank))
-        else:
-            yield found.with_exact_scores(plies["score"], scale)
-
-
-def _has_scores_but_broke_off(game: ImportedGame, claim: Claim) -> bool:
-    broke_off = claim in ("interrupted", "aborted") and not game.result.has_result
-    return broke_off and not np.isnan(game.targets.search_values).all()
+    codes, values = plies["move"].tolist(), game_values(plies["score"], scale).tolist()
+    kifu = Kifu(0, sfen, codes, [0] * len(codes), values=dict(enumerate(values)))
+    kifu.claim = _UNDECIDED.get(reason, claim)
+    for found in from_kifu(kifu, place=place):
+        yield found if isinstance(found, Fault) else found.with_exact_scores(plies["score"], scale)
 
 
 PACK_FORMAT = GameFormat(

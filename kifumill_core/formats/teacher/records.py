@@ -181,10 +181,14 @@ class PositionFormat(TeacherFormat):
         winners[mates] = 1 + boards["turn"][mates]
         return Checked(verdicts, boards, moves, _values(records["score"], follows, scale), winners)
 
-    def sfens(self, records: Records, boards: Boards) -> list[str]:
-        """Of readable records and their `Verdicts.boards`. A missing move number becomes 1."""
-        numbers = np.maximum(records["ply"], 1).tolist() if self.has("ply") else 1
-        return screening.sfens_of(boards, numbers)
+    def move_numbers(self, records: Records) -> list[int] | int:
+        """1 where a record has none."""
+        return np.maximum(records["ply"], 1).tolist() if self.has("ply") else 1
+
+    def sfen(self, data: bytes) -> str:
+        """The SFEN of one record. Empty if its bytes are no position."""
+        record = self.whole_records(data)
+        return screening.decode_sfens(self.codec, self.rows(record), self.move_numbers(record))[0]
 
     def count_unreadable(self, head: bytes) -> tuple[int, int]:
         verdicts = self.judge(self.whole_records(head)).verdicts
@@ -258,7 +262,8 @@ class PositionFormat(TeacherFormat):
         if len(kept):
             columns = moves[kept], values[kept], winners[kept], verdicts[kept] == MATES
             exact = exact_scores(chunk["score"], scale)
-            yield SinglePositions(kept + first, self.sfens(chunk, boards), *columns, exact)
+            sfens = screening.sfens_of(boards, self.move_numbers(chunk))
+            yield SinglePositions(kept + first, sfens, *columns, exact)
 
     def _cause(self, chunk: Records, checked: Checked, index: int) -> str:
         verdict, move = checked.verdicts[index], int(checked.moves[index])
@@ -268,7 +273,7 @@ class PositionFormat(TeacherFormat):
             return f"{chunk['result'][index]} is no result"
         if move == _MALFORMED_MOVE:
             return f"move {chunk['move'][index]:#06x} is illegal"
-        (sfen,) = self.sfens(chunk[[index]], checked.boards[[index]])
+        sfen = self.sfen(chunk[index].tobytes())
         _, fault = replay(Kifu(0, sfen, [move] if move else [], [0]))
         return fault.cause if fault else "the side to move is already mated"
 

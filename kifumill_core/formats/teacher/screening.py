@@ -96,8 +96,15 @@ def judge_games(
     return verdicts, firsts, boards
 
 
+def decode_sfens(codec: Codec, rows: Bytes, move_numbers: Sequence[int] | int = 1) -> list[str]:
+    """Of the packed positions that the rows begin with. Empty where the bytes are no position."""
+    verdicts, boards, _ = judge(codec, rows)
+    pairs = zip(sfens_of(boards, move_numbers), verdicts.tolist(), strict=True)
+    return ["" if verdict == UNREADABLE else sfen for sfen, verdict in pairs]
+
+
 def sfens_of(boards: Boards, move_numbers: Sequence[int] | int) -> list[str]:
-    """The SFENs of readable `Verdicts.boards`."""
+    """The SFENs of `Verdicts.boards`, which are junk for unreadable records."""
     real = np.empty_like(boards)
     _face_black(boards, real)
     hands = np.stack([real["hand"], real["enemy_hand"]], axis=1)

@@ -19,7 +19,7 @@ from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.formats.books.openings import parse_position
 from kifumill_core.formats.scores import to_scores
-from kifumill_core.formats.teacher.hcpe3 import read_hcpe3, write_hcpe3
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
 from kifumill_core.formats.text.transcript import player_names
 from kifumill_core.records.engine_side import engine_side
 from kifumill_core.records.game_batch import decode_game_batch, encode_game_batch
@@ -27,6 +27,7 @@ from kifumill_core.records.root_marks import RootMark, root_number
 from kifumill_core.replay.samples import game_samples
 from kifumill_core.shogi.sfen import parse_sfen
 from tests.games import assert_legal
+from tests.kifumill.data.examples import read_hcpe3
 from tests.usi_engine import opponent
 
 WHITE_TO_MOVE = "lnsgkgsnl/1r5b1/ppppppppp/9/9/2P6/PP1PPPPPP/1B5R1/LNSGKGSNL w - 1"

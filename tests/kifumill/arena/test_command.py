@@ -15,7 +15,6 @@ from kifumill.data.exports.job import export_games
 from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.formats.scores import to_scores
-from kifumill_core.formats.teacher.hcpe3 import read_hcpe3
 from kifumill_core.formats.text.transcript import player_names
 from kifumill_core.network.initial import random_model
 from kifumill_core.records.engine_side import engine_side
@@ -23,6 +22,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model
 from kifumill_core.system.errors import KifumillError
 from tests.games import assert_legal
+from tests.kifumill.data.examples import read_hcpe3
 from tests.usi_engine import opponent
 
 # It does what its argument says at its first `go` ever, and resigns from then on.

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from kifumill.data.imports.job import Importer, find_sources
-from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.imported import NO_SKIP
+from kifumill_core.formats.teacher.hcpe3 import HCPE3_FORMAT, write_hcpe3
 from kifumill_core.formats.teacher.positions import HCPE, PSV, write_hcpe, write_psv
 from kifumill_core.formats.text.csa.writer import write_csa
 from kifumill_core.run.folder import RunFolder
@@ -94,6 +95,10 @@ def imported(folder, name, content):
 
 def as_bytes(write, games):
     return b"".join(write(game, parse_sfen(game.start_sfen)) for game in games)
+
+
+def read_hcpe3(file):
+    return HCPE3_FORMAT.read(file, HCPE3_FORMAT.scale, NO_SKIP)
 
 
 def hcp(sfen):

@@ -165,7 +165,7 @@ def test_positions_in_bulk_are_stored_as_their_games_would_be(tmp_path):
         check_game(game)
         assert (game.policy(0), game.models.tolist()) == ({game.moves[0]: 1}, [-1])
         assert (game.worker, game.settings, game.full_search.all()) == ("x.psv", "{}", True)
-    assert read_header(encode_game_batch(games)).format == 1
+    assert list(map(story, decode_game_batch(encode_game_batch(games)))) == list(map(story, games))
 
 
 def test_psv_comes_back_from_a_run_byte_for_byte_with_its_move_numbers(kifumill, tmp_path):

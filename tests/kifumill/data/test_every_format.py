@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 
 import kifumill
+from generator.labelling.blocks import LONGEST_HISTORY
 from kifumill.data.exports.job import export_games
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.formats.books import index_cache
 from kifumill_core.formats.books.openings import OpeningBook
+from kifumill_core.formats.imported import MAX_PLIES
 from kifumill_core.formats.teacher.positions import HCPE
 from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.replay.accuracy import played_minibatches
@@ -199,3 +201,7 @@ def test_relabel_gives_each_member_of_an_archive_a_file_inside_the_output_folder
     values = np.concatenate([each.search_value for each in kifumill.batches(out / "set/z.psv")])
     assert values == pytest.approx(0.75, abs=1e-3)
     assert COMMANDS["batches"](archive) == COMMANDS["test"](archive) == 2 * POSITIONS + 2
+
+
+def test_a_search_has_room_for_the_longest_game_that_is_read():
+    assert LONGEST_HISTORY >= MAX_PLIES

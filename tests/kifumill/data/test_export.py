@@ -320,7 +320,7 @@ def test_an_interrupted_export_leaves_the_old_file_and_nothing_else(tmp_path, wr
     def records():
         yield from [b"new" * 10_000] * 2
         assert path.read_bytes() == b"old"
-        with pytest.raises(KifumillError, match="another export"):
+        with pytest.raises(KifumillError, match="another command"):
             write(path, [])
         raise KeyboardInterrupt
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from kifumill_core.formats.teacher import positions as teacher
-from kifumill_core.formats.teacher.hcpe3 import read_hcpe3, write_hcpe3
-from kifumill_core.formats.teacher.huffman import HCP, decode_positions, encode_positions
-from kifumill_core.formats.teacher.screening import MATES, SOUND, judge
+from kifumill_core.formats.teacher.hcpe3 import write_hcpe3
+from kifumill_core.formats.teacher.huffman import HCP, encode_positions
+from kifumill_core.formats.teacher.screening import MATES, SOUND, decode_sfens, judge
 from kifumill_core.formats.text.csa.writer import write_csa
 from kifumill_core.formats.text.kif.writer import write_kifu
 from kifumill_core.formats.text.kifu import Kifu, replay
@@ -29,6 +29,7 @@ from tests.kifumill.data.examples import (
     import_into,
     imported,
     needs_public_data,
+    read_hcpe3,
     story,
 )
 
@@ -213,10 +214,10 @@ def test_screening_agrees_with_the_rules_on_damaged_positions():
             return False
         return position.outcome() is None
 
-    positions = decode_positions(HCP, packed)
-    expected = [plays_on(*pair) for pair in zip(positions.sfens, moves, strict=True)]
+    sfens = decode_sfens(HCP, packed)
+    expected = [plays_on(*pair) for pair in zip(sfens, moves, strict=True)]
     assert (judge(HCP, packed, moves).verdicts == SOUND).tolist() == expected
-    assert 500 < sum(expected) < sum(map(bool, positions.sfens)) - 500
+    assert 500 < sum(expected) < sum(map(bool, sfens)) - 500
 
 
 @pytest.mark.parametrize(
@@ -243,9 +244,9 @@ def test_screening_agrees_with_the_rules_on_where_a_pawn_lance_or_knight_may_sta
         (board := start.board.copy())[square] = piece
         moves = np.array([move], np.uint16)
         packed = encode_positions(HCP, start._replace(board=board), moves)
-        positions = decode_positions(HCP, packed)
-        fault = replay(Kifu(0, positions.sfens[0], [move], [0]))[1]
-        assert (judge(HCP, packed, moves).verdicts[0] == SOUND) == (fault is None), positions.sfens
+        sfens = decode_sfens(HCP, packed)
+        fault = replay(Kifu(0, sfens[0], [move], [0]))[1]
+        assert (judge(HCP, packed, moves).verdicts[0] == SOUND) == (fault is None), sfens
 
 
 @pytest.mark.parametrize(

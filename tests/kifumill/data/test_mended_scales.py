@@ -11,7 +11,6 @@ import pytest
 from kifumill import batches, read_games
 from kifumill.data.imports import member
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.formats.teacher import positions as teacher
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import Totals, read_totals
 from kifumill_core.store.sources import SourceLog

@@ -17,8 +17,9 @@ from kifumill.data.shuffle import kernels, passes
 from kifumill.data.shuffle.identity import steps_of
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder
-from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN, decode_positions
+from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN
 from kifumill_core.formats.teacher.positions import HCPE, PSV, write_hcpe, write_psv
+from kifumill_core.formats.teacher.screening import decode_sfens
 from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
@@ -146,7 +147,7 @@ def test_a_position_is_the_same_whatever_the_order_of_its_hands(tmp_path):
     bits = np.unpackbits(hcp[0], bitorder="little")
     hcp[1] = np.packbits([*bits[:-6], *bits[-3:], *bits[-6:-3]], bitorder="little")
     hcp[2] = np.packbits([*bits[:-3], *bits[-6:-3]], bitorder="little")
-    assert [sfen.split()[2] for sfen in decode_positions(HCP, hcp).sfens] == ["Pp", "Pp", "2P"]
+    assert [sfen.split()[2] for sfen in decode_sfens(HCP, hcp)] == ["Pp", "Pp", "2P"]
     assert hcp[0].tobytes() != hcp[1].tobytes()
     shuffle(Shuffle([save(tmp_path / "a.hcp", hcp)], tmp_path / "b.hcp", unique=True))
     assert set(records_of(tmp_path / "b.hcp", 32)) == {hcp[0].tobytes(), hcp[2].tobytes()}
@@ -266,7 +267,7 @@ def test_damage_is_what_the_full_decoder_refuses(tmp_path, codec):
         8, size=len(hit), dtype=np.uint8
     )
     records["position"][-500:] = rng.integers(256, size=(500, 32))
-    sound = records[[bool(sfen) for sfen in decode_positions(codec, records["position"]).sfens]]
+    sound = records[[bool(sfen) for sfen in decode_sfens(codec, records["position"])]]
     file, out = save(tmp_path / f"a.{kind}", records), tmp_path / f"b.{kind}"
     assert CliRunner().invoke(app, ["shuffle", str(file), "--out", str(out)]).exit_code == 1
     assert 4096 < len(sound) < len(records)

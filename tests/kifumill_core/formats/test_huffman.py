@@ -4,12 +4,8 @@ import cshogi
 import numpy as np
 import pytest
 
-from kifumill_core.formats.teacher.huffman import (
-    HCP,
-    PACKED_SFEN,
-    decode_positions,
-    encode_positions,
-)
+from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN, encode_positions
+from kifumill_core.formats.teacher.screening import decode_sfens
 from kifumill_core.shogi.sfen import parse_sfen
 
 ROOTS = (Path(__file__).parents[2] / "data" / "positions.sfen").read_text().splitlines()[::8]
@@ -25,11 +21,11 @@ def test_positions_pack_and_unpack_as_in_cshogi(codec, method):
         getattr(board, method)(row)
         move = np.array([cshogi.move16(next(iter(board.legal_moves)))], np.uint16)
         assert encode_positions(codec, parse_sfen(sfen), move).tobytes() == row.tobytes()
-    assert decode_positions(codec, theirs).sfens == sfens
+    assert decode_sfens(codec, theirs) == sfens
 
 
 @pytest.mark.parametrize("codec", [HCP, PACKED_SFEN])
 def test_noise_is_no_position(codec):
     noise = np.random.default_rng(0).integers(256, size=(5000, 32), dtype=np.uint8)
     noise[0], noise[1], noise[2, 2:], noise[3, 2:] = 0, 255, 0, 255
-    assert not any(decode_positions(codec, noise).sfens)
+    assert not any(decode_sfens(codec, noise))

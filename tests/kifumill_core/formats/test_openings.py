@@ -56,7 +56,7 @@ def test_hcp_loads_and_names_a_bad_record(tmp_path, caplog):
     assert load_openings(path) == [Opening(START_SFEN), Opening(SIX_PIECE_HANDICAP)]
     packed.tofile(path)
     assert len(load_openings(path)) == 2 and "x.hcp, record 3" in caplog.text
-    for data, cause in ((packed[2:].tobytes(), "record 1"), (packed.tobytes()[:40], "cut short")):
+    for data, cause in ((packed[2:].tobytes(), "all zero"), (packed.tobytes()[:40], "cut short")):
         path.write_bytes(data)
         with pytest.raises(KifumillError, match=cause):
             load_openings(path)
