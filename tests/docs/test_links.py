@@ -1,10 +1,15 @@
-"""Every relative link in the manual leads to a file, and to a heading if it names one."""
+"""Every relative link in the manual leads to a file, and to a heading if it names one.
+
+Every module that it names by its path is there too.
+"""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.docs.pages import PAGES, prose
+import kifumill
+from tests.docs.pages import PAGES, ROOT, prose
 
 
 def anchors(page):
@@ -35,3 +40,12 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
         "[a](#a-runs-elo) [b](a.md#a-runs-elo) [c](b.md) [`d`](a.md#gone) [e](#comment)\n"
     )
     assert list(broken_links(page)) == ["b.md", "a.md#gone", "#comment"]
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+def test_every_named_module_exists(page):
+    packages = Path(kifumill.__file__).parents[1]  # not beside the docs, if they are from a wheel
+    paths = re.findall(r"`(\w+/[\w/]+\.py)\b", prose(page))
+    assert [
+        path for path in paths if not ((ROOT / path).exists() or (packages / path).exists())
+    ] == []
