@@ -251,9 +251,9 @@ def _without_targets(game: Game) -> Game:
 def _single_positions(checked: Checked) -> Samples:
     """Of the sound records. One that has no move gets a policy weight of 0."""
     sound = np.flatnonzero(checked.verdicts <= MATES)
-    _, boards, moves, values, winners = (column.take(sound) for column in checked)
-    rows, black_results = len(sound), _BLACK_RESULTS[winners]
-    _label_moves(boards, moves, policy := np.zeros((rows, 2), np.uint16))
+    boards, values = checked.boards.take(sound), checked.values[sound]
+    rows, black_results = len(sound), _BLACK_RESULTS[checked.winners[sound]]
+    _label_moves(boards, checked.moves[sound], policy := np.zeros((rows, 2), np.uint16))
     results = np.where(boards["turn"], 1 - black_results, black_results)
     histories, counts = np.zeros((rows, HISTORY_PLIES), np.uint16), np.ones(rows, np.uint16)
     leads = np.full((rows, len(LEAD_PLIES)), NO_LEAD, np.int8)

@@ -43,7 +43,7 @@ def find_inputs(paths: Sequence[Path], out: Path) -> list[Input]:
     for path in paths:
         files += _files_under(path, out) if path.is_dir() else [(path, Path(path.name))]
     inputs = []
-    for path, place in sorted(files, key=lambda file: _unpacked(file[1])):
+    for path, place in sorted(files, key=lambda file: (_unpacked(file[1]), file[1])):
         for number, member, *_ in teacher_members(path, LABELLED_FORMATS):
             inside = Path(member.label.removeprefix(shown(path))).parts
             # An archive must not name a place outside the output folder.

@@ -60,10 +60,8 @@ class Passes:
         for block in read_blocks(inputs, state.records_read):
             fates = np.empty(len(block.records), np.uint8)
             moves = _moves(block) if self._filters.skip_captures else np.zeros(0, np.uint16)
-            kernels.judge(
-                *(self._format.codec, self._steps, self._filters, excluded),
-                *(block.entries, state.records_read, fates, moves, hands),
-            )
+            rules = self._format.codec, self._steps, self._filters, excluded
+            kernels.judge(*rules, block.entries, state.records_read, fates, moves, hands)
             self._count(block, fates)
             start = 0
             while start < len(fates):

@@ -172,7 +172,7 @@ class _IndexWriter:
             elif isinstance(found, Unread):
                 cause = "the file is damaged, and the rest of it was not read"
                 self._index.note_fault(f"{member.label}, record {found.record}: {cause}")
-            elif type(found) in (Fault, Truncation):
+            elif type(found) is Fault or isinstance(found, Truncation):  # and no minor fault
                 self._index.note_fault(f"{member.label}, {found.place}: {found.cause}")
 
     def _copy_lines(self, member: Member) -> Iterator[None]:

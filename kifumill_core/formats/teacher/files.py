@@ -40,7 +40,7 @@ class TeacherMember(NamedTuple):
 
 def checked(member: Member, known: TeacherFormat) -> Member:
     """The same member, still unread. Raises KifumillError unless it begins as its format does."""
-    stream = io.BufferedReader(member.stream, HEAD_BYTES)  # type: ignore[type-var]
+    stream: io.BufferedReader = io.BufferedReader(member.stream, HEAD_BYTES)
     known.check_head(stream.peek(), member.label)
     return member._replace(stream=stream)
 

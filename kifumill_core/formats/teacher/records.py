@@ -107,7 +107,8 @@ class PositionFormat(TeacherFormat):
 
     def offset(self, field: str) -> int:
         """In bytes from the start of a record. 0 if the format lacks that field."""
-        return (self.layout.fields or {})[field][1] if self.has(field) else 0
+        fields = self.layout.fields
+        return fields[field][1] if fields and field in fields else 0
 
     def whole_records(self, data: bytes) -> Records:
         return np.frombuffer(data, self.layout, len(data) // self.record_bytes)
