@@ -11,7 +11,6 @@ from kifumill_core.formats.text.kifu import Claim, Fault
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
-from kifumill_core.records.values import EXACT
 from kifumill_core.shogi.position import Position
 from kifumill_core.shogi.results import Colour, Ending
 
@@ -87,7 +86,7 @@ class ImportedGame(NamedTuple):
     """Its place in its file, from 1, where that is known."""
     engine: EngineSide | None = None
     exact_scores: NDArray[np.float32] | None = None
-    """The column `values.EXACT`, if the game needs it."""
+    """As in `Game`, if the game needs them."""
 
     def with_exact_scores(self, scores: NDArray[np.integer], scale: float) -> "ImportedGame":
         """`scores` are those that its values came from. They may go on past its end."""
@@ -112,7 +111,7 @@ class ImportedGame(NamedTuple):
             policy_codes=codes,
             policy_weights=weights,
             worker=source,
-            extra_columns={} if self.exact_scores is None else {EXACT: self.exact_scores},
+            exact_scores=self.exact_scores,
         )
         return with_engine_side(game, self.engine) if self.engine else game
 

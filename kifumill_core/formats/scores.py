@@ -13,7 +13,6 @@ from kifumill_core.records.values import (
     Logits,
     Values,
     exact_column,
-    exact_of,
     from_logits,
     to_logits,
 )
@@ -47,7 +46,7 @@ def to_values(scores: ArrayLike, scale: float = SCALE) -> Values:
 
 
 def exact_scores(scores: ArrayLike, scale: float) -> Values:
-    """What `to_values` loses of large scores and of mates, as a game's `EXACT` column."""
+    """What `to_values` loses of large scores and of mates, as a game's `exact_scores`."""
     numbers = np.asarray(scores, np.float64)
     return exact_column(_logits(numbers, scale), numbers)
 
@@ -59,7 +58,7 @@ def _logits(scores: NDArray[np.float64], scale: float) -> Logits:
 def to_scores(values: Values, scale: float = SCALE, exact: Values | None = None) -> Scores:
     """Whole scores, in the shape of `values`. Only a mate reaches `CERTAIN`. NaN becomes 0.
 
-    `exact` is the `EXACT` column of the same plies.
+    `exact` holds the exact scores of the same plies.
     """
     logits = to_logits(values, exact)
     bound = np.where(np.isinf(logits), CERTAIN, CERTAIN - 1)
@@ -97,7 +96,7 @@ def yaneuraou_mates(game: Game) -> Scores:
     # The side that mates is to move when an odd number of plies is left.
     came_true = (game.ending == "mate") & ((plies_left % 2 == 1) == (game.search_values > 0.5))
     played = MATE - np.where(came_true, np.minimum(plies_left, _LONGEST_MATE), 0)
-    if (exact := exact_of(game.extra_columns, len(game))) is None:
+    if (exact := game.exact_scores) is None:
         return played.astype(np.int16)
     had_distance = (np.abs(exact) >= LEAST_MATE) & (np.abs(exact) <= MATE)
     return np.where(had_distance, np.abs(exact), played).astype(np.int16)

@@ -1,8 +1,7 @@
 """One game with its training targets and provenance: what every part of kifumill passes around."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -51,8 +50,8 @@ class Game:
     """The search and self-play settings that it began with, and any `changes` since, as JSON."""
     played_out: bool = False
     """Whether resignation was switched off for this game."""
-    extra_columns: Mapping[str, NDArray[Any]] = field(default_factory=dict, repr=False)
-    """Further flat arrays of numbers, by name. A release that has no use for one still keeps it."""
+    exact_scores: NDArray[np.float32] | None = field(default=None, repr=False)
+    """An imported game's mate distances and very large scores, as `values.py` describes."""
 
     def __len__(self) -> int:
         return len(self.move_codes)

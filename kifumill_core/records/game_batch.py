@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from kifumill_core.records.exact_column import ExactColumn, games_with_exact_scores
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.records.single_positions import SinglePositions
-from kifumill_core.records.values import EXACT, Values, exact_of, rescale
+from kifumill_core.records.values import Values, rescale
 from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
@@ -202,7 +202,7 @@ def group_games(games: Iterable[Game]) -> Iterator[list[Game]]:
     size = 0
     for game in games:
         text = len(game.start_sfen) + len(game.worker)
-        text += sum(column.nbytes for column in game.extra_columns.values())
+        text += 0 if game.exact_scores is None else game.exact_scores.nbytes
         game_size = _raw_bytes(1, len(game), len(game.policy_codes), text)
         if group and (size + game_size > TARGET_RAW_BYTES or len(group) == MAX_GAMES):
             yield group
@@ -244,7 +244,8 @@ def _game_row(game: Game, texts: dict[str, int]) -> tuple[bytes | int, ...]:
         raise GameBatchError(f"a game's id is 32 lower-case hex digits, not {game.id!r}")
     if not 0 <= game.seed < 1 << 64:
         raise GameBatchError(f"game {game.id}: seed {game.seed} is not an unsigned 64-bit number")
-    per_ply = len(game.search_values), len(game.full_search), len(game.models)
+    exact = game.search_values if game.exact_scores is None else game.exact_scores
+    per_ply = len(game.search_values), len(game.full_search), len(game.models), len(exact)
     if {*per_ply, len(game.policy_offsets) - 1} != {len(game)} or not (
         game.policy_offsets[-1] == len(game.policy_codes) == len(game.policy_weights)
     ):
@@ -270,7 +271,7 @@ def _column_of(game: Game, name: str) -> NDArray[Any]:
 
 def _exact_scores(games: Sequence[Game]) -> Values | None:
     """(positions,), with NaN for the games that have none. None if no game has any."""
-    own = [exact_of(game.extra_columns, len(game)) for game in games]
+    own = [game.exact_scores for game in games]
     if all(each is None for each in own):
         return None
     pairs = zip(games, own, strict=True)
@@ -348,6 +349,6 @@ def _build_games(
             seed=seed,
             settings=texts[settings],
             played_out=bool(played_out),
-            extra_columns={EXACT: exact[plies]} if exact is not None and is_exact else {},
+            exact_scores=exact[plies] if exact is not None and is_exact else None,
         )
         start += length

@@ -21,7 +21,7 @@ class SinglePositions(NamedTuple):
     mates: NDArray[np.bool_]
     """(n,): whether the move mates."""
     exact_scores: NDArray[np.float32]
-    """(n,): as the column `values.EXACT`."""
+    """(n,): as in `Game`."""
 
     def without_first(self, count: int) -> "SinglePositions":
         """The positions from index `count` on."""

@@ -2,7 +2,7 @@
 
 A value is a chance to win in float32, in which 1 and 0 stand for a mate and nothing else does.
 Near 1 it cannot tell a score of 10,000 from one of 14,000, and it never tells how far off a mate
-is. So an imported game with such a score has the extra column `EXACT`, with one entry a ply:
+is. So an imported game with such a score has `exact_scores`, with one entry a ply:
 
 | entry | meaning |
 |---|---|
@@ -11,13 +11,11 @@ is. So an imported game with such a score has the extra column `EXACT`, with one
 | any other number | the value's logit |
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-EXACT = "exact_scores"
 MATE = 32000
 """YaneuraOu scores a mate as this, less the plies until it."""
 LEAST_MATE = 31000
@@ -39,7 +37,7 @@ def from_logits(logits: Logits) -> Values:
 
 
 def to_logits(values: Values, exact: Values | None = None) -> Logits:
-    """Infinite for a mate. `exact` is the `EXACT` column of the same plies."""
+    """Infinite for a mate. `exact` holds the exact scores of the same plies."""
     lost = (values <= _OLD_LOSS_AT_600) | (values == _OLD_LOSS_AT_756)
     chances = np.where(lost, 0, values).astype(np.float64)
     with np.errstate(divide="ignore"):
@@ -50,17 +48,11 @@ def to_logits(values: Values, exact: Values | None = None) -> Logits:
 
 
 def exact_column(logits: Logits, scores: NDArray[Any]) -> Values:
-    """The `EXACT` column. Of the `scores`, only those of mates are read."""
+    """The exact scores. Of the `scores`, only those of mates are read."""
     has_distance = (np.abs(scores) >= LEAST_MATE) & (np.abs(scores) <= MATE)
     mates = np.where(has_distance, scores, np.nan)
     large = np.where(np.abs(logits) > _COARSE_LOGIT, logits, np.nan)
     return np.where(np.isinf(logits), mates, large).astype(np.float32)
-
-
-def exact_of(columns: Mapping[str, NDArray[Any]], plies: int) -> Values | None:
-    """From a game's extra columns. None unless it has one that fits it."""
-    column = columns.get(EXACT)
-    return None if column is None or len(column) != plies else np.asarray(column, np.float32)
 
 
 def rescale(values: Values, exact: Values | None, factor: float) -> tuple[Values, Values]:

@@ -95,7 +95,7 @@ def cases() -> dict[str, Case]:
     check_game(games[0])
     batch, batch_id = encode_game_batch(games), wire.GameBatchId(bytes(16), 3)
     exact = np.full(len(games[0]), 20, np.float32)
-    scored = encode_game_batch([replace(games[0], extra_columns={"exact_scores": exact}), games[1]])
+    scored = encode_game_batch([replace(games[0], exact_scores=exact), games[1]])
     offer = wire.FileOffer.of(batch)
     shard = encode_frame(FrameHeader(Kind.GAMES, bytes(16), 0, 2, 12, 2, 12), batch) * 3
     ledger = Ledger(2, 12, {bytes(16): 9}, {bytes(16): [(2, 4)]}, {bytes(16): 1}).encode()

@@ -24,7 +24,6 @@ from kifumill_core.formats.text.kifu_import import from_kifu, visit_targets
 from kifumill_core.jit import kernel, signed
 from kifumill_core.records.engine_side import EngineSide, engine_side
 from kifumill_core.records.game import Game
-from kifumill_core.records.values import exact_of
 from kifumill_core.shogi.results import Colour
 from kifumill_core.shogi.sfen import Setup
 
@@ -71,7 +70,7 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     """
     firsts = range(0, len(game), _MOST_PLIES)
     positions = encode_positions(HCP, start, game.move_codes[: firsts[-1] + 1])
-    side, exact = engine_side(game), exact_of(game.extra_columns, len(game))
+    side, exact = engine_side(game), game.exact_scores
     opponent = _ENGINE_COLOURS.index(side.colour if side else None)
     headers, moves = np.zeros(len(firsts), HEADER), np.zeros((len(game), 3), np.uint16)
     for index, first in enumerate(firsts):

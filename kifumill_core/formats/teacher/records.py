@@ -36,7 +36,6 @@ from kifumill_core.formats.text.kifu import Fault, Kifu, replay
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import MAX_GAMES
 from kifumill_core.records.single_positions import SinglePositions
-from kifumill_core.records.values import exact_of
 from kifumill_core.shogi.board import NO_MOVE
 from kifumill_core.shogi.packing import Boards
 from kifumill_core.shogi.sfen import Setup
@@ -130,7 +129,7 @@ class PositionFormat(TeacherFormat):
         return records.tobytes()
 
     def _scores(self, game: Game, plies: NDArray[np.intp], scale: float) -> NDArray[np.int16]:
-        exact = exact_of(game.extra_columns, len(game))
+        exact = game.exact_scores
         convert = game_scores if len(plies) > 1 else to_scores
         scores = convert(game.search_values[plies], scale, None if exact is None else exact[plies])
         if self.counts_mate_plies and (mates := np.abs(scores) == CERTAIN).any():

@@ -152,7 +152,7 @@ def test_a_mate_that_an_earlier_release_stored_is_still_one():
 def test_the_stored_sample_of_exact_scores_still_opens(kifumill):
     sample = Path(__file__).parents[2] / "data" / "formats" / "import-3"
     games = list(read_games(sample))
-    assert [game.extra_columns["exact_scores"].tolist() for game in games[2:]] == [
+    assert [game.exact_scores.tolist() for game in games[2:]] == [
         pytest.approx([14000 / 600]),
         [-31996],
     ]

@@ -113,7 +113,7 @@ def test_the_newest_format_is_written():
 def with_exact_score(some_game):
     exact = np.full(len(some_game), np.nan, np.float32)
     exact[-1] = 20
-    return replace(some_game, extra_columns={"exact_scores": exact})
+    return replace(some_game, exact_scores=exact)
 
 
 def test_exact_scores_come_back_with_the_games_that_had_them():
