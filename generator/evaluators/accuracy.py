@@ -12,7 +12,7 @@ from kifumill_core.network.onnx.feeding import history_of
 from kifumill_core.network.onnx.intake import check_answers, random_history
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
-from kifumill_core.shogi.encoding import encode_positions
+from kifumill_core.shogi.encoding import encode_positions, set_move_numbers
 from kifumill_core.shogi.history import game_histories
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.playouts import sample_leaves
@@ -21,6 +21,8 @@ from kifumill_core.system.text import one_line
 
 _POOL = 4096
 """Positions to draw from, in whole games."""
+_LONGEST_GAME = 512
+"""Positions get any move number up to this, so that a model which reads it is tried on all."""
 
 
 class Answers(NamedTuple):
@@ -68,11 +70,18 @@ def trial_leaves(games: Sequence[Game], rows: int, seed: int) -> Leaves:
     if plies < 2 * rows:
         leaves = sample_leaves(rows, seed)
         history_of(leaves.features)[:] = random_history(rows, random)
-        return leaves
-    packed, chosen = list(map(pack_game, latest)), random.choice(plies, rows, replace=False)
+    else:
+        leaves = _leaves_at(latest, random.choice(plies, rows, replace=False))
+    set_move_numbers(leaves.features, random.integers(1, _LONGEST_GAME, rows, endpoint=True))
+    return leaves
+
+
+def _leaves_at(games: Sequence[Game], chosen: NDArray[np.int64]) -> Leaves:
+    """The positions before the `chosen` of all these games' moves, with their histories."""
+    packed, rows = list(map(pack_game, games)), len(chosen)
     positions = np.concatenate([game.positions for game in packed])
     labels = np.concatenate([game.move_labels for game in packed])
-    histories = game_histories(labels, list(map(len, latest)))
+    histories = game_histories(labels, list(map(len, games)))
     leaves = new_leaves(rows)
     encode_positions(positions[chosen], np.zeros(rows, np.bool_), leaves)
     history_of(leaves.features)[:] = histories[chosen]

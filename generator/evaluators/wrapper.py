@@ -19,6 +19,7 @@ from kifumill_core.shogi.leaves import (
     HAND_OFFSET,
     HISTORY_PLIES,
     PLANE_BYTES,
+    hand_bits,
 )
 
 FEATURES = "packed:features"
@@ -73,17 +74,17 @@ def plane_bits(hand_planes: int) -> tuple[np.ndarray, np.ndarray]:
     """For `input1` and `input2`, as int32 (planes, 9, 9): each square's bit in the features."""
     squares = np.arange(81, dtype=np.int32).reshape(9, 9)
     board = np.arange(BOARD_PLANES, dtype=np.int32)[:, None, None] * 8 * PLANE_BYTES
-    hands = np.arange(hand_planes, dtype=np.int32)[:, None, None] + 8 * HAND_OFFSET
+    hands = hand_bits(hand_planes)[:, None, None] + 8 * HAND_OFFSET
     return board + squares, np.tile(hands, (9, 9))
 
 
 def _tables(hand_planes: int) -> list[TensorProto]:
     every_byte = np.arange(256, dtype=np.uint8)[:, None]
-    board_bits, hand_bits = plane_bits(hand_planes)
+    board, hands = plane_bits(hand_planes)
     tables = {
         "bits_of_byte": np.unpackbits(every_byte, axis=1, bitorder="little").astype(np.float32),
-        "board_bits": board_bits,
-        "hand_bits": hand_bits,
+        "board_bits": board,
+        "hand_bits": hands,
         "flat": np.array([-1], np.int64),
     }
     return [numpy_helper.from_array(table, f"packed:{name}") for name, table in tables.items()]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from generator.search.tree import MOVE_ROOM
 from kifumill_core.shogi.packing import Boards
@@ -27,17 +27,20 @@ class Roots(NamedTuple):
     """(n,): where each one's moves begin in `codes`."""
     plies: NDArray[np.int32]
     """(n,): how many they are."""
+    move_numbers: NDArray[np.int32]
+    """(n,): as in the SFEN of each of `boards`. AobaZero's models read it."""
 
     def part(self, rows: slice) -> "Roots":
         """A view of some of them."""
-        boards, starts, codes, firsts, plies = self
-        return Roots(boards[rows], starts[rows], codes, firsts[rows], plies[rows])
+        boards, starts, codes, firsts, plies, numbers = self
+        return Roots(boards[rows], starts[rows], codes, firsts[rows], plies[rows], numbers[rows])
 
 
-def without_history(boards: Boards) -> Roots:
+def without_history(boards: Boards, move_numbers: ArrayLike = 1) -> Roots:
     """Positions that no known move led to."""
     zeros = np.zeros(len(boards), np.int32)
-    return Roots(boards, boards, np.zeros(0, np.uint16), zeros, zeros)
+    numbers = np.full(len(boards), move_numbers, np.int32)
+    return Roots(boards, boards, np.zeros(0, np.uint16), zeros, zeros, numbers)
 
 
 class Labels(NamedTuple):

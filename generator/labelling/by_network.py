@@ -13,7 +13,7 @@ from kifumill_core.jit import inline, kernel
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.shogi.board import oriented
 from kifumill_core.shogi.board_state import new_board_state, set_state
-from kifumill_core.shogi.encoding import write_leaf
+from kifumill_core.shogi.encoding import write_leaf, write_move_number
 from kifumill_core.shogi.history import History, forget_moves, remember_move, write_history
 from kifumill_core.shogi.leaves import HISTORY_PLIES, Leaves
 from kifumill_core.shogi.moves import list_moves, new_move_list
@@ -40,6 +40,7 @@ def _ask(
         set_state(roots.boards[root], position)
         count = list_moves(position, moves) if labels.codes.shape[1] else 0
         write_leaf(position, moves, count, leaves, row)
+        write_move_number(roots.move_numbers[root], leaves.features[row])
         for index in range(count):
             labels.codes[root, index] = oriented(moves[index], position.board.turn)
         labels.counts[root] = count

@@ -38,7 +38,8 @@ def _start_searches(
     for index in range(first, end):
         if started < len(asked) and trees.slots[index].phase == IDLE:
             tree, root = tree_at(trees, index), asked[started]
-            set_root(tree, roots.starts[root], roots.plies[root] + OPEN_PLIES)
+            first_number = roots.move_numbers[root] - roots.plies[root]
+            set_root(tree, roots.starts[root], first_number, roots.plies[root] + OPEN_PLIES)
             for ply in range(roots.firsts[root], roots.firsts[root] + roots.plies[root]):
                 advance_root(tree, oriented(roots.codes[ply], tree.nodes[ROOT].board.turn))
             seed_draws(tree.slot, 0)

@@ -75,8 +75,8 @@ def reserve(slots: int, length: int, dtype: Any) -> NDArray[Any]:
 
 
 @kernel
-def _set_root(trees: Trees, index: int, start: Boards, last_ply: int) -> None:
-    set_root(tree_at(trees, index), start[0], last_ply)
+def _set_root(trees: Trees, index: int, start: Boards, move_number: int, last_ply: int) -> None:
+    set_root(tree_at(trees, index), start[0], move_number, last_ply)
 
 
 @kernel
@@ -165,7 +165,7 @@ class Forest:
     ) -> None:
         """The position after the legal moves `codes`, in a game that is drawn at `last_ply`."""
         self._require_room(last_ply)
-        _set_root(self.trees, slot, read_board(sfen)[0], last_ply)
+        _set_root(self.trees, slot, *read_board(sfen), last_ply)
         self.advance(slot, codes)
 
     def advance(self, slot: int, codes: Sequence[int] | MoveList) -> None:

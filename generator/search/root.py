@@ -31,11 +31,11 @@ def _child_after(tree: Tree, index: int, move: int) -> int:
 
 
 @routine
-def set_root(tree: Tree, board: Board, last_ply: int) -> None:
+def set_root(tree: Tree, board: Board, move_number: int, last_ply: int) -> None:
     """Start from a position with no history, in a game that is drawn after `last_ply` moves."""
     copy_board(board, tree.nodes[ROOT].board)
     forget_moves(tree.nodes[ROOT].history)
-    tree.slot.ply, tree.slot.last_ply = 0, last_ply
+    tree.slot.ply, tree.slot.first_move_number, tree.slot.last_ply = 0, move_number, last_ply
     tree.slot.proof_ply, tree.slot.has_threefold = NO_PROOF, False
     tree.slot.kept, tree.slot.recalls = NOTHING_KEPT, False
     for bucket in range(SEEN_BUCKETS):

@@ -19,12 +19,14 @@ from generator.search.tree import (
     back_up,
     copy_logits,
     grow,
+    move_number_of,
 )
 from kifumill_core.jit import inline, routine, signed
 from kifumill_core.jit.hashing import mix
 from kifumill_core.jit.lanes import WIDTH
 from kifumill_core.shogi.board import board_key
 from kifumill_core.shogi.board_state import BoardState, may_declare, set_state
+from kifumill_core.shogi.encoding import move_number_planes
 from kifumill_core.shogi.endings import (
     CHECKED_FOREVER,
     CHECKING_FOREVER,
@@ -89,7 +91,8 @@ def examine(
     """Put a new node's board in `position`, list its moves, and give the rules' verdict on it."""
     slot = tree.slot
     leaf.key = board_key(leaf.board)
-    slot.input_key = mix(leaf.key, model)
+    # The move number changes its planes so seldom that it is in the key for every model.
+    slot.input_key = mix(leaf.key ^ move_number_planes(move_number_of(tree, leaf)), model)
     if model & READS_HISTORY:
         slot.input_key = mix(slot.input_key, history_key(leaf.history))
     plies_left = slot.last_ply - slot.ply - leaf.depth

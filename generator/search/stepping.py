@@ -45,6 +45,7 @@ from generator.search.tree import (
     Tree,
     Trees,
     back_up,
+    move_number_of,
     proven_value,
     start_node,
     tree_at,
@@ -54,7 +55,7 @@ from kifumill_core.jit.primitives import stack_array
 from kifumill_core.jit.records import Records
 from kifumill_core.shogi.board_state import BoardState, new_board_state, set_state
 from kifumill_core.shogi.dfpn import Solver
-from kifumill_core.shogi.encoding import write_leaf
+from kifumill_core.shogi.encoding import write_leaf, write_move_number
 from kifumill_core.shogi.endings import PLAYING
 from kifumill_core.shogi.history import write_history
 from kifumill_core.shogi.leaves import Leaves
@@ -172,6 +173,7 @@ def ask_network(tree: Tree, position: BoardState, leaves: Leaves, row: int, mode
     leaf = tree.nodes[slot.node_count - 1]
     slot.row, slot.row_offset, slot.asked_model = row, leaves.offsets[row], model
     write_leaf(position, tree.moves[np.uint32(leaf.first_move) :], leaf.move_count, leaves, row)
+    write_move_number(move_number_of(tree, leaf), leaves.features[row])
     write_history(leaf.history, leaves.features[row])
 
 

@@ -104,6 +104,7 @@ class Slot(Protocol):
     phase: Int32
     # The question. The root's board and latest moves are in the root node.
     ply: Int32  # moves that led to the root
+    first_move_number: Int32  # as in the SFEN of the position at ply 0
     last_ply: Int32  # the game is drawn at this ply
     budget: Int32  # simulations. With 0 the move is drawn from the bare policy
     explores: Bool  # whether PUCT adds its noise at the root
@@ -191,6 +192,12 @@ def tree_at(trees: Trees, index: int) -> Tree:
         trees.children[index],
         trees.trails[index],
     )
+
+
+@inline
+def move_number_of(tree: Tree, node: Node) -> int:
+    """As in the SFEN of the node's position."""
+    return tree.slot.first_move_number + tree.slot.ply + node.depth
 
 
 @inline

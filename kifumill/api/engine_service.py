@@ -20,26 +20,28 @@ from kifumill_core.system.messages import decode_message, encode_message
 from kifumill_core.system.process import Parent, run_service
 
 
-def _read(line: str) -> tuple[bytes, bytes, list[int]]:
-    """The board that a line starts from, the one that it reaches, and the moves between."""
+def _read(line: str) -> tuple[bytes, bytes, list[int], int]:
+    """A line's first board and its last, the moves between, and the last one's move number."""
     kifu = parse_usi_line(line)
-    start = read_board(kifu.start_sfen)[0].tobytes()
+    start, move_number = read_board(kifu.start_sfen)
     if not kifu.moves:
-        return start, start, []
+        return start.tobytes(), start.tobytes(), [], move_number
     if len(kifu.moves) > LONGEST_HISTORY:
         raise KifumillError(f"it has over {LONGEST_HISTORY} moves: give its SFEN")
     position = Position(kifu.start_sfen)
     for code in kifu.moves:
         position.push_code(code)
-    return start, read_board(position.sfen())[0].tobytes(), position.move_codes
+    board, move_number = read_board(position.sfen())
+    return start.tobytes(), board.tobytes(), position.move_codes, move_number
 
 
 def _roots(request: Request) -> tuple[Roots, str]:
     """Those before the first bad position, and what is wrong with that one."""
     starts, boards, codes, plies, refusal = bytearray(), bytearray(), list[int](), [], ""
+    move_numbers = []
     for number, line in enumerate(request.positions, request.first):
         try:
-            start, board, moves = _read(line)
+            start, board, moves, move_number = _read(line)
         except KifumillError as error:
             refusal = f"position {number} (counting from 0): {error}"
             break
@@ -47,10 +49,11 @@ def _roots(request: Request) -> tuple[Roots, str]:
         boards += board
         codes += moves
         plies.append(len(moves))
-    lengths = np.array(plies, np.int32)
+        move_numbers.append(move_number)
+    lengths, numbers = np.array(plies, np.int32), np.array(move_numbers, np.int32)
     firsts = np.cumsum(lengths, dtype=np.int32) - lengths
     arrays = np.frombuffer(boards, BOARD), np.frombuffer(starts, BOARD)
-    return Roots(*arrays, np.array(codes, np.uint16), firsts, lengths), refusal
+    return Roots(*arrays, np.array(codes, np.uint16), firsts, lengths, numbers), refusal
 
 
 def _answer(request: Request, labeller: Labeller) -> Reply:

@@ -10,7 +10,7 @@ from kifumill_core.network.cpu.stem import FirstLayer
 from kifumill_core.network.onnx.editing import with_graph
 from kifumill_core.network.onnx.feeding import Feeder, history_input
 from kifumill_core.network.onnx.intake import INPUTS, ModelSpec
-from kifumill_core.shogi.leaves import BOARD_PLANES
+from kifumill_core.shogi.leaves import BOARD_PLANES, hand_bits
 
 STEM = "stem:sums"
 """The input of the rest of the network: float32 (rows, 9, 9, channels)."""
@@ -20,7 +20,7 @@ class Stem(NamedTuple):
     """The weights of a first layer, in float32. They are the arguments of `FirstLayer`."""
 
     taps: np.ndarray  # (3, 3, 62, channels)
-    hands: np.ndarray  # (hand planes, channels)
+    hands: np.ndarray  # (bits, channels), by packed bit, with zeros for one that is not read
     bias: np.ndarray  # (channels,)
 
     def feeder(self, spec: ModelSpec, rows: int) -> Feeder:
@@ -69,16 +69,17 @@ def _convolution(
     given = {"pads": [0] * 4} | {a.name: helper.get_attribute_value(a) for a in node.attribute}
     if plain | given != plain or filters.shape[2:] not in ((1, 1), (3, 3) if on_board else None):
         return None
+    bits = hand_bits(spec.hand_planes)
     stem = Stem(
         np.zeros((3, 3, BOARD_PLANES, channels), np.float32),
-        np.zeros((spec.hand_planes, channels), np.float32),
+        np.zeros((bits.max() + 1, channels), np.float32),
         np.array(bias[0] if bias else np.zeros(channels), np.float32),
     )
     if on_board:
         reach = slice(1 - size // 2, 2 + size // 2)
         stem.taps[reach, reach] = filters.transpose(2, 3, 1, 0)
     else:
-        stem.hands[:] = filters[:, :, 0, 0].T
+        stem.hands[bits] = filters[:, :, 0, 0].T
     return stem
 
 

@@ -73,7 +73,8 @@ def _position_chunk(known: PositionFormat, records: Records, as_games: bool) -> 
         headers["plies"], headers["result"] = 1, RESULT_BYTES[known.winners(records)]
         kept = _fit_for_hcpe3(headers, boards, verdicts)
         headers, moves = headers[kept], known.moves(records)[kept]
-    roots = without_history(boards if kept.all() else boards[kept])
+    move_numbers = records["ply"][kept] if known.has("ply") else 1
+    roots = without_history(boards if kept.all() else boards[kept], move_numbers)
     places = np.flatnonzero(kept) * known.record_bytes + known.offset("score")
     handicaps = int(np.count_nonzero(verdicts == SOUND)) - len(places)
     return Chunk(records.view(np.uint8), verdicts, roots, places, headers, moves, handicaps)
@@ -85,7 +86,8 @@ def _game_chunk(known: GameFormat, block: GameBlock, as_games: bool) -> Chunk:
     kept = _fit_for_hcpe3(headers, starts, verdicts) if as_games else verdicts == SOUND
     plies = np.flatnonzero(kept.repeat(block.plies)).astype(np.int32)
     firsts = (block.plies.cumsum() - block.plies).repeat(block.plies)[plies].astype(np.int32)
-    roots = Roots(boards.take(plies), boards.take(firsts), codes, firsts, plies - firsts)
+    numbers = known.first_move_numbers(block).repeat(block.plies)[plies] + plies - firsts
+    roots = Roots(boards.take(plies), boards.take(firsts), codes, firsts, plies - firsts, numbers)
     places, handicaps = block.places[plies] + 2, int((verdicts == SOUND).sum() - kept.sum())
     return Chunk(block.data.copy(), verdicts, roots, places, headers[kept], codes[plies], handicaps)
 

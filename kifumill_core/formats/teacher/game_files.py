@@ -60,6 +60,10 @@ class GameBlock(NamedTuple):
     """(m,): where each move's u16 Apery code is. Its i16 score follows it."""
 
 
+def _from_move_one(block: GameBlock) -> NDArray[np.int32]:
+    return np.ones(len(block.plies), np.int32)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GameFormat(TeacherFormat):
     """A record is a game: a start position, moves with their scores, and a result."""
@@ -72,6 +76,8 @@ class GameFormat(TeacherFormat):
     examine: Callable[[bytes, str, float], Findings]
     """Checks one game by the rules, from its bytes, its place for messages and the score scale."""
     write: Writer | None = None
+    first_move_numbers: Callable[[GameBlock], NDArray[np.int32]] = _from_move_one
+    """Gives (n,): the move number of each game's start, which is 1 in a format that has none."""
 
     @property
     def writer(self) -> Writer | None:

@@ -24,6 +24,7 @@ from kifumill_core.formats.teacher.game_files import (
     GameBlock,
     GameFormat,
     Offsets,
+    at_every_byte,
     is_blank,
     start_sfen,
     u16_at,
@@ -89,6 +90,13 @@ def _headers(block: GameBlock) -> NDArray[Any]:
     return headers
 
 
+def _first_move_numbers(block: GameBlock) -> NDArray[np.int32]:
+    starts = block.bounds[:-1]
+    numbers, own = np.ones(len(starts), np.int32), block.data[starts] == _OWN_START
+    numbers[own] = at_every_byte(block.data, "<u2")[starts[own] + 1 + POSITION_BYTES]
+    return np.maximum(numbers, 1)
+
+
 def _moves_at(data: bytes) -> int:
     return 1 if data[0] == _USUAL_START else 1 + _START.size
 
@@ -127,4 +135,5 @@ PACK_FORMAT = GameFormat(
     headers=_headers,
     could_begin=_could_begin,
     examine=_examine,
+    first_move_numbers=_first_move_numbers,
 )

@@ -30,7 +30,7 @@ def history_input(spec: ModelSpec, features: NDArray[np.uint8]) -> Tensors:
 
 
 def plane_feeder(spec: ModelSpec, rows: int) -> Feeder:
-    """The feeder of a model that takes dlshogi's planes."""
+    """The feeder of a model that takes its planes unpacked."""
     board = np.zeros((rows, BOARD_PLANES, 9, 9), np.float32)
     hands = np.zeros((rows, spec.hand_planes, 9, 9), np.float32)
 

@@ -20,7 +20,7 @@ from onnx.external_data_helper import load_external_data_for_tensor
 from kifumill_core.network.onnx.model_file import check_model_file
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
-    ENTERING_KING_HAND_PLANES,
+    HAND_LAYOUTS,
     HAND_PLANES,
     HISTORY_PLIES,
     POLICY_LABELS,
@@ -34,8 +34,8 @@ HISTORY = "history"
 """A recurrent model's third input: int32 (rows, HISTORY_PLIES), as in `leaves`."""
 OUTPUTS = ("output_policy", "output_value")
 LAYOUT = (
-    "dlshogi's layout, in float32: input1 [batch, 62, 9, 9], input2 [batch, 57 or 119, 9, 9], "
-    "output_policy [batch, 2187], output_value [batch, 1]"
+    "dlshogi's or AobaZero's layout, in float32: input1 [batch, 62, 9, 9], "
+    "input2 [batch, 57, 119 or 86, 9, 9], output_policy [batch, 2187], output_value [batch, 1]"
 )
 MAX_FIXED_BATCH = 16384
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -47,7 +47,7 @@ class ModelSpec(NamedTuple):
     """What a model declares of its inputs."""
 
     hand_planes: int
-    """The planes of `input2`: 57, or 119 with the entering-king planes."""
+    """The planes of `input2`: 57, 119 with the entering-king planes, or AobaZero's 86."""
     fixed_batch: int | None
     """The only batch size that it takes, or None if it takes any."""
     reads_history: bool = False
@@ -271,7 +271,7 @@ def _layout(graph: onnx.GraphProto) -> ModelSpec:
     board, hands = (_shape(inputs[name]) for name in INPUTS)
     if (
         board[1:] != [BOARD_PLANES, 9, 9]
-        or hands[1:] not in ([HAND_PLANES, 9, 9], [ENTERING_KING_HAND_PLANES, 9, 9])
+        or hands[1:] not in [[planes, 9, 9] for planes in HAND_LAYOUTS]
         or board[0] != hands[0]
     ):
         raise _wrong_layout(f"input1 {board} and input2 {hands}".replace("None", "batch"))

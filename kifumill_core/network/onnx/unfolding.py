@@ -21,6 +21,7 @@ from kifumill_core.network.onnx.graph import ForeignModelError, from_onnx, norme
 from kifumill_core.network.onnx.intake import ModelSpec, new_session, parse_model
 from kifumill_core.network.onnx.program import read_program
 from kifumill_core.network.weights import NORM_EPSILON, Weights
+from kifumill_core.shogi.leaves import AOBAZERO_HAND_PLANES
 from kifumill_core.system.errors import KifumillError
 
 CALIBRATION_ROWS = 512
@@ -37,6 +38,11 @@ class StartingModel:
 
     def __init__(self, model: bytes) -> None:
         graph, self._spec = parse_model(model)
+        if self._spec.hand_planes == AOBAZERO_HAND_PLANES:
+            raise UntrainableModelError(
+                "it has AobaZero's layout, and the learner's samples have no move numbers: "
+                "train it elsewhere, or give it as network.first_model"
+            )
         self.network: NetworkSettings | None = None
         """Its sizes if it is our network, or None if only its own graph describes it."""
         try:

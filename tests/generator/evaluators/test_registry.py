@@ -27,7 +27,7 @@ from kifumill_core.network.onnx.intake import check_model
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.records.legality import pack_game
 from kifumill_core.shogi.encoding import encode_positions
-from kifumill_core.shogi.leaves import HISTORY_OFFSET, new_leaves
+from kifumill_core.shogi.leaves import HISTORY_OFFSET, MOVE_NUMBER_OFFSET, new_leaves
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import needs_torch
@@ -129,8 +129,11 @@ def test_positions_come_from_the_games_when_there_are_enough():
     recent = [(each[:ply][::-1] + [0] * 16)[:16] for each in entries for ply in range(len(each))]
     every.features[:, HISTORY_OFFSET:].view(np.uint16)[:] = recent
     played = set(map(bytes, every.features))
-    assert set(map(bytes, trial_leaves(games, 50, seed=0).features)) <= played
-    assert not set(map(bytes, trial_leaves(games[:1], 50, seed=0).features)) <= played
+    for count in (3, 1):
+        features = trial_leaves(games[:count], 50, seed=0).features
+        assert len(set(features[:, MOVE_NUMBER_OFFSET])) > 5
+        features[:, MOVE_NUMBER_OFFSET] = 0
+        assert (set(map(bytes, features)) <= played) == (count == 3)
 
 
 def test_drift_is_the_mean_kl_over_legal_moves():

@@ -23,6 +23,7 @@ def refusal(model):
     [
         ({}, ModelSpec(57, None)),
         ({"hand_planes": 119}, ModelSpec(119, None)),
+        ({"hand_planes": 86}, ModelSpec(86, None)),
         ({"batch": 4}, ModelSpec(57, 4)),
         ({"batch": None}, ModelSpec(57, None)),
         ({"recurrent": True}, ModelSpec(57, None, reads_history=True)),
@@ -35,7 +36,7 @@ def test_every_form_of_dlshogis_layout_is_taken(options, spec):
 
 def test_another_shape_is_refused_with_what_was_expected():
     message = refusal(foreign_model(hand_planes=58))
-    assert "input2 [batch, 58, 9, 9]" in message and "57 or 119" in message
+    assert "input2 [batch, 58, 9, 9]" in message and "57, 119 or 86" in message
 
     renamed = foreign_model()
     renamed.graph.output[0].name = "policy"
