@@ -11,13 +11,14 @@ from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import encode_in_order
 from kifumill_core.replay.teacher_files import TeacherFile, open_teacher_files
 from kifumill_core.run.reports.learner import Accuracy
+from kifumill_core.shogi.encoding import set_move_numbers
 from kifumill_core.shogi.leaves import POLICY_LABELS
 
 _BLOCKS_AT_ONCE = 256
 
 
 def played_minibatches(path: Path, size: int, most: int | None = None) -> Iterator[Encoded]:
-    """A file's positions, whose policy targets are the moves that were played.
+    """A file's positions with their move numbers. The policy targets are the moves played.
 
     Of a file with over `most`, it gives about that many, from places that are evenly spread.
     """
@@ -31,7 +32,10 @@ def _minibatches(files: list[TeacherFile], wanted: int, plies: int, size: int) -
         count = -(-wanted * file.blocks // plies)
         for start in range(0, count, _BLOCKS_AT_ONCE):
             numbers = np.arange(start, min(start + _BLOCKS_AT_ONCE, count))
-            yield from encode_in_order(file.read(numbers * file.blocks // count), size)
+            samples, move_numbers = file.read_numbered(numbers * file.blocks // count)
+            for index, minibatch in enumerate(encode_in_order(samples, size)):
+                set_move_numbers(minibatch.features, move_numbers[index * size :][:size])
+                yield minibatch
         file.report_faults()
 
 

@@ -45,6 +45,7 @@ from kifumill_core.replay.unrolling import Unrolled
 from kifumill_core.shogi.board import oriented
 from kifumill_core.shogi.encoding import label_of
 from kifumill_core.shogi.leaves import HISTORY_PLIES
+from kifumill_core.shogi.packing import read_board
 from kifumill_core.system.errors import KifumillError
 
 BLOCK_RECORDS = 64
@@ -104,6 +105,10 @@ class TeacherFile(ABC):
     @abstractmethod
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         """The samples of these blocks, in their order. Only whole games can look ahead."""
+
+    @abstractmethod
+    def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
+        """`read`, and each sample's move number. A record that has none counts from 1."""
 
     def fingerprint(self) -> str:
         """A hash of its first block, which a file keeps when it is moved or grows at its end."""
@@ -188,11 +193,18 @@ class _Records(TeacherFile):
         return self._format.whole_records(b"".join(self._read_spans(starts * size, ends * size)))
 
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
-        records = self._records(blocks)
-        samples = _single_positions(self._format.check(records, self._scale, self._dual_label))
+        return _single_positions(self._check(self._records(blocks)))
+
+    def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
+        checked = self._check(records := self._records(blocks))
+        numbers = np.full(len(records), self._format.move_numbers(records), np.int64)
+        return _single_positions(checked), numbers[checked.verdicts <= MATES]
+
+    def _check(self, records: Records) -> Checked:
+        checked = self._format.check(records, self._scale, self._dual_label)
         self.records_read += len(records)
-        self.faults += len(records) - samples.rows
-        return samples
+        self.faults += int(np.count_nonzero(checked.verdicts > MATES))
+        return checked
 
     def _first_block(self) -> bytes:
         """Only its positions, which a relabelled copy shares."""
@@ -220,6 +232,11 @@ class _Games(TeacherFile):
 
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         return game_samples(self._games(blocks), value_horizon)
+
+    def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
+        games = self._games(blocks)
+        numbers = [read_board(g.start_sfen)[1] + np.flatnonzero(g.full_search) for g in games]
+        return game_samples(games), np.concatenate([np.zeros(0, np.int64), *numbers])
 
     def read_twice(
         self, blocks: NDArray[np.int64], value_horizon: float
