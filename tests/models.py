@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from generator.evaluators.accuracy import Answers
+from kifumill_core.shogi.leaves import hand_bits
 
 CHANNELS = 8
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="no trap on division here")
@@ -85,7 +86,7 @@ def plain_answers(model, leaves):
     for row, features in enumerate(leaves.features):
         bits = np.unpackbits(features, bitorder="little").astype(np.float32)
         board = bits[: 62 * 88].reshape(62, 88)[:, :81].reshape(62, 9, 9)
-        hands = bits[62 * 88 :][:hand_planes].reshape(-1, 1, 1)
+        hands = bits[62 * 88 :][hand_bits(hand_planes)].reshape(-1, 1, 1)
         planes = np.tile(board, (batch, 1, 1, 1)), np.tile(hands, (batch, 1, 9, 9))
         history = np.tile(features[704:].view("<u2").astype(np.int32), (batch, 1))
         names = [port.name for port in session.get_inputs()]

@@ -36,6 +36,7 @@ from tests.models import edit_weight, foreign_model, plain_answers
 FORMS = [
     {},
     {"hand_planes": 119},
+    {"hand_planes": 86},
     {"batch": 1},
     {"batch": 7, "hand_planes": 119},
     {"recurrent": True},

@@ -28,6 +28,7 @@ from kifumill_core.network.torch.convolution import Convolver, by_cudnn_on_zeros
 from kifumill_core.network.weights import fold_norms
 from kifumill_core.shogi.leaves import HAND_OFFSET, MAX_MOVES, new_leaves
 from kifumill_core.system.errors import KifumillError
+from tests.aobazero import SFENS, leaves_of
 from tests.learning import RECURRENT, rough_weights
 from tests.models import edit_weight, foreign_model, plain_answers
 from tests.torch_models import STYLES, exported_model
@@ -184,6 +185,11 @@ def test_a_few_rows_with_many_moves_take_a_batch_with_room_for_them(lazy_gpu, gp
     leaves.offsets[1:] = np.cumsum([MAX_MOVES] * 7)
     leaves.labels[:] = np.random.default_rng(0).integers(2187, size=len(leaves.labels))
     assert_agrees(model, leaves, answer(opened(model, gpu, precision="fp32"), leaves))
+
+
+def test_a_gpu_unpacks_aobazeros_planes(lazy_gpu):
+    model, leaves = foreign_model(hand_planes=86), leaves_of(SFENS)
+    assert_agrees(model, leaves, answer(opened(model, 0, precision="fp32"), leaves))
 
 
 def test_a_gpu_runs_in_fp16_and_a_model_beyond_its_range_in_tf32(lazy_gpu, leaves):

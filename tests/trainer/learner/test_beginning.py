@@ -134,6 +134,7 @@ def test_a_model_that_is_also_the_first_model_must_be_beaten(tmp_path):
     ("form", "backend", "message"),
     [
         ({}, "chainer", 'set learner.backend = "torch"'),
+        ({"hand_planes": 86}, "auto", "AobaZero's layout, .* give it as network.first_model"),
         pytest.param({"batch": 4}, "torch", "export it with a free one", marks=needs_torch),
     ],
 )
