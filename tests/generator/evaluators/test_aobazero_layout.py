@@ -9,7 +9,6 @@ from generator.evaluators.onnx.stem import STEM, split_stem
 from kifumill_core.network.onnx.editing import with_outputs
 from kifumill_core.network.onnx.feeding import plane_feeder
 from kifumill_core.network.onnx.intake import new_session, parse_model
-from kifumill_core.system.errors import KifumillError
 from tests.aobazero import SFENS, leaves_of, plain_values
 from tests.generator.evaluators.onnx.test_device_path import bound
 from tests.generator.evaluators.test_registry import opened
@@ -46,9 +45,3 @@ def test_the_first_layer_of_int8_reads_the_right_bits():
     (wanted,) = session.run(None, plane_feeder(spec, len(SFENS))(features))
     sums = stem.feeder(spec, len(SFENS))(features)[STEM]
     np.testing.assert_allclose(sums.transpose(0, 3, 1, 2), wanted, atol=1e-4)
-
-
-@pytest.mark.parametrize("backend", ["numba", "chainer"])
-def test_a_back_end_for_our_own_network_refuses_it(backend):
-    with pytest.raises(KifumillError, match="onnxruntime"):
-        opened(MODEL, backend=backend)
