@@ -1,7 +1,7 @@
 """The `kifumill` command. A command imports what it needs when it runs, so start-up is quick."""
 
-import inspect
 import sys
+from inspect import getdoc
 from typing import Annotated
 
 import typer
@@ -10,6 +10,7 @@ import kifumill
 from kifumill.cli import (
     data,
     engine,
+    inspect,
     launch,
     learn,
     machine,
@@ -43,6 +44,7 @@ for module in (
     rollback,
     store,
     data,
+    inspect,
     relabel,
     shuffle,
     engine,
@@ -58,7 +60,7 @@ app.add_typer(bench, name="bench")
 # The list of commands would otherwise cut each description to what fits on its line.
 for group in (*app.registered_groups, *bench.registered_groups):
     for command in group.typer_instance.registered_commands if group.typer_instance else ():
-        command.short_help = (inspect.getdoc(command.callback) or "").split("\n")[0]
+        command.short_help = (getdoc(command.callback) or "").split("\n")[0]
 
 
 def _print_version(asked: bool) -> None:

@@ -6,6 +6,7 @@ from generator.evaluators.compiling import use_cpu_evaluators, use_device_buffer
 from generator.matches.compiling import use_match
 from generator.search.compiling import search_parts, use_forest
 from generator.selfplay.compiling import use_self_play
+from kifumill.data.inspect import job as inspect
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
@@ -32,6 +33,7 @@ ALL_PARTS: list[Part] = [
     use_forest,
     rules.use_moves,
     teacher.compile_kernels,
+    inspect.compile_kernels,
     rules.use_perft,
     use_device_buffers,
 ]

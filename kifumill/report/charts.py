@@ -1,6 +1,6 @@
-"""The report's charts, as SVG text that stands alone or inside a page. Empty with no data.
+"""The pages' charts, as SVG text that stands alone or inside a page. Empty with no data.
 
-No name from a run is drawn here, and mathtext is off besides.
+No name from a run or a file is drawn here, and mathtext is off besides.
 """
 
 import io
@@ -13,10 +13,13 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 
 from kifumill.monitor.sampling import evenly
 from kifumill.ratings.history import read_ratings
+from kifumill_core.formats.scale_fit import ScoreTable
+from kifumill_core.formats.scores import to_values
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.throughput import Throughput
@@ -29,6 +32,10 @@ _BLUE, _ORANGE, _FAINT, _RULE = "#27608f", "#d9822b", "#666d78", "#e4e1da"
 _MOST_POINTS = 500
 _MARKED_POINTS = 40
 _MOST_BINS = 40
+_BIN_WIDTHS = [1, 2, 4, 10, 20, 50, 100, 200, 500, 1000, 2000]
+"""Even where they can be, since Black's and White's moves and wins would otherwise draw a comb."""
+_TAIL = 0.01  # of a spread at either end, which may lie too far out to be drawn in its place
+_SCORE_STEP = 200
 
 
 def elo_chart(run: str | os.PathLike[str] | RunFolder, size: Size = LARGE) -> str:
@@ -109,6 +116,59 @@ def length_chart(lengths: Sequence[int]) -> str:
         return _svg(axes)
 
 
+def spread_chart(
+    numbers: NDArray[np.int64], counts: NDArray[np.int64], across: str, things: str = "positions"
+) -> str:
+    """How often each of some rising whole numbers occurs, as SVG. Empty unless there are two.
+
+    Those far outside the rest are gathered in an orange bar at that end.
+    """
+    if len(numbers) < 2:
+        return ""
+    shares = counts / counts.sum()
+    low, high = numbers[np.searchsorted(shares.cumsum(), [_TAIL, 1 - _TAIL])].tolist()
+    margin = max((high - low) // 8, 10)
+    low, high = max(low - margin, int(numbers[0])), min(high + margin, int(numbers[-1]))
+    width = next(each for each in _BIN_WIDTHS if high - low < 1.5 * _MOST_BINS * each)
+    first, last = low // width, high // width
+    bins = (numbers // width).clip(first - 1, last + 1) - (first - 1)
+    heights = np.bincount(bins, shares, last - first + 3)
+    middles = np.arange(first - 1, last + 2) * width + (width - 1) / 2
+    with _axes(MEDIUM, across, f"share of {things}") as axes:
+        axes.bar(middles[1:-1], heights[1:-1], 0.88 * width, color=_BLUE)
+        if ends := [end for end in (0, -1) if heights[end]]:
+            axes.bar(middles[ends], heights[ends], 0.88 * width, color=_ORANGE, label="all beyond")
+            axes.legend(frameon=False)
+        _count_across(axes)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return _svg(axes)
+
+
+def scale_chart(table: ScoreTable, fitted: float | None, read_at: Sequence[float]) -> str:
+    """The points won at each score, beside what each scale promises, as SVG. Empty with no data."""
+    if not table.positions.any():
+        return ""
+    steps = np.rint(table.scores / _SCORE_STEP).astype(np.int64)
+    columns = table.positions, table.positions * table.scores, table.points
+    positions, scores, points = (np.bincount(steps - steps[0], each) for each in columns)
+    met = positions > 0
+    with _axes(MEDIUM, "score", "points won by the side to move") as axes:
+        areas = 4 + 40 * np.sqrt(positions[met] / positions.max())
+        means = scores[met] / positions[met], points[met] / positions[met]
+        axes.scatter(*means, areas, color=_BLUE, linewidth=0, label="results", clip_on=False)
+        curves = [(fitted, "fits", _BLUE, "-")] if fitted else []
+        curves += [(scale, "read at", _ORANGE, "--") for scale in read_at[:3]]
+        across = table.scores[:: _SCORE_STEP // 4]
+        for scale, name, colour, style in curves:
+            label = f"{name} {scale:,.0f}"
+            axes.plot(across, to_values(across, scale), style, color=colour, lw=1.2, label=label)
+        axes.legend(frameon=False, loc="upper left")
+        axes.set_ylim(0, 1)
+        _count_across(axes)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return _svg(axes)
+
+
 @contextmanager
 def _axes(size: Size, across: str, upwards: str) -> Iterator[Axes]:
     with matplotlib.rc_context():
@@ -144,7 +204,7 @@ def _count_upwards(axes: Axes) -> None:
 
 def _brief_count(count: float, _position: float) -> str:
     for suffix, unit in (("M", 1e6), ("k", 1e3)):
-        if count >= unit:
+        if abs(count) >= unit:
             return f"{count / unit:g}{suffix}"
     return f"{count:g}"
 

@@ -8,7 +8,6 @@ import base64
 import hashlib
 import statistics
 import time
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from kifumill.monitor.overview import read_overview
 from kifumill.monitor.sampling import recent_games, spread_games
 from kifumill.report import charts
 from kifumill.report.exhibits import ENDINGS, choose_exhibits
+from kifumill.report.rendering import asset, check_page_name, templates, write_page
 from kifumill.report.statistics import GameStatistics, Results, count_games
 from kifumill.report.workers import worker_rows
 from kifumill_core.config import Config
@@ -29,7 +29,6 @@ from kifumill_core.run.models import model_sources
 from kifumill_core.run.settings_history import Value, Values, config_values, unusual
 from kifumill_core.run.throughput import Throughput, read_throughput
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import write_atomic
 from kifumill_core.system.text import printable
 
 SAMPLED_GAMES = 4000
@@ -42,25 +41,17 @@ _SIGN = b'<p class="note">kifumill run, as of '
 
 def write_report(run: RunFolder, path: Path) -> None:
     """Write the run's report to an HTML file, whole or not at all."""
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise KifumillError(f"--out {path}: give the name of a file that ends in .html")
+    check_page_name(path, "--out")
     if path == run.path / "report.html" and path.exists() and _SIGN not in path.read_bytes():
         raise KifumillError(f"{path} is no report of kifumill's: name another file with --out")
-    page = render_report(run).encode()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, page)
-    except OSError as error:
-        raise KifumillError(
-            f"cannot write {path} ({error.strerror}): name another place with --out"
-        ) from None
+    write_page(path, render_report(run), "--out")
 
 
 def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
     """The report's HTML. Its statistics come from `sampled_games` spread over the run."""
     counts = count_games(spread_games(run, sampled_games))
     overview, throughput = read_overview(run), read_throughput(run)
-    script = _asset("board.js")
+    script = asset("board.js")
     return _template().render(
         name=printable(run.path.resolve().name),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
@@ -77,7 +68,7 @@ def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
         changes=overview.setting_changes[::-1][:_LISTED_CHANGES],
         sources=list(model_sources(run).items())[::-1][:_LISTED_CHANGES],
         exhibits=choose_exhibits(recent_games(run, _EXHIBIT_POOL), counts.first_game),
-        style=Markup(_asset("page.css")),
+        style=Markup(asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -108,13 +99,6 @@ def _commonest(tally: dict[Any, Results]) -> list[tuple[Any, Results]]:
 
 
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(number="{:,.0f}".format, percent="{:.1%}".format)
-    environment.filters.update(toml=lambda value: printable(as_toml(value)), printable=printable)
-    return environment.from_string(_asset("page.html"))
-
-
-def _asset(name: str) -> str:
-    return files("kifumill.report").joinpath(name).read_text(encoding="utf-8")
+    environment = templates()
+    environment.filters.update(toml=lambda value: printable(as_toml(value)))
+    return environment.get_template("page.html")

@@ -1,0 +1,1 @@
+"""`kifumill inspect`: what is in files of positions and games, and what is wrong with them."""
