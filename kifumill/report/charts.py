@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from kifumill.monitor.sampling import evenly
@@ -117,11 +117,11 @@ def length_chart(lengths: Sequence[int]) -> str:
 
 
 def spread_chart(
-    numbers: NDArray[np.int64], counts: NDArray[np.int64], across: str, things: str = "positions"
+    numbers: NDArray[np.int64], counts: NDArray[np.int64], across: str, things: str, size: Size
 ) -> str:
     """How often each of some rising whole numbers occurs, as SVG. Empty unless there are two.
 
-    Those far outside the rest are gathered in an orange bar at that end.
+    Those far from the rest are gathered in an orange bar at that end, if they are enough to see.
     """
     if len(numbers) < 2:
         return ""
@@ -130,17 +130,18 @@ def spread_chart(
     margin = max((high - low) // 8, 10)
     low, high = max(low - margin, int(numbers[0])), min(high + margin, int(numbers[-1]))
     width = next(each for each in _BIN_WIDTHS if high - low < 1.5 * _MOST_BINS * each)
-    first, last = low // width, high // width
-    bins = (numbers // width).clip(first - 1, last + 1) - (first - 1)
-    heights = np.bincount(bins, shares, last - first + 3)
-    middles = np.arange(first - 1, last + 2) * width + (width - 1) / 2
-    with _axes(MEDIUM, across, f"share of {things}") as axes:
+    edge = 1 if low > 0 else -(width // 2)  # bars begin at 1, or one has 0 in its middle
+    first, last = (low - edge) // width - 1, (high - edge) // width + 1
+    bars = ((numbers - edge) // width).clip(first, last) - first
+    heights = np.bincount(bars, shares, last - first + 1)
+    middles = edge + np.arange(first, last + 1) * width + (width - 1) / 2
+    with _axes(size, across, f"share of {things}") as axes:
         axes.bar(middles[1:-1], heights[1:-1], 0.88 * width, color=_BLUE)
-        if ends := [end for end in (0, -1) if heights[end]]:
+        if ends := [end for end in (0, -1) if heights[end] > heights.max() / 200]:
             axes.bar(middles[ends], heights[ends], 0.88 * width, color=_ORANGE, label="all beyond")
             axes.legend(frameon=False)
         _count_across(axes)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _share_upwards(axes)
         return _svg(axes)
 
 
@@ -165,7 +166,7 @@ def scale_chart(table: ScoreTable, fitted: float | None, read_at: Sequence[float
         axes.legend(frameon=False, loc="upper left")
         axes.set_ylim(0, 1)
         _count_across(axes)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _share_upwards(axes)
         return _svg(axes)
 
 
@@ -200,6 +201,11 @@ def _count_across(axes: Axes) -> None:
 def _count_upwards(axes: Axes) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_brief_count)
+
+
+def _share_upwards(axes: Axes) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda share, _position: f"{100 * share:g}%")
 
 
 def _brief_count(count: float, _position: float) -> str:

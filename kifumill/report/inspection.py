@@ -32,11 +32,14 @@ def write_inspection(
 
 def _charts(inspection: Inspection) -> dict[str, Markup]:
     tally, scale = inspection.tally, inspection.summary.score_scale
-    drawn = {
-        "scores": charts.spread_chart(*tally.scores.occurring(), "score"),
-        "scale": charts.scale_chart(tally.score_table, scale.fitted, scale.read_at),
-        "move_numbers": charts.spread_chart(*tally.move_numbers.occurring(), "move number"),
-        "policy_sizes": charts.spread_chart(*tally.policy_sizes.occurring(), "moves with visits"),
-        "lengths": charts.spread_chart(*tally.game_lengths.occurring(), "plies", "games"),
+    size = charts.SMALL if inspection.summary.games else charts.MEDIUM  # three in a row, or two
+    spreads = {
+        "scores": (tally.scores, "score", "positions", charts.MEDIUM),
+        "move_numbers": (tally.move_numbers, "move number", "positions", size),
+        "policy_sizes": (tally.policy_sizes, "moves with visits", "positions", size),
+        "lengths": (tally.game_lengths, "plies", "games", size),
     }
+    drawn = {"scale": charts.scale_chart(tally.score_table, scale.fitted, scale.read_at)}
+    for name, (histogram, across, things, inches) in spreads.items():
+        drawn[name] = charts.spread_chart(*histogram.occurring(), across, things, inches)
     return {name: Markup(svg) for name, svg in drawn.items()}

@@ -58,7 +58,7 @@ def _fields(record: Record) -> Iterator[tuple[str, str]]:
     elif record.score is not None:
         yield "Move", record.move or "none"
     if record.score is not None:
-        chance = f"a chance of {record.value:.1%} at a scale of {record.scale:g}"
+        chance = f"a chance of {record.value:.1%} at a scale of {record.scale:.5g}"
         meaning = "a mate" if abs(record.score) >= CERTAIN else chance
         yield "Score", f"{record.score} for the side to move: {meaning}"
     if record.second_score is not None:

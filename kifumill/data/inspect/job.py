@@ -112,7 +112,7 @@ class _Survey:
         self.inputs.passed_over += others
 
     def _examine(self, source: Source, marked: float | None) -> None:
-        known = source.format
+        known, records_before = source.format, self.tally.records
         self.tally.damage.begin_file(source.label)
         try:
             if source.head or not source.failure:
@@ -125,7 +125,9 @@ class _Survey:
                 examine_text(source, self.sampler, self.tally)
         except KifumillError as error:
             self._refuse(source.label, error)
-            return
+            if self.tally.records == records_before:
+                return
+            self.tally.damage.add("ending", "it cannot be read to its end", "text")
         self.inputs.formats[known.name if known else source.extension[1:].upper()] += 1
         if not known or known.has_labels:
             self.inputs.scales.add(marked or default_scale(source.extension))

@@ -131,7 +131,7 @@ def _read_position(source: Source, known: PositionFormat, record: Record) -> Non
         record.second_score, row["move"] = int(row["move"].view("<i2")[0]), 0
     if known.has_labels:
         _read_labels(known, row, record)
-    elif fault:
+    if fault:
         record.faults = [fault.cause]
 
 

@@ -10,8 +10,8 @@ import random
 
 BUDGET = 2_000_000
 """What a sample may cost. Examining one binary position costs 1."""
-TEXT_COST = 3.0
-"""Of one character of a text record."""
+TEXT_COST = 0.25
+"""Of one character of a text. It takes longer than that, but less text would be too few games."""
 _LEAST_STRETCHES = 64
 
 

@@ -68,10 +68,11 @@ class _UpToFailure(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._on_read(self._member.bytes_done())
         try:
-            return self._member.stream.readinto1(buffer)
+            data = self._member.stream.read1(len(buffer))  # `readinto1` loses bytes at a failure
         except UnreadableError as failure:
-            self.failure = failure
-            return 0
+            data, self.failure = b"", failure
+        buffer[: len(data)] = data
+        return len(data)
 
 
 class Source:

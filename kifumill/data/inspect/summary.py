@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -109,28 +110,25 @@ class Summary(msgspec.Struct):
 
 
 def summarise(inputs: Inputs, sampler: Sampler, tally: Tally) -> Summary:
-    def whole(count: Any) -> int:
-        return round(int(count) / (sampler.share or 1))
-
-    def results(by_winner: NDArray[np.int64]) -> Results:
-        draw, black, white, unknown = map(whole, by_winner)
-        return Results(black, white, draw, unknown)
-
+    """Counts from a sample are scaled up: those of records by records, where all were counted."""
     damage, passed, positions = tally.damage, sampler.passed_records, int(tally.results.sum())
+    share = sampler.share
+    records_share = tally.records / (tally.records + passed) if passed else share
+    whole, all_records = partial(_scaled, share), partial(_scaled, records_share)
     (repeated, is_exact), sample = tally.repeats.count(), None
-    if sampler.share < 1:
+    if share < 1:
         found = damage.counts["record"] + damage.counts["ending"]
         counted = passed is not None
-        sample = Sample(sampler.share, tally.records, positions, found, repeated, counted)
+        sample = Sample(share, tally.records, positions, found, repeated, counted)
     return Summary(
         formats=dict(inputs.formats),
         bytes=inputs.disk_bytes,
         sample=sample,
-        records=whole(tally.records) if passed is None else tally.records + passed,
+        records=all_records(tally.records),
         positions=whole(positions),
-        games=whole(tally.game_results.sum()),
-        results=results(tally.results),
-        game_results=results(tally.game_results),
+        games=all_records(tally.game_results.sum()),
+        results=_results(share, tally.results),
+        game_results=_results(records_share, tally.game_results),
         in_check=whole(tally.shares["in_check"]),
         entered_king=whole(tally.shares["entered_king"]),
         handicap=whole(tally.shares["handicap"]),
@@ -144,8 +142,8 @@ def summarise(inputs: Inputs, sampler: Sampler, tally: Tally) -> Summary:
         policy_sizes=_spread(tally.policy_sizes),
         game_lengths=_spread(tally.game_lengths),
         score_scale=_score_scale(inputs, tally),
-        damaged=whole(damage.counts["record"]) + damage.counts["ending"],
-        minor_faults=whole(damage.counts["minor"]),
+        damaged=all_records(damage.counts["record"]) + damage.counts["ending"],
+        minor_faults=all_records(damage.counts["minor"]),
         unread_bytes=damage.unread_bytes,
         damage=damage.listed,
         unlisted_faults=sum(damage.counts.values()) - sum(each.count for each in damage.listed),
@@ -153,6 +151,16 @@ def summarise(inputs: Inputs, sampler: Sampler, tally: Tally) -> Summary:
         passed_over=dict(inputs.passed_over),
         refused=[printable(message) for message in inputs.refused],
     )
+
+
+def _scaled(share: float, count: Any) -> int:
+    """From a count in that share of the input to one for all of it."""
+    return round(int(count) / (share or 1))
+
+
+def _results(share: float, by_winner: NDArray[np.int64]) -> Results:
+    draw, black, white, unknown = (_scaled(share, count) for count in by_winner)
+    return Results(black, white, draw, unknown)
 
 
 def _spread(histogram: Histogram) -> Spread | None:

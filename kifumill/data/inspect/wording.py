@@ -46,6 +46,8 @@ def count_rows(summary: Summary) -> list[Row]:
         rows.append(("Damaged", "none in the sample"))
     else:
         rows.append(("Damaged", f"{about}{summary.damaged:,}"))
+    if summary.unread_bytes:
+        rows.append(("Bytes not read", f"{summary.unread_bytes:,}"))
     if summary.minor_faults:
         rows.append(("Minor faults", f"{about}{summary.minor_faults:,}"))
     return rows
@@ -58,9 +60,9 @@ def sample_text(summary: Summary) -> str:
     return (
         f"This is a sample: {counted(sample.positions, 'position')}, or 1 in "
         f"{1 / sample.share:,.0f}, spread over the whole input. Counts and shares are estimates "
-        "from it, and the extremes are its own. It cannot tell the share of repeats, since it sees "
-        "one only where it took both records, and it misses damage in the records that it did not "
-        "take. --all examines every record."
+        "from it, and the extremes are its own. It sees a repeat only where it took both records, "
+        "so the true share of repeats may be far higher than its own. It misses damage in the "
+        "records that it did not take. --all examines every record."
     )
 
 
