@@ -23,6 +23,7 @@ import numpy as np
 import zstandard
 from fuzz_binary import binary_cases
 from fuzz_commands import command_cases
+from fuzz_inspect import inspect_cases
 from fuzz_text import text_cases
 
 from kifumill.bench.games import dense_games
@@ -140,6 +141,7 @@ def main() -> None:
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # of the records that readers skip
     decoders = cases() | binary_cases(mutate) | command_cases(mutate) | text_cases(mutate)
+    decoders |= inspect_cases(mutate)
     outcomes = {}
     tracemalloc.start()
     for name, (make, decode) in decoders.items():

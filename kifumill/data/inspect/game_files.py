@@ -12,7 +12,7 @@ from kifumill.data.inspect.tally import Positions, Tally
 from kifumill_core.formats.teacher.base import Remainder
 from kifumill_core.formats.teacher.game_files import GameBlock, GameFormat, at_every_byte
 from kifumill_core.formats.teacher.hcpe3 import HCPE3_FORMAT, is_result
-from kifumill_core.formats.teacher.huffman import POSITION_BYTES, Bytes
+from kifumill_core.formats.teacher.huffman import Bytes
 from kifumill_core.formats.teacher.screening import CAUSES, NO_RESULT, SOUND, judge_games
 from kifumill_core.shogi.packing import Boards
 
@@ -74,7 +74,7 @@ def _examine(known: GameFormat, block: GameBlock, first: int, tally: Tally) -> N
         tally.damage.add_records("record", _CAUSES[verdict], numbers.tolist())
     sound, winners = verdicts == SOUND, headers["result"] & 3
     tally.add_games(plies[sound], winners[sound])
-    before_first = first_move_numbers(known, block) - (plies.cumsum() - plies)
+    before_first = known.first_move_numbers(block) - (plies.cumsum() - plies)
     move_numbers = before_first[games] + np.arange(len(games))
     positions = Positions(boards, scores, winners[games], move_numbers, sizes)
     kept = np.flatnonzero(sound[games])
@@ -89,12 +89,3 @@ def _visited_moves(
     sizes[sound] = policy_sizes(boards.take(sound), block.data, block.places[sound])
     verdicts[games[sizes == ILLEGAL_CANDIDATE]] = _BAD_CANDIDATE
     return sizes
-
-
-def first_move_numbers(known: GameFormat, block: GameBlock) -> NDArray[np.int64]:
-    """(n,): 1, unless a pack's game gives its own start, which has the number behind it."""
-    numbers, starts = np.ones(len(block.plies), np.int64), block.bounds[:-1]
-    if known is not HCPE3_FORMAT:
-        own = block.data[starts] == 0
-        numbers[own] = at_every_byte(block.data, "<u2")[starts[own] + 1 + POSITION_BYTES]
-    return np.maximum(numbers, 1)

@@ -135,6 +135,8 @@ class _Survey:
             self._count_failure(source.label, source.failure)
         elif not source.head:
             self.tally.note(f"{source.label} is empty.")
+        elif not known and self.sampler.stride == 1 and self.tally.records == records_before:
+            self.tally.note(f"{source.label} holds no game or position.")
 
     def _count_failure(self, label: str, failure: UnreadableError) -> None:
         """What came before a cut is sound. After a wrong checksum, nothing of the file is sure."""

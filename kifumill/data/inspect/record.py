@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from kifumill.data.inspect.game_files import first_move_numbers
 from kifumill.data.inspect.sources import EXTENSIONS, Source
 from kifumill.data.inspect.text_files import findings_of, text_records
 from kifumill.data.inspect.wording import counted
@@ -154,7 +153,7 @@ def _read_game(source: Source, known: GameFormat, record: Record, move: int) -> 
     codes = at_every_byte(block.data, "<u2")[places].tolist()
     game = _game_among(known.examine(data, "", known.scale), record, lambda fault: fault.cause)
     record.result = _RESULTS[header["result"] & 3]
-    if start := start_sfen(header["start"].tobytes(), first_move_numbers(known, block)[index]):
+    if start := start_sfen(header["start"].tobytes(), known.first_move_numbers(block)[index]):
         _go_to_move(record, start, codes, move, game)
         if move <= len(codes):
             record.score = int(at_every_byte(block.data, "<i2")[places[move - 1] + 2])

@@ -22,6 +22,7 @@ from kifumill_core.system.text import decode_lines, open_input
 EXTENSIONS = [*FORMATS, *TEXT_READERS]
 _BOOKS = (".db", ".ybb")
 _BLOCK = 1 << 20
+_TRIAL_LINES = 10_000
 _SIGNATURES = {
     b"\xfd7zXZ\0": ".xz",
     b"\x1f\x8b\x08": ".gz",
@@ -159,7 +160,9 @@ def _renaming(head: bytes, besides: str = "") -> str:
 
 def _fitting_extensions(head: bytes) -> Iterator[str]:
     yield from filter(lambda extension: _is_of(FORMATS[extension], head), FORMATS)
-    yield from filter(partial(_is_text_of, head), TEXT_READERS)
+    with suppress(KifumillError):
+        lines = list(islice(decode_lines(io.BytesIO(head), "", quiet=True), _TRIAL_LINES))
+        yield from filter(partial(_is_text_of, lines), TEXT_READERS)
 
 
 def _is_of(known: TeacherFormat, data: bytes) -> bool:
@@ -167,9 +170,9 @@ def _is_of(known: TeacherFormat, data: bytes) -> bool:
     return 2 * unreadable < records
 
 
-def _is_text_of(head: bytes, extension: str) -> bool:
+def _is_text_of(lines: list[str], extension: str) -> bool:
     with suppress(KifumillError):
-        records = TEXT_READERS[extension](decode_lines(io.BytesIO(head), "", quiet=True))
+        records = TEXT_READERS[extension](lines)
         are_read = [isinstance(record, Kifu) for record in islice(records, 10)]
         return any(are_read) and 2 * sum(are_read) >= len(are_read)
     return False

@@ -169,7 +169,8 @@ def _spread(histogram: Histogram) -> Spread | None:
         return None
     shares = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
     marks = numbers[np.searchsorted(counts.cumsum(), shares * counts.sum())].tolist()
-    return Spread(*marks, round(float(np.average(numbers, weights=counts)), 2))
+    marks.append(round(float(np.average(numbers, weights=counts)), 2))
+    return Spread(*marks)
 
 
 def _score_scale(inputs: Inputs, tally: Tally) -> ScoreScale:

@@ -40,12 +40,13 @@ class Histogram:
     """How often each of 65,536 whole numbers occurs. Larger ones count as the largest."""
 
     def __init__(self, lowest: int = 0) -> None:
-        self._lowest, self._counts = lowest, np.zeros(1 << 16, np.int64)
+        self._lowest, self._counts = lowest, np.zeros(0, np.int64)
 
     def add(self, numbers: NDArray[Any]) -> None:
-        places = np.minimum(numbers.astype(np.int64) - self._lowest, len(self._counts) - 1)
-        counts = np.bincount(places)
-        self._counts[: len(counts)] += counts
+        places = np.minimum(numbers.astype(np.int64) - self._lowest, (1 << 16) - 1)
+        counts = np.bincount(places, minlength=len(self._counts))
+        counts[: len(self._counts)] += self._counts
+        self._counts = counts
 
     def occurring(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The numbers that occur, in rising order, and how often each does."""

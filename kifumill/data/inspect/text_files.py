@@ -26,7 +26,7 @@ from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.text import decode_lines
 
 _STRETCH_CHARACTERS = 1024
-_FIRST_LINES = {
+_FIRST_LINES: dict[object, re.Pattern[str]] = {
     read_usi_lines: re.compile(""),
     read_csa: re.compile(r"/|V[23]"),
     read_kif: re.compile("手合割"),

@@ -89,6 +89,7 @@ def share_rows(summary: Summary) -> list[Row]:
     def row(name: str, count: int, about: str = "") -> Row:
         return name, f"{about}{count:,}", percent(count, summary.positions)
 
+    repeats: Row
     if sample := summary.sample:
         repeats = "Repeated", "unknown", f"at least {percent(sample.repeated, sample.positions)}"
     else:
