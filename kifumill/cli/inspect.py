@@ -1,5 +1,7 @@
 """`kifumill inspect`."""
 
+import io
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -55,6 +57,8 @@ def inspect_(
     if html:
         check_page_name(html, "--html")
     start_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # faults quote Japanese, whatever the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     drawings = [_show_record(file, record, move or 1, as_json) for file in files] if record else []
     if html or not record:
         _show_summary(files, everything, as_json, html, drawings)
@@ -71,7 +75,7 @@ def _show_record(file: Path, number: int, move: int, as_json: bool) -> str:
     with progress_bar("Searching") as on_progress:
         record = find_record(file, number, move, on_progress)
     drawing = record_text(record)
-    print(msgspec.json.encode(record).decode() if as_json else f"{drawing}\n")
+    print(json.dumps(msgspec.to_builtins(record)) if as_json else f"{drawing}\n")
     return drawing
 
 
@@ -91,7 +95,7 @@ def _show_summary(
     summary = inspection.summary
     if summary.formats or summary.records:
         if not drawings:
-            print(msgspec.json.encode(summary).decode() if as_json else summary_text(summary))
+            print(json.dumps(msgspec.to_builtins(summary)) if as_json else summary_text(summary))
         if page:
             from kifumill.report.inspection import write_inspection
 

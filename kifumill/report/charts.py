@@ -158,7 +158,8 @@ def scale_chart(table: ScoreTable, fitted: float | None, read_at: Sequence[float
         means = scores[met] / positions[met], points[met] / positions[met]
         axes.scatter(*means, areas, color=_BLUE, linewidth=0, label="results", clip_on=False)
         curves = [(fitted, "fits", _BLUE, "-")] if fitted else []
-        curves += [(scale, "read at", _ORANGE, "--") for scale in read_at[:3]]
+        for scale, style in zip(read_at, ("--", ":", "-."), strict=False):
+            curves.append((scale, "read at", _ORANGE, style))
         across = table.scores[:: _SCORE_STEP // 4]
         for scale, name, colour, style in curves:
             label = f"{name} {scale:,.0f}"

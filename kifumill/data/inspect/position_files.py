@@ -125,5 +125,5 @@ def _note_old_moves(label: str, first: Checked, tally: Tally) -> None:
     except KifumillError:
         tally.note(
             f"{label}: most of its first moves are illegal, as in an older move encoding. "
-            "Commands that learn from moves refuse it, but `relabel` and `shuffle` take it."
+            "Commands that learn from moves refuse it, but relabel and shuffle take it."
         )

@@ -58,7 +58,7 @@ def sample_text(summary: Summary) -> str:
     if not (sample := summary.sample):
         return ""
     return (
-        f"This is a sample: {counted(sample.positions, 'position')}, or 1 in "
+        f"This is a sample: {counted(sample.records, 'record')}, or 1 in "
         f"{1 / sample.share:,.0f}, spread over the whole input. Counts and shares are estimates "
         "from it, and the extremes are its own. It sees a repeat only where it took both records, "
         "so the true share of repeats may be far higher than its own. It misses damage in the "

@@ -1,6 +1,8 @@
 """Every kind of damage is named and counted, and the rest of the file is still reported."""
 
+import io
 import json
+import sys
 
 import pytest
 
@@ -114,3 +116,13 @@ def test_an_empty_file_is_said_to_be_empty(inspect, tmp_path):
     names = [written(tmp_path / f"x{each}", b"").name for each in (".psv", ".hcpe3", ".csa")]
     status, out, _ = inspect(*names, "--html", "x.html")
     assert status == 0 and all(f"{name} is empty." in out for name in names)
+
+
+def test_a_fault_that_quotes_japanese_is_printed_in_any_locale(inspect, tmp_path, monkeypatch):
+    written(tmp_path / "x.kifu", "手合割：平手\n1 ７六歩(77)\nこれは何\n".encode())
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        assert inspect("x.kifu")[0] == inspect("x.kifu", "--json")[0] == 0
+    out.seek(0)
+    *text, as_json = out.readlines()
+    assert "line 3" in text[-1] and "これは何" in json.loads(as_json)["damage"][0]["cause"]
