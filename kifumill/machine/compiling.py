@@ -12,7 +12,7 @@ from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
 from kifumill_core.formats.teacher import compiling as teacher
 from kifumill_core.network.cpu import compiling as cpu
-from kifumill_core.replay import teacher_files
+from kifumill_core.replay import minibatches, teacher_files
 from kifumill_core.run.compilers import Part, compile_ahead
 from kifumill_core.shogi import compiling as rules
 from kifumill_core.system.logs import start_logging
@@ -24,6 +24,7 @@ ALL_PARTS: list[Part] = [
     use_relabelling,
     shuffle.compile_kernels,
     teacher_files.compile_kernels,
+    minibatches.compile_kernels,
     use_engine,
     use_relabelling_by_search,
     use_match,

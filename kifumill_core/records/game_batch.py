@@ -15,11 +15,11 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from kifumill_core.records.exact_column import ExactColumn, games_with_exact_scores
+from kifumill_core.records.exact_column import ExactColumn
 from kifumill_core.records.game import NO_MODEL, Game
+from kifumill_core.records.game_columns import ENDINGS, GAME_ROW, WINNERS, GameColumns
 from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.records.values import Values, rescale
-from kifumill_core.shogi.results import Colour, Ending
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import NewerFormatError
 
@@ -37,26 +37,6 @@ _PREFIX = struct.Struct("<4sI")  # magic, CRC-32 of all that follows
 _SIZES = struct.Struct("<6I")  # a GameBatchHeader
 _HEADER_BYTES = _PREFIX.size + _SIZES.size
 
-# A stored number is an index into these, so they may only grow at the end.
-_ENDINGS: tuple[Ending, ...] = (
-    "mate", "resign", "declaration", "repetition", "perpetual_check", "move_limit", "unknown",
-)  # fmt: skip
-_WINNERS: tuple[Colour | None, ...] = (None, "black", "white")
-
-_GAME_ROW = np.dtype(
-    [
-        ("id", "V16"),
-        ("seed", "<u8"),
-        ("plies", "<u4"),
-        ("start_sfen", "<u2"),  # this and the next two index the texts
-        ("worker", "<u2"),
-        ("settings", "<u2"),
-        ("ending", "u1"),
-        ("winner", "u1"),
-        ("has_result", "u1"),
-        ("played_out", "u1"),
-    ]
-)
 _PLY_COLUMNS: dict[str, np.dtype[Any]] = {
     "move_codes": np.dtype("<u2"),
     "search_values": np.dtype("<f4"),
@@ -106,7 +86,7 @@ def encode_game_batch(games: Sequence[Game]) -> bytes:
     if not 0 < len(games) <= MAX_GAMES:
         raise GameBatchError(f"a batch holds 1 to {MAX_GAMES} games, not {len(games)}")
     texts: dict[str, int] = {}
-    table = np.array([_game_row(game, texts) for game in games], _GAME_ROW)
+    table = np.array([_game_row(game, texts) for game in games], GAME_ROW)
     columns = {
         name: np.concatenate([_column_of(game, name) for game in games])
         for name in _PLY_COLUMNS | _POLICY_COLUMNS
@@ -119,10 +99,10 @@ def encode_single_positions(
 ) -> bytes:
     """The batch of up to `MAX_GAMES` games of one move, with no `Game` made. `ids` is (n, 16)."""
     count, moves = len(ids), positions.move_codes
-    table = np.zeros(count, _GAME_ROW)
+    table = np.zeros(count, GAME_ROW)
     table["id"], table["start_sfen"] = ids.view("V16")[:, 0], np.arange(count)
     table["worker"], table["settings"] = count, count + 1
-    table["ending"] = np.where(positions.mates, _ENDINGS.index("mate"), _ENDINGS.index("unknown"))
+    table["ending"] = np.where(positions.mates, ENDINGS.index("mate"), ENDINGS.index("unknown"))
     table["plies"], table["winner"], table["has_result"] = 1, positions.winners, True
     columns = {
         "move_codes": moves,
@@ -157,9 +137,14 @@ def decode_game_batch(data: bytes, logit_factor: float = 1) -> list[Game]:
 
     `logit_factor` mends the values of games that were imported at the wrong score scale.
     """
+    return decode_game_columns(data, logit_factor).games()
+
+
+def decode_game_columns(data: bytes, logit_factor: float = 1) -> GameColumns:
+    """`decode_game_batch`, with no `Game` made."""
     header = read_header(data)
     raw = _decompress(data[_HEADER_BYTES:], header.raw_bytes)
-    table = _from_planes(raw, 0, header.games, _GAME_ROW)
+    table = _from_planes(raw, 0, header.games, GAME_ROW)
     columns, offset = {}, table.nbytes
     for name, dtype in (_PLY_COLUMNS | _POLICY_COLUMNS).items():
         count = header.positions if name in _PLY_COLUMNS else header.policy_entries
@@ -172,9 +157,11 @@ def decode_game_batch(data: bytes, logit_factor: float = 1) -> list[Game]:
         exact = rare.exact_scores.unpack(table["plies"]) if rare.exact_scores else None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise GameBatchError(f"the batch's texts or exact scores are malformed ({error})") from None
+    _check_table(table, texts)
     if logit_factor != 1:
         columns["search_values"], exact = rescale(columns["search_values"], exact, logit_factor)
-    return list(_build_games(table, columns, texts, exact))
+    columns["full_search"] = columns["full_search"].view(np.bool_)
+    return GameColumns(table, texts, exact_scores=exact, **columns)
 
 
 def read_header(data: bytes) -> GameBatchHeader:
@@ -226,7 +213,7 @@ def split_game_batches(data: bytes) -> Iterator[bytes]:
 
 def _raw_bytes(games: int, positions: int, policy_entries: int, text_bytes: int) -> int:
     per_move = positions * _PLY_BYTES + policy_entries * _POLICY_BYTES
-    return games * _GAME_ROW.itemsize + per_move + text_bytes
+    return games * GAME_ROW.itemsize + per_move + text_bytes
 
 
 def _check_raw_size(size: int) -> None:
@@ -256,8 +243,8 @@ def _game_row(game: Game, texts: dict[str, int]) -> tuple[bytes | int, ...]:
         game.seed,
         len(game),
         *(texts.setdefault(text, len(texts)) for text in own_texts),
-        _ENDINGS.index(game.ending),
-        _WINNERS.index(game.winner),
+        ENDINGS.index(game.ending),
+        WINNERS.index(game.winner),
         game.has_result,
         game.played_out,
     )
@@ -313,42 +300,10 @@ def _check_columns(header: GameBatchHeader, table: NDArray[Any], columns: Column
         raise GameBatchError("the batch has a search value outside 0 to 1")
 
 
-def _build_games(
-    table: NDArray[Any], columns: Columns, texts: list[str], exact: Values | None
-) -> Iterator[Game]:
-    offsets = np.zeros(len(columns["move_codes"]) + 1, np.int32)
-    np.cumsum(columns["policy_lengths"], out=offsets[1:])
-    full_search = columns["full_search"].view(np.bool_)
-    start = 0
-    has_exact = games_with_exact_scores(exact, table["plies"]).tolist()
-    for row, is_exact in zip(table.tolist(), has_exact, strict=True):
-        game_id, seed, length, sfen, worker, settings, ending, winner, has_result, played_out = row
-        if (
-            max(sfen, worker, settings) >= len(texts)
-            or ending >= len(_ENDINGS)
-            or winner >= len(_WINNERS)
-            or max(has_result, played_out) > 1
-        ):
-            raise GameBatchError(f"game {game_id.hex()} has a field out of range")
-        plies = slice(start, start + length)
-        entries = slice(offsets[start], offsets[start + length])
-        yield Game(
-            id=game_id.hex(),
-            start_sfen=texts[sfen],
-            move_codes=columns["move_codes"][plies],
-            ending=_ENDINGS[ending],
-            winner=_WINNERS[winner],
-            has_result=bool(has_result),
-            search_values=columns["search_values"][plies],
-            full_search=full_search[plies],
-            models=columns["models"][plies],
-            policy_offsets=offsets[start : start + length + 1] - offsets[start],
-            policy_codes=columns["policy_codes"][entries],
-            policy_weights=columns["policy_weights"][entries],
-            worker=texts[worker],
-            seed=seed,
-            settings=texts[settings],
-            played_out=bool(played_out),
-            exact_scores=exact[plies] if exact is not None and is_exact else None,
-        )
-        start += length
+def _check_table(table: NDArray[Any], texts: list[str]) -> None:
+    last_text = np.maximum(np.maximum(table["start_sfen"], table["worker"]), table["settings"])
+    wrong = (last_text >= len(texts)) | ((table["has_result"] | table["played_out"]) > 1)
+    wrong |= (table["ending"] >= len(ENDINGS)) | (table["winner"] >= len(WINNERS))
+    if wrong.any():
+        game_id = table["id"][wrong.argmax()].tobytes().hex()
+        raise GameBatchError(f"game {game_id} has a field out of range")

@@ -6,7 +6,7 @@ import numpy as np
 from numba.core import types
 from numpy.typing import NDArray
 
-from kifumill_core.jit import kernel, signed
+from kifumill_core.jit import kernel, routine, signed
 from kifumill_core.jit.primitives import stack_array
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.board import BOARD, board_key, copy_board, oriented
@@ -28,9 +28,9 @@ from kifumill_core.shogi.packing import Boards, read_board, unpack_setup
 from kifumill_core.shogi.sfen import format_sfen
 from kifumill_core.system.errors import KifumillError
 
-_WHOLE, _ILLEGAL_MOVE, _ILLEGAL_TARGET, _BAD_OFFSETS, _PAST_THE_END = range(5)
+WHOLE, _ILLEGAL_MOVE, _ILLEGAL_TARGET, _BAD_OFFSETS, _PAST_THE_END = range(5)
 _CODES = 1 << 15
-_new_code_set = stack_array(types.boolean, _CODES)
+new_code_set = stack_array(types.boolean, _CODES)
 
 
 class PackedGame(NamedTuple):
@@ -42,8 +42,8 @@ class PackedGame(NamedTuple):
     turns: NDArray[np.uint8]  # (plies,): 0 where Black moves
 
 
-@kernel
-def _replay(
+@routine
+def replay_moves(
     boards: Boards,
     trail: Any,
     codes: Any,
@@ -51,10 +51,13 @@ def _replay(
     policy_codes: Any,
     move_labels: Any,
     policy_labels: Any,
+    legal: Any,
 ) -> tuple[int, int, int]:
-    """Fill `boards` from the first on. Gives a fault or _WHOLE, the ply, and a code or verdict."""
-    position, moves, legal = new_board_state(), new_move_list(), _new_code_set()
-    legal[:] = False
+    """Fill `boards` from the first on. Gives a fault or WHOLE, the ply, and a code or verdict.
+
+    `legal` is from `new_code_set`. It must be all False, and is so again after a whole game.
+    """
+    position, moves = new_board_state(), new_move_list()
     set_state(boards[0], position)
     ply = 0
     while True:
@@ -64,7 +67,7 @@ def _replay(
         last = ply == len(codes)
         verdict = ruling(n, repetition(trail, ply), last and may_declare(position), False)
         if last:
-            return _WHOLE, ply, verdict
+            return WHOLE, ply, verdict
         if verdict:
             return _PAST_THE_END, ply, verdict
         if not offsets[ply] <= offsets[ply + 1] <= len(policy_codes):
@@ -89,6 +92,23 @@ def _replay(
         move_labels[ply] = label_of(oriented(code, turn))
         set_state_after(boards[ply], oriented(code, turn), position)
         ply += 1
+
+
+@kernel
+def _replay(
+    boards: Boards,
+    trail: Any,
+    codes: Any,
+    offsets: Any,
+    policy_codes: Any,
+    move_labels: Any,
+    policy_labels: Any,
+) -> tuple[int, int, int]:
+    legal = new_code_set()
+    legal[:] = False
+    return replay_moves(
+        boards, trail, codes, offsets, policy_codes, move_labels, policy_labels, legal
+    )
 
 
 def _read_only(array: NDArray[Any], dtype: type) -> NDArray[Any]:
@@ -152,7 +172,7 @@ def pack_game(game: Game) -> PackedGame:
         policy_labels,
     )
     turn = int(packed[ply, -1])
-    if fault == _WHOLE:
+    if fault == WHOLE:
         if game.is_value_only:
             _check_value_only(game, detail)
         if game.ending == "declaration" and detail == PLAYING:  # it may be a handicap game

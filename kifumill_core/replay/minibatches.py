@@ -1,5 +1,6 @@
 """`kifumill.batches`: runs and teacher files as NumPy minibatches, for training with other code."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
@@ -10,21 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.replay.samples import Samples, concatenate, encode, take
+from kifumill_core.network.encoded import Encoded
+from kifumill_core.replay.dense import DenseEncoder
+from kifumill_core.replay.samples import Samples, concatenate, game_samples, take
 from kifumill_core.replay.sharing import Loader, shared_among_processes
 from kifumill_core.replay.sources import Source, Stripes, interleaved, open_sources
-from kifumill_core.shogi.encoding import unpack_planes
-from kifumill_core.shogi.leaves import (
-    BOARD_PLANES,
-    ENTERING_KING_HAND_PLANES,
-    HAND_PLANES,
-    HISTORY_OFFSET,
-)
+from kifumill_core.shogi.leaves import ENTERING_KING_HAND_PLANES, HAND_PLANES
 from kifumill_core.system.errors import KifumillError
 
 Remainder = Literal["keep", "drop", "pad", "error"]
 StrPath = str | os.PathLike[str]
+Rows = NDArray[np.int64]
 _LEARNER = LearnerSettings()
+_NO_SAMPLES = Encoded._make(np.zeros(0) for _ in Encoded._fields)
 
 
 class Minibatch(NamedTuple):
@@ -51,6 +50,18 @@ class Minibatch(NamedTuple):
     """(batch,): False for the repeated samples that pad a remainder."""
     value: NDArray[np.float32] | None = None
     """(batch,): what the learner trains its value on, or NaN. None without `value_target`."""
+
+
+class _Draw(NamedTuple):
+    """A minibatch before it is encoded."""
+
+    pool: Samples
+    rows: Rows
+    """Of the pool, in the minibatch's shape."""
+    valid: NDArray[np.bool_]
+    """In the same shape."""
+    mirrored: NDArray[np.bool_]
+    """Flat."""
 
 
 def batches(
@@ -101,20 +112,20 @@ def batches(
     shape = (batch_size,) if stack is None else (stack, batch_size)
     hand_planes = ENTERING_KING_HAND_PLANES if entering_king else HAND_PLANES
 
-    def drawn(own: Loader) -> Iterator[tuple[Samples, NDArray[np.bool_], NDArray[np.bool_]]]:
-        """A loader's minibatches before encoding, with which rows are valid and mirrored."""
+    def drawn(own: Loader) -> Iterator[_Draw]:
         index, count = own
         # Each source's first stripe goes to another loader, so that many small ones are shared too.
         stripes = [Stripes((index + n) % count, count, newest) for n in range(first, len(sources))]
         rng = np.random.default_rng(int(entropy) if count == 1 else [int(entropy), *own])
         parts = interleaved(sources[first:], stripes, in_order=not shuffle)
-        for group in _groups(parts, batch_size * (stack or 1), shuffle, rng):
-            for part, valid in _fit(group, shape, remainder):
-                yield part, valid, rng.random(part.rows) < 0.5 * mirror
+        for pool, group in _groups(parts, math.prod(shape), shuffle, rng):
+            for rows, valid in _fit(group, shape, remainder):
+                yield _Draw(pool, rows, valid, rng.random(rows.size) < 0.5 * mirror)
 
     share = shared_among_processes(drawn) if loader is None else drawn(loader)
     search_share = float(search_value_share) if value_target else None
-    return (_minibatch(*each, hand_planes, search_share) for each in share)
+    encoder = DenseEncoder(hand_planes)
+    return (_minibatch(each, encoder, search_share) for each in share)
 
 
 def _check_arguments(
@@ -153,18 +164,21 @@ def _keep_newest(sources: Sequence[Source], newest: int | None) -> int:
 
 def _groups(
     parts: Iterable[Samples], size: int, shuffle: int, rng: np.random.Generator
-) -> Iterator[Samples]:
-    """Groups of `size` rows, then what is left. Half of the buffer stays to mix with the next."""
+) -> Iterator[tuple[Samples, Rows]]:
+    """The shuffle buffer and `size` of its rows at a time, and then what is left.
+
+    Half of the buffer stays to mix with the next parts.
+    """
     pool: list[Samples] = []
     pooled = 0
 
-    def deal(hold_back: int, last: bool) -> Iterator[Samples]:
+    def deal(hold_back: int, last: bool) -> Iterator[tuple[Samples, Rows]]:
         joined = concatenate(pool)
         order = rng.permutation(pooled) if shuffle else np.arange(pooled)
         dealt = pooled if last else (pooled - hold_back) // size * size
         pool[:] = [take(joined, order[dealt:])]
         for start in range(0, dealt, size):
-            yield take(joined, order[start : start + size])
+            yield joined, order[start : start + size]
 
     for part in parts:
         pool.append(part)
@@ -177,43 +191,40 @@ def _groups(
 
 
 def _fit(
-    group: Samples, shape: tuple[int, ...], remainder: Remainder
-) -> Iterator[tuple[Samples, NDArray[np.bool_]]]:
-    """What to yield for a group: samples, and which of them are valid in the shape to give them."""
-    size, rows = int(np.prod(shape)), np.arange(group.rows)
-    if group.rows == size:
-        yield group, np.ones(shape, np.bool_)
+    group: Rows, shape: tuple[int, ...], remainder: Remainder
+) -> Iterator[tuple[Rows, NDArray[np.bool_]]]:
+    """What to yield for a group: its rows in the shape to give them, and which are valid."""
+    size = math.prod(shape)
+    if len(group) == size:
+        yield group.reshape(shape), np.ones(shape, np.bool_)
     elif remainder == "pad":
-        yield take(group, np.resize(rows, size)), (np.arange(size) < group.rows).reshape(shape)
+        yield np.resize(group, shape), (np.arange(size) < len(group)).reshape(shape)
     elif remainder == "keep":
-        whole = group.rows // shape[-1] * shape[-1]
-        for part in filter(len, (rows[:whole], rows[whole:])):
+        whole = len(group) // shape[-1] * shape[-1]
+        for part in filter(len, (group[:whole], group[whole:])):
             width = min(len(part), shape[-1])
             kept_shape = (len(part) // width, width)[-len(shape) :]
-            yield take(group, part), np.ones(kept_shape, np.bool_)
+            yield part.reshape(kept_shape), np.ones(kept_shape, np.bool_)
     elif remainder == "error":
         raise KifumillError(
-            f"{group.rows} samples are left over, too few for {shape}: "
+            f"{len(group)} samples are left over, too few for {shape}: "
             'give remainder="keep", "drop" or "pad"'
         )
 
 
-def _minibatch(
-    samples: Samples,
-    valid: NDArray[np.bool_],
-    mirrored: NDArray[np.bool_],
-    hand_planes: int,
-    search_share: float | None,
-) -> Minibatch:
+def _minibatch(draw: _Draw, encoder: DenseEncoder, search_share: float | None) -> Minibatch:
     """`search_share` is the search's share of `value`, or None to leave that out."""
-    encoded = encode(samples, mirrored)
-    input1 = np.empty((samples.rows, BOARD_PLANES, 9, 9), np.float32)
-    input2 = np.empty((samples.rows, hand_planes, 9, 9), np.float32)
-    unpack_planes(encoded.features, input1, input2)
-    stored, ahead = encoded.search_values.T.copy()
-    targets = encoded.policy(), encoded.legal(), encoded.results, stored
-    history = encoded.features[:, HISTORY_OFFSET:].view(np.uint16).astype(np.int32)
-    columns: list[np.ndarray] = [input1, input2, *targets, history, valid.ravel()]
+    pool, rows, valid, mirrored = draw
+    input1, input2, policy, legal, history = encoder.encode(pool, rows, mirrored)
+    results, searched, value = pool.results.take(rows), pool.search_values.take(rows, axis=0), None
     if search_share is not None:
-        columns.append(encoded._replace(search_values=ahead).value_targets(search_share))
-    return Minibatch(*(column.reshape(valid.shape + column.shape[1:]) for column in columns))
+        targets = _NO_SAMPLES._replace(results=results, search_values=searched[..., 1])
+        value = targets.value_targets(search_share)
+    stored = searched[..., 0].copy()
+    return Minibatch(input1, input2, policy, legal, results, stored, history, valid, value)
+
+
+def compile_kernels() -> None:
+    """Fill the kernel cache for `batches`, beyond what `teacher_files` does."""
+    rows = np.zeros(0, np.int64)
+    DenseEncoder(HAND_PLANES).encode(game_samples([]), rows, np.zeros(0, np.bool_))

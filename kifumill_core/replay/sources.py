@@ -8,13 +8,14 @@ any of it is its own, and loaders agree on the shares even while a run grows.
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, takewhile
+from itertools import groupby, islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kifumill_core.replay.samples import Samples, game_samples, take
+from kifumill_core.replay.samples import Samples, as_samples, cut, newest, unroll_batches
 from kifumill_core.replay.teacher_files import BLOCK_RECORDS, TeacherFile, open_teacher_files
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import (
@@ -28,6 +29,8 @@ from kifumill_core.store.shards import newest_shard, shard_size
 
 _NARROWEST, _WIDEST = 16, 65_536
 _PIECE_BLOCKS = 128
+_READ_AHEAD, _READ_AHEAD_IN_ALL = 8192, 262_144
+"""About the most samples that one file reads at a time, and that all of a list's files do."""
 
 
 class Stripes:
@@ -49,6 +52,14 @@ class Stripes:
         """Whether any position from `first` to `last` is this loader's."""
         low, high = self._stripe(first), self._stripe(last)
         return (self.index - low) % self.count <= high - low
+
+    def has(self, positions: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether each of them is this loader's."""
+        if self.count == 1:
+            return np.ones(len(positions), np.bool_)
+        laps = np.searchsorted(self._rounds, positions, "right") - 1
+        stripes = (positions - np.take(self._rounds, laps)) // np.take(self._widths, laps)
+        return stripes % self.count == self.index
 
     def _stripe(self, position: int) -> int:
         lap = bisect_right(self._rounds, position) - 1
@@ -75,7 +86,7 @@ class Source(ABC):
         """Leave out all but the newest so many. Gives how many more there would be room for."""
         room = samples
         for piece in self._backwards():
-            rows = self._count(piece)
+            rows = int(self._games(piece)[1].sum())
             self._start, room = _Start(piece, min(rows, room)), room - min(rows, room)
             if not room:
                 break
@@ -85,12 +96,14 @@ class Source(ABC):
     def samples(self, stripes: Stripes) -> Iterator[Samples]:
         """One loader's share, oldest first. It reads only the pieces that hold some."""
         if self._start:
-            whole = self._read(self._start.piece, Stripes(0, 1, None))
-            rows = np.arange(whole.rows - self._start.samples, whole.rows)
-            yield take(whole, rows[rows % stripes.count == stripes.index])
-        for piece in self._forwards(self._start.piece if self._start else None):
-            if stripes.has_any(*self._span(piece)):
-                yield self._read(piece, stripes)
+            # It is shared like any other piece, which it is to a loader that saw a shorter run.
+            firsts, sizes = self._games(self._start.piece)
+            owned = stripes.has(firsts).repeat(sizes)[sizes.sum() - self._start.samples :]
+            for part in self._read(iter([self._start.piece]), stripes):
+                yield newest(part, int(owned.sum()))
+        pieces = self._forwards(self._start.piece if self._start else None)
+        yield from self._read((it for it in pieces if stripes.has_any(*self._span(it))), stripes)
+        self._report_faults()
 
     @abstractmethod
     def _forwards(self, after: Any) -> Iterator[Any]: ...
@@ -103,10 +116,15 @@ class Source(ABC):
         """The numbers of its first and its last position."""
 
     @abstractmethod
-    def _count(self, piece: Any) -> int: ...
+    def _games(self, piece: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of its games, or a file's blocks: its first position, and its samples."""
 
     @abstractmethod
-    def _read(self, piece: Any, stripes: Stripes) -> Samples: ...
+    def _read(self, pieces: Iterator[Any], stripes: Stripes) -> Iterator[Samples]:
+        """One loader's share of each piece."""
+
+    @abstractmethod
+    def _report_faults(self) -> None: ...
 
 
 def open_sources(paths: Sequence[Path], horizon: float, scale: float | None) -> list[Source]:
@@ -114,7 +132,9 @@ def open_sources(paths: Sequence[Path], horizon: float, scale: float | None) -> 
     sources: list[Source] = []
     for are_files, group in groupby(paths, _names_a_file):
         if are_files:
-            sources += [_File(file, horizon) for file in open_teacher_files(group, scale)]
+            files = open_teacher_files(group, scale)
+            read_ahead = min(_READ_AHEAD, _READ_AHEAD_IN_ALL // len(files))
+            sources += [_File(file, horizon, read_ahead) for file in files]
         else:
             sources += [_Run(RunFolder.open(path), horizon) for path in group]
     return sources
@@ -157,28 +177,38 @@ class _Run(Source):
     def _span(self, piece: StoredGameBatch) -> tuple[int, int]:
         return piece.totals.positions - piece.positions, piece.totals.positions - 1
 
-    def _count(self, piece: StoredGameBatch) -> int:
-        return sum(int(np.count_nonzero(game.full_search)) for game in piece.loaded().games)
+    def _games(self, piece: StoredGameBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        columns = piece.loaded().columns
+        bounds = np.append(columns.first_plies(), len(columns.full_search))
+        samples_before = np.append(0, columns.full_search.cumsum())[bounds]
+        return self._span(piece)[0] + bounds[:-1], np.diff(samples_before)
 
-    def _read(self, piece: StoredGameBatch, stripes: Stripes) -> Samples:
-        games = piece.loaded().games
-        firsts = accumulate(map(len, games), initial=self._span(piece)[0])
-        own = [game for game, at in zip(games, firsts, strict=False) if stripes.has_any(at, at)]
-        return _with_both_values(game_samples(own), game_samples(own, self._horizon))
+    def _read(self, pieces: Iterator[StoredGameBatch], stripes: Stripes) -> Iterator[Samples]:
+        return (self._read_one(piece, stripes) for piece in pieces)
+
+    def _read_one(self, piece: StoredGameBatch, stripes: Stripes) -> Samples:
+        columns = piece.loaded().columns
+        own = stripes.has(self._span(piece)[0] + columns.first_plies())
+        return as_samples(unroll_batches([columns], own, self._horizon), both_values=True)
+
+    def _report_faults(self) -> None:
+        """The store's reader logs damage as it meets it."""
 
 
 class _File(Source):
-    """A piece is the number of its first block. A block counts as 64 positions."""
+    """A piece is the number of its first block. A block counts as 64 positions.
 
-    def __init__(self, file: TeacherFile, value_horizon: float) -> None:
+    Games of one move make small pieces, so it reads as many as have about `read_ahead` samples.
+    """
+
+    def __init__(self, file: TeacherFile, value_horizon: float, read_ahead: int) -> None:
         super().__init__(value_horizon)
         self._file, self.positions = file, file.plies
+        self._pieces_at_once = max(1, read_ahead * file.blocks // (file.plies * _PIECE_BLOCKS))
 
     def _forwards(self, after: int | None) -> Iterator[int]:
-        yield from range(
-            0 if after is None else after + _PIECE_BLOCKS, self._file.blocks, _PIECE_BLOCKS
-        )
-        self._file.report_faults()
+        first = 0 if after is None else after + _PIECE_BLOCKS
+        return iter(range(first, self._file.blocks, _PIECE_BLOCKS))
 
     def _backwards(self) -> Iterator[int]:
         return reversed(range(0, self._file.blocks, _PIECE_BLOCKS))
@@ -186,17 +216,26 @@ class _File(Source):
     def _span(self, piece: int) -> tuple[int, int]:
         return piece * BLOCK_RECORDS, (piece + _PIECE_BLOCKS - 1) * BLOCK_RECORDS
 
-    def _count(self, piece: int) -> int:
-        return self._file.read(np.array(self._blocks(piece))).rows
+    def _games(self, piece: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        _, owners = self._file.read_by_block(blocks := self._blocks([piece]), 0, both_values=False)
+        return blocks * BLOCK_RECORDS, np.bincount(owners - piece, minlength=len(blocks))
 
-    def _read(self, piece: int, stripes: Stripes) -> Samples:
-        own = [n for n in self._blocks(piece) if stripes.has_any(*[n * BLOCK_RECORDS] * 2)]
-        return _with_both_values(*self._file.read_twice(np.array(own, np.int64), self._horizon))
+    def _read(self, pieces: Iterator[int], stripes: Stripes) -> Iterator[Samples]:
+        while group := list(islice(pieces, self._pieces_at_once)):
+            parts = self._read_at_once(group, stripes)
+            while parts:  # so that a waiting file holds nothing that it has given
+                yield parts.pop(0)
 
-    def _blocks(self, piece: int) -> range:
-        return range(piece, min(piece + _PIECE_BLOCKS, self._file.blocks))
+    def _read_at_once(self, pieces: list[int], stripes: Stripes) -> list[Samples]:
+        blocks = self._blocks(pieces)
+        own = blocks[stripes.has(blocks * BLOCK_RECORDS)]
+        samples, owners = self._file.read_by_block(own, self._horizon, both_values=True)
+        bounds = [*np.searchsorted(owners, pieces).tolist(), samples.rows]
+        return [cut(samples, start, end) for start, end in pairwise(bounds)]
 
+    def _report_faults(self) -> None:
+        self._file.report_faults()
 
-def _with_both_values(stored: Samples, ahead: Samples) -> Samples:
-    values = np.column_stack([stored.search_values, ahead.search_values])
-    return stored._replace(search_values=values)
+    def _blocks(self, pieces: list[int]) -> NDArray[np.int64]:
+        blocks = np.add.outer(pieces, np.arange(_PIECE_BLOCKS)).ravel()
+        return blocks[blocks < self._file.blocks]

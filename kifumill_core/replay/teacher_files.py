@@ -13,7 +13,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,7 +24,8 @@ from kifumill_core.formats.imported import ImportedGame
 from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.formats.teacher.base import Remainder
 from kifumill_core.formats.teacher.files import TeacherMember, teacher_members
-from kifumill_core.formats.teacher.game_files import GameFormat
+from kifumill_core.formats.teacher.game_files import GameBlock, GameFormat, walk_games
+from kifumill_core.formats.teacher.hcpe3 import HCPE3_FORMAT
 from kifumill_core.formats.teacher.positions import PSV_FORMAT
 from kifumill_core.formats.teacher.records import (
     DUAL_LABEL,
@@ -40,17 +41,16 @@ from kifumill_core.formats.teacher.table import LABELLED_FORMATS
 from kifumill_core.jit import kernel, signed
 from kifumill_core.network.encoded import LEAD_PLIES, NO_LEAD
 from kifumill_core.records.game import Game
-from kifumill_core.replay.samples import Samples, as_samples, game_samples
-from kifumill_core.replay.unrolling import Unrolled
-from kifumill_core.shogi.board import oriented
+from kifumill_core.replay.game_moves import BLACK_RESULTS
+from kifumill_core.replay.plain_games import plain_games
+from kifumill_core.replay.samples import Samples, as_samples, concatenate, take, unroll_games
+from kifumill_core.replay.unrolling import POSITION, Unrolled, unroll
+from kifumill_core.shogi.board import copy_board, oriented
 from kifumill_core.shogi.encoding import label_of
-from kifumill_core.shogi.leaves import HISTORY_PLIES
-from kifumill_core.shogi.packing import read_board
 from kifumill_core.system.errors import KifumillError
 
 BLOCK_RECORDS = 64
 _TRIAL_BLOCKS = TRIAL_RECORDS // BLOCK_RECORDS
-_BLACK_RESULTS = np.array([0.5, 1, 0], np.float32)
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +102,15 @@ class TeacherFile(ABC):
         self.label, self._content, self._scale = label, content, scale
         self.records_read = self.faults = self._reported = 0
 
-    @abstractmethod
     def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
         """The samples of these blocks, in their order. Only whole games can look ahead."""
+        return self.read_by_block(blocks, value_horizon, both_values=False)[0]
+
+    @abstractmethod
+    def read_by_block(
+        self, blocks: NDArray[np.int64], value_horizon: float, both_values: bool
+    ) -> tuple[Samples, NDArray[np.int64]]:
+        """`read`, and the number of each sample's block. `both_values` is as in `as_samples`."""
 
     @abstractmethod
     def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
@@ -117,12 +123,6 @@ class TeacherFile(ABC):
     @abstractmethod
     def _first_block(self) -> bytes: ...
 
-    def read_twice(
-        self, blocks: NDArray[np.int64], value_horizon: float
-    ) -> tuple[Samples, Samples]:
-        """`read` with no horizon and with one, for the price of once."""
-        return (samples := self.read(blocks)), samples
-
     def report_faults(self) -> None:
         """Warn of the records that have been left out, if there are new ones."""
         if self.faults > self._reported:
@@ -132,15 +132,17 @@ class TeacherFile(ABC):
                 *(self.label, f"{self.faults:,}", f"{self.records_read:,}"),
             )
 
-    def _read_spans(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[bytes]:
+    def _read_spans(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> bytes:
+        """Their bytes, joined. Spans that follow each other are read at once."""
+        apart = np.ones(len(starts) + 1, np.bool_)
+        apart[1:-1] = starts[1:] != ends[:-1]
+        starts, ends = starts[apart[:-1]], ends[apart[1:]]
+        sizes, offsets = (ends - starts).tolist(), (starts + self._content.start).tolist()
         with self._content.open() as file:
-            spans = zip(
-                (ends - starts).tolist(), (starts + self._content.start).tolist(), strict=True
-            )
-            parts = [os.pread(file.fileno(), size, offset) for size, offset in spans]
-        if sum(map(len, parts)) != (ends - starts).sum():
+            data = b"".join(map(partial(os.pread, file.fileno()), sizes, offsets))
+        if len(data) != sum(sizes):
             raise KifumillError(f"{self.label} has shrunk since it was opened: start again")
-        return parts
+        return data
 
     def _warn_of_tail(self, whole: int) -> None:
         if 0 < whole < self._content.size:
@@ -190,15 +192,20 @@ class _Records(TeacherFile):
     def _records(self, blocks: NDArray[np.int64]) -> Records:
         starts, size = blocks * BLOCK_RECORDS, self._format.record_bytes
         ends = np.minimum(starts + BLOCK_RECORDS, self.plies)
-        return self._format.whole_records(b"".join(self._read_spans(starts * size, ends * size)))
+        return self._format.whole_records(self._read_spans(starts * size, ends * size))
 
-    def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
-        return _single_positions(self._check(self._records(blocks)))
+    def read_by_block(
+        self, blocks: NDArray[np.int64], value_horizon: float, both_values: bool
+    ) -> tuple[Samples, NDArray[np.int64]]:
+        checked = self._check(self._records(blocks))
+        owners = blocks.repeat(np.minimum(BLOCK_RECORDS, self.plies - blocks * BLOCK_RECORDS))
+        samples = as_samples(_single_positions(checked), both_values)
+        return samples, owners[checked.verdicts <= MATES]
 
     def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
         checked = self._check(records := self._records(blocks))
         numbers = np.full(len(records), self._format.move_numbers(records), np.int64)
-        return _single_positions(checked), numbers[checked.verdicts <= MATES]
+        return as_samples(_single_positions(checked)), numbers[checked.verdicts <= MATES]
 
     def _check(self, records: Records) -> Checked:
         checked = self._format.check(records, self._scale, self._dual_label)
@@ -230,33 +237,57 @@ class _Games(TeacherFile):
         self.blocks = len(self._bounds) - 1
         self._warn_of_tail(int(self._bounds[-1]))
 
-    def read(self, blocks: NDArray[np.int64], value_horizon: float = 0) -> Samples:
-        return game_samples(self._games(blocks), value_horizon)
+    def read_by_block(
+        self, blocks: NDArray[np.int64], value_horizon: float, both_values: bool
+    ) -> tuple[Samples, NDArray[np.int64]]:
+        samples, plies = self._samples(block := self._block(blocks), value_horizon, both_values)
+        return samples, blocks.repeat(block.plies)[plies]
 
     def read_numbered(self, blocks: NDArray[np.int64]) -> tuple[Samples, NDArray[np.int64]]:
-        games = self._games(blocks)
-        numbers = [read_board(g.start_sfen)[1] + np.flatnonzero(g.full_search) for g in games]
-        return game_samples(games), np.concatenate([np.zeros(0, np.int64), *numbers])
+        samples, plies = self._samples(block := self._block(blocks), 0, both_values=False)
+        shifts = self._format.first_move_numbers(block) - (block.plies.cumsum() - block.plies)
+        return samples, plies + shifts.repeat(block.plies)[plies]
 
-    def read_twice(
-        self, blocks: NDArray[np.int64], value_horizon: float
-    ) -> tuple[Samples, Samples]:
-        games = self._games(blocks)
-        return game_samples(games), game_samples(games, value_horizon)
+    def _samples(
+        self, block: GameBlock, value_horizon: float, both_values: bool
+    ) -> tuple[Samples, NDArray[np.int64]]:
+        """Also gives the place of each sample among all the plies of the block."""
+        self.records_read += len(block.plies)
+        parts, places, plain = [], [], np.zeros(len(block.plies), np.bool_)
+        if self._format is HCPE3_FORMAT:
+            moves = plain_games(block, self._scale, self._played_moves)
+            parts.append(as_samples(unroll(moves, value_horizon), both_values))
+            places.append(np.flatnonzero(moves.full_search & moves.wanted.repeat(block.plies)))
+            if (plain := moves.wanted).all():
+                return parts[0], places[0]
+        others = self._examined(block, np.flatnonzero(~plain))
+        parts.append(as_samples(unroll_games(list(others.values()), value_horizon), both_values))
+        firsts = block.plies.cumsum() - block.plies
+        places += [firsts[at] + np.flatnonzero(game.full_search) for at, game in others.items()]
+        plies = np.concatenate([np.zeros(0, np.int64), *places])
+        return take(concatenate(parts), order := plies.argsort()), plies[order]
 
     def _first_block(self) -> bytes:
-        return self._read_spans(self._bounds[:1], self._bounds[1:2])[0]
+        return self._read_spans(self._bounds[:1], self._bounds[1:2])
 
-    def _games(self, blocks: NDArray[np.int64]) -> list[Game]:
-        games = [
-            found.game()
-            for data in self._read_spans(self._bounds[blocks], self._bounds[blocks + 1])
-            for found in self._format.examine(data, "", self._scale)
-            if isinstance(found, ImportedGame)
-        ]
-        self.records_read += len(blocks)
-        self.faults += len(blocks) - len(games)
-        return list(map(_without_targets, games)) if self._played_moves else games
+    def _block(self, blocks: NDArray[np.int64]) -> GameBlock:
+        data = self._read_spans(self._bounds[blocks], self._bounds[blocks + 1])
+        ends, places, _ = walk_games(self._format.walk, array := np.frombuffer(data, np.uint8))
+        if len(ends) != len(blocks) + 1 or ends[-1, 0] != len(data):
+            raise KifumillError(f"{self.label} has changed since it was opened: start again")
+        return GameBlock(array, ends[:, 0], ends[1:, 1] - ends[:-1, 1], places)
+
+    def _examined(self, block: GameBlock, indices: NDArray[np.int64]) -> dict[int, Game]:
+        """Those of these games of the block that can be learned from, by their indices."""
+        games = {}
+        for index in indices.tolist():
+            data = block.data[block.bounds[index] : block.bounds[index + 1]].tobytes()
+            for found in self._format.examine(data, "", self._scale):
+                if isinstance(found, ImportedGame):
+                    game = found.game()
+                    games[index] = _without_targets(game) if self._played_moves else game
+        self.faults += len(indices) - len(games)
+        return games
 
 
 def _without_targets(game: Game) -> Game:
@@ -265,27 +296,31 @@ def _without_targets(game: Game) -> Game:
     return replace(game, policy_offsets=offsets, policy_codes=nothing, policy_weights=nothing)
 
 
-def _single_positions(checked: Checked) -> Samples:
+def _single_positions(checked: Checked) -> Unrolled:
     """Of the sound records. One that has no move gets a policy weight of 0."""
     sound = np.flatnonzero(checked.verdicts <= MATES)
-    boards, values = checked.boards.take(sound), checked.values[sound]
-    rows, black_results = len(sound), _BLACK_RESULTS[checked.winners[sound]]
-    _label_moves(boards, checked.moves[sound], policy := np.zeros((rows, 2), np.uint16))
-    results = np.where(boards["turn"], 1 - black_results, black_results)
-    histories, counts = np.zeros((rows, HISTORY_PLIES), np.uint16), np.ones(rows, np.uint16)
+    rows, values = len(sound), checked.values[sound]
+    positions, policy = np.zeros(rows, POSITION), np.zeros((rows, 2), np.uint16)
+    _fill_rows(checked.boards, checked.moves, sound, positions, policy)
+    black_results = BLACK_RESULTS[checked.winners[sound]]
+    results = np.where(positions["board"]["turn"], 1 - black_results, black_results)
     leads = np.full((rows, len(LEAD_PLIES)), NO_LEAD, np.int8)
-    return as_samples(Unrolled(boards, histories, results, values, leads, counts, policy))
+    return Unrolled(positions, results, values, values, leads, np.ones(rows, np.uint16), policy)
 
 
 @kernel
-def _label_moves(boards: Any, moves: Any, policy: Any) -> None:
-    for row in range(len(boards)):
-        if moves[row]:
-            label = label_of(oriented(signed(moves[row]), boards[row].turn))
+def _fill_rows(boards: Any, moves: Any, records: Any, positions: Any, policy: Any) -> None:
+    """Give each row the board and the move of its record."""
+    for row, record in enumerate(records):
+        copy_board(boards[record], positions[row].board)
+        if moves[record]:
+            label = label_of(oriented(signed(moves[record]), boards[record].turn))
             policy[row, 0], policy[row, 1] = label, 1
 
 
 def compile_kernels() -> None:
     """Fill the kernel cache for learning from games and from files."""
-    game_samples([])
+    take(as_samples(unroll_games([], 0)), np.zeros(0, np.int64))
     _single_positions(PSV_FORMAT.check(PSV_FORMAT.whole_records(b""), PSV_FORMAT.scale))
+    ends, places, _ = walk_games(HCPE3_FORMAT.walk, nothing := np.frombuffer(b"", np.uint8))
+    plain_games(GameBlock(nothing, ends[:, 0], np.diff(ends[:, 1]), places), 1.0, False)

@@ -11,7 +11,8 @@ from pathlib import Path
 import msgspec
 
 from kifumill_core.records.game import Game
-from kifumill_core.records.game_batch import GameBatchError, decode_game_batch
+from kifumill_core.records.game_batch import GameBatchError, decode_game_columns
+from kifumill_core.records.game_columns import NO_GAMES, GameColumns
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import extent
 from kifumill_core.store.frames import Damage, Frame
@@ -59,14 +60,18 @@ class StoredGameBatch:
     frame: Frame
 
     @cached_property
-    def games(self) -> list[Game]:
+    def columns(self) -> GameColumns:
         """Decoded when first asked for. Damage is logged, and gives no games."""
         factor = logit_factor(self.path.parent, self.frame.header)
         try:
-            return decode_game_batch(self.frame.batch, factor) if self.frame.batch else []
+            return decode_game_columns(self.frame.batch, factor) if self.frame.batch else NO_GAMES
         except GameBatchError as error:
             _report_damage(self.path, self.frame.start, str(error))
-            return []
+            return NO_GAMES
+
+    @cached_property
+    def games(self) -> list[Game]:
+        return self.columns.games()
 
     @property
     def game_count(self) -> int:

@@ -10,7 +10,7 @@ from generator.selfplay.loop import SelfPlay
 from kifumill.arena.gating import gating_match
 from kifumill_core.config.loading import load_config
 from kifumill_core.network.initial import random_model
-from kifumill_core.replay.samples import game_fraction
+from kifumill_core.replay.samples import id_fractions
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import ensure_first_model
 from kifumill_core.run.reports.learner import read_learner_report
@@ -54,7 +54,7 @@ def test_the_held_out_policy_loss_falls_below_the_first_models(tmp_path):
 
     run_learner(run, config, -1, threading.Event(), steps=200)
 
-    held_out = encoded(*(game for game in games if game_fraction(game, "held out") < 0.25))
+    held_out = encoded(*(game for game in games if id_fractions([game.id], "held out")[0] < 0.25))
     latest = (run.models / "latest.onnx").read_bytes()
     before, after = (policy_loss(model, config, held_out) for model in (first, latest))
     assert after < before - 0.01

@@ -1,6 +1,7 @@
-"""`kifumill bench learner`, `replay`, `window` and `keep-up`."""
+"""`kifumill bench learner`, `replay`, `window`, `batches` and `keep-up`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
@@ -78,6 +79,29 @@ def window(
     found = fill_speed(latest_games(games) if games else random_games(), samples)
     speed, moves = found["samples_per_second"], found["policy_moves_per_position"]
     show(found, as_json, f"{speed:,.0f} samples/s, with {moves:.1f} moves each")
+
+
+@commands.command()
+def batches(
+    source: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A teacher file or a run. Default: a made-up file."),
+    ] = None,
+    kind: Annotated[
+        Literal["hcpe", "hcpe3", "psv"], typer.Option("--format", help="Of the made-up file.")
+    ] = "hcpe",
+    positions: Annotated[
+        int, typer.Option(min=1, max=10**9, metavar="N", help="About so many are in it.")
+    ] = 500_000,
+    batch_size: BatchSize = 256,
+    as_json: AsJson = False,
+) -> None:
+    """Samples a second that kifumill.batches gives on one core, over one whole pass."""
+    from kifumill.bench.batches import bench_batches
+
+    speed = bench_batches(source, f".{kind}", positions, batch_size)
+    text = f"{speed.samples_per_second:,.0f} samples/s on one core, of {speed.samples:,}"
+    show(speed, as_json, text)
 
 
 @commands.command("keep-up")

@@ -9,10 +9,14 @@ import numpy as np
 import pytest
 
 import kifumill
+from kifumill.bench.batches import bench_batches
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.records.game_batch import encode_game_batch
+from kifumill_core.replay import sources
 from kifumill_core.replay.samples import encode, game_samples
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.encoding import unpack_planes
+from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.store import reader
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.writer import GameWriter
@@ -142,11 +146,12 @@ def test_a_loader_decodes_only_the_batches_that_hold_its_share(tmp_path, monkeyp
     with writer._log.transaction():
         for _ in range(399):
             writer._log.add(Kind.GAMES, encode_game_batch([game]))
-    monkeypatch.setattr(reader, "decode_game_batch", lambda *_: decoded.append(1) or [game])
+    decode = reader.decode_game_columns
+    monkeypatch.setattr(reader, "decode_game_columns", lambda *it: decoded.append(1) or decode(*it))
     for index in (0, 7):
         decoded.clear()
         assert 1800 < len(values(kifumill.batches(tmp_path, 512, loader=(index, 8)))) < 3300
-        assert len(decoded) < 90
+        assert 0 < len(decoded) < 90
 
 
 def test_the_value_is_the_learners_target(run):
@@ -198,3 +203,60 @@ def test_only_the_core_package_is_loaded(run):
         "print(sorted({'trainer', 'generator', 'chainer', 'onnx', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "[]\n"
+
+
+def test_arrays_that_are_kept_stay_as_they_were_and_those_changed_do_no_harm(run):
+    def a_pass():
+        return kifumill.batches(run, 7, mirror=True, value_target=True)
+
+    copies = []
+    for batch in a_pass():
+        copies.append([array.copy() for array in batch])
+        for array in batch:
+            array[...] = 1
+    np.testing.assert_equal([list(batch) for batch in a_pass()], copies)
+
+
+@pytest.mark.parametrize("entering_king", [False, True])
+def test_mirrored_samples_are_those_that_the_learner_sees(run, entering_king):
+    plain, mixed = (
+        next(kifumill.batches(run, SAMPLES, shuffle=0, mirror=mirror, entering_king=entering_king))
+        for mirror in (False, True)
+    )
+    mirrored = (plain.input1 != mixed.input1).any(axis=(1, 2, 3))
+    wanted = encode(game_samples(list(kifumill.read_games(run))), mirrored)
+    planes = np.empty_like(mixed.input1), np.empty_like(mixed.input2)
+    unpack_planes(wanted.features, *planes)
+    history = wanted.features[:, HISTORY_OFFSET:].view(np.uint16)
+    found = mixed.input1, mixed.input2, mixed.policy, mixed.legal, mixed.history
+    np.testing.assert_equal(found, (*planes, wanted.policy(), wanted.legal(), history))
+
+
+def test_loaders_that_see_a_run_grow_give_no_sample_twice(tmp_path):
+    writer = GameWriter(RunFolder.create(tmp_path))
+    writer.append([random_game(seed, 10) for seed in range(6)])
+    writer.append([random_game(seed, 10) for seed in range(6, 12)])
+    early = values(kifumill.batches(tmp_path, newest=75, loader=(0, 2)))
+    writer.append([random_game(12, 30)])
+    late = values(kifumill.batches(tmp_path, newest=75, loader=(1, 2)))
+    assert not set(early) & set(late)
+    assert set(stored_values(tmp_path)[-75:-30]) <= {*early, *late}
+
+
+def test_the_benchmark_counts_a_whole_pass(run):
+    assert bench_batches(run, "", 0, 32).samples == SAMPLES
+    assert bench_batches(None, ".hcpe3", 1, 512).samples > 5000
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_games_of_one_move_come_in_the_same_order_however_many_are_read_at_once(
+    tmp_path, monkeypatch, count
+):
+    path = teacher_file(tmp_path / "a.hcpe3", [random_game(seed, 1) for seed in range(50)] * 13)
+
+    def a_pass():
+        return values(kifumill.batches(path, shuffle=200, newest=600, loader=(0, count)))
+
+    together = a_pass()
+    monkeypatch.setattr(sources, "_READ_AHEAD", 1)
+    assert a_pass() == together and 400 < count * len(together) < 800

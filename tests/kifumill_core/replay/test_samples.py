@@ -10,7 +10,17 @@ from cshogi.dlshogi import make_move_label
 
 from kifumill_core.network.encoded import NO_LEAD, Choices
 from kifumill_core.records.game import unsearched_game
-from kifumill_core.replay.samples import concatenate, encode, game_samples, take
+from kifumill_core.records.game_batch import decode_game_columns, encode_game_batch
+from kifumill_core.replay.samples import (
+    as_samples,
+    concatenate,
+    cut,
+    encode,
+    game_samples,
+    id_fractions,
+    take,
+    unroll_batches,
+)
 from kifumill_core.shogi.leaves import HISTORY_OFFSET
 from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.system.errors import KifumillError
@@ -104,6 +114,21 @@ def test_samples_split_and_join_without_loss():
     samples = game_samples([random_game(0, 20)])
     parts = [take(samples, rows) for rows in np.split(np.arange(20), [7, 7])]
     np.testing.assert_equal(concatenate(parts), samples)
+    np.testing.assert_equal([cut(samples, *ends) for ends in ((0, 7), (7, 7), (7, 20))], parts)
+
+
+def test_stored_columns_give_what_their_games_do():
+    games = [random_game(seed, 1 + 9 * (seed % 3)) for seed in range(12)]
+    games[4] = moves_only(games[4])
+    batches = [decode_game_columns(encode_game_batch(some)) for some in (games[:5], games[5:])]
+    wanted = np.arange(12) % 5 != 0
+    found = as_samples(unroll_batches(batches, wanted, 4))
+    np.testing.assert_equal(found, game_samples([games[n] for n in np.flatnonzero(wanted)], 4))
+    assert batches[1].ids() == [game.id for game in games[5:]]
+
+
+def test_the_fraction_of_an_id_never_changes():
+    assert id_fractions(["0" * 32], "held out").tolist() == [2_591_919_584 / 2**32]
 
 
 WORTH = {"P": 1, "L": 3, "N": 4, "S": 5, "G": 6, "B": 8, "R": 10, "K": 0}

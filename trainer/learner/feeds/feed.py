@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.network.encoded import Encoded
-from kifumill_core.records.game import Game
-from kifumill_core.replay.samples import Samples, game_fraction, game_samples
+from kifumill_core.replay.samples import Samples, as_samples, id_fractions, unroll_batches
 from kifumill_core.replay.window import Window
 from kifumill_core.store.reader import Cursor, StoredGameBatch
 
@@ -63,9 +63,10 @@ class Share(NamedTuple):
     rank: int = 0
     ranks: int = 1
 
-    def games(self, batch: StoredGameBatch) -> list[Game]:
+    def games(self, batch: StoredGameBatch) -> NDArray[np.bool_]:
+        """Whether each of the batch's games is this rank's."""
         first = batch.totals.games - batch.game_count
-        return batch.games[(self.rank - first) % self.ranks :: self.ranks]
+        return np.arange(first, first + len(batch.columns.table)) % self.ranks == self.rank
 
     def of(self, samples: int) -> int:
         """This rank's part of so many samples, rounded up."""
@@ -106,12 +107,14 @@ class Feed(ABC):
 
     def _samples(self, batches: Iterable[StoredGameBatch]) -> tuple[Samples, Samples]:
         """This rank's samples to train on, and its held-out ones. A game's id decides which."""
-        training: list[Game] = []
-        held_out: list[Game] = []
-        for batch in batches:
-            share = self._state.held_out_of(batch)
-            for game in self.share.games(batch):
-                is_held_out = game_fraction(game, "held out") < share
-                (held_out if is_held_out else training).append(game)
-        horizon = self._settings.value_horizon
-        return game_samples(training, horizon), game_samples(held_out, horizon)
+        listed, horizon = list(batches), self._settings.value_horizon
+        own = np.concatenate([self.share.games(batch) for batch in listed])
+        held_out = np.concatenate([self._held_out_games(batch) for batch in listed])
+        columns = [batch.columns for batch in listed]
+        return (
+            as_samples(unroll_batches(columns, own & ~held_out, horizon)),
+            as_samples(unroll_batches(columns, own & held_out, horizon)),
+        )
+
+    def _held_out_games(self, batch: StoredGameBatch) -> NDArray[np.bool_]:
+        return id_fractions(batch.columns.ids(), "held out") < self._state.held_out_of(batch)

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from kifumill_core.replay.samples import game_samples
+from kifumill_core.replay.samples import game_samples, unroll_batches
 from kifumill_core.store.reader import read_game_batches, read_games
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
@@ -91,11 +91,14 @@ def test_a_restart_reads_a_window_of_samples_however_many_plies_that_takes(tmp_p
     for seed in range(40):
         capped = dataclasses.replace(random_game(seed, 20), full_search=np.arange(20) % 4 == 0)
         GameWriter(run).append([capped])
-    monkeypatch.setattr(
-        feed_module, "game_samples", lambda games, _: read.extend(games) or game_samples(games)
-    )
+
+    def unroll(batches, wanted, horizon):
+        read.extend(np.concatenate([batch.table["seed"] for batch in batches])[wanted].tolist())
+        return unroll_batches(batches, wanted, horizon)
+
+    monkeypatch.setattr(feed_module, "unroll_batches", unroll)
     assert contents(caught_up(new_feed(run, max_window=30)).training) == newest_values(run, 30)
-    assert sorted(game.seed for game in read) == list(range(34, 40))
+    assert sorted(read) == list(range(34, 40))
 
 
 def test_a_reader_that_cannot_keep_up_always_takes_the_newest_games(tmp_path, slow_reader):
