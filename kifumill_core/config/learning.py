@@ -83,9 +83,6 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
         Literal["auto", "fp32", "tf32", "bf16"],
         doc("Of products. auto: fp32 on the CPU, and on a GPU tf32 in Chainer or bf16 in PyTorch."),
     ] = "auto"
-    compile: Annotated[
-        bool, doc("PyTorch on a GPU compiles the layers and replays each step as a CUDA graph.")
-    ] = True
 
     start_from: Annotated[
         str, doc("An ONNX model whose weights a new learner goes on from. Empty: random ones.")

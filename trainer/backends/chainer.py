@@ -1,5 +1,7 @@
 """The learner's back end in Chainer, on NumPy or CuPy."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -158,7 +160,7 @@ class ChainerTraining:
     def _add_gradient(self, piece: Encoded, minibatch_rows: int) -> Any:
         """Gives its losses. Its activations are freed on return, before the next piece's."""
         losses, counts = self._losses(self._network, piece)
-        self._weighted_mean(losses, minibatch_rows).backward()
+        (self._weighted_sum(losses) / minibatch_rows).backward()
         return self._sums(losses, counts)
 
     def _losses(self, network: ResNet, minibatch: Encoded) -> tuple[dict[Head, Any], LossSums]:
@@ -172,9 +174,7 @@ class ChainerTraining:
 
     def _formula(self, head: Head, minibatch: Encoded) -> tuple[Callable[[Any], Any], int]:
         """A function from the head's logits to its summed loss, and the count of its targets."""
-        from kifumill_core.network.chainer.heads import BinaryCrossEntropy, CrossEntropy
-
-        xp = self._device.xp
+        functions, xp = import_chainer().functions, self._device.xp
         if isinstance(head.loss, SoftmaxLoss):
             choices = head.loss.target(minibatch, self._settings)
             count = choices.target_count
@@ -184,17 +184,16 @@ class ChainerTraining:
                 return lambda x: SparseCrossEntropy(choices).apply((x,))[0], count
             wanted = choices.probabilities(xp)
             penalty = (~choices.allowed(xp)).astype(np.float32) * ILLEGAL_LOGIT
-            return lambda x: CrossEntropy(wanted, penalty).apply((x,))[0], count
+            return lambda x: -functions.sum(functions.log_softmax(x + penalty) * wanted), count
         targets = head.loss.target(minibatch, self._settings).reshape(minibatch.rows, -1)
         known = ~np.isnan(targets)
         chances, mask = xp.asarray(np.nan_to_num(targets)), xp.asarray(known.astype(np.float32))
-        return lambda x: BinaryCrossEntropy(chances, mask).apply((x,))[0], known.sum()
+        return lambda x: functions.sum((functions.softplus(x) - x * chances) * mask), known.sum()
 
-    def _weighted_mean(self, losses: dict[Head, Any], rows: int) -> Any:
-        from kifumill_core.network.chainer.heads import WeightedSum
-
-        weights = [head.weight(self._settings) / rows for head in losses]
-        return WeightedSum(weights).apply(tuple(losses.values()))[0]
+    def _weighted_sum(self, losses: dict[Head, Any]) -> Any:
+        weighted = [(head.weight(self._settings), loss) for head, loss in losses.items()]
+        terms = (loss if weight == 1 else weight * loss for weight, loss in weighted)
+        return functools.reduce(operator.add, terms)
 
     def _sums(self, losses: dict[Head, Any], counts: LossSums) -> Any:
         sums = self._device.xp.asarray(counts.astype(np.float32))

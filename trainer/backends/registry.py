@@ -1,41 +1,28 @@
 """Opens the back end that the settings ask for. Its framework is imported only then."""
 
-import threading
-
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.system.cuda import require_torch
 from trainer.backends.splitting import Framework, SplittingBackend
 
 
 def open_backend(
-    settings: LearnerSettings,
-    gpu: int,
-    ranks: int = 1,
-    foreign: bool = False,
-    stop: threading.Event | None = None,
+    settings: LearnerSettings, gpu: int, ranks: int = 1, foreign: bool = False
 ) -> SplittingBackend:
     """`gpu` is a visible GPU's index, or -1 for the CPU. Raises if it cannot be used.
 
-    `foreign` says that the network is another program's. Once `stop` is set, nothing more compiles.
+    `foreign` says that the network is another program's.
     """
-    if settings.framework(ranks, foreign) == "torch":
-        framework = _open_torch(settings, gpu, ranks, stop or threading.Event())
-    else:
-        framework = _open_chainer(settings, gpu)
+    with_torch = settings.framework(ranks, foreign) == "torch"
+    framework = _open_torch(settings, gpu, ranks) if with_torch else _open_chainer(settings, gpu)
     return SplittingBackend(framework, settings.batch_size // ranks)
 
 
-def _open_torch(
-    settings: LearnerSettings, gpu: int, ranks: int, stop: threading.Event
-) -> Framework:
+def _open_torch(settings: LearnerSettings, gpu: int, ranks: int) -> Framework:
     require_torch(gpu)
     from trainer.backends.torch.backend import TorchFramework
     from trainer.backends.torch.device import TorchDevice
-    from trainer.backends.torch.recording import recorder_for
 
-    device = TorchDevice(gpu, settings.precision)
-    recorder = recorder_for(device, stop) if settings.compile else None
-    return TorchFramework(settings, device, ranks, recorder)
+    return TorchFramework(settings, TorchDevice(gpu, settings.precision), ranks)
 
 
 def _open_chainer(settings: LearnerSettings, gpu: int) -> Framework:

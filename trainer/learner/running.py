@@ -77,7 +77,7 @@ def run_learner(
 
 def _follow(task: _Task) -> None:
     settings, team = task.config.learner, task.team
-    backend = task.backend or open_backend(settings, task.gpu, team.size, stop=task.stop)
+    backend = task.backend or open_backend(settings, task.gpu, team.size)
     if progress := team.broadcast(b""):
         rank = _new_rank(task, backend, msgspec.json.decode(progress, type=LearnerProgress))
         if isinstance(backend, SplittingBackend):
@@ -94,9 +94,7 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
     try:
         with sole_learner(run, report, stop):
             beginning = Beginning(run, config)
-            backend = backend or open_backend(
-                config.learner, gpu, team.size, beginning.is_foreign, stop
-            )
+            backend = backend or open_backend(config.learner, gpu, team.size, beginning.is_foreign)
             ranks = f", as the first of {team.size} ranks" * (team.size > 1)
             report.device = backend.description + ranks
             with_space(lambda: ensure_first_model(run, config), report, stop)

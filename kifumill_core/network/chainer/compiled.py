@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from kifumill_core.network.chainer.layers import Layers
 from kifumill_core.network.chainer.setup import import_chainer
 from kifumill_core.network.cpu import norm
 from kifumill_core.network.cpu.arrays import Floats, blank, flat
@@ -126,7 +125,7 @@ class _BoardMean(FunctionNode):
         return _variables(np.tile(rows, SQUARES).reshape(len(rows), 9, 9, -1))
 
 
-class CompiledLayers(Layers):
+class CompiledLayers:
     """The `Layers` of a CPU."""
 
     def arrange(self, features: np.ndarray, dtype: type) -> Variable:

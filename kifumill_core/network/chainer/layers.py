@@ -5,12 +5,15 @@ Boards are Chainer variables. A `*_folded` method is for inference and passes no
 
 from typing import Any, Protocol
 
-from kifumill_core.network.chainer.columns import Array
 from kifumill_core.network.chainer.fused_norm import NormRelu, shift_relu
-from kifumill_core.network.chainer.heads import Affine, Flatten
 from kifumill_core.network.chainer.setup import import_chainer
-from kifumill_core.network.chainer.transforms import transform_kernel
-from kifumill_core.network.chainer.winograd import TileSpace, WinogradConvolution, convolve
+from kifumill_core.network.chainer.winograd import (
+    Array,
+    TileSpace,
+    WinogradConvolution,
+    convolve,
+    transform_kernel,
+)
 from kifumill_core.network.layers import SQUARES
 from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_OFFSET, PLANE_BYTES
@@ -29,13 +32,6 @@ class Layers(Protocol):
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         """By a kernel of (3, 3, in, out)."""
 
-    def convolve_with_side(
-        self, board: Variable, kernel: Variable, matrix: Variable, rows: Variable | None
-    ) -> Variable:
-        """`convolve`, plus `rows @ matrix` on every square. No rows means the board's means."""
-        added = F.matmul(self.board_mean(board) if rows is None else rows, matrix)
-        return self.add_to_squares(self.convolve(board, kernel), added)
-
     def prepare_kernel(self, kernel: Array) -> Array:
         """The form that `convolve_folded` takes."""
 
@@ -43,10 +39,6 @@ class Layers(Protocol):
 
     def pointwise(self, board: Variable, matrix: Variable) -> Variable:
         """A 1x1 convolution by a matrix of (in, out)."""
-
-    def dense(self, rows: Variable, matrix: Variable, bias: Variable) -> Variable:
-        """(batch, in) to (batch, out)."""
-        return F.matmul(rows, matrix) + bias
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         """Add (batch, channels) to every square."""
@@ -73,7 +65,7 @@ def _unpack(features: Array) -> Array:
     return squares.reshape(-1, rows, BOARD_PLANES)[:SQUARES]
 
 
-class WinogradLayers(Layers):
+class WinogradLayers:
     """Boards are (9, 9, batch, channels)."""
 
     def __init__(self) -> None:
@@ -86,12 +78,6 @@ class WinogradLayers(Layers):
     def convolve(self, board: Variable, kernel: Variable) -> Variable:
         return WinogradConvolution(self._space).apply((board, kernel))[0]
 
-    def convolve_with_side(
-        self, board: Variable, kernel: Variable, matrix: Variable, rows: Variable | None
-    ) -> Variable:
-        side = (matrix,) if rows is None else (matrix, rows)
-        return WinogradConvolution(self._space).apply((board, kernel, *side))[0]
-
     def prepare_kernel(self, kernel: Array) -> Array:
         return transform_kernel(kernel)
 
@@ -99,10 +85,8 @@ class WinogradLayers(Layers):
         return chainer.as_variable(convolve(board.array, prepared))
 
     def pointwise(self, board: Variable, matrix: Variable) -> Variable:
-        return Affine().apply((board, matrix))[0]
-
-    def dense(self, rows: Variable, matrix: Variable, bias: Variable) -> Variable:
-        return Affine().apply((rows, matrix, bias))[0]
+        product = F.matmul(board.reshape(-1, board.shape[3]), matrix)
+        return product.reshape(*board.shape[:3], -1)
 
     def add_to_squares(self, board: Variable, rows: Variable) -> Variable:
         return board + rows
@@ -119,10 +103,10 @@ class WinogradLayers(Layers):
         return chainer.as_variable(shift_relu(board.array, bias, chainer.as_array(skip)))
 
     def flatten(self, board: Variable) -> Variable:
-        return Flatten().apply((board,))[0]
+        return board.reshape(SQUARES, -1).T.reshape(board.shape[2], -1)
 
 
-class CudnnLayers(Layers):
+class CudnnLayers:
     """Boards are (batch, channels, 9, 9). These are Chainer's own functions."""
 
     def arrange(self, features: Array, dtype: type) -> Variable:

@@ -12,7 +12,6 @@ from kifumill_core.network.chainer.setup import import_chainer
 
 _CUDA_FLOAT32, _DEFAULT_ALGORITHM = 0, -1  # cudaDataType_t, cublasGemmAlgo_t
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
-_ONE_AT, _ZERO_AT = _ONE.ctypes.data, _ZERO.ctypes.data
 
 
 def batched_product(left: Any, right: Any, out: Any) -> Any:
@@ -34,7 +33,7 @@ def gemm_arguments(left: Any, right: Any, result: Any) -> tuple[int, ...]:
     (turn_right, *first), (turn_left, *second), (_, *third) = map(_operand, (right, left, result))
     return (
         *(turn_right, turn_left, columns, rows, inner),
-        *(_ONE_AT, *first, *second, _ZERO_AT, *third),
+        *(_ONE.ctypes.data, *first, *second, _ZERO.ctypes.data, *third),
         *(batch, _CUDA_FLOAT32, _DEFAULT_ALGORITHM),
     )
 

@@ -70,17 +70,13 @@ class ResNet:
 
     def _convolution(self, layer: Convolution, made: Made) -> Any:
         layers, tensors, source = self._layers, self._tensors, made[layer.source]
-        kernel, side = tensors[f"{layer.name}/W"], layer.side
-        rows = made[side.rows] if side and side.rows != "mean" else None
-        if side and layer.size == 3 and not self._folded:
-            board = layers.convolve_with_side(source, kernel, tensors[side.matrix], rows)
-        else:
-            convolve = layers.convolve_folded if self._folded else layers.convolve
-            board = (convolve if layer.size == 3 else layers.pointwise)(source, kernel)
-            if side:
-                rows = layers.board_mean(source) if rows is None else rows
-                added = self._functions.matmul(rows, tensors[side.matrix])
-                board = layers.add_to_squares(board, added)
+        convolve = layers.convolve_folded if self._folded else layers.convolve
+        board = (convolve if layer.size == 3 else layers.pointwise)(
+            source, tensors[f"{layer.name}/W"]
+        )
+        if side := layer.side:
+            rows = layers.board_mean(source) if side.rows == "mean" else made[side.rows]
+            board = layers.add_to_squares(board, self._functions.matmul(rows, tensors[side.matrix]))
         skip = made[layer.skip] if layer.skip else None
         if self._folded:
             return layers.relu_folded(board, tensors[f"{layer.name}/b"], skip)
@@ -89,13 +85,11 @@ class ResNet:
     def _rows(self, layer: Planes | Dense, made: Made) -> Any:
         layers, functions = self._layers, self._functions
         source, matrix = made[layer.source], self._tensors[f"{layer.name}/W"]
-        offsets = self._tensors[f"{layer.name}/b"]
         if isinstance(layer, Planes):
-            rows = layers.flatten(layers.pointwise(source, matrix)) + offsets
+            rows = layers.flatten(layers.pointwise(source, matrix))
         else:
-            rows = layers.dense(
-                layers.flatten(source) if source.ndim == 4 else source, matrix, offsets
-            )
+            rows = functions.matmul(layers.flatten(source) if source.ndim == 4 else source, matrix)
+        rows = rows + self._tensors[f"{layer.name}/b"]
         if side := layer.side:
             bias = functions.matmul(made[side.rows], self._tensors[side.matrix])
             rows = rows + functions.cast(bias, rows.dtype)

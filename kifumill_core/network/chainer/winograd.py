@@ -1,55 +1,71 @@
 """A padded 3x3 convolution of a 9x9 board by Winograd's F(3, 3), for a GPU.
 
-Each tile takes 25 multiplies for a pair of channels in place of 81. Boards are (9, 9, batch,
-channels), and tiles (25, 9 * batch, channels), so that the multiplies are 25 matrix products.
+The board is exactly 3x3 tiles of 3x3 outputs. Each tile takes 25 multiplies for a pair of channels
+in place of 81. Boards are (9, 9, batch, channels), and tiles (25, 9 * batch, channels), so that
+every step is a matrix product.
 """
 
 from typing import Any
 
 import numpy as np
 
-from kifumill_core.network.chainer.columns import Array, blank, contiguous, twin_of
 from kifumill_core.network.chainer.products import batched_product
 from kifumill_core.network.chainer.setup import import_chainer
-from kifumill_core.network.chainer.transforms import (
-    INPUT,
-    OUTPUT,
-    kernel_gradient,
-    transform_kernel,
-)
-from kifumill_core.network.layers import SQUARES
 
 chainer = import_chainer()
 FunctionNode: Any = chainer.FunctionNode
+Array = Any
+"""An array of NumPy or CuPy."""
 
-_GRADIENT_PARTS = 9
-"""A kernel's gradient is summed in parts, as 25 small results cannot fill a GPU. It divides 9."""
-
-
-@twin_of("""
-KERNEL(sum_squares, In board, Out rows) {
-    THREAD
-    float sum = 0;
-    EACH(s, 81) sum += board[s * count + i];
-    rows[i] = sum;
-}
-""")
-def _sum_squares(board: Array, rows: Array) -> None:
-    np.sum(board, axis=(0, 1), out=rows)
+_POINTS = (0.0, 1.0, -1.0, 2.0)  # and infinity
 
 
-def _over_squares(board: Array) -> Array:
-    rows = blank(board, board.shape[2:])
-    _sum_squares(rows.size, rows.shape[1], board, rows)
-    return rows
+def _evaluation(terms: int) -> np.ndarray:
+    """(5, terms): takes a polynomial's coefficients to its values at the five points."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _board_transform(tile: np.ndarray) -> np.ndarray:
+    """A (5, width) transform along both axes of each tile: 81 squares to (5, 5, 3, 3) values."""
+    width = tile.shape[1]
+    padding = (width - 3) // 2
+    padded = np.zeros((5, 3, 9 + 2 * padding))
+    for index in range(3):
+        padded[:, index, 3 * index : 3 * index + width] = tile
+    line = padded.reshape(15, -1)[:, padding : padding + 9]
+    points_first = np.arange(225).reshape(5, 3, 5, 3).transpose(0, 2, 1, 3).ravel()
+    return np.kron(line, line)[points_first]
+
+
+_KERNEL = np.kron(_evaluation(3), _evaluation(3))
+_INPUT = _board_transform(np.linalg.inv(_evaluation(5)).T.round(12))
+_OUTPUT_GRAD = _board_transform(_evaluation(3))
+_INPUT_GRAD, _OUTPUT = _INPUT.T, _OUTPUT_GRAD.T
+_on_device: dict[tuple[int, str, Any], Array] = {}
+
+
+def _beside(constant: np.ndarray, array: Array) -> Array:
+    """One of this module's matrices, with an array's device and type."""
+    device = chainer.backend.get_device_from_array(array)
+    key = (id(constant), device.name, array.dtype)
+    if key not in _on_device:
+        _on_device[key] = device.send(constant.astype(array.dtype, order="C"))
+    return _on_device[key]
+
+
+def _transform(matrix: np.ndarray, source: Array, *leading: int) -> Array:
+    result = _beside(matrix, source) @ source.reshape(matrix.shape[1], -1)
+    return result.reshape(*leading, -1, source.shape[-1])
+
+
+def transform_kernel(kernel: Array) -> Array:
+    """(3, 3, in, out) to (25, in, out)."""
+    return (_beside(_KERNEL, kernel) @ kernel.reshape(9, -1)).reshape(25, *kernel.shape[2:])
 
 
 def convolve(board: Array, transformed_kernel: Array) -> Array:
-    """A 3x3 convolution of (9, 9, batch, in) by a transformed kernel, giving (9, 9, batch, out)."""
-    lines, (_, inputs, outputs) = 9 * board.shape[2], transformed_kernel.shape
-    tiles = INPUT.to_tiles(contiguous(board), blank(board, (25, lines, inputs)))
-    tiles = batched_product(tiles, transformed_kernel, blank(board, (25, lines, outputs)))
-    return OUTPUT.to_board(tiles)
+    """A 3x3 convolution of (81, batch, in) by a transformed kernel, giving (81, batch, out)."""
+    return _transform(_OUTPUT, _transform(_INPUT, board, 25) @ transformed_kernel, 9, 9)
 
 
 class TileSpace:
@@ -63,18 +79,20 @@ class TileSpace:
 
     def tiles(self, slot: int, board: Array, channels: int) -> Array:
         """(25, 9 * batch, channels) for this board's batch. It overwrites the slot's last."""
-        shape, held = (25, 9 * board.shape[2], channels), self._buffers.get(slot)
-        size = 25 * shape[1] * channels
-        if held is None or held.size < size:
-            held = self._buffers[slot] = blank(board, shape)
-        return held if held.shape == shape else held.ravel()[:size].reshape(shape)
+        size = 225 * board.shape[2] * channels
+        if len(self._buffers.get(slot, ())) < size:
+            self._buffers[slot] = chainer.backend.get_array_module(board).empty(size, board.dtype)
+        return self._buffers[slot][:size].reshape(25, -1, channels)
+
+    def transform(self, slot: int, matrix: np.ndarray, board: Array) -> Array:
+        """A board's tiles."""
+        tiles = self.tiles(slot, board, board.shape[3])
+        _beside(matrix, board).dot(board.reshape(81, -1), out=tiles.reshape(225, -1))
+        return tiles
 
 
 class WinogradConvolution(FunctionNode):
     """`convolve` of (board, kernel), with first derivatives.
-
-    Two more inputs, (matrix, rows), add `rows @ matrix` to every square. With a matrix alone, the
-    rows are the board's means.
 
     Backward makes the tiles again. They are 2.8 times the size of the board, which the layer before
     keeps in any case.
@@ -83,50 +101,26 @@ class WinogradConvolution(FunctionNode):
     def __init__(self, space: TileSpace) -> None:
         self.space = space
 
-    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
-        board, kernel, *side = inputs
-        self.board, self.kernel = contiguous(board), transform_kernel(contiguous(kernel))
-        self.pools, added = len(side) == 1, None
-        if side:
-            self.matrix, self.share = side[0], board.dtype.type(1 / SQUARES)
-            self.rows = _over_squares(self.board) * self.share if self.pools else side[1]
-            added = self.rows.dot(self.matrix)
-        return (OUTPUT.to_board(self._products(self._tiles(0), self.kernel), added),)
+    def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
+        self.board, self.kernel = inputs[0], transform_kernel(inputs[1])
+        return (self._to_board(self.space.transform(0, _INPUT, self.board), self.kernel, _OUTPUT),)
 
-    def backward_accumulate(
-        self, wanted: tuple[int, ...], output_grads: tuple[Any], earlier: tuple[Any, ...]
-    ) -> tuple[Any, ...]:
-        """What a skip connection gave the board is added within the last transform."""
-        grad, before = contiguous(output_grads[0].array), dict(zip(wanted, earlier, strict=True))
-        tile_grad = OUTPUT.to_tiles(grad, self.space.tiles(0, grad, grad.shape[3]))
-        grads, mean_grad = {}, None
-        if len(self.inputs) > 2:
-            added_grad = _over_squares(grad)
-            grads[2] = self.rows.T.dot(added_grad)
-            if self.pools or 3 in wanted:
-                grads[3] = added_grad.dot(self.matrix.T)
-                mean_grad = grads[3] * self.share if self.pools else None
+    def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
+        tile_grad = self.space.transform(0, _OUTPUT_GRAD, output_grads[0].array)
+        grads = []
         if 0 in wanted:
-            skipped = before.pop(0)
-            addend = None if skipped is None else contiguous(skipped.array)
-            products = self._products(tile_grad, self.kernel.swapaxes(1, 2))
-            grads[0] = INPUT.to_board(products, mean_grad, addend)
+            grads.append(self._to_board(tile_grad, self.kernel.swapaxes(1, 2), _INPUT_GRAD))
         if 1 in wanted:
-            grads[1] = self._kernel_grad(tile_grad)
-        for index, other in before.items():
-            if other is not None:
-                grads[index] += other.array
-        return tuple(chainer.Variable(grads[index]) for index in wanted)
+            grads.append(self._kernel_grad(tile_grad))
+        return [chainer.Variable(grad) for grad in grads]
 
-    def _tiles(self, slot: int) -> Array:
-        return INPUT.to_tiles(self.board, self.space.tiles(slot, self.board, self.board.shape[3]))
-
-    def _products(self, tiles: Array, kernel: Array) -> Array:
-        return batched_product(tiles, kernel, self.space.tiles(1, self.board, kernel.shape[2]))
+    def _to_board(self, tiles: Array, kernel: Array, matrix: np.ndarray) -> Array:
+        products = self.space.tiles(1, self.board, kernel.shape[2])
+        return _transform(matrix, batched_product(tiles, kernel, products), 9, 9)
 
     def _kernel_grad(self, tile_grad: Array) -> Array:
-        parts, (_, inputs, outputs) = 25 * _GRADIENT_PARTS, self.kernel.shape
-        tiles = self._tiles(1).reshape(parts, -1, inputs).swapaxes(1, 2)
-        point_grads = blank(tile_grad, (parts, inputs, outputs))
-        batched_product(tiles, tile_grad.reshape(parts, -1, outputs), point_grads)
-        return kernel_gradient(point_grads)
+        tiles = self.space.transform(1, _INPUT, self.board)
+        point_grad = chainer.backend.get_array_module(tiles).empty_like(self.kernel)
+        batched_product(tiles.swapaxes(1, 2), tile_grad, point_grad)
+        kernel_grad = _beside(_KERNEL, point_grad).T @ point_grad.reshape(25, -1)
+        return kernel_grad.reshape(3, 3, *self.kernel.shape[1:])

@@ -1,6 +1,6 @@
 """The network's forward pass in PyTorch, from packed features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -13,40 +13,10 @@ from kifumill_core.network.torch.planes import unpack_inputs
 from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON, NORM_PARTS, ONNX_GATES
 
 Tensors = Mapping[str, Tensor]
-RunLayer = Callable[..., Tensor]
-"""`convolution_layer`, compiled or not."""
-
-
-def convolution_layer(
-    source: Tensor,
-    kernel: Tensor,
-    norm: Sequence[Tensor],
-    side_rows: Tensor | None,
-    side_matrix: Tensor | None,
-    skip: Tensor | None,
-    training: bool,
-) -> Tensor:
-    """A `Convolution`. A side matrix with no rows reads the means of the source's planes.
-
-    It sees no names, so that a compiler makes one program for all the layers of a kind.
-    """
-    board = _convolve(source, kernel)
-    if side_matrix is not None:
-        rows = source.mean((2, 3)) if side_rows is None else side_rows
-        board = board + (rows @ side_matrix)[:, :, None, None]
-    gamma, beta, mean, variance = norm
-    board = functional.batch_norm(
-        board, mean, variance, gamma, beta, training, 1 - NORM_DECAY, NORM_EPSILON
-    )
-    return (board if skip is None else board.add_(skip)).relu_()
 
 
 def run_network(
-    network: Network,
-    weights: Tensors,
-    features: Tensor,
-    training: bool,
-    run_layer: RunLayer = convolution_layer,
+    network: Network, weights: Tensors, features: Tensor, training: bool
 ) -> dict[str, Tensor]:
     """Each head's logits of (batch, outputs) by its name. Weights have `model.weights`'s shapes.
 
@@ -58,7 +28,7 @@ def run_network(
         made["history"] = _read_history(history, weights)
     for layer, spent in zip(network.layers, network.spent_layers(), strict=True):
         if isinstance(layer, Convolution):
-            made[layer.name] = _convolution(layer, weights, made, training, run_layer)
+            made[layer.name] = _convolution(layer, weights, made, training)
         else:
             made[layer.name] = _rows(layer, weights, made)
         for name in spent:
@@ -72,19 +42,17 @@ def _convolve(board: Tensor, kernel: Tensor) -> Tensor:
     return functional.conv2d(board, kernel.permute(3, 2, 0, 1), padding=1)
 
 
-def _convolution(
-    layer: Convolution, weights: Tensors, made: Tensors, training: bool, run_layer: RunLayer
-) -> Tensor:
-    side = layer.side
-    return run_layer(
-        made[layer.source],
-        weights[f"{layer.name}/W"],
-        [weights[f"{layer.name}/{part}"] for part in NORM_PARTS],
-        made[side.rows] if side and side.rows != "mean" else None,
-        weights[side.matrix] if side else None,
-        made[layer.skip] if layer.skip else None,
-        training,
+def _convolution(layer: Convolution, weights: Tensors, made: Tensors, training: bool) -> Tensor:
+    source = made[layer.source]
+    board = _convolve(source, weights[f"{layer.name}/W"])
+    if side := layer.side:
+        rows = source.mean((2, 3)) if side.rows == "mean" else made[side.rows]
+        board = board + (rows @ weights[side.matrix])[:, :, None, None]
+    gamma, beta, mean, variance = (weights[f"{layer.name}/{part}"] for part in NORM_PARTS)
+    board = functional.batch_norm(
+        board, mean, variance, gamma, beta, training, 1 - NORM_DECAY, NORM_EPSILON
     )
+    return (board.add_(made[layer.skip]) if layer.skip else board).relu_()
 
 
 def _rows(layer: Planes | Dense, weights: Tensors, made: Tensors) -> Tensor:

@@ -38,12 +38,12 @@ LSTM, TF32 = "network.history_units=64", "evaluator.precision=tf32"
 MOST_AT_ONCE = 4
 
 BUDGETS = {
-    "learner gpu.toml learner.backend=chainer": Budget(557, 0, gigabytes=5),
-    "learner cluster.toml learner.backend=chainer": Budget(916, 0, gigabytes=11),
-    f"learner gpu.toml learner.backend=chainer {LSTM}": Budget(1415, 0, gigabytes=5),
-    "learner gpu.toml learner.backend=torch": Budget(27, 0, 460, gigabytes=2.5),
-    "learner cluster.toml learner.backend=torch": Budget(35, 0, 815, gigabytes=5),
-    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(29, 0, 1271, gigabytes=2.5),
+    "learner gpu.toml learner.backend=chainer": Budget(714, 0, gigabytes=5),
+    "learner cluster.toml learner.backend=chainer": Budget(1200, 0, gigabytes=11),
+    f"learner gpu.toml learner.backend=chainer {LSTM}": Budget(1572, 0, gigabytes=5),
+    "learner gpu.toml learner.backend=torch": Budget(523, 0, gigabytes=2.5),
+    "learner cluster.toml learner.backend=torch": Budget(851, 0, gigabytes=5),
+    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1301, 0, gigabytes=2.5),
     f"evaluator gpu.toml {ONNX}": Budget(86, 2),
     f"evaluator cluster.toml {ONNX}": Budget(141, 2),
     f"evaluator gpu.toml {ONNX} {TF32}": Budget(103, 2),

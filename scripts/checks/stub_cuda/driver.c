@@ -98,7 +98,6 @@ int cuTensorMapEncodeTiled(void) { return 0; }
 int cuMemHostAlloc(void **pointer, size_t bytes) { return allocate_pinned(pointer, bytes); }
 int cuMemFreeHost(void *pointer) { return 0; }
 int cuModuleLoadData(void **module, void *image) { return new_handle(module); }
-int cuModuleLoad(void **module, const char *path) { return new_handle(module); }
 int cuModuleUnload(void *module) { return 0; }
 int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return 0; }
 int cuFuncGetAttribute(int *value, int which, void *function) { *value = 1024; return 0; }

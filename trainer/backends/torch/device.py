@@ -1,6 +1,5 @@
 """Where PyTorch learns, and how arrays get there without a wait."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kifumill_core.jit.folders import cache_root
 from kifumill_core.system.allocator import reuse_freed_memory
 from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
@@ -26,8 +24,6 @@ class TorchDevice:
         self.on_gpu = gpu >= 0
         self.place = torch.device("cuda", gpu) if self.on_gpu else torch.device("cpu")
         if self.on_gpu:
-            # PyTorch's default lies under /tmp, where another user could put code for us to load.
-            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "inductor"))
             self.precision = _open_gpu(gpu, precision)
         else:
             self.precision = "bf16" if precision == "bf16" else "fp32"
@@ -56,13 +52,9 @@ class TorchDevice:
             cuda.set_per_process_memory_fraction(users_limit, gpu)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """On a GPU this only queues a copy, from pinned memory that is reused once it is done."""
+        """On a GPU this only queues a copy, from pinned memory that PyTorch reuses."""
         tensor = torch.from_numpy(array)
-        if not self.on_gpu:
-            return tensor
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        np.copyto(pinned.numpy(), array)  # `pin_memory` would wake a thread on every core for this
-        return pinned.to(self.place, non_blocking=True)
+        return tensor.pin_memory().to(self.place, non_blocking=True) if self.on_gpu else tensor
 
     def weight(self, array: np.ndarray) -> Tensor:
         """A copy. A kernel of (3, 3, in, out) lies in memory as (out, 3, 3, in): channels last."""

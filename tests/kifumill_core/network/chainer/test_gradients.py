@@ -45,35 +45,6 @@ def test_winograd_gradients_match_finite_differences():
     assert_matches_finite_differences(ChainerDevice().layers.convolve, [(9, 9, 2, 3), (3, 3, 3, 4)])
 
 
-@pytest.mark.parametrize("side", [[(3, 3)], [(5, 3), (2, 5)]])
-def test_winograd_gradients_with_a_side_and_shared_inputs_match_finite_differences(side):
-    def twice(board, kernel, matrix, rows=None):
-        convolve = ChainerDevice().layers.convolve_with_side
-        return convolve(convolve(board, kernel, matrix, rows), kernel, matrix, rows) + board
-
-    assert_matches_finite_differences(twice, [(9, 9, 2, 3), (3, 3, 3, 3), *side])
-
-
-def test_the_dense_losses_and_their_gradients_match_chainers_own():
-    from kifumill_core.network.chainer.heads import BinaryCrossEntropy, CrossEntropy, WeightedSum
-
-    functions, rng = import_chainer().functions, np.random.default_rng(0)
-    logits, chances, mask = 30 * rng.standard_normal((4, 6)), rng.random((4, 6)), np.tri(4, 6, -1)
-    wanted, penalty = chances * mask, (mask - 1) * 1e9
-
-    def ours(x):
-        nodes = CrossEntropy(wanted, penalty), BinaryCrossEntropy(chances, mask)
-        return WeightedSum([2, 0.5]).apply([node.apply((x,))[0] for node in nodes])[0]
-
-    def chainers(x):
-        binary = functions.sum((functions.softplus(x) - x * chances) * mask)
-        return binary / 2 - 2 * functions.sum(functions.log_softmax(x + penalty) * wanted)
-
-    results = (gradients(each, [logits], np.array(3.0)) for each in (ours, chainers))
-    for found, expected in zip(*results, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-9)
-
-
 def test_a_convolution_keeps_no_tiles_for_backward():
     convolve, board = ChainerDevice().layers.convolve, np.ones((9, 9, 64, 8), np.float32)
     inputs = [import_chainer().Variable(each) for each in (board, np.ones((3, 3, 8, 8), "f"))]

@@ -13,7 +13,6 @@ from kifumill_core.network.weights import fold_norms
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import RECURRENT, encoded, leaves_with_history, rough_weights, start
-from tests.twins import SIZES, assert_kernels_match_twins, on_a_gpu
 
 GPU = os.environ.get("KIFUMILL_TEST_GPU")
 needs_gpu = pytest.mark.skipif(GPU is None, reason="KIFUMILL_TEST_GPU is not set")
@@ -44,14 +43,6 @@ def test_evaluation_follows_the_cpu(cudnn, precision):
         ChainerModel(from_onnx(model), device).evaluate(leaves, 32)
         answers.append(np.append(leaves.logits, leaves.values))
     np.testing.assert_allclose(*answers, atol=0.02)
-
-
-@needs_gpu
-@pytest.mark.parametrize("size", SIZES)
-def test_each_kernel_does_what_its_twin_does(size):
-    device = ChainerDevice.open(int(GPU), cudnn=False)
-    with device.active():
-        assert_kernels_match_twins(on_a_gpu(device.xp), size)
 
 
 def test_a_gpu_that_is_not_there_is_an_error():
