@@ -19,7 +19,7 @@ def enter_private_mounts() -> bool:
     probe = ["env", *_PRIVATE_MOUNTS, "mount", "-t", "tmpfs", "none", Path(__file__).parent]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         return False
-    command = [*_PRIVATE_MOUNTS, sys.executable, *sys.argv]
+    command = [*_PRIVATE_MOUNTS, sys.executable, *sys.orig_argv[1:]]
     os.execvpe(command[0], command, {**os.environ, _INSIDE: "1"})
 
 

@@ -24,6 +24,8 @@ from kifumill_core.system.process import (
 )
 from tests.delivery import wait_for
 
+FINDS_US = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+
 
 def work(order, model):
     print("a library's chatter", end="", flush=True)
@@ -41,8 +43,7 @@ def work(order, model):
 
 
 def ask(order, **options):
-    variables = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
-    return ask_child("test_process", order, b"\1\2\3\4", np.ndarray, variables=variables, **options)
+    return ask_child("test_process", order, b"\1\2\3\4", np.ndarray, variables=FINDS_US, **options)
 
 
 def test_a_result_comes_back_apart_from_what_the_child_prints():
@@ -63,10 +64,9 @@ def test_a_failure_says_what_kind_it_is(order, seconds, kind, message):
     assert (caught.type, str(caught.value)) == (kind, message)
 
 
-def test_a_child_that_holds_the_gil_dies_with_its_parent_and_so_do_its_own(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+def test_a_child_that_holds_the_gil_dies_with_its_parent_and_so_do_its_own(tmp_path):
     (note := tmp_path / "pids").touch()
-    child = ChildProcess("test_process")
+    child = ChildProcess("test_process", variables=FINDS_US)
     child.send("hold the GIL")
     child.send_bytes(bytes(note))
     wait_for(lambda: note.read_text().endswith("\n"))
