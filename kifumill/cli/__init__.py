@@ -8,6 +8,7 @@ import typer
 
 import kifumill
 from kifumill.cli import (
+    convert,
     data,
     engine,
     inspect,
@@ -45,6 +46,7 @@ for module in (
     store,
     data,
     inspect,
+    convert,
     relabel,
     shuffle,
     engine,

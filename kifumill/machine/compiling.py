@@ -7,6 +7,7 @@ from generator.matches.compiling import use_match
 from generator.search.compiling import search_parts, use_forest
 from generator.selfplay.compiling import use_self_play
 from kifumill.data.inspect import job as inspect
+from kifumill.data.convert import job as convert
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
@@ -23,6 +24,7 @@ ALL_PARTS: list[Part] = [
     cpu.compile_kernels,
     use_relabelling,
     shuffle.compile_kernels,
+    convert.compile_kernels,
     teacher_files.compile_kernels,
     minibatches.compile_kernels,
     use_engine,

@@ -30,11 +30,11 @@ _SCALES = (1, 10_000)
 Scores = NDArray[np.int16]
 
 
-def given_scale(scale: float | None) -> float | None:
-    """Check what a user gave with `--score-scale`. None stays None: each file then has its own."""
+def given_scale(scale: float | None, option: str = "--score-scale") -> float | None:
+    """Check what a user gave with that option. None stays None: each file then has its own."""
     if scale is not None and not _SCALES[0] <= scale <= _SCALES[1]:
         raise KifumillError(
-            f"--score-scale {scale:g} is not between {_SCALES[0]} and {_SCALES[1]:,}: "
+            f"{option} {scale:g} is not between {_SCALES[0]} and {_SCALES[1]:,}: "
             "the custom is 756.09 in hcpe and hcpe3, and 600 in PSV"
         )
     return scale

@@ -1,4 +1,4 @@
-"""The cases of `fuzz.py` for the readers of `relabel`, `shuffle` and `train --data`."""
+"""The cases of `fuzz.py` for the readers of `convert`, `relabel`, `shuffle` and `train --data`."""
 
 import atexit
 import io
@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 from fuzz_binary import Mutate, sample_records
 
+from kifumill.data.convert.job import convert
+from kifumill.data.output import remove
+from kifumill.data.positions.outcome import REASONS, Outcome
+from kifumill.data.positions.request import Request
 from kifumill.data.relabel.chunks import read_chunks
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill_core.formats.teacher.base import Remainder
@@ -19,6 +23,8 @@ from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.replay.teacher_files import open_teacher_files
 from kifumill_core.replay.window import Window
 from kifumill_core.system.errors import KifumillError
+
+CONVERTED_TO = {".psv": ".hcpe3", ".hcp": ".sfen", ".pack": ".csa"}
 
 
 def read_for_relabel(extension: str, data: bytes) -> None:
@@ -36,18 +42,34 @@ def read_for_relabel(extension: str, data: bytes) -> None:
 
 
 def read_for_shuffle(path: Path, data: bytes) -> None:
-    """With every filter on, since each reads more of a record."""
+    """With every filter on, since each reads more of a record. Games keep their policies."""
+    known, options = FORMATS[path.suffix], {"memory_mb": 16, "seed": 0, "validation": 0.3}
+    options |= {"average": True} if known.has_labels else {"unique": True}
+    out = path.with_stem("out") if known.record_bytes else path.with_name("out.hcpe3")
+    job = Shuffle([path], out, **_filters(path), **options)
+    _run(partial(shuffle, job), path, data)
+
+
+def read_for_convert(path: Path, extension: str, data: bytes) -> None:
+    request = Request([path], path.with_name(f"out{extension}"), memory_mb=16, **_filters(path))
+    _run(partial(convert, request), path, data)
+
+
+def _filters(path: Path) -> dict[str, Any]:
+    of_labels = {"skip_captures": True, "max_score": 3000}
+    return {"skip_checks": True} | (of_labels if FORMATS[path.suffix].has_labels else {})
+
+
+def _run(job: Callable[[], Outcome], path: Path, data: bytes) -> None:
     path.write_bytes(data)
-    filters: dict[str, Any] = {"unique": True, "skip_checks": True}
-    if FORMATS[path.suffix].has_labels:
-        filters |= {"skip_captures": True, "max_score": 3000}
-    out = path.with_stem("out")
     try:
-        done = shuffle(Shuffle([path], out, memory_mb=16, seed=0, **filters))
+        done = job()
     finally:
-        out.unlink(missing_ok=True)
-    assert done.read == sum(done[1:-1]), "a record was neither written nor counted"
-    if done.damaged or len(data) % max(done.read, 1):
+        for made in path.parent.glob("*out*"):
+            remove(made)
+    left_out = sum(done.counts[reason] for reason in REASONS)
+    assert done.read == done.written + left_out, "a position was neither written nor counted"
+    if done.counts["damaged"] or done.counts["unread_bytes"]:
         raise KifumillError("faults")
 
 
@@ -72,8 +94,8 @@ def command_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Calla
         if FORMATS[extension].has_labels:
             readers["relabel"] = partial(read_for_relabel, extension)
             readers["train"] = partial(read_for_training, path)
-        if FORMATS[extension].record_bytes:
-            readers["shuffle"] = partial(read_for_shuffle, path)
+        readers["shuffle"] = partial(read_for_shuffle, path)
+        readers["convert"] = partial(read_for_convert, path, CONVERTED_TO.get(extension, ".psv"))
         for command, read in readers.items():
             read(records[extension])  # which also loads the kernels
             cases[f"{command} {extension}"] = partial(mutate, records[extension]), read

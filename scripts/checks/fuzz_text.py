@@ -6,6 +6,10 @@ import random
 from collections.abc import Callable
 from functools import partial
 
+from kifumill.data.positions.kinds import KINDS
+from kifumill.data.positions.text_games import kifu_plies
+from kifumill_core.formats.scores import SCALE
+from kifumill_core.formats.teacher.huffman import HCP
 from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.formats.text.kifu_import import from_kifus
 from kifumill_core.formats.text.text_records import TEXT_READERS
@@ -87,7 +91,11 @@ def damaged(samples: list[str], mutate: Mutate, rng: random.Random) -> bytes:
 
 
 def read(extension: str, data: bytes) -> None:
-    found = list(from_kifus(TEXT_READERS[extension](decode_lines(io.BytesIO(data), "fuzz"))))
+    records = list(TEXT_READERS[extension](decode_lines(io.BytesIO(data), "fuzz")))
+    for kifu in records:
+        if not isinstance(kifu, Fault):  # as `convert` reads it
+            list(kifu_plies(kifu, KINDS[extension], HCP, SCALE, 0.8))
+    found = list(from_kifus(iter(records)))
     for each in found:
         if not isinstance(each, Fault):
             try:

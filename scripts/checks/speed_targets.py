@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [relabel]
-    [shuffle] [mate] [importing] [window] [keep_up] [memory] [start]
+    [shuffle] [convert] [mate] [importing] [window] [keep_up] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -102,9 +102,13 @@ def shuffle() -> None:
     def records(*options: str) -> Callable[[], float]:
         return lambda: figure("records_per_second", "bench", "shuffle", "--json", *options)
 
-    compare(
-        "yardstick", {"yardstick": yardstick, "plain": records(), "unique": records("--unique")}
-    )
+    shuffles = {"plain": records(), "unique": records("--unique"), "average": records("--average")}
+    compare("yardstick", {"yardstick": yardstick} | shuffles)
+
+
+def convert() -> None:
+    psv = {"hcpe to PSV": lambda: figure("positions_per_second", "bench", "convert", "--json")}
+    compare("yardstick", {"yardstick": yardstick} | psv)
 
 
 def mate() -> None:
@@ -182,6 +186,7 @@ if __name__ == "__main__":
             ingest,
             relabel,
             shuffle,
+            convert,
             mate,
             importing,
             window,

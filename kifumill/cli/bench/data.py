@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 from kifumill.cli.bench.options import RunGames, Seconds, SecondsFromZero, show
+from kifumill.cli.filters import MemoryMb, Unique
 from kifumill.cli.options import AsJson, Gpu, Overrides
 from kifumill.cli.relabel import Simulations
-from kifumill.cli.shuffle import MemoryMb, Unique
+from kifumill.cli.shuffle import Average
 
 commands = typer.Typer()
 
@@ -85,8 +86,30 @@ def relabel(
 
 
 @commands.command()
+def convert(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="Any that convert takes. Default: a made-up hcpe."),
+    ] = None,
+    to: Annotated[str, typer.Option(metavar="EXTENSION", help="The format to write.")] = "psv",
+    positions: Annotated[
+        int, typer.Option(min=1, max=10**9, metavar="N", help="In the made-up file.")
+    ] = 2_000_000,
+    folder: Scratch = None,
+    as_json: AsJson = False,
+) -> None:
+    """Positions a second that convert checks by the rules and writes in another format."""
+    from kifumill.bench.convert import bench_convert
+
+    speed = bench_convert(positions, file, to, folder)
+    text = f"{speed.positions_per_second:,.0f} positions/s on one core, of {speed.positions:,}"
+    show(speed, as_json, text)
+
+
+@commands.command()
 def shuffle(
     unique: Unique = False,
+    average: Average = False,
     memory_mb: MemoryMb = 32,
     folder: Scratch = None,
     as_json: AsJson = False,
@@ -94,7 +117,7 @@ def shuffle(
     """Records a second in a shuffle of a PSV file ten times the size of the memory allowed."""
     from kifumill.bench.shuffle import bench_shuffle
 
-    result = bench_shuffle(memory_mb, unique, folder)
+    result = bench_shuffle(memory_mb, unique, average, folder)
     text = (
         f"{result.records_per_second:,.0f} records/s on one core, file to file: "
         f"{result.records:,} records, of which {result.written:,} were written"

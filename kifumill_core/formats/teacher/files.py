@@ -59,8 +59,8 @@ def teacher_members(path: Path, formats: Mapping[str, TeacherFormat]) -> Iterato
             others[member.extension] += 1
     if not found:
         raise KifumillError(
-            f"{label} is not a {', '.join(formats)} file, or an archive of any: convert it with "
-            "`kifumill import` and `kifumill export`"
+            f"{label} is not a {', '.join(formats)} file, or an archive of any: turn it into "
+            "one with `kifumill convert`"
         )
     if others:
         log.warning("%s also holds files that are passed over: %s", label, describe_kinds(others))

@@ -78,6 +78,14 @@ class GameFormat(TeacherFormat):
     write: Writer | None = None
     first_move_numbers: Callable[[GameBlock], NDArray[np.int32]] = _from_move_one
     """Gives (n,): the move number of each game's start, which is 1 in a format that has none."""
+    visits: Callable[[GameBlock], tuple[NDArray[np.uint16], NDArray[np.uint16]]] | None = None
+    """Gives each move's (m,) number of candidates, and a row for each of those: code and count."""
+    may_lack_result: bool = False
+    """Whether a sound game may have none. Otherwise such a header is damaged."""
+
+    @property
+    def has_move_numbers(self) -> bool:
+        return self.first_move_numbers is not _from_move_one
 
     @property
     def writer(self) -> Writer | None:

@@ -29,12 +29,12 @@ from kifumill_core.shogi.sfen import Setup
 
 Words = NDArray[np.uint16]
 
-_REPETITION, DECLARATION, MOVE_LIMIT = 0x04, 0x08, 0x10
-RESULT_BYTES = np.array([_REPETITION, 1, 2, 3], np.uint8)
+REPETITION, DECLARATION, MOVE_LIMIT = 0x04, 0x08, 0x10
+RESULT_BYTES = np.array([REPETITION, 1, 2, 3], np.uint8)
 """By winner: a draw, Black, White, and no result. dlshogi's tools know no draw without a cause."""
 _HEADER_BYTES, _MOVE_BYTES, _VISIT_BYTES = HEADER.itemsize, 6, 4
-_MOST_CANDIDATES = 593
-_MOST_PLIES = 512  # that dlshogi's tools have room for
+MOST_CANDIDATES = 593
+LONGEST_GAME = 512  # that dlshogi's tools have room for
 _ENGINE_COLOURS: tuple[Colour | None, ...] = (None, "black", "white", None)
 """By the opponent byte's two lowest bits. Some programs use the others for other things."""
 
@@ -68,14 +68,14 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
 
     `start` is the game's own start. Scores are for the side to move.
     """
-    firsts = range(0, len(game), _MOST_PLIES)
+    firsts = range(0, len(game), LONGEST_GAME)
     positions = encode_positions(HCP, start, game.move_codes[: firsts[-1] + 1])
     side, exact = engine_side(game), game.exact_scores
     opponent = _ENGINE_COLOURS.index(side.colour if side else None)
     headers, moves = np.zeros(len(firsts), HEADER), np.zeros((len(game), 3), np.uint16)
     for index, first in enumerate(firsts):
-        part = slice(first, first + _MOST_PLIES)
-        headers[index] = positions[first], len(moves[part]), _result_byte(game), opponent
+        part = slice(first, first + LONGEST_GAME)
+        headers[index] = positions[first], len(moves[part]), result_byte(game), opponent
         own = None if exact is None else exact[part]
         moves[part, 1] = game_scores(game.search_values[part], scale, own)
     candidates = np.diff(game.policy_offsets)
@@ -85,10 +85,10 @@ def write_hcpe3(game: Game, start: Setup, scale: float = SCALE) -> bytes:
     return join_games(headers, moves, visits[game.full_search.repeat(candidates)]).tobytes()
 
 
-def _result_byte(game: Game) -> int:
+def result_byte(game: Game) -> int:
     """One of the six that dlshogi's tools know."""
     if game.winner is None:
-        return MOVE_LIMIT if game.ending == "move_limit" else _REPETITION
+        return MOVE_LIMIT if game.ending == "move_limit" else REPETITION
     return result_code(game) | (DECLARATION if game.ending == "declaration" else 0)
 
 
@@ -108,7 +108,7 @@ def _walk(data: Bytes, enough: int, ends: Offsets, places: Offsets) -> tuple[int
             if at + _MOVE_BYTES > len(data):
                 return games, moves, False
             candidates = u16_at(data, at + 4)
-            if candidates > _MOST_CANDIDATES:
+            if candidates > MOST_CANDIDATES:
                 return games, moves, True
             places[moves], moves = at, moves + 1
             at += _MOVE_BYTES + candidates * _VISIT_BYTES
@@ -119,6 +119,14 @@ def _walk(data: Bytes, enough: int, ends: Offsets, places: Offsets) -> tuple[int
 
 def _headers(block: GameBlock) -> NDArray[Any]:
     return block.data[block.bounds[:-1, None] + np.arange(_HEADER_BYTES)].view(HEADER)[:, 0]
+
+
+def _visits(block: GameBlock) -> tuple[Words, Words]:
+    words = block.data.view(np.uint16)
+    is_visit = np.ones(len(words), np.bool_)
+    is_visit[block.bounds[:-1, None] // 2 + np.arange(_HEADER_BYTES // 2)] = False
+    is_visit[block.places[:, None] // 2 + np.arange(_MOVE_BYTES // 2)] = False
+    return words[block.places // 2 + 2], words[is_visit].reshape(-1, 2)
 
 
 def _moves_and_visits(data: bytes) -> tuple[Words, Words]:
@@ -172,4 +180,5 @@ HCPE3_FORMAT = GameFormat(
     could_begin=_could_begin,
     examine=_examine,
     write=write_hcpe3,
+    visits=_visits,
 )

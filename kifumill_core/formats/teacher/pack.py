@@ -136,4 +136,5 @@ PACK_FORMAT = GameFormat(
     could_begin=_could_begin,
     examine=_examine,
     first_move_numbers=_first_move_numbers,
+    may_lack_result=True,
 )

@@ -31,7 +31,14 @@ from kifumill_core.formats.scores import (
 from kifumill_core.formats.teacher import screening
 from kifumill_core.formats.teacher.base import TeacherFormat, Writer
 from kifumill_core.formats.teacher.huffman import POSITION_BYTES, Bytes, Codec, encode_positions
-from kifumill_core.formats.teacher.screening import IS_MOVE, MATES, NO_RESULT, UNREADABLE, Verdicts
+from kifumill_core.formats.teacher.screening import (
+    IMPOSSIBLE,
+    IS_MOVE,
+    MATES,
+    NO_RESULT,
+    UNREADABLE,
+    Verdicts,
+)
 from kifumill_core.formats.text.kifu import Fault, Kifu, replay
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import MAX_GAMES
@@ -78,7 +85,7 @@ class PositionFormat(TeacherFormat):
 
     layout: np.dtype[Any]
     """It begins with `POSITION_FIELD`, and may have these in any order: `score` (i16), `move`
-    (u16), `result`, and `ply` for the move number. Any other field is written as zeros."""
+    (u16), `result` (a byte), and `ply` for the move number. Any other field is written as zeros."""
     codec: Codec
     """How the position is packed."""
     encode_moves: Callable[[Moves], Moves] = np.copy
@@ -124,9 +131,12 @@ class PositionFormat(TeacherFormat):
         if self.has("ply"):
             records["ply"] = np.minimum(plies + start.move_number, np.iinfo(self.layout["ply"]).max)
         if self.has("result"):
-            winners = np.full(len(plies), result_code(game))
-            records["result"] = np.take(self.result_codes, self._other_view(winners, records))
+            self.set_winners(records, np.full(len(plies), result_code(game)))
         return records.tobytes()
+
+    def set_winners(self, records: Records, winners: NDArray[Any]) -> None:
+        """`winners` is (n,): 0 for a draw, 1 for Black, 2 for White. Set the positions first."""
+        records["result"] = np.take(self.result_codes, self._other_view(winners, records))
 
     def _scores(self, game: Game, plies: NDArray[np.intp], scale: float) -> NDArray[np.int16]:
         exact = game.exact_scores
@@ -145,6 +155,14 @@ class PositionFormat(TeacherFormat):
 
     def winners(self, records: Records) -> Bytes:
         """(n,): 0 for a draw, 1 for Black, 2 for White, or `NO_WINNER`."""
+        turns = (records["position"][:, 0] & 1).astype(np.uint16)
+        return self._winners.take(turns << 8 | records["result"].astype(np.uint8))
+
+    @cached_property
+    def _winners(self) -> Bytes:
+        """(512,), by 256 x the side to move + the result's byte."""
+        records = np.zeros(512, self.layout)
+        records["position"][:, 0], records["result"] = np.divmod(np.arange(512), 256)
         codes = records["result"].astype(np.int64) & ~self.result_flags
         results = np.select([codes == code for code in self.result_codes], [0, 1, 2], NO_WINNER)
         return self._other_view(results, records).astype(np.uint8)
@@ -245,15 +263,16 @@ class PositionFormat(TeacherFormat):
         self, chunk: Records, first: int, scale: float, dual_label: bool
     ) -> BinaryFindings:
         """`first` is the number of the chunk's first record in the file, from 1."""
-        checked = self.check(chunk, scale, dual_label)
-        verdicts, boards, moves, values, winners = checked
+        verdicts, boards, moves, values, winners = self.check(chunk, scale, dual_label)
         kept, unnamed = np.flatnonzero(verdicts <= MATES), verdicts > MATES
         for start, end in _unreadable_runs(verdicts):
             unnamed[start:end] = False
             offset = (first + start - 1) * self.record_bytes
             yield Unread(first + start, offset, chunk[start:end].nbytes)
         for index in np.flatnonzero(unnamed).tolist():
-            yield Fault(f"record {first + index}", self._cause(chunk, checked, index))
+            yield Fault(
+                f"record {first + index}", self.cause(chunk[index : index + 1], verdicts[index])
+            )
         if first == 1:
             trial = verdicts[:TRIAL_RECORDS]
             require_mostly_legal("the file", int(np.count_nonzero(trial > MATES)), len(trial))
@@ -265,15 +284,16 @@ class PositionFormat(TeacherFormat):
             sfens = screening.sfens_of(boards, self.move_numbers(chunk))
             yield SinglePositions(kept + first, sfens, *columns, exact)
 
-    def _cause(self, chunk: Records, checked: Checked, index: int) -> str:
-        verdict, move = checked.verdicts[index], int(checked.moves[index])
+    def cause(self, record: Records, verdict: int) -> str:
+        """What is wrong with a (1,) record that has this verdict."""
         if verdict == UNREADABLE:
             return NO_POSITION
         if verdict == NO_RESULT:
-            return f"{chunk['result'][index]} is no result"
+            return f"{record['result'][0]} is no result"
+        move = NO_MOVE if verdict == IMPOSSIBLE else int(self.moves(record)[0])
         if move == _MALFORMED_MOVE:
-            return f"move {chunk['move'][index]:#06x} is illegal"
-        sfen = self.sfen(chunk[index].tobytes())
+            return f"move {record['move'][0]:#06x} is illegal"
+        sfen = self.sfen(record.tobytes())
         _, fault = replay(Kifu(0, sfen, [move] if move else [], [0]))
         return fault.cause if fault else "the side to move is already mated"
 

@@ -6,7 +6,7 @@ No teacher format stores its scale. But `relabel` leaves a mark for each file th
     DIR/.relabel/NAME/mark.json   what it was made from, with the scale
 
 This module knows only the fields that give the scale, which every version of the mark has. A mark
-that `shuffle` leaves has no others.
+that `convert` or `shuffle` leaves has no others.
 """
 
 import logging
@@ -63,7 +63,7 @@ def marked_scale(path: Path) -> float | None:
                 return mark.recipe.score_scale
             if mark.recipe.score_scale != default_scale(content_extension(path)):
                 log.warning(
-                    "%s is not the file that was relabelled under this name, so that one's scale "
+                    "%s is not the file that was marked under this name, so that one's scale "
                     "of %g is not used: give --score-scale if it still holds",
                     as_text(str(path)),
                     mark.recipe.score_scale,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.formats.imported import MAX_PLIES, NO_POSITION
-from kifumill_core.formats.teacher.huffman import HCP, Bytes, Codec, decode_row, new_hands
+from kifumill_core.formats.teacher.huffman import HCP, Bytes, Codec, new_hands, unpack_board
 from kifumill_core.jit import inline, kernel, routine, signed
 from kifumill_core.shogi.attacks import FAR_RANK, FAR_TWO_RANKS, HOME_RANK, NOWHERE, attacks, bit
 from kifumill_core.shogi.bitboard import Bitboard, count, subtract
@@ -70,15 +70,18 @@ class Verdicts(NamedTuple):
     """(n,): whether the move of the record before leads to this record's position."""
 
 
-def judge(codec: Codec, rows: Bytes, moves: NDArray[np.uint16] | None = None) -> Verdicts:
+def judge(
+    codec: Codec, rows: Bytes, moves: NDArray[np.uint16] | None = None, plays: bool = True
+) -> Verdicts:
     """Each of the n `rows` begins with a packed position. Without `moves`, only that is checked.
 
     `moves` is (n,): Apery codes in real coordinates. 0 is no move, which is legal where any is.
+    Unless it `plays` the moves, no verdict is `MATES` and no record `follows`.
     """
     count = len(rows)
     out = Verdicts(np.empty(count, np.uint8), np.zeros(count, BOARD), np.zeros(count, np.bool_))
     codes = np.array([] if moves is None else moves, np.uint16)
-    _judge_all(codec, np.require(rows, np.uint8, ["C", "W"]), codes, new_hands(), out)
+    _judge_all(codec, np.require(rows, np.uint8, ["C", "W"]), codes, plays, new_hands(), out)
     return out
 
 
@@ -181,31 +184,30 @@ def _can_move(position: BoardState, listed: MoveList) -> bool:
 @inline
 def _unpack(codec: Codec, row: Bytes, hands: Bytes, board: Board, position: BoardState) -> int:
     """Put the position that `row` begins with into `board` and `position`. Gives the verdict."""
-    if not decode_row(codec, row, board.squares, hands):
+    if not unpack_board(codec, row, hands, board):
         return UNREADABLE
-    for kind in range(7):
-        board.hand[kind], board.enemy_hand[kind] = hands[0, kind], hands[1, kind]
-    if row[0] & 1:
-        turn_round(board, board)
     set_state(board, position)
     return SOUND if _is_possible(position) else IMPOSSIBLE
 
 
 @kernel
-def _judge_all(codec: Codec, rows: Bytes, codes: Any, hands: Bytes, out: Verdicts) -> None:
+def _judge_all(
+    codec: Codec, rows: Bytes, codes: Any, plays: bool, hands: Bytes, out: Verdicts
+) -> None:
     """`codes` is empty if only the positions are to be checked."""
     position, listed, key_after = new_board_state(), new_move_list(), 0
     for index in range(len(rows)):
         board, expected, key_after = out.boards[index], key_after, 0
         verdict = _unpack(codec, rows[index], hands, board, position)
         if verdict == SOUND and len(codes):
-            out.follows[index] = board_key(board) == expected
+            out.follows[index] = plays and board_key(board) == expected
             code = signed(codes[index])
             move = oriented(code, board.turn)
             if has_squares(code) and _is_legal(position, move, listed):
-                set_state_after(board, move, position)
-                key_after = board_key(position.board)
-                verdict = SOUND if _can_move(position, listed) else MATES
+                if plays:
+                    set_state_after(board, move, position)
+                    key_after = board_key(position.board)
+                    verdict = SOUND if _can_move(position, listed) else MATES
             elif code != NO_MOVE or not _can_move(position, listed):
                 verdict = ILLEGAL_MOVE
         out.verdicts[index] = verdict

@@ -116,15 +116,20 @@ def _ends_there(position: Position, kifu: Kifu) -> bool:
     return position.outcome() is not None or (last_move and kifu.claim == "foul")
 
 
-def _values(kifu: Kifu, scale: float) -> NDArray[np.float32]:
-    """(plies,): the mover's chance to win, or NaN. A player's own word comes before analysis."""
+def mover_scores(kifu: Kifu) -> NDArray[np.float64]:
+    """(plies,): for the side to move, or NaN. A player's own word comes before analysis."""
     scores = np.full(len(kifu.moves), np.nan)
     analysis = {max(ply, 0): score for ply, score in sorted(kifu.analysis.items())}
     for ply, score in (analysis | _real_scores(kifu.scores)).items():
         scores[ply] = score
     white_starts = kifu.start_sfen.split()[1] == "w"
     scores[0 if white_starts else 1 :: 2] *= -1
-    values = game_values(scores, scale)
+    return scores
+
+
+def _values(kifu: Kifu, scale: float) -> NDArray[np.float32]:
+    """(plies,): the mover's chance to win, or NaN."""
+    values = game_values(mover_scores(kifu), scale)
     for ply, value in kifu.values.items():
         values[ply] = value
     return values

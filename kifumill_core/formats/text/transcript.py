@@ -1,5 +1,6 @@
 """What CSA and KIF both say of a stored game, before each spells it in its own way."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from kifumill_core.formats.scores import game_scores
 from kifumill_core.formats.text.pieces import Step, steps
 from kifumill_core.records.engine_side import engine_side
 from kifumill_core.records.game import Game
+from kifumill_core.records.values import Values
 from kifumill_core.shogi.sfen import Setup
 
 _LONGEST_NAME = 64
@@ -16,14 +18,20 @@ _LONGEST_NAME = 64
 _ARENA = re.compile(r"(?P<black>(?P<label>[AB]) .*?) vs (?P<white>(?!(?P=label))[AB] .*)", re.S)
 
 
-def scored_steps(game: Game, start: Setup, scale: float) -> Iterator[tuple[Step, int | None]]:
-    """Each move with its score from Black's side, or None where it has no search value."""
-    absent = np.isnan(game.search_values).tolist()
-    # By side, as a player whose scores are all 0 is read as having none.
-    sides = [game_scores(game.search_values[first::2], scale).tolist() for first in (0, 1)]
-    for ply, step in enumerate(steps(start, game.move_codes.tolist())):
-        score = sides[ply % 2][ply // 2]
-        yield step, None if absent[ply] else -score if step.side else score
+def scored_steps(
+    game: Game, start: Setup, scale: float, scores: Values | None = None
+) -> Iterator[tuple[Step, int | None]]:
+    """Each move with its score from Black's side, or None where it has no search value.
+
+    `scores` are (plies,), for the side to move or NaN. They stand in for the game's values.
+    """
+    if scores is None:
+        scores = game.search_values.copy()
+        for first in (0, 1):  # by side, as a player whose scores are all 0 is read as having none
+            scores[first::2] = game_scores(scores[first::2], scale)
+        scores[np.isnan(game.search_values)] = np.nan
+    for step, score in zip(steps(start, game.move_codes.tolist()), scores.tolist(), strict=True):
+        yield step, None if math.isnan(score) else int(-score if step.side else score)
 
 
 def player_names(game: Game) -> tuple[str, str]:

@@ -13,7 +13,9 @@ import pytest
 
 import kifumill
 from generator.labelling.blocks import LONGEST_HISTORY
+from kifumill.data.convert.job import convert
 from kifumill.data.exports.job import export_games
+from kifumill.data.positions.request import Request
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.formats.books import index_cache
@@ -56,12 +58,14 @@ def trained(path):
 
 
 def shuffled(path):
-    return shuffle(Shuffle([path], path.with_name(f"out{path.suffixes[0]}"))).written
+    extension = path.suffixes[0].replace("pack", "psv")
+    return shuffle(Shuffle([path], path.with_name(f"out{extension}"))).written
 
 
 COMMANDS = {
     "import": imported,
     "relabel": lambda path: run_all([path], path.parent / "out").counts.positions,
+    "convert": lambda path: convert(Request([path], path.with_name("out.psv"))).written,
     "shuffle": shuffled,
     "train --data": trained,
     "test": lambda path: sum(each.rows for each in played_minibatches(path, 64)),

@@ -13,10 +13,13 @@ from typer.testing import CliRunner
 
 from kifumill.bench.shuffle import write_made_up_records
 from kifumill.cli import app
-from kifumill.data.shuffle import kernels, passes
-from kifumill.data.shuffle.identity import steps_of
+from kifumill.data.positions import work_folder
+from kifumill.data.positions.buckets import new_entries
+from kifumill.data.positions.distinct import Distinct
+from kifumill.data.positions.work_folder import WorkFolder
+from kifumill.data.shuffle import kernels
 from kifumill.data.shuffle.job import Shuffle, shuffle
-from kifumill.data.shuffle.state import STATE_FORMAT, State, WorkFolder
+from kifumill.data.shuffle.state import STATE_FORMAT, State
 from kifumill_core.formats.teacher.huffman import HCP, PACKED_SFEN
 from kifumill_core.formats.teacher.positions import HCPE, PSV, write_hcpe, write_psv
 from kifumill_core.formats.teacher.screening import decode_sfens
@@ -84,7 +87,7 @@ def test_a_records_place_says_nothing_of_where_it_or_its_neighbour_was(large, tm
     records = np.fromfile(large, PSV)
     records["score"], records["move"] = divmod(np.arange(len(records)), 1 << 16)
     job = Shuffle(
-        [save(tmp_path / "a.psv", records)], tmp_path / "b.psv", unique, memory_mb=1, seed=3
+        [save(tmp_path / "a.psv", records)], tmp_path / "b.psv", unique=unique, memory_mb=1, seed=3
     )
     shuffle(job)
     out = np.fromfile(job.out, PSV)
@@ -154,14 +157,12 @@ def test_a_position_is_the_same_whatever_the_order_of_its_hands(tmp_path):
 
 
 def test_positions_with_equal_keys_are_still_told_apart():
-    entries, positions = kernels.new_entries(5), played("psv", [0])["position"]
-    entries.bytes[:, :32] = positions[[0, 1, 2, 0, 1]]
-    entries.words[:, kernels.KEY] = [5, 5, 4, 5, 5]
-    order = np.empty(5, np.int64)
-    kernels.rank(entries.words, order, 7)
-    kept = kernels.settle(steps_of(PACKED_SFEN), entries, np.sort(order), 7, True)
-    assert kept == 3
-    assert kernels.settle(steps_of(PACKED_SFEN), entries, order, 7, False) == 5
+    positions = played("psv", [0])["position"]
+    entries = new_entries(positions[[0, 1, 2, 0, 1]], np.array([5, 5, 4, 5, 5]))
+    slots, is_first = Distinct(PACKED_SFEN, entries[:1].copy()).slots(entries)
+    assert (slots.tolist(), is_first.sum()) == ([0, 1, 2, 0, 1], 3)
+    kernels.rank(entries, order := np.empty(5, np.int64), 7)
+    kernels.settle(entries, order, 7)
     assert order.tolist() == [2, 0, 1, 3, 4]
 
 
@@ -192,7 +193,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("step", "calls"), [("judge", 9), ("gather", 14), ("replace", 0)])
+@pytest.mark.parametrize(("step", "calls"), [("draw_keys", 9), ("gather", 14), ("replace", 0)])
 def test_a_killed_shuffle_goes_on_to_the_same_result(
     large, tmp_path, monkeypatch, step, calls, packed
 ):
@@ -211,16 +212,18 @@ def test_a_killed_shuffle_goes_on_to_the_same_result(
         return original(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(passes, "SAVE_SECONDS", 0 if step == "judge" else 30)
+        patch.setattr(work_folder, "SAVE_SECONDS", 0 if step == "draw_keys" else 30)
         patch.setattr(owner, step, dying)
         shuffle(job)
-    if step == "judge":  # as if it had written more after its last save
-        with WorkFolder(job.out).bucket(0).open("ab") as bucket:
+    if step == "draw_keys":  # as if it had written more after its last save
+        with (tmp_path / ".out.psv.shuffle/bucket-0").open("ab") as bucket:
             bucket.write(b"x" * 100)
-    judged, judge = [], kernels.judge
-    monkeypatch.setattr(kernels, "judge", lambda *each: judged.append(len(each[6])) or judge(*each))
+    drawn, draw = [], kernels.draw_keys
+    monkeypatch.setattr(
+        kernels, "draw_keys", lambda *each: drawn.append(len(each[2])) or draw(*each)
+    )
     resumed = shuffle(job)
-    assert sum(judged) == (220_000 - 9 * 4096 if step == "judge" else 0)
+    assert sum(drawn) == (220_000 - 9 * 4096 if step == "draw_keys" else 0)
     whole = Shuffle(job.files, tmp_path / "whole.psv", max_score=900, split=2, seed=resumed.seed)
     assert shuffle(whole) == resumed
     assert [each.read_bytes() for each in job.pieces()] == [e.read_bytes() for e in whole.pieces()]
@@ -234,7 +237,7 @@ def test_what_cannot_be_gone_on_from_is_started_afresh(
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(kernels, "gather", lambda *_: 1 / 0)
         shuffle(Shuffle([large], job.out, memory_mb=1, max_score=5) if change == "options" else job)
-    WorkFolder(job.out).bucket(2).write_bytes(b"")
+    (tmp_path / ".out.psv.shuffle/bucket-2").write_bytes(b"")
     shuffle(job)
     assert "starts afresh" in caplog.text
     assert sorted(records_of(job.out)) == sorted(records_of(large))
@@ -253,8 +256,8 @@ def test_damaged_and_cut_records_are_named_and_other_members_too(tmp_path, caplo
         archive.writestr("README.txt", "hello")
         archive.writestr("part.bin", records.tobytes() + b"cut")
     result = shuffle(Shuffle([tmp_path / "a.zip"], tmp_path / "b.psv"))
-    assert (result.damaged, result.written) == (2, len(records) - 2)
-    for words in ("passed over: 1 .txt", "last 3 bytes", "record 4 is no", "record 10 is no"):
+    assert (result.counts["damaged"], result.written) == (2, len(records) - 2)
+    for words in ("passed over: 1 .txt", "last 3 bytes", "record 4: these", "record 10: these"):
         assert words in caplog.text
 
 
@@ -277,12 +280,12 @@ def test_damage_is_what_the_full_decoder_refuses(tmp_path, codec):
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
-        ("a.psv b.hcpe", {}, "does not convert"),
         ("a.psv b.txt", {}, "end the name in"),
         ("a.psv a.psv", {}, "is an input"),
-        ("a.hcpe3 b.psv", {}, "is not a .hcpe, .psv"),
+        ("a.csa b.psv", {}, "turn it into one with `kifumill convert`"),
+        ("a.psv b.psv", {"validation": 1}, "no share"),
+        ("a.psv b.hcp", {"average": True}, "nothing to average"),
         ("a.hcpe b.hcpe", {}, "is not hcpe"),
-        ("a.hcp b.hcp", {"max_score": 1}, "HCP has no score"),
     ],
 )
 def test_a_mistake_is_refused_and_leaves_nothing(tmp_path, names, options, message):

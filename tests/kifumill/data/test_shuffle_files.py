@@ -74,10 +74,10 @@ def test_an_input_that_is_rewritten_during_the_shuffle_is_noticed(source, tmp_pa
         return nullcontext(lambda *_: rewrites and twin(rewritten, rewritten, RECORDS[::-1]))
 
     job = Shuffle([source], tmp_path / "train.psv", without=[test])
-    with pytest.raises(KifumillError, match=f"{name} changed during the shuffle"):
+    with pytest.raises(KifumillError, match=f"{name} changed while it was read"):
         shuffle(job, bar)
     assert not job.out.exists()
-    assert shuffle(job).excluded == 40
+    assert shuffle(job).counts["excluded"] == 40
 
 
 def test_a_killed_shuffle_does_not_go_on_with_another_file_of_equal_size_and_time(

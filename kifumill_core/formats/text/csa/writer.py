@@ -12,18 +12,21 @@ from kifumill_core.formats.text.transcript import (
     without_number,
 )
 from kifumill_core.records.game import Game
+from kifumill_core.records.values import Values
 from kifumill_core.shogi.notation import START_SFEN
 from kifumill_core.shogi.sfen import Setup
 
 
-def write_csa(game: Game, start: Setup, scale: float = SCALE) -> bytes:
-    """One record, with no separator. `start` is its start position, `scale` the scores'."""
+def write_csa(
+    game: Game, start: Setup, scale: float = SCALE, scores: Values | None = None
+) -> bytes:
+    """One record, with no separator. The arguments are those of `scored_steps`."""
     black, white = player_names(game)
     even_game = without_number(game.start_sfen) == without_number(START_SFEN)
     lines = ["V2.2", f"N+{black}", f"N-{white}", f"$EVENT:kifumill {game.id}"]
     lines += ["PI"] if even_game else _board(start)
     lines.append(SIGNS[start.turn])
-    for step, score in scored_steps(game, start, scale):
+    for step, score in scored_steps(game, start, scale, scores):
         origin = "00" if step.origin is None else square_digits(step.origin)
         piece = PIECE_NAMES[step.kind_after]
         lines.append(f"{SIGNS[step.side]}{origin}{square_digits(step.target)}{piece}")

@@ -20,23 +20,28 @@ from kifumill_core.formats.text.transcript import (
     without_number,
 )
 from kifumill_core.records.game import Game
+from kifumill_core.records.values import Values
 from kifumill_core.shogi.sfen import Setup
 
 _WIDE_DIGITS = "０１２３４５６７８９"
 _START_NAMES = {without_number(sfen): name for name, sfen in STARTS.items()}
 
 
-def write_kif(game: Game, start: Setup, scale: float = SCALE) -> bytes:
-    """One record in Shift_JIS. `start` is the game's start position, `scale` the scores'."""
-    return _text(game, start, "Shift_JIS", scale).encode("cp932", errors="replace")
+def write_kif(
+    game: Game, start: Setup, scale: float = SCALE, scores: Values | None = None
+) -> bytes:
+    """One record in Shift_JIS. The arguments are those of `scored_steps`."""
+    return _text(game, start, "Shift_JIS", scale, scores).encode("cp932", errors="replace")
 
 
-def write_kifu(game: Game, start: Setup, scale: float = SCALE) -> bytes:
+def write_kifu(
+    game: Game, start: Setup, scale: float = SCALE, scores: Values | None = None
+) -> bytes:
     """The same record in UTF-8."""
-    return _text(game, start, "UTF-8", scale).encode()
+    return _text(game, start, "UTF-8", scale, scores).encode()
 
 
-def _text(game: Game, start: Setup, encoding: str, scale: float) -> str:
+def _text(game: Game, start: Setup, encoding: str, scale: float, scores: Values | None) -> str:
     start_name = _START_NAMES.get(without_number(game.start_sfen))
     sides = ("先手", "後手") if start_name in (None, "平手") else ("下手", "上手")
     lines = [f"#KIF version=2.0 encoding={encoding}", f"棋戦：kifumill {game.id}"]
@@ -44,7 +49,7 @@ def _text(game: Game, start: Setup, encoding: str, scale: float) -> str:
     lines += [f"{side}：{name}" for side, name in zip(sides, player_names(game), strict=True)]
     lines.append("手数----指手---------消費時間--")
     previous = None
-    for number, (step, score) in enumerate(scored_steps(game, start, scale), 1):
+    for number, (step, score) in enumerate(scored_steps(game, start, scale, scores), 1):
         lines.append(f"{number:4} {_move(step, previous)}")
         if score is not None:
             lines.append(f"**評価値={score}")

@@ -1,0 +1,39 @@
+"""A conversion's speed, from an hcpe file to a PSV file."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from kifumill.bench.importing import _made_up_psv
+from kifumill.bench.timing import stopwatch
+from kifumill.data.convert.job import compile_kernels, convert
+from kifumill.data.positions.request import Request
+
+
+class ConversionSpeed(NamedTuple):
+    """Of one whole conversion: checking by the rules, converting, and flushing to the disk."""
+
+    positions_per_second: float
+    """By the wall clock."""
+    positions_per_cpu_second: float
+    positions: int
+
+
+def bench_convert(
+    positions: int, file: Path | None, extension: str, folder: Path | None = None
+) -> ConversionSpeed:
+    """Convert `file`, or a made-up hcpe file of so many records, in a folder under `folder`."""
+    compile_kernels()
+    with tempfile.TemporaryDirectory(prefix="kifumill-convert-", dir=folder) as scratch:
+        source = file or _made_up_hcpe(Path(scratch, "in.hcpe"), positions)
+        elapsed = stopwatch()
+        written = convert(Request([source], Path(scratch, f"out.{extension.lstrip('.')}"))).written
+        wall, cpu = elapsed()
+    return ConversionSpeed(written / wall, written / cpu, written)
+
+
+def _made_up_hcpe(path: Path, count: int) -> Path:
+    psv = _made_up_psv(path.with_suffix(".psv"), count)
+    convert(Request([psv], path))
+    psv.unlink()
+    return path

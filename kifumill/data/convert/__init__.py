@@ -1,0 +1,1 @@
+"""`kifumill convert`: from file to file, between any two formats."""

@@ -1,0 +1,1 @@
+"""What `convert` and `shuffle` share: reading any file's positions in bulk, and filtering them."""
