@@ -4,10 +4,15 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kifumill.bench.importing import _made_up_psv
+import numpy as np
+
+from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
 from kifumill.data.convert.job import compile_kernels, convert
+from kifumill.data.output import write_joined
 from kifumill.data.positions.request import Request
+from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
+from kifumill_core.shogi.sfen import parse_sfen
 
 
 class ConversionSpeed(NamedTuple):
@@ -33,7 +38,9 @@ def bench_convert(
 
 
 def _made_up_hcpe(path: Path, count: int) -> Path:
-    psv = _made_up_psv(path.with_suffix(".psv"), count)
-    convert(Request([psv], path))
-    psv.unlink()
+    """Positions of random games, shuffled, so that none is like the one before."""
+    packed = b"".join(write_hcpe(game, parse_sfen(game.start_sfen)) for game in dense_games())
+    played, rng = np.frombuffer(packed, HCPE), np.random.default_rng(0)
+    starts = range(0, count, len(played))
+    write_joined(path, (rng.permutation(played)[: count - start].tobytes() for start in starts))
     return path

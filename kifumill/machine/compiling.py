@@ -6,8 +6,8 @@ from generator.evaluators.compiling import use_cpu_evaluators, use_device_buffer
 from generator.matches.compiling import use_match
 from generator.search.compiling import search_parts, use_forest
 from generator.selfplay.compiling import use_self_play
-from kifumill.data.inspect import job as inspect
 from kifumill.data.convert import job as convert
+from kifumill.data.inspect import job as inspect
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine

@@ -3,6 +3,7 @@
 Each command is a function from a file to the number of positions that it took from it.
 """
 
+import logging
 import re
 import threading
 from dataclasses import replace
@@ -15,6 +16,7 @@ import kifumill
 from generator.labelling.blocks import LONGEST_HISTORY
 from kifumill.data.convert.job import convert
 from kifumill.data.exports.job import export_games
+from kifumill.data.inspect.job import inspect_files
 from kifumill.data.positions.request import Request
 from kifumill.data.shuffle.job import Shuffle, shuffle
 from kifumill_core.config.learning import LearnerSettings
@@ -49,6 +51,15 @@ def imported(path):
     return report.positions
 
 
+def inspected(path):
+    summary = inspect_files([path]).summary
+    if summary.refused:
+        raise KifumillError(summary.refused[0])
+    for damage in summary.damage:  # which the other commands log
+        logging.warning(damage.cause)
+    return summary.positions
+
+
 def trained(path):
     settings = LearnerSettings(mirror=False, held_out=0)
     feed = FileFeed(TeacherData([path]), settings, FeedState(), Share(), seed=0)
@@ -64,6 +75,7 @@ def shuffled(path):
 
 COMMANDS = {
     "import": imported,
+    "inspect": inspected,
     "relabel": lambda path: run_all([path], path.parent / "out").counts.positions,
     "convert": lambda path: convert(Request([path], path.with_name("out.psv"))).written,
     "shuffle": shuffled,
@@ -157,7 +169,7 @@ def test_an_illegal_move_spoils_a_position_only_for_the_commands_that_use_its_mo
 ):
     records = np.frombuffer(bytearray().join(records_of(".hcpe")), HCPE)
     records["move"][1] = 1
-    keeps_it = command in ("relabel", "shuffle", "--openings")
+    keeps_it = command in ("inspect", "relabel", "shuffle", "--openings")
     assert (
         COMMANDS[command](stored(tmp_path, ".hcpe", "", records.tobytes()))
         == POSITIONS - 1 + keeps_it
@@ -177,6 +189,18 @@ def test_what_the_manual_does_not_promise_is_refused(tmp_path, extension):
     else:
         with pytest.raises(KifumillError, match="names no format"):
             export_games(run, out)
+
+
+@pytest.mark.parametrize("extension", TAKEN)
+def test_convert_writes_what_export_writes(tmp_path, extension):
+    request = Request(
+        [stored(tmp_path, ".psv", "", b"".join(records_of(".psv")))], tmp_path / f"y{extension}"
+    )
+    if "export" in TAKEN[extension]:
+        assert convert(request).written == inspected(request.out) == POSITIONS
+    else:
+        with pytest.raises(KifumillError, match="end the name in"):
+            convert(request)
 
 
 def test_relabel_changes_only_the_scores_of_a_pack_and_can_write_it_as_hcpe3(tmp_path):
