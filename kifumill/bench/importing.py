@@ -30,7 +30,7 @@ def bench_import(positions: int, file: Path | None = None) -> ImportSpeed:
     """Import `file` into a temporary run, or without one a made-up PSV file of so many records."""
     compile_kernels()
     with tempfile.TemporaryDirectory(prefix="kifumill-import-") as scratch:
-        sources = find_sources([file or _made_up_psv(Path(scratch, "in.psv"), positions)])
+        sources = find_sources([file or made_up_psv(Path(scratch, "in.psv"), positions)])
         importer = Importer(RunFolder.create(Path(scratch, "run")))
         elapsed = stopwatch()
         report = importer.add_files(sources)
@@ -40,7 +40,7 @@ def bench_import(positions: int, file: Path | None = None) -> ImportSpeed:
     return ImportSpeed(report.positions / wall, report.positions / cpu, report.positions)
 
 
-def _made_up_psv(path: Path, count: int) -> Path:
+def made_up_psv(path: Path, count: int) -> Path:
     """Positions of random games with random scores, shuffled, which compress worst."""
     packed = b"".join(write_psv(game, parse_sfen(game.start_sfen)) for game in dense_games())
     played, rng = np.frombuffer(packed, PSV), np.random.default_rng(0)

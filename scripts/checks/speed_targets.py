@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [relabel]
-    [shuffle] [convert] [mate] [importing] [window] [keep_up] [memory] [start]
+    [shuffle] [convert] [mate] [importing] [exporting] [window] [keep_up] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -136,6 +136,11 @@ def importing() -> None:
     compare("yardstick", {"yardstick": yardstick} | psv)
 
 
+def exporting() -> None:
+    hcpe = {"to hcpe": lambda: figure("positions_per_second", "bench", "export", "--json")}
+    compare("yardstick", {"yardstick": yardstick} | hcpe)
+
+
 def window() -> None:
     filled = {"window": lambda: figure("samples_per_second", "bench", "window", "--json")}
     compare("yardstick", {"yardstick": yardstick} | filled)
@@ -189,6 +194,7 @@ if __name__ == "__main__":
             convert,
             mate,
             importing,
+            exporting,
             window,
             keep_up,
             memory,

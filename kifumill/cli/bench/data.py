@@ -59,6 +59,25 @@ def import_(
 
 
 @commands.command()
+def export(
+    kind: Annotated[
+        Literal["hcpe", "psv", "hcpe3", "hcp", "csa", "sfen"],
+        typer.Option("--format", help="The format to write."),
+    ] = "hcpe",
+    positions: Annotated[
+        int, typer.Option(min=1, max=10**9, metavar="N", help="In the temporary run.")
+    ] = 300_000,
+    as_json: AsJson = False,
+) -> None:
+    """Positions a second that export writes, from a run of imported single positions."""
+    from kifumill.bench.exporting import bench_export
+
+    speed = bench_export(positions, f".{kind}")
+    text = f"{speed.positions_per_second:,.0f} positions/s on one core, of {speed.positions:,}"
+    show(speed, as_json, text)
+
+
+@commands.command()
 def relabel(
     model: Annotated[
         Path | None,

@@ -2,15 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import numpy as np
 
 from kifumill.data.exports.game_folders import write_apart
 from kifumill.data.exports.selection import Selection, bookmark_path, read_bookmark, write_bookmark
+from kifumill.data.exports.single_positions import can_export_in_bulk, export_in_bulk
 from kifumill.data.output import write_joined
 from kifumill_core.formats.teacher.base import Writer
 from kifumill_core.formats.teacher.scale_marks import marked_scale
@@ -20,8 +21,11 @@ from kifumill_core.formats.text.kif.writer import write_kif, write_kifu
 from kifumill_core.formats.text.pieces import count_absent
 from kifumill_core.formats.text.usi_lines import write_sfen
 from kifumill_core.records.game import Game
+from kifumill_core.records.game_columns import GameColumns
+from kifumill_core.records.start_boards import read_boards
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.shogi.sfen import Setup, parse_sfen
+from kifumill_core.shogi.packing import unpack_setup
+from kifumill_core.shogi.sfen import Setup
 from kifumill_core.store.bookmarks import resume
 from kifumill_core.store.reader import Cursor, Seal, read_game_batches, read_totals
 from kifumill_core.system.errors import KifumillError
@@ -81,8 +85,7 @@ def export_games(
         if _holds_games(path):
             raise KifumillError(f"{path} exists, and --new would lose its games: give a new name")
         _resume(run, bookmark, report)
-    games = filter(selection.takes, _games(run, report, on_progress))
-    records = _records(games, extension, scale, report)
+    records = _records(_batches(run, report, on_progress), selection, extension, scale, report)
     if _holds_games(path):
         if not (first := list(islice(records, 1))):
             log.warning("there is no game to export, so %s is left as it was", path)
@@ -113,27 +116,48 @@ def _resume(run: RunFolder, bookmark: Path, report: ExportReport) -> None:
             log.warning("since the last export, %s", warning)
 
 
-def _games(run: RunFolder, report: ExportReport, on_progress: OnProgress) -> Iterator[Game]:
+def _batches(
+    run: RunFolder, report: ExportReport, on_progress: OnProgress
+) -> Iterator[GameColumns]:
     end, done = read_totals(run).positions, 0
     for batch in read_game_batches(run, report.cursor):
-        yield from batch.games
+        yield batch.columns
         report.cursor, report.seal = batch.cursor, batch.seal
         done += batch.positions
         on_progress(done, done + max(0, end - batch.totals.positions))
 
 
 def _records(
-    games: Iterator[Game], extension: str, scale: float, report: ExportReport
+    batches: Iterator[GameColumns],
+    selection: Selection,
+    extension: str,
+    scale: float,
+    report: ExportReport,
 ) -> Iterator[bytes]:
-    for game in games:
-        start = parse_sfen(game.start_sfen)
+    """Each is one game's, or in a binary format that of many single positions."""
+
+    def export_game(game: Game, start: Setup, count: int) -> bytes:
+        if not selection.takes(game):
+            return b""
         if reason := _unfit(game, start, extension):
-            report.remarks[f"left out: {reason}"] += 1
-            continue
-        report.remarks.update(_caveats(game, start, extension))
-        report.games += 1
-        report.positions += int(game.full_search.sum()) if extension in FORMATS else len(game)
-        yield _WRITERS[extension](game, start, scale)
+            report.remarks[f"left out: {reason}"] += count
+            return b""
+        report.remarks.update(dict.fromkeys(_caveats(game, start, extension), count))
+        report.games += count
+        report.positions += count * (game.trainable_positions if known else len(game))
+        return _WRITERS[extension](game, start, scale)
+
+    known = FORMATS.get(extension)
+    for batch in batches:
+        boards, move_numbers = read_boards(batch.start_sfens())
+        if known and can_export_in_bulk(batch, known):
+            found: Iterable[bytes] = [
+                export_in_bulk(batch, boards, move_numbers, known, scale, export_game)
+            ]
+        else:
+            starts = map(unpack_setup, (each.tobytes() for each in boards), move_numbers.tolist())
+            found = map(export_game, batch.games(), starts, repeat(1))
+        yield from filter(None, found)
 
 
 def _unfit(game: Game, start: Setup, extension: str) -> str:
