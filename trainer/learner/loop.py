@@ -4,17 +4,13 @@ One thread runs it. Others read games, draw minibatches, save, play matches and 
 """
 
 import logging
-import threading
 import time
 from contextlib import suppress
 
 import msgspec
 import numpy as np
 
-from kifumill_core.config import Config
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
-from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.rollbacks import Rollbacks, keep_checkpoints
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses
@@ -22,7 +18,7 @@ from trainer.learner.adoption import rolled_back
 from trainer.learner.beginning import Beginning, baseline_weights, grown_checkpoint
 from trainer.learner.checkpoints import Checkpoint
 from trainer.learner.pacing import allowed_steps, rate_at, spell_steps
-from trainer.learner.process import with_space
+from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import publishing_gap
 from trainer.learner.rank import Rank
 from trainer.learner.saver import Saver
@@ -41,25 +37,19 @@ class Learner:
     """Decides what every rank does next, and when to save, publish and go back."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        config: Config,
-        rank: Rank,
-        beginning: Beginning,
-        saver: Saver,
-        report: LearnerReport,
-        stop: threading.Event,
+        self, process: LearnerProcess, rank: Rank, beginning: Beginning, saver: Saver
     ) -> None:
+        run, config = process.run, process.config
         self._run, self._config, self._rollbacks = run, config, Rollbacks(run)
         self._settings, self._network = config.learner, config.network
         self._rank, self._beginning, self._saver = rank, beginning, saver
-        self._report, self._stop = report, stop
+        self._process, self._report, self._stop = process, process.report, process.stop
         self._progress = msgspec.structs.replace(beginning.progress)
         self._good = Checkpoint(beginning.progress, {}, {}, {})
         """What a divergence goes back to. It has no weights until there are samples to train on."""
         self._validator = Validator(config.learner, rank.backend, rank.feed, self._progress.step)
         self._saved_step = self._progress.step
-        """Of the last checkpoint that went to the saver."""
+        """The step of the last checkpoint that went to the saver."""
         self._steps_left: int | None = None
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = no_losses()
@@ -207,7 +197,7 @@ class Learner:
         if self._has_unsaved_steps():
             self._checkpoint()
         self._collect(wait=True)
-        with_space(lambda: keep_checkpoints(self._run, restored), self._report, self._stop)
+        self._process.with_space(keep_checkpoints, self._run, restored)
         followed = sorted({*self._progress.rollbacks, *self._rollbacks.lineages()})
         progress = msgspec.structs.replace(self._progress, rollbacks=followed)
         present, window = self._good._replace(progress=progress), self._rank.feed.training

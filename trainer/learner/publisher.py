@@ -4,7 +4,6 @@ A match runs on a thread of its own, so training goes on meanwhile. One thread a
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,17 +12,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
 from kifumill_core.run.models import latest_generation, model_record, prune_models, succeed_model
-from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.rollbacks import Rollbacks
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
 from trainer.learner.checkpoints import LearnerProgress
-from trainer.learner.process import with_space
+from trainer.learner.process import LearnerProcess
 
 GatingMatch = Callable[[bytes, bytes], float]
 """Plays our model against theirs, and gives our score from 0 to 1. A stop ends it."""
@@ -45,27 +41,23 @@ class Candidate(NamedTuple):
 
     model: bytes
     entry: PublishedModel
-    """For the history, but for its time and generation."""
+    """Its entry in the history. The time and the generation are filled in when it is published."""
     progress: LearnerProgress
-    """Of its checkpoint."""
+    """From the checkpoint that the model was made of."""
 
 
 class Publisher:
-    """Follows random weights and its own models at once. Any other must be beaten in a match."""
+    """Publishes at once if the newest model has random weights or is the learner's own.
 
-    def __init__(
-        self,
-        run: RunFolder,
-        config: Config,
-        match: GatingMatch | None,
-        report: LearnerReport,
-        stop: threading.Event,
-    ) -> None:
-        self._run, self._settings, self._match = run, config.learner, match
-        self._report, self._stop = report, stop
+    Any other must first be beaten in a match.
+    """
+
+    def __init__(self, process: LearnerProcess, match: GatingMatch | None) -> None:
+        self._run, self._settings, self._stop = process.run, process.config.learner, process.stop
+        self._match, self._with_space = match, process.with_space
         self._thread = ThreadPoolExecutor(1, "gating")
         self._playing: tuple[Candidate, int, Future[bool]] | None = None
-        self._next_match, self._rollbacks = 0.0, Rollbacks(run)
+        self._next_match, self._rollbacks = 0.0, Rollbacks(process.run)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -87,7 +79,7 @@ class Publisher:
         if incumbent is None or not self._must_beat(incumbent, candidate):
             self._publish(candidate, incumbent)
             return
-        with_space(lambda: self._keep_challenger(candidate.model), self._report, self._stop)
+        self._with_space(self._keep_challenger, candidate.model)
         _log_entry(candidate.entry, "not published")
         is_due = not self._stop.is_set() and (last or time.monotonic() >= self._next_match)
         if self._match and is_due and not self._playing:
@@ -114,17 +106,15 @@ class Publisher:
         write_atomic(self._run.checkpoints / "challenger.onnx", model)
 
     def _publish(self, candidate: Candidate, incumbent: int | None) -> None:
-        run, waiting = self._run, (self._report, self._stop)
+        run, model = self._run, candidate.model
         lineage, descent = candidate.progress.lineage, candidate.progress.descent
-        generation = with_space(
-            lambda: succeed_model(run, incumbent, candidate.model, lineage, descent), *waiting
-        )
+        generation = self._with_space(succeed_model, run, incumbent, model, lineage, descent)
         if generation is None:
             _log_entry(candidate.entry, "not published")
             return
         entry = msgspec.structs.replace(candidate.entry, time=time.time(), generation=generation)
-        with_space(lambda: prune_models(run, self._settings.keep_models), *waiting)
-        with_space(lambda: append_learner_history(run, entry), *waiting)
+        self._with_space(prune_models, run, self._settings.keep_models)
+        self._with_space(append_learner_history, run, entry)
         _log_entry(entry, f"model {generation}")
 
     def _wins(self, match: GatingMatch, model: bytes, incumbent: int) -> bool:

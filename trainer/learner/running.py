@@ -13,7 +13,6 @@ from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.lock_check import check_locks
 from kifumill_core.run.memory import window_need
 from kifumill_core.run.models import ensure_first_model
-from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.run.settings_history import remember_settings
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.memory import require_memory
@@ -29,7 +28,7 @@ from trainer.learner.feeds.feed import Feed, Share
 from trainer.learner.feeds.files import FileFeed, TeacherData
 from trainer.learner.feeds.live import LiveFeed
 from trainer.learner.loop import Learner
-from trainer.learner.process import sole_learner, with_space
+from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import GatingMatch, Publisher
 from trainer.learner.rank import Rank
 from trainer.learner.saver import Saver
@@ -88,21 +87,22 @@ def _follow(task: _Task) -> None:
 
 def _lead(task: _Task, match: GatingMatch | None) -> None:
     run, config, stop, steps, _, team, gpu, backend = task
-    report, rank = LearnerReport(), None
+    process = LearnerProcess(run, config, stop)
+    report, rank = process.report, None
     if steps is not None or team.size > 1:
         check_locks(run)
     try:
-        with sole_learner(run, report, stop):
+        with process.sole_learner():
             beginning = Beginning(run, config)
             backend = backend or open_backend(config.learner, gpu, team.size, beginning.is_foreign)
             ranks = f", as the first of {team.size} ranks" * (team.size > 1)
             report.device = backend.description + ranks
-            with_space(lambda: ensure_first_model(run, config), report, stop)
+            process.with_space(ensure_first_model, run, config)
             team.broadcast(msgspec.json.encode(beginning.progress))
             rank = _new_rank(task, backend, beginning.progress)
-            publisher = Publisher(run, config, match, report, stop)
-            saver = Saver(run, config.learner.keep_checkpoints, backend, publisher, report, stop)
-            learner = Learner(run, config, rank, beginning, saver, report, stop)
+            publisher = Publisher(process, match)
+            saver = Saver(process, backend, publisher)
+            learner = Learner(process, rank, beginning, saver)
             if isinstance(backend, SplittingBackend):  # any other has no device to try
                 lead_trial(backend, team, config.learner.batch_size, beginning.trial_checkpoints)
             if steps is not None:  # a live learner's settings are recorded by its launcher

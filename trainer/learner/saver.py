@@ -4,39 +4,24 @@ That takes seconds for a large network. So beside a GPU a thread does it, one ch
 while training goes on. The learner goes back only to a checkpoint that has come through here.
 """
 
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kifumill_core.network.onnx.trial import try_model
-from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
 from kifumill_core.run.models import says_nothing_of_the_model
-from kifumill_core.run.reports.learner import LearnerReport
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import Backend
 from trainer.learner.checkpoints import Checkpoint, save_checkpoint
-from trainer.learner.process import with_space
+from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import Candidate, Publisher
 from trainer.learner.validation import DivergenceError
 
 
 class Saver:
-    """Only the learner's thread calls it, and nothing else uses `publisher`.
+    """Only the learner's thread calls it, and nothing else uses `publisher`."""
 
-    `keep` is the number of checkpoints to leave on disk.
-    """
-
-    def __init__(
-        self,
-        run: RunFolder,
-        keep: int,
-        backend: Backend,
-        publisher: Publisher,
-        report: LearnerReport,
-        stop: threading.Event,
-    ) -> None:
-        self._run, self._keep, self._backend, self._publisher = run, keep, backend, publisher
-        self._report, self._stop = report, stop
+    def __init__(self, process: LearnerProcess, backend: Backend, publisher: Publisher) -> None:
+        self._process, self._backend, self._publisher = process, backend, publisher
         self._thread = ThreadPoolExecutor(1, "saver")
         self._saving: Future[Checkpoint] | None = None
 
@@ -55,7 +40,7 @@ class Saver:
         """
         saving, saved = self._saving, None
         if saving:
-            waits = wait or self._report.state == "paused" or not self._backend.on_gpu
+            waits = wait or self._process.report.state == "paused" or not self._backend.on_gpu
             if not (waits or saving.done()):
                 return None
             self._saving = None
@@ -85,6 +70,5 @@ class Saver:
         return checkpoint
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        with_space(
-            lambda: save_checkpoint(self._run, checkpoint, self._keep), self._report, self._stop
-        )
+        run, keep = self._process.run, self._process.config.learner.keep_checkpoints
+        self._process.with_space(save_checkpoint, run, checkpoint, keep)
