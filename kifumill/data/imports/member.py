@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from kifumill.data.imports.reading import MemberBytes, parts_of, text_findings
+from kifumill.data.imports.reading import MemberBytes, Rereading, parts_of
 from kifumill.data.imports.recognition import Recognised, recognise_binary, recognise_text
 from kifumill.data.imports.report import FaultLog, ImportReport
 from kifumill.data.imports.scales import Offer, ScaleKeeper
@@ -16,10 +16,7 @@ from kifumill_core.formats.imported import NO_SKIP, BinaryFindings, ImportedGame
 from kifumill_core.formats.packing.archives import Member
 from kifumill_core.formats.teacher.base import HEAD_BYTES
 from kifumill_core.formats.teacher.table import FORMATS
-from kifumill_core.formats.text.kifu import Fault, Kifu
-from kifumill_core.formats.text.text_records import TEXT_READERS
-from kifumill_core.records.game import Game
-from kifumill_core.records.game_batch import decode_game_batch
+from kifumill_core.formats.text.kifu import Fault
 from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.ledger import WHOLE_SOURCE
@@ -46,7 +43,7 @@ class MemberImport:
         self._run, self._sources, self._report = run, sources, report
         self._name, self._label, self._extension = member.name, member.label, member.extension
         self._format = FORMATS.get(member.extension)
-        self._damage: Unread | None = None  # that ended the reading
+        self._damage: Unread | None = None  # the damage at which reading had to stop
 
     def run(self, first_pass: MemberBytes, reopen: Opener, offer: Offer) -> None:
         """Raises KifumillError if the member is refused."""
@@ -54,7 +51,7 @@ class MemberImport:
         content, skip, earlier = self._recognise(first_pass.buffered())
         if first_pass.cut_short:
             log.warning("%s is truncated: what it holds so far is read", self._label)
-        again = _Rereading(self._label, self._extension, partial(reopen, first_pass.size))
+        again = Rereading(self._label, self._extension, partial(reopen, first_pass.size))
         keeper = ScaleKeeper(self._run, self._sources, self._report)
         scale, mended = keeper.settle(again, content.key, earlier, offer)
         if self._sources.mark(content.key) == WHOLE_SOURCE:
@@ -110,35 +107,3 @@ class MemberImport:
         added = self._sources.add_parts(content, parts, last=last, scale=scale)
         self._report.games += added.games
         self._report.positions += added.positions
-
-
-class _Rereading:
-    """A member from its start, as often as it is asked for."""
-
-    def __init__(self, label: str, extension: str, reopen: Callable[[], MemberBytes]) -> None:
-        self.label, self._extension, self._reopen = label, extension, reopen
-
-    def findings(self, scale: float, skip: Skip) -> BinaryFindings:
-        if known := FORMATS.get(self._extension):
-            return known.read(self._reopen().buffered(), scale, skip)
-        return text_findings(self._extension, self._lines(), scale, skip)
-
-    def games(self, scale: float, skip: Skip) -> Iterator[Game]:
-        sound = (
-            each for each in self.findings(scale, skip) if not isinstance(each, Fault | Unread)
-        )
-        for part in parts_of(sound, "0" * 64, ""):
-            yield from decode_game_batch(part.batch)
-
-    def value_kinds(self) -> set[str]:
-        if self._extension in FORMATS:
-            return {"scores"}
-        kinds = set()
-        for record in TEXT_READERS[self._extension](self._lines()):
-            if isinstance(record, Kifu):
-                kinds |= {"scores"} if record.scores or record.analysis else set()
-                kinds |= {"chances"} if record.values else set()
-        return kinds
-
-    def _lines(self) -> Iterator[str]:
-        return decode_lines(self._reopen().buffered(), self.label)

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kifumill_core.formats.imported import Findings, ImportedGame, Skip
+from kifumill_core.formats.imported import BinaryFindings, Findings, ImportedGame, Skip, Unread
 from kifumill_core.formats.packing.archives import CutShortError, Member
+from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.formats.text.kifu import Fault, Kifu
 from kifumill_core.formats.text.kifu_import import from_kifus
 from kifumill_core.formats.text.text_records import TEXT_READERS
 from kifumill_core.records.game import Game
 from kifumill_core.records.game_batch import (
+    decode_game_batch,
     encode_game_batch,
     encode_single_positions,
     group_games,
 )
 from kifumill_core.records.single_positions import SinglePositions
 from kifumill_core.store.sources import Part
+from kifumill_core.system.text import decode_lines
 
 _BUFFER = 1 << 18
 _RECORD_DIGITS = 12  # a game's id is its record's number, then the start of its file's digest
@@ -42,18 +45,55 @@ class MemberBytes(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        room = memoryview(buffer)[: None if self._limit is None else self._limit - self.size]
+        room = len(buffer) if self._limit is None else min(len(buffer), self._limit - self.size)
         try:
-            size = self._member.stream.readinto1(room) if room else 0
+            # `readinto1` may read on after it has copied what was buffered, and lose that at a cut.
+            data = self._member.stream.read1(room)
         except CutShortError:
-            size, self.cut_short = 0, True
-        self.size += size
+            data, self.cut_short = b"", True
+        buffer[: len(data)] = data
+        self.size += len(data)
         self._on_read(self._member.bytes_done())
-        return size
+        return len(data)
 
     def buffered(self) -> io.BufferedReader:
-        """As the readers take it."""
+        """The same bytes as a buffered stream, which the formats' readers need."""
         return io.BufferedReader(self, _BUFFER)
+
+
+class Rereading:
+    """Reads a member from its start, as often as it is asked to. `scale` is that of its scores."""
+
+    def __init__(self, label: str, extension: str, reopen: Callable[[], MemberBytes]) -> None:
+        self.label, self._extension, self._reopen = label, extension, reopen
+
+    def findings(self, scale: float, skip: Skip) -> BinaryFindings:
+        """Its games and faults, from the place where `skip` ends."""
+        if known := FORMATS.get(self._extension):
+            return known.read(self._reopen().buffered(), scale, skip)
+        return text_findings(self._extension, self._lines(), scale, skip)
+
+    def games(self, scale: float, skip: Skip) -> Iterator[Game]:
+        """Its games from there, exactly as a run would store them."""
+        sound = (
+            each for each in self.findings(scale, skip) if not isinstance(each, Fault | Unread)
+        )
+        for part in parts_of(sound, "0" * 64, ""):
+            yield from decode_game_batch(part.batch)
+
+    def value_kinds(self) -> set[str]:
+        """Which of "scores" and "chances" it holds. Only scores have a scale."""
+        if self._extension in FORMATS:
+            return {"scores"}
+        kinds = set()
+        for record in TEXT_READERS[self._extension](self._lines()):
+            if isinstance(record, Kifu):
+                kinds |= {"scores"} if record.scores or record.analysis else set()
+                kinds |= {"chances"} if record.values else set()
+        return kinds
+
+    def _lines(self) -> Iterator[str]:
+        return decode_lines(self._reopen().buffered(), self.label)
 
 
 def text_findings(extension: str, lines: Iterable[str], scale: float, skip: Skip) -> Findings:

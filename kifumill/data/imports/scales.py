@@ -9,10 +9,11 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from kifumill.data.imports.reading import Rereading
 from kifumill.data.imports.report import ImportReport
 from kifumill_core.formats.imported import Skip
 from kifumill_core.formats.scores import SCALE
@@ -38,17 +39,6 @@ class Offer(NamedTuple):
     default: float
 
 
-class Readable(Protocol):
-    """The file that is being imported."""
-
-    label: str
-
-    def games(self, scale: float, skip: Skip) -> Iterator[Game]: ...
-
-    def value_kinds(self) -> set[str]:
-        """Which of "scores" and "chances" it holds. Only the former have a scale."""
-
-
 class ScaleKeeper:
     """Enters what it does in `report`. Mended scales take effect at `SourceLog.save_scales`."""
 
@@ -56,7 +46,7 @@ class ScaleKeeper:
         self._run, self._sources, self._report = run, sources, report
 
     def settle(
-        self, file: Readable, key: str, earlier: Sequence[str], offer: Offer
+        self, file: Rereading, key: str, earlier: Sequence[str], offer: Offer
     ) -> tuple[FileScale, bool]:
         """The scale for a file's new games, and whether its stored ones were mended to agree.
 
@@ -87,8 +77,8 @@ class ScaleKeeper:
             self._report.kept_scales += not given and not _same(right, offer.default)
         return self._sources.scale_of(source) or FileScale(right, right, given), mended
 
-    def _scale_of(self, source: bytes, file: Readable, look: bool) -> FileScale | None:
-        """As the run has noted it. Failing that, `look` compares its games with the file."""
+    def _scale_of(self, source: bytes, file: Rereading, look: bool) -> FileScale | None:
+        """The scale that the run has noted. With `look`, a missing one is worked out from games."""
         if (scale := self._sources.scale_of(source)) or not look:
             return scale
         if not self._sources.has_games_of(source) or "scores" not in file.value_kinds():
@@ -100,7 +90,7 @@ class ScaleKeeper:
         return scale
 
     def _mend(
-        self, file: Readable, known: dict[bytes, FileScale], right: float, given: bool
+        self, file: Rereading, known: dict[bytes, FileScale], right: float, given: bool
     ) -> bool:
         wrong = {each: scale for each, scale in known.items() if not _same(scale.right, right)}
         for source, scale in known.items():
@@ -126,7 +116,7 @@ class ScaleKeeper:
 
 
 def _same(one: float, other: float) -> bool:
-    """756.09 and 756.1 are dlshogi's scale too."""
+    """Whether two scales differ only by rounding, as 756.09 and 756.1 do."""
     return math.isclose(one, other, rel_tol=1e-4, abs_tol=0.005)
 
 

@@ -3,10 +3,12 @@
 import gzip
 import logging
 import lzma
+import zlib
 
 import pytest
 
 from kifumill.data.imports.job import Importer
+from kifumill.data.imports.reading import MemberBytes
 from kifumill_core.formats.packing import archives
 from kifumill_core.formats.teacher.positions import write_psv
 from kifumill_core.run.folder import RunFolder
@@ -115,3 +117,12 @@ def test_without_a_terminal_the_time_left_is_logged(monkeypatch, caplog):
         for done in (300, 320, 400, 420):
             on_progress(done, 1000)
     assert caplog.messages == ["Importing: 40%, about 0:02:00 left"]
+
+
+def test_reads_of_any_size_give_all_that_lies_before_a_cut(tmp_path):
+    cut = gzip.compress(PSV)[:-100]
+    (path := tmp_path / "a.psv.gz").write_bytes(cut)
+    members = archives.members(path)
+    stream = MemberBytes(next(members), lambda _: None, None)
+    data = stream.read(10) + b"".join(iter(lambda: stream.read(1 << 20), b""))
+    assert (data, stream.cut_short) == (zlib.decompressobj(wbits=31).decompress(cut), True)
