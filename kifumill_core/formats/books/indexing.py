@@ -6,7 +6,6 @@ in one pass and in flat memory. A small one is then checked whole.
 
 import hashlib
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -122,14 +121,14 @@ class _IndexWriter:
     def __init__(self, records: BinaryIO, lines: BinaryIO, ends: BinaryIO) -> None:
         self._records, self._lines, self._ends = records, lines, ends
         self._index = Index()
-        self._passed_over = Counter[str]()
         self._hash = hashlib.sha256()
         self._entries = 0
         ends.write(bytes(8))
 
     def pass_over(self, member: Member) -> None:
         if member.extension != HIDDEN:
-            self._passed_over[member.extension] += 1
+            counts = self._index.passed_over
+            counts[member.extension] = counts.get(member.extension, 0) + 1
 
     def copy(self, member: Member) -> Iterator[None]:
         """Yields after each block."""
@@ -146,12 +145,9 @@ class _IndexWriter:
         files = self._records, self._lines, self._ends
         for file in files:
             file.flush()
-        return msgspec.structs.replace(
-            self._index,
-            sizes=[file.tell() for file in files],
-            digest=self._hash.hexdigest(),
-            passed_over=dict(self._passed_over),
-        )
+        self._index.sizes = [file.tell() for file in files]
+        self._index.digest = self._hash.hexdigest()
+        return self._index
 
     def _copy_records(self, label: str, extension: str, blocks: Iterable[bytes]) -> Iterator[None]:
         start = self._records.tell()
@@ -215,7 +211,10 @@ def _lines_of(member: Member, on_fault: Callable[[str], None]) -> Lines:
 
 
 def _book_positions(lines: Iterable[str]) -> Lines:
-    """The other lines are moves. A book that does not count moves numbers every position 0."""
+    """The positions of a .db book, without the lines of moves between them.
+
+    A book that does not count moves gives each position the move number 0, which is dropped.
+    """
     for line, text in position_lines(lines):
         if text.startswith("sfen") or text.count("/") == 8:  # a board, after a damaged keyword
             yield line, text.removesuffix(" 0")
@@ -250,5 +249,5 @@ def _check_all(roots: RootFile, index: Index, progress: ProgressLines) -> None:
 
 
 def _size(path: Path) -> int:
-    """Whoever opens a file that is not there will say so."""
+    """0 for a file that is missing, which is reported when it is opened."""
     return path.stat().st_size if path.is_file() else 0

@@ -7,7 +7,7 @@ such a convolution may have a batch norm again among the weights, which the grap
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from kifumill_core.network.onnx.editing import needed_nodes
 from kifumill_core.network.onnx.fusion import with_swish
@@ -29,11 +29,11 @@ _PREFIX = "learned"
 
 
 def split_weights(model: onnx.ModelProto) -> Weights:
-    """Take the weights out of a checked model, which becomes the graph.
+    """Take the weights out of a model that `read_program` accepts. What is left is the graph.
 
     Each use of a weight gets its own copy, since exporters merge weights that happen to be equal.
     """
-    constants, weights = _all_constants(model), {}
+    constants, weights = read_program(model).constants, {}
     for index, node in enumerate(model.graph.node):
         for place, part in enumerate(_PARTS.get(node.op_type, ())[: len(node.input)]):
             array = constants.get(node.input[place])
@@ -43,7 +43,8 @@ def split_weights(model: onnx.ModelProto) -> Weights:
                 node.input[place] = name = f"{_PREFIX}{index}/{part}"
                 weights[name] = np.array(array.transpose(2, 3, 1, 0) if array.ndim == 4 else array)
     _drop_unread(model.graph)
-    return weights
+    read = {name for node in model.graph.node for name in node.input}
+    return {name: array for name, array in weights.items() if name in read}
 
 
 def folded_convolutions(graph: onnx.ModelProto) -> dict[str, str]:
@@ -92,17 +93,6 @@ def _with_value_logit(steps: list[Step]) -> list[Step]:
         last.op = "Identity"
         return steps
     return [*steps, Step("Logit", [value], [value])]  # which takes the chance's place
-
-
-def _all_constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
-    constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Identity" and node.input[0] in constants:
-            constants[node.output[0]] = constants[node.input[0]]
-        elif node.op_type == "Constant" and node.attribute[0].name == "value":
-            tensor = helper.get_attribute_value(node.attribute[0])
-            constants[node.output[0]] = numpy_helper.to_array(tensor)
-    return constants
 
 
 def _drop_unread(graph: onnx.GraphProto) -> None:

@@ -51,9 +51,7 @@ class StartingModel:
                 read_program(graph, fix="train it elsewhere, or give it as network.first_model")
             except KifumillError as error:
                 raise UntrainableModelError(str(error)) from None
-            weights = split_weights(graph)
-            read = {name for node in graph.graph.node for name in node.input}
-            self._folded = {name: array for name, array in weights.items() if name in read}
+            self._folded = split_weights(graph)
             self._graph = graph.SerializeToString()
 
     def trainable(
