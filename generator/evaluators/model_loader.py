@@ -4,12 +4,12 @@ One thread calls `offer` and `take`. The loading thread hands its result over in
 """
 
 import logging
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from generator.evaluators.interface import Evaluator
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.threads import in_background
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class ModelLoader:
         return self._loading is not None
 
     def offer(self, model: bytes, generation: int) -> None:
-        """A model that is still waiting for its turn is passed over for this one."""
+        """Load this model next, in place of any that has not begun to load."""
         self._next = model, generation
         self._start_next()
 
@@ -49,7 +49,7 @@ class ModelLoader:
         return evaluator, generation
 
     def settle(self, timeout: float) -> None:
-        """Python can abort if it exits while a thread is inside ONNX Runtime."""
+        """Wait for a load to end. Python can abort if it exits with a thread in ONNX Runtime."""
         if self._loading is not None:
             wait([self._loading[0]], timeout)
 
@@ -57,14 +57,5 @@ class ModelLoader:
         if self._loading is not None or self._next is None:
             return
         (model, generation), self._next = self._next, None
-        result: Future[Evaluator] = Future()
-        self._loading = result, generation
-
-        def load() -> None:
-            try:
-                result.set_result(self._load(model))
-            except Exception as error:
-                result.set_exception(error)
-
-        # A daemon, since a stop must not wait for a TensorRT build.
-        threading.Thread(target=load, name="model loader", daemon=True).start()
+        # Not a thread pool, since a stop must not wait for a TensorRT build.
+        self._loading = in_background("model loader", self._load, model), generation

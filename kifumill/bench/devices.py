@@ -34,12 +34,10 @@ def bench_devices(
     config: Config, gpus: Sequence[int], batch_sizes: Sequence[int], seconds: float
 ) -> DeviceReport:
     """`seconds` is for each figure. Empty `gpus` or `batch_sizes` stand for all that suit."""
-    gpus = gpus or [-1, *_every_gpu()]
-    names = {gpu: cpu_name() if gpu < 0 else prepare_gpu(gpu).name for gpu in gpus}
-    speeds, skipped = [], []
-    for gpu in gpus:
+    gpus = gpus or [-1, *range(len(visible_gpus()) if load_library("libcuda.so.1") else 0)]
+    report = blank_report(config.network, gpus)
+    for gpu, device in zip(gpus, report.devices, strict=True):
         sizes = batch_sizes or (CPU_BATCH_SIZES if gpu < 0 else GPU_BATCH_SIZES)
-        device = "CPU" if gpu < 0 else f"GPU {gpu}"
         for case in cases_for(gpu):
             log.info("measuring %s on %s", case, device)
             try:
@@ -48,23 +46,26 @@ def bench_devices(
                 )
             except KifumillError as error:
                 measured, fault = [], str(error)
-            speeds += measured
-            skipped += [f"{device}, {case}: {fault}"] if fault else []
-    thread_rate, cores = search_rate(config, seconds), usable_cores()
+            report.speeds += measured
+            report.skipped += [f"{device}, {case}: {fault}"] if fault else []
+    report.search_evals_per_second = thread_rate = search_rate(config, seconds)
+    report.recommendations = recommend(report.speeds, thread_rate, report.cores)
+    return report
+
+
+def blank_report(network: NetworkSettings, gpus: Sequence[int]) -> DeviceReport:
+    """A report that describes this machine and these devices, and has no measurement yet."""
+    names = {gpu: cpu_name() if gpu < 0 else prepare_gpu(gpu).name for gpu in gpus}
     return DeviceReport(
         machine=platform.node(),
-        cores=cores,
+        cores=usable_cores(),
         devices={"CPU" if gpu < 0 else f"GPU {gpu}": name for gpu, name in names.items()},
-        network=f"{config.network.blocks}x{config.network.channels}",
-        search_evals_per_second=thread_rate,
-        speeds=speeds,
-        skipped=skipped,
-        recommendations=recommend(speeds, thread_rate, cores),
+        network=f"{network.blocks}x{network.channels}",
+        search_evals_per_second=0.0,
+        speeds=[],
+        skipped=[],
+        recommendations=[],
     )
-
-
-def _every_gpu() -> range:
-    return range(len(visible_gpus()) if load_library("libcuda.so.1") else 0)
 
 
 def _measure(

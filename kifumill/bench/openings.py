@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,19 +20,12 @@ from kifumill_core.shogi.sfen import parse_sfen
 from kifumill_core.system.errors import KifumillError
 
 GAMES = 32
-"""Each draws a root and plays one move. That many fill the slots of the built-in config."""
+"""Enough games to fill the built-in config's slots. Each draws a root and plays one move."""
 _POLL_SECONDS = 0.01
 
 
-class Start(NamedTuple):
-    """One `generate`, from its start to its end."""
-
-    seconds: float
-    megabytes: float
-
-
 class OpeningsResult(NamedTuple):
-    """Medians over the rounds. Each extra is that of the rounds' differences."""
+    """Medians over the rounds. An extra is what the large file added to one root's figure."""
 
     roots: int
     one_root_seconds: float
@@ -54,13 +46,9 @@ def bench_openings(roots: int, rounds: int, order: str, folder: Path | None) -> 
             [_first_moves(book, work / f"{book.stem}-{turn}", order) for book in (one, many)]
             for turn in range(rounds)
         ]
-    return OpeningsResult(
-        roots,
-        statistics.median(small.seconds for small, _ in pairs),
-        statistics.median(small.megabytes for small, _ in pairs),
-        statistics.median(large.seconds - small.seconds for small, large in pairs),
-        statistics.median(large.megabytes - small.megabytes for small, large in pairs),
-    )
+    small, large = np.swapaxes(pairs, 0, 1)  # each is (rounds, 2): seconds and megabytes
+    alone, extra = np.median([small, large - small], axis=1).tolist()
+    return OpeningsResult(roots, *alone, *extra)
 
 
 def _write_roots(path: Path, count: int) -> Path:
@@ -72,8 +60,11 @@ def _write_roots(path: Path, count: int) -> Path:
     return path
 
 
-def _first_moves(book: Path, run: Path, order: str) -> Start:
-    """The book is dropped from the page cache first, so every root comes from the disk."""
+def _first_moves(book: Path, run: Path, order: str) -> tuple[float, float]:
+    """The seconds and the peak megabytes of one `generate`.
+
+    The book is dropped from the page cache first, so every root comes from the disk.
+    """
     if hasattr(os, "posix_fadvise"):
         with book.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -88,4 +79,4 @@ def _first_moves(book: Path, run: Path, order: str) -> Start:
             time.sleep(_POLL_SECONDS)
     if process.returncode:
         raise KifumillError(f"`generate` failed with status {process.returncode}: see above")
-    return Start(time.perf_counter() - began, peak / 1e6)
+    return time.perf_counter() - began, peak / 1e6

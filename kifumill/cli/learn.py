@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from kifumill.cli.options import (
@@ -19,6 +20,7 @@ from kifumill.cli.options import (
     parse_gpus,
 )
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.logs import start_logging
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
 
 if TYPE_CHECKING:
@@ -53,8 +55,6 @@ def train(
 ) -> None:
     """Learn from the games that a run holds, or from files, and publish the model."""
     exit_on_signals(INTERRUPTED)
-    import msgspec
-
     from kifumill.monitor.boards import showing_learner
     from kifumill_core.formats.scores import given_scale
     from kifumill_core.run.folder import RunFolder
@@ -110,11 +110,8 @@ def test(
     as_json: AsJson = False,
 ) -> None:
     """A model's policy and value accuracy on a file of positions."""
-    import msgspec
-
     from kifumill.arena.testing import model_accuracy
     from kifumill_core.config.loading import load_config
-    from kifumill_core.system.logs import start_logging
 
     start_logging()
     config = load_config(None, ["evaluator.precision=fp32", *(overrides or ())])
@@ -131,7 +128,6 @@ def _learner_job(
     from kifumill.machine.install import require_learner
     from kifumill_core.config.loading import config_from
     from kifumill_core.run.settings_history import config_values
-    from kifumill_core.system.logs import start_logging
 
     start_logging()
     config, ids = config_for(command, folder, path, overrides), parse_gpus(gpus) if gpus else []

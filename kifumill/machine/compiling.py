@@ -4,7 +4,7 @@ import logging
 
 from generator.evaluators.compiling import use_cpu_evaluators, use_device_buffers
 from generator.matches.compiling import use_match
-from generator.search.compiling import search_parts, use_forest
+from generator.search.compiling import use_forest
 from generator.selfplay.compiling import use_self_play
 from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
 from kifumill.data.shuffle import job as shuffle
@@ -35,13 +35,8 @@ ALL_PARTS: list[Part] = [
     rules.use_perft,
     use_device_buffers,
 ]
-"""Self-play is the longest. Next come those that need not wait for its routines, and the shortest
-come last, so that few cores end together."""
-
-
-def compile_searches() -> None:
-    """The kernels of the rules, of self-play's search and of the USI engine's."""
-    compile_ahead([use_self_play, *search_parts(0), rules.use_perft, use_engine])
+"""In the order in which they start. Self-play takes longest, so it is first. Then come the parts
+that need not wait for its kernels. The shortest are last, so that the cores end together."""
 
 
 def compile_all_kernels() -> None:

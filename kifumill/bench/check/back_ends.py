@@ -9,6 +9,7 @@ from generator.evaluators.registry import open_evaluator
 from kifumill.bench.check.order import Order
 from kifumill.bench.devices import evaluation_speed
 from kifumill.bench.learner import first_losses, training_speed
+from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, cases_for, lively_model
 from kifumill.machine.diagnosis import examine_machine
 from kifumill_core.config.evaluator import EvaluatorSettings
@@ -21,19 +22,19 @@ _SMALL_NETWORK = NetworkSettings(history_units=16)
 """For comparing training with the CPU's. It has every kind of layer."""
 
 
-def survey(order: Order) -> tuple[dict[str, str], dict[Case, str]]:
-    """The software's versions, and for each back end that is not installed, what it lacks."""
+def survey(order: Order) -> tuple[dict[str, str], dict[Case, str], float]:
+    """The software's versions, what each missing back end lacks, and one search thread's rate."""
     software, lacks = {finding.subject: finding.detail for finding in examine_machine()}, {}
     for case in {*cases_for(order.gpu), Case(order.gpu, "torch", "fp32")}:
         try:
             case.require()
         except KifumillError as error:
             lacks[case] = str(error)
-    return software, lacks
+    return software, lacks, search_rate(order.config, min(order.seconds, 1.0))
 
 
 def reference_threads() -> int:
-    """The references share the cores with each other, and with the first cases."""
+    """Threads for each of the CPU's references, which run at the same time as the first cases."""
     return max(1, min(8, usable_cores() // 4))
 
 
@@ -49,7 +50,7 @@ def evaluate(order: Order, case: Case) -> tuple[Answers, dict[int, float]]:
 
 
 def cpu_answers(order: Order) -> Answers:
-    """To the batch of `evaluate`, from ONNX Runtime in fp32."""
+    """The right answers to the batch of `evaluate`, from ONNX Runtime in fp32."""
     exact = EvaluatorSettings(
         backend="onnxruntime", precision="fp32", cpu_threads=reference_threads()
     )
@@ -65,7 +66,7 @@ def learn(order: Order, settings: LearnerSettings) -> tuple[NDArray[np.float64],
 
 
 def cpu_losses(order: Order) -> NDArray[np.float64]:
-    """Those of `learn`, in fp32: from Chainer, unless only PyTorch is installed."""
+    """The losses that `learn` should give, from Chainer in fp32, or else from PyTorch."""
     rows = order.config.learner.batch_size
     exact = LearnerSettings(batch_size=rows, backend="chainer" if chainer_installed() else "torch")
     with threadpool_limits(reference_threads()):

@@ -18,7 +18,6 @@ from kifumill.bench.check.swap import swap_models
 from kifumill.bench.device_report import recommend
 from kifumill.bench.devices import case_learner, case_speed
 from kifumill.bench.peak import peak_tflops
-from kifumill.bench.search import search_rate
 from kifumill.machine.cases import Case, agrees, cases_for
 from kifumill_core.config.evaluator import Backend
 from kifumill_core.config.learning import LearnerSettings
@@ -32,7 +31,7 @@ _FP32_TOLERANCE = 1e-3
 """Rounding grows with depth. A wrong kernel is out by far more."""
 _LOSS_TOLERANCE, _BF16_LOSS_TOLERANCE = 0.01, 0.04
 _DEFAULT_GPU_CASES = 5
-"""The first of `cases_for`: what a run uses unless its settings say otherwise."""
+"""How many of `cases_for` a run may use by default. They are checked first."""
 _LEARNERS: tuple[Backend, ...] = ("chainer", "torch")
 
 _ANSWERS, _LOSSES, _SCORES = "the CPU's answers", "the CPU's losses", "the CPU's scores"
@@ -47,7 +46,7 @@ class Step(NamedTuple):
     needs: Case | None = None
     """A back end that must be installed."""
     reference: str = ""
-    """What it is compared with."""
+    """The name of the CPU's result that it is compared with, if any."""
 
 
 class Cases:
@@ -81,7 +80,7 @@ class Cases:
     def prepare(self, chosen: Sequence[Step]) -> None:
         """Start all that the CPU can work out while the device is busy."""
         beside, wanted = self._processes.beside, {step.reference for step in chosen}
-        self._survey = beside("the survey of the software", _survey)
+        self._survey = beside("the survey of the software", back_ends.survey)
         if _ANSWERS in wanted:
             self._references[_ANSWERS] = beside(_ANSWERS, back_ends.cpu_answers)
         if _LOSSES in wanted:
@@ -205,10 +204,6 @@ class Cases:
 
     def _match(self) -> None:
         self.report.match = self._command(20, commands.match)
-
-
-def _survey(order: Order) -> tuple[dict[str, str], dict[Case, str], float]:
-    return *back_ends.survey(order), search_rate(order.config, min(order.seconds, 1.0))
 
 
 def _peak_tflops(order: Order) -> dict[str, float]:

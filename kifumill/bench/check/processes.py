@@ -1,7 +1,6 @@
 """The check's child processes: each has a time bound, and all write to one log."""
 
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from kifumill.bench.check.order import Order
 from kifumill.machine.own_process import in_own_process
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.threads import in_background
 
 Result = TypeVar("Result")
 
@@ -29,25 +29,24 @@ class Processes:
         return self._deadline - time.monotonic()
 
     def new_folder(self) -> Path:
-        """It lasts until the check ends."""
+        """An empty folder that is deleted when the check ends."""
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
     def run(self, seconds: float, work: Callable[..., Result], *arguments: object) -> Result:
-        """Raises as `in_own_process` does."""
+        """Call `work` in a process of its own, for at most `seconds`. See `in_own_process`."""
         bound = max(0.0, min(seconds, self.seconds_left))
         return in_own_process(work, self._order, *arguments, seconds=bound, log=self._log)
 
     def beside(self, name: str, work: Callable[..., Any], *arguments: object) -> "Future[Any]":
         """Run `work` on the CPU while the cases use the GPU. `name` is for its errors."""
-        future: Future[Any] = Future()
 
-        def run() -> None:
+        def run() -> Any:
             try:
-                future.set_result(self.run(_BESIDE_SECONDS, work, *arguments))
-            except Exception as error:  # whoever waits for the result raises it
-                future.set_exception(KifumillError(f"{name} failed: {error}"))
+                return self.run(_BESIDE_SECONDS, work, *arguments)
+            except Exception as error:
+                raise KifumillError(f"{name} failed: {error}") from None
 
-        threading.Thread(target=run, daemon=True).start()
+        future = in_background(name, run)
         if self._order.gpu < 0:
             future.exception()  # wait for it, since it would slow down cases on the same CPU
         return future

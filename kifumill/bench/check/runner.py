@@ -1,7 +1,6 @@
 """Takes the chosen cases in turn within the time limit, and saves the report after each."""
 
 import logging
-import platform
 import sys
 import tempfile
 import time
@@ -9,16 +8,16 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from kifumill.bench.check.cases import Cases, Step
 from kifumill.bench.check.gauge import Gauge
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.processes import Processes
 from kifumill.bench.check.report import CheckReport, Outcome, State
 from kifumill.bench.device_report import report_json
+from kifumill.bench.devices import blank_report
 from kifumill.bench.peak import flops_a_position
-from kifumill.machine.diagnosis import cpu_name
-from kifumill_core.system.cores import usable_cores
-from kifumill_core.system.cuda import prepare_gpu
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.process import ChildTimeoutError
@@ -31,47 +30,30 @@ log = logging.getLogger(__name__)
 
 def run_check(order: Order, only: Sequence[str], limit: float, save: Path | None) -> CheckReport:
     """`limit` is in seconds. Without `save`, a failed case's log goes to standard error."""
+    blank = blank_report(network := order.config.network, [order.gpu])
+    report = CheckReport(**asdict(blank), gflop_a_position=flops_a_position(network) / 1e9)
     with tempfile.TemporaryDirectory(
         prefix="kifumill-check-", ignore_cleanup_errors=True
     ) as scratch:
-        log_path = _log_beside(save) if save else Path(scratch, "log")
+        log_path = Path(f"{str(save).removesuffix('.json')}.log") if save else Path(scratch, "log")
         processes = Processes(order, Path(scratch), log_path, limit)
-        cases = Cases(order, _blank_report(order), processes)
+        cases = Cases(order, report, processes)
         asked = {words: matching(cases.steps, words) for words in only}
         if log_path.exists() and (earlier := log_path.read_bytes()) and b"==== " not in earlier:
             raise KifumillError(f"{log_path} is not a check's log: give another name to --save")
         log_path.write_bytes(b"")
         _Check(cases, processes, Gauge(order.gpu), save).run(asked)
-    return cases.report
+    return report
 
 
 def matching(steps: Sequence[Step], words: str) -> list[Step]:
-    """Those whose names hold all the words. Raises if there is none."""
+    """The cases whose names hold all the words. Raises if there is none."""
     wanted = words.lower().split()
     found = [step for step in steps if all(word in step.name.lower() for word in wanted)]
     if not (wanted and found):
         names = ", ".join(step.name for step in steps)
         raise KifumillError(f"--only {words!r} matches no case: give words from one of {names}")
     return found
-
-
-def _log_beside(save: Path) -> Path:
-    return save.with_name(f"{save.name.removesuffix('.json')}.log")
-
-
-def _blank_report(order: Order) -> CheckReport:
-    gpu, network = order.gpu, order.config.network
-    return CheckReport(
-        machine=platform.node(),
-        cores=usable_cores(),
-        devices={"CPU": cpu_name()} if gpu < 0 else {f"GPU {gpu}": prepare_gpu(gpu).name},
-        network=f"{network.blocks}x{network.channels}",
-        search_evals_per_second=0.0,
-        speeds=[],
-        skipped=[],
-        recommendations=[],
-        gflop_a_position=flops_a_position(network) / 1e9,
-    )
 
 
 class _Check:
@@ -111,17 +93,17 @@ class _Check:
             log.info("%s ...", step.name)
             log_start = self._processes.note(f"==== {step.name}")
             with self._gauge.watching_memory() as readings:
-                has_passed = self._attempt(step, outcome)
+                self._attempt(step, outcome)
             outcome.seconds = time.monotonic() - began
             if readings and self._idle_mb is not None:
                 outcome.gpu_memory_mb = max(0, max(readings) - self._idle_mb)
             verdict = f"{step.name}: {outcome.state} in {outcome.seconds:.0f} s"
             self._processes.note(f"==== {verdict}\n")
-            if not (has_passed or self._path):
+            if outcome.state != "passed" and not self._path:
                 print(self._processes.log_from(log_start), file=sys.stderr)
             log.info("%s", verdict)
 
-    def _attempt(self, step: Step, outcome: Outcome) -> bool:
+    def _attempt(self, step: Step, outcome: Outcome) -> None:
         try:
             step.run()
             outcome.state = "passed"
@@ -133,7 +115,6 @@ class _Check:
         except Exception as error:  # one case's odd result must not cost the rest
             self._processes.note(traceback.format_exc())
             self._fail(outcome, "failed", one_line(error))
-        return outcome.state == "passed"
 
     def _fail(self, outcome: Outcome, state: State, reason: str) -> None:
         outcome.state = state

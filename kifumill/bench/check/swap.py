@@ -7,7 +7,6 @@ of this process, and the main thread watches its count of answered batches.
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -24,16 +23,17 @@ from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import ensure_first_model, publish_model
 from kifumill_core.system.errors import KifumillError
+from kifumill_core.system.threads import in_background
 
 _SWAPS = 2
 _POLL_SECONDS = 0.001
 _WARM_SECONDS = 2.0
-"""Games that begin together pause together, whatever the model."""
+"""Play before measuring. Games that have just begun are in step, and all pause at once."""
 _AFTER_SECONDS = 0.3
 
 
 def swap_models(order: Order, scratch: Path) -> SwapTrial:
-    """For a process of its own, whose end is the worker's and the trainer's too."""
+    """Call it in a process of its own: the worker and the trainer stop only when that ends."""
     run, config = RunFolder.create(scratch / "run"), order.config
     ensure_first_model(run, config)
     order.start(["trainer", "--dir", run.path, "--bind", "tcp://127.0.0.1:*"], NO_LEARNING)
@@ -54,7 +54,6 @@ class _Watch:
     """Starts a worker, and gives the longest time between two of its batches, in seconds."""
 
     def __init__(self, work: Callable[[], object]) -> None:
-        self._ended: Future[object] = Future()
         self._plays: list[SelfPlay] = []
         self.stats, plays = PlayStats(), self._plays
 
@@ -64,7 +63,7 @@ class _Watch:
                 plays.append(self)
 
         with patch("generator.worker.SelfPlay", WatchedPlay):
-            threading.Thread(target=self._work, args=[work], daemon=True).start()
+            self._ended = in_background("worker", work)
             while not plays:
                 self._wait()
 
@@ -91,9 +90,3 @@ class _Watch:
         if self._ended.done():
             self._ended.result()
             raise KifumillError("the worker stopped by itself")
-
-    def _work(self, work: Callable[[], object]) -> None:
-        try:
-            self._ended.set_result(work())
-        except Exception as error:  # the main thread raises it
-            self._ended.set_exception(error)

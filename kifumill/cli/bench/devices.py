@@ -9,6 +9,7 @@ from kifumill.cli.bench.options import RunGames, SecondsEach, show
 from kifumill.cli.options import AsJson, ConfigFile, EachGpu, Overrides, gpu_list, one_gpu
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
+from kifumill_core.system.logs import start_logging
 
 commands = typer.Typer()
 
@@ -28,7 +29,6 @@ def evaluator(
     from kifumill_core.config.learning import NetworkSettings
     from kifumill_core.network.initial import random_model
     from kifumill_core.network.onnx.intake import read_model
-    from kifumill_core.system.logs import start_logging
 
     start_logging()
     data = read_model(model) if model else random_model(NetworkSettings(blocks=4, channels=64), 0)
@@ -66,7 +66,6 @@ def devices(
     from kifumill.bench.device_report import print_reports, read_report, report_json
     from kifumill.bench.devices import bench_devices
     from kifumill_core.config.loading import load_config
-    from kifumill_core.system.logs import start_logging
 
     gpus = gpu_list(gpus, gpu, default="")
     if compare:
@@ -124,7 +123,6 @@ def check(
     from kifumill.bench.check.runner import run_check
     from kifumill.bench.device_report import report_json
     from kifumill_core.config.loading import load_config
-    from kifumill_core.system.logs import start_logging
 
     _require_folder(save)
     start_logging()

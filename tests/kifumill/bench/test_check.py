@@ -55,7 +55,7 @@ def lacks(monkeypatch):
     """What is not installed. Cases run in this process, and runs are not started."""
     missing = {}
     monkeypatch.setattr(processes, "in_own_process", lambda work, *rest, **_: work(*rest))
-    monkeypatch.setattr(cases, "_survey", lambda _: ({}, missing, 1e5))
+    monkeypatch.setattr(back_ends, "survey", lambda _: ({}, missing, 1e5))
     monkeypatch.setattr(cases, "play_alone", lambda *_: TRIAL)
     monkeypatch.setattr(cases, "play_loop", lambda *_: TRIAL)
     return missing
