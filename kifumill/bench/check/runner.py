@@ -93,17 +93,17 @@ class _Check:
             log.info("%s ...", step.name)
             log_start = self._processes.note(f"==== {step.name}")
             with self._gauge.watching_memory() as readings:
-                self._attempt(step, outcome)
+                has_passed = self._attempt(step, outcome)
             outcome.seconds = time.monotonic() - began
             if readings and self._idle_mb is not None:
                 outcome.gpu_memory_mb = max(0, max(readings) - self._idle_mb)
             verdict = f"{step.name}: {outcome.state} in {outcome.seconds:.0f} s"
             self._processes.note(f"==== {verdict}\n")
-            if outcome.state != "passed" and not self._path:
+            if not (has_passed or self._path):
                 print(self._processes.log_from(log_start), file=sys.stderr)
             log.info("%s", verdict)
 
-    def _attempt(self, step: Step, outcome: Outcome) -> None:
+    def _attempt(self, step: Step, outcome: Outcome) -> bool:
         try:
             step.run()
             outcome.state = "passed"
@@ -115,6 +115,7 @@ class _Check:
         except Exception as error:  # one case's odd result must not cost the rest
             self._processes.note(traceback.format_exc())
             self._fail(outcome, "failed", one_line(error))
+        return outcome.state == "passed"
 
     def _fail(self, outcome: Outcome, state: State, reason: str) -> None:
         outcome.state = state
