@@ -20,8 +20,6 @@ from generator.matches.opponent_choice import own_opponents
 from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.compiling import compile_kernels
 from generator.selfplay.loop import SelfPlay, games_at_once
-from generator.selfplay.pausing import pause_of
-from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import DrawnRoots, RootSupply, UnusedRoots
 from generator.selfplay.stats import PlayStats
@@ -111,7 +109,6 @@ class GenerateJob:
         )
         self._writer = GameWriter(self.run, storage)
         self._finished: deque[Game] = deque()
-        self._pause = Pause("play")
         self._free_roots = 0  # when play began
         self.totals = GenerateTotals()
 
@@ -151,7 +148,6 @@ class GenerateJob:
                 resignation=resignation,
                 opponents=opponents,
             )
-            self._pause = pause_of(play)
             play.start()
             try:
                 for stats in self._rounds(play, known, stop):
@@ -159,12 +155,12 @@ class GenerateJob:
                     show(self.totals)
             finally:
                 play.stop()
-                self._store(known)
+                self._store(known, play.hindrance)
                 if self._book:
                     self._book.log_skipped()
         if self._finished:
             raise KifumillError(
-                f"{len(self._finished)} games were not stored: {self._pause.reason}"
+                f"{len(self._finished)} games were not stored: {play.hindrance.reason}"
             )
 
     def _finish(self, game: Game) -> None:
@@ -219,16 +215,15 @@ class GenerateJob:
         self, play: SelfPlay, known: set[str], stop: threading.Event
     ) -> Iterator[PlayStats]:
         """Stores the finished games about once a second, and then yields."""
-        meter = RateMeter(play.stats())
         while not (stop.is_set() or self.totals.is_complete):
             done = play.wait(ROUND_SECONDS)
             stats = play.stats()
-            self._store(known)
+            self._store(known, play.hindrance)
             if stats.fault:
                 raise KifumillError(f"{stats.fault}: give another --model")
             if stats.opponents.fault:
                 raise KifumillError(stats.opponents.fault)
-            self.totals.report = meter.report(stats)
+            self.totals.report = play.meter.report(stats)
             self.totals.is_complete = done and not self._finished
             yield stats
             if done and self._finished:
@@ -243,16 +238,16 @@ class GenerateJob:
         )
         return min(1.0, max((done / goal for done, goal in ways if goal), default=0.0))
 
-    def _store(self, known: set[str]) -> None:
+    def _store(self, known: set[str], hindrance: Pause) -> None:
         waiting = list(self._finished)
         new = [game for game in waiting if game.id not in known]
         try:
             if new:
                 self._writer.append(new)
         except OSError as error:
-            self._pause.update(f"cannot write to {self.run.shards} ({error.strerror})")
+            hindrance.update(f"cannot write to {self.run.shards} ({error.strerror})")
             return
-        self._pause.update("")
+        hindrance.update("")
         for _ in waiting:
             self._finished.popleft()
         self.totals.games += len(new)
@@ -323,7 +318,7 @@ def _settle_retention(run: RunFolder, config: Config) -> tuple[Config, StorageSe
 
 @contextmanager
 def _tuner(run: RunFolder, seed: int | None) -> Iterator[Resignation]:
-    """It goes on from the last `generate`, unless a seed is to give the same games again."""
+    """The last `generate`'s resignation tuner. A seed gets a new one, so that its games repeat."""
     resignation, path = Resignation(0.0), run.status / "resignation.json"
     if seed is None:
         resignation.load(path)

@@ -6,13 +6,13 @@ model. Search threads only call `_finished`.
 
 import atexit
 import logging
-import random
 import secrets
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from generator.delivery.discovery import identify_run
@@ -29,8 +29,6 @@ from generator.matches.opponent_pool import OpponentPool
 from generator.selfplay.compiling import compile_kernels
 from generator.selfplay.goal import Goal
 from generator.selfplay.loop import SelfPlay, games_at_once
-from generator.selfplay.pausing import pause_of
-from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import DrawnRoots
 from generator.selfplay.threads import with_measured_threads
@@ -124,27 +122,27 @@ def open_spool(
         return None
 
 
+@dataclass(eq=False)
 class Worker:
     """Keeps self-play going under the trainer's latest settings and model. For one thread."""
 
-    def __init__(
-        self,
-        config: Config,
-        gpu: int,
-        name: str,
-        spool: Spool,
-        uplink: Uplink,
-        goal: Goal,
-        book: OpeningBook | None,
-        shared_run: RunFolder | None = None,
-        cores: int | None = None,
-    ) -> None:
-        self._shared_run, self._cores = shared_run, cores
+    config: Config
+    """The worker's own. The search and self-play settings come from the trainer instead."""
+    gpu: int
+    name: str
+    spool: Spool
+    uplink: Uplink
+    goal: Goal
+    book: OpeningBook | None
+    """Start positions to play in place of the trainer's."""
+    shared_run: RunFolder | None = None
+    """The run, if the spool lies in its folder."""
+    cores: int | None = None
+    """This worker's share of the cores, or None if it has them all."""
+
+    def __post_init__(self) -> None:
         self._measured: WorkerSettings | None = None
         """Its own settings, with the threads that the trainer's search needs."""
-        self._config, self._gpu, self._name = config, gpu, name
-        self._spool, self._uplink = spool, uplink
-        self._goal, self._book = goal, book
         self._feed: RootFeed | None = None
         self._opponents: OpponentPool | None = None
         self._opponent_fault = ""  # as last logged
@@ -153,41 +151,40 @@ class Worker:
         self._recent_games: deque[Game] = deque(maxlen=CALIBRATION_GAMES)
         self._assignment: Assignment | None = None
         self._model: tuple[Evaluator, int] | None = None
-        self._playing: tuple[SelfPlay, RateMeter] | None = None
-        self._unfinished = spool.load_unfinished()
+        self._playing: SelfPlay | None = None
+        self._unfinished = self.spool.load_unfinished()
         self._resignation = Resignation(0.0)  # until the trainer's settings come
         self._resignation.load(self._tuner_path)
-        self._pause = Pause("play")
-        self._next_save = time.monotonic() + config.worker.save_seconds
+        self._next_save = time.monotonic() + self.config.worker.save_seconds
 
     def play(self, stop: threading.Event) -> None:
         """Until `stop`, the goal or the last start position. `put_away` must follow."""
         while not stop.wait(ROUND_SECONDS) and not self._is_done:
-            self._uplink.check()
+            self.uplink.check()
             self._follow_settings()
             self._follow_models()
             self._log_opponent_fault()
             if self._playing is None:
                 self._start_play()
-            elif self._playing[0].wait(0) or self._can_fill_empty_slots:
+            elif self._playing.wait(0) or self._can_fill_empty_slots:
                 self.put_away(say=False)
             else:
-                self._pause.update(self._spool.blocked)
-                self._save_when_due(self._playing[0])
-            self._uplink.set_report(self._report())
+                self._playing.hindrance.update(self.spool.blocked)
+                self._save_when_due(self._playing)
+            self.uplink.set_report(self._report())
 
     def pause(self) -> None:
         """Hold play where it is."""
         if self._playing is not None:
-            self._playing[0].pause()
+            self._playing.pause()
 
     def put_away(self, say: bool = True) -> None:
         """Stop play, and save the games in progress for the next worker on this spool."""
         if self._playing is None:
             return
-        (play, _), self._playing = self._playing, None
+        play, self._playing = self._playing, None
         play.stop()
-        self._goal.count(stats := play.stats())
+        self.goal.count(stats := play.stats())
         self._unfinished = unfinished = play.unfinished()
         if self._save(unfinished) and say:
             log.info("finished %d games, saved %d unfinished", stats.games, len(unfinished))
@@ -203,26 +200,24 @@ class Worker:
 
         False if there was a goal, and it is not met.
         """
-        self._uplink.set_report(WorkerReport(state="stopped"))
+        self.uplink.set_report(WorkerReport(state="stopped"))
         is_done = self._is_done
         self._log_summary()
         if self._feed:
             self._feed.keep_only(self._unfinished, closing=True)
-        while not stop.is_set() and not self._uplink.drain(ROUND_SECONDS):
-            self._uplink.check()
-        if not self._uplink.drain(DRAIN_SECONDS if self._uplink.is_connected else 0):
-            log.info(
-                "games not yet acknowledged stay in %s for the next worker", self._spool.folder
-            )
-        if not self._goal.is_set:
+        while not stop.is_set() and not self.uplink.drain(ROUND_SECONDS):
+            self.uplink.check()
+        if not self.uplink.drain(DRAIN_SECONDS if self.uplink.is_connected else 0):
+            log.info("games not yet acknowledged stay in %s for the next worker", self.spool.folder)
+        if not self.goal.is_set:
             return True
-        if rejected := self._uplink.rejected_games():
+        if rejected := self.uplink.rejected_games():
             raise KifumillError(f"the trainer rejected {rejected} games: its log says why")
-        return is_done and self._spool.empty
+        return is_done and self.spool.empty
 
     @property
     def _is_done(self) -> bool:
-        return self._playing is None and (self._goal.is_met or self._is_out_of_roots)
+        return self._playing is None and (self.goal.is_met or self._is_out_of_roots)
 
     @property
     def _is_out_of_roots(self) -> bool:
@@ -235,10 +230,10 @@ class Worker:
         return bool(feed and feed.has_refused and feed.is_ready and feed.has_roots)
 
     def _log_summary(self) -> None:
-        goal = self._goal
+        goal = self.goal
         log.info("played %s", f"{goal.games:,} games with {goal.positions:,} trainable positions")
-        if self._book:
-            self._book.log_skipped()
+        if self.book:
+            self.book.log_skipped()
         if self._feed and self._is_out_of_roots:
             held = f": other workers' spools hold {self._feed.elsewhere:,} that are not yet played"
             log.warning(
@@ -247,29 +242,29 @@ class Worker:
 
     @property
     def _tuner_path(self) -> Path:
-        return self._spool.folder / "resignation.json"
+        return self.spool.folder / "resignation.json"
 
     def _save(self, unfinished: Sequence[Game]) -> bool:
-        if is_saved := self._spool.save_unfinished(unfinished):
+        if is_saved := self.spool.save_unfinished(unfinished):
             self._resignation.save(self._tuner_path)
         return is_saved
 
     def _load(self, model: bytes) -> Evaluator:
         if self._model is None:
-            compile_kernels(self._gpu)  # here, so that a stop need not wait for the compiler
-        settings, batch_size = self._config.evaluator, self._config.worker.batch_size
+            compile_kernels(self.gpu)  # here, so that a stop need not wait for the compiler
+        settings, batch_size = self.config.evaluator, self.config.worker.batch_size
         games, playing = list(self._recent_games), self._model is not None
-        return open_evaluator(model, settings, self._gpu, batch_size, games, beside_play=playing)
+        return open_evaluator(model, settings, self.gpu, batch_size, games, beside_play=playing)
 
     def _finished(self, game: Game) -> None:
-        self._spool.add(game)
+        self.spool.add(game)
         self._recent_games.append(game)
 
     def _follow_settings(self) -> None:
-        if (assignment := self._uplink.take_assignment()) is None:
+        if (assignment := self.uplink.downloads.take_assignment()) is None:
             return
-        if self._assignment is None and self._shared_run:
-            check_locks(self._shared_run)  # only a live trainer can prove them broken
+        if self._assignment is None and self.shared_run:
+            check_locks(self.shared_run)  # only a live trainer can show that they fail
         if self._playing is not None:
             log.info("the trainer has new settings: the games in progress go on under them")
             self.put_away()
@@ -279,9 +274,9 @@ class Worker:
 
     def _follow_opponents(self, assignment: Assignment) -> None:
         self.dismiss_opponents()
-        engines, refusal = allowed_opponents(assignment.selfplay, self._config)
+        engines, refusal = allowed_opponents(assignment.selfplay, self.config)
         # Even an empty pool counts the saved games whose engine is gone.
-        self._opponents = OpponentPool(engines, self._config.worker, refusal)
+        self._opponents = OpponentPool(engines, self.config.worker, refusal)
 
     def _log_opponent_fault(self) -> None:
         fault = self._opponents.totals().fault if self._opponents else ""
@@ -292,27 +287,27 @@ class Worker:
     def _follow_book(self, assignment: Assignment) -> None:
         once = assignment.selfplay.opening_order == "once"
         self._feed = None
-        if self._book and once:
+        if self.book and once:
             raise KifumillError(
                 "the trainer uses each of its own start positions once: leave out --openings"
             )
-        if self._book:
-            self._book.set_limit(assignment.selfplay.longest_game)
+        if self.book:
+            self.book.set_limit(assignment.selfplay.longest_game)
         elif assignment.book:
-            timer = RetryTimer(self._config.delivery.resend_seconds, random.Random())
-            names = self._spool.run_id, self._spool.id, assignment.book
-            games = games_at_once(self._config.worker.at_most(self._gpu, self._cores))
+            timer = RetryTimer(self.config.delivery.resend_seconds)
+            names = self.spool.run_id, self.spool.id, assignment.book
+            games = games_at_once(self.config.worker.at_most(self.gpu, self.cores))
             self._feed = RootFeed(*names, once, games, timer)
             self._feed.keep_only(self._unfinished)
-        self._uplink.feed_roots(self._feed)
+        self.uplink.feed_roots(self._feed)
 
     def _follow_models(self) -> None:
-        if (offered := self._uplink.take_model()) is not None:
+        if (offered := self.uplink.downloads.take_model()) is not None:
             self._loader.offer(offered.data, offered.generation)
         if (loaded := self._loader.take()) is not None:
             self._model = evaluator, generation = loaded
             if self._playing is not None:
-                self._playing[0].swap_model(evaluator, generation)
+                self._playing.swap_model(evaluator, generation)
             log.info("playing with model %d on %s", generation, evaluator.description)
 
     def _start_play(self) -> None:
@@ -324,33 +319,33 @@ class Worker:
             self._feed.has_refused = False
         rules = self._assignment.search, self._assignment.selfplay
         self._measured = self._measured or with_measured_threads(
-            self._config.worker, *rules, self._model[0], self._gpu, self._cores
+            self.config.worker, *rules, self._model[0], self.gpu, self.cores
         )
-        own = DrawnRoots(self._book) if self._book else None
+        own = DrawnRoots(self.book) if self.book else None
         resumed, self._unfinished = self._unfinished, []
-        if resumed and not self._goal.games:
+        if resumed and not self.goal.games:
             log.info("playing on %d unfinished games", len(resumed))
         play = SelfPlay(
             *rules,
             self._measured,
             *self._model,
-            name=self._name,
+            name=self.name,
             seed=secrets.randbits(64),
             on_game=self._finished,
             openings=own or self._feed or self._assignment.openings,
             resumed=resumed,
-            games=self._goal.games_left,
-            positions=self._goal.positions_left,
+            games=self.goal.games_left,
+            positions=self.goal.positions_left,
             resignation=self._resignation,
             opponents=self._opponents,
         )
         play.start()
-        self._playing, self._pause = (play, RateMeter(play.stats())), pause_of(play)
+        self._playing = play
 
     def _save_when_due(self, play: SelfPlay) -> None:
         if time.monotonic() >= self._next_save:
             self._save(play.unfinished())
-            self._next_save = time.monotonic() + self._config.worker.save_seconds
+            self._next_save = time.monotonic() + self.config.worker.save_seconds
 
     def _report(self) -> WorkerReport:
         if self._playing is None:
@@ -361,6 +356,5 @@ class Worker:
                 else "loading its kernels and first model"
             )
             return WorkerReport(state=wait)
-        play, meter = self._playing
-        stats = play.stats()
-        return meter.report(stats, self._pause.reason or stats.fault)
+        stats = self._playing.stats()
+        return self._playing.meter.report(stats, self._playing.hindrance.reason or stats.fault)

@@ -36,7 +36,7 @@ _RETRY_SECONDS = 0.2
 _NEVER_MS = 10 * 86_400_000
 """ZeroMQ's wait before it would try again. With -1, a name that did not resolve gives no event."""
 _HANG_UPS = 8
-"""A trainer with another key can only hang up. So many in a row are not chance."""
+"""A trainer with another key hangs up without a reason. This many in a row are taken as that."""
 
 
 class OtherUserError(KifumillError):
@@ -98,7 +98,10 @@ class Connection:
         return is_news
 
     def check_trainer_key(self) -> None:
-        """For a worker that has never got through: later, hang-ups are more likely a bad link."""
+        """Raise if every handshake is cut short, which suggests that we have the wrong key.
+
+        Call it only until the trainer first answers. After that, a bad link is more likely.
+        """
         if self._keys and self._hang_ups >= _HANG_UPS:
             raise self._refusal(
                 f"it hangs up on every handshake, so {self._keys}/trainer.key is not its key, or "

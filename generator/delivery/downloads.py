@@ -49,15 +49,18 @@ class Downloads:
         return self._download is not None and self._is_ours
 
     def take_assignment(self) -> Assignment | None:
-        """The assignment that has come since the last call, if one has."""
+        """The trainer's settings and openings, if new ones have come since the last call."""
         return self._assignments.pop() if self._assignments else None
 
     def take_model(self) -> Model | None:
-        """The newest model that has come since the last call, if one has."""
+        """The newest model since the last call, if any. Only its hash has been checked."""
         return self._models.pop() if self._models else None
 
     def welcome(self, welcome: wire.Welcome) -> None:
-        """A download under way is finished first, or a slow link might never finish any."""
+        """Note what the trainer offers now.
+
+        A download under way is finished first. Otherwise a slow link might never finish any.
+        """
         self._welcome = welcome
 
     def due(self, now: float) -> list[wire.Fetch]:

@@ -133,7 +133,7 @@ class Outbox:
         return True
 
     def take_stock(self) -> None:
-        """Agree with the folder, where files may have come or gone. Not beside a `write`."""
+        """List the folder again, as files may have come or gone. Never call it during a `write`."""
         with self._lock:
             self._folder.mkdir(exist_ok=True)
             found = set(self._list())
@@ -201,7 +201,7 @@ class Outbox:
         return entry[0].stream == self._next.stream, entry[0].stream, entry[0].sequence
 
     def _may_send(self, batch_id: GameBatchId) -> bool:
-        """Not one of ours that is unpublished, or that a failed write has left."""
+        """False for a batch of our stream that is unpublished, or was left by a failed write."""
         unsent = self._written[0] if self._written else self._next
         return batch_id.stream != unsent.stream or batch_id.sequence < unsent.sequence
 

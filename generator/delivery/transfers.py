@@ -16,9 +16,9 @@ _MOST_BACKOFF = 8
 class RetryTimer:
     """Runs out after a time without progress. Jitter keeps a cluster from resending in step."""
 
-    def __init__(self, seconds: float, rng: random.Random) -> None:
+    def __init__(self, seconds: float, rng: random.Random | None = None) -> None:
         self._seconds = seconds
-        self._rng = rng
+        self._rng = rng or random.Random()
         self._backoff = 1
         self._deadline = 0.0
 

@@ -4,7 +4,6 @@ One thread owns the sockets and never blocks on them. The public methods are for
 """
 
 import logging
-import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ import zmq
 
 from generator.delivery.connection import Connection, OtherUserError
 from generator.delivery.download_link import DownloadLink
-from generator.delivery.downloads import Downloads, Model
+from generator.delivery.downloads import Downloads
 from generator.delivery.local_sources import LocalSources
 from generator.delivery.root_feed import RootFeed
 from generator.delivery.spool import Spool
@@ -26,7 +25,6 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport import wire
-from kifumill_core.transport.assignment import Assignment
 from kifumill_core.transport.waker import Waker
 
 log = logging.getLogger(__name__)
@@ -46,15 +44,15 @@ class Uplink:
         self._settings = settings
         self._name = wire.one_line(name)
         self._report = WorkerReport()
-        self._window = SendWindow(RetryTimer(settings.resend_seconds, random.Random()))
+        self._window = SendWindow(RetryTimer(settings.resend_seconds))
         self._waker = Waker()
         self._reader = ThreadPoolExecutor(1, "local-sources")
         self._sources = LocalSources(self._target.folder, settings, self._reader, self._waker.wake)
-        timer = RetryTimer(settings.resend_seconds, random.Random())
-        self._downloads = Downloads(timer, self._sources)
+        self.downloads = Downloads(RetryTimer(settings.resend_seconds), self._sources)
+        """Other threads take the trainer's assignment and models from this."""
         self._root_feed: RootFeed | None = None
         self._games: Connection | None = None
-        self._download_link = DownloadLink(self._downloads, settings, _AWAY_SECONDS)
+        self._download_link = DownloadLink(self.downloads, settings, _AWAY_SECONDS)
         self._welcome: wire.Welcome | None = None  # the last, on whichever connection
         self._greeted = False  # on this connection
         self._heard = self._renewed = time.monotonic()
@@ -64,30 +62,21 @@ class Uplink:
         self._complaint = ""
         self._rejected = 0
         self._counting = threading.Lock()  # a rejected batch leaves and is counted in one step
-        self._error: BaseException | None = None
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+        self._thread = ThreadPoolExecutor(1, "uplink")
 
     def __enter__(self) -> Self:
         self._spool.outbox.on_publish = self._waker.wake
-        self._thread.start()
+        self._running = self._thread.submit(self._run)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._waker.wake()
-        self._thread.join()
+        self._thread.shutdown()
         self._sources.finish(None)
         self._reader.shutdown(wait=False)
         self._waker.close()
-
-    def take_assignment(self) -> Assignment | None:
-        """The trainer's settings and openings, once, and again whenever they change."""
-        return self._downloads.take_assignment()
-
-    def take_model(self) -> Model | None:
-        """The newest model that has not been taken. Only its hash has been checked."""
-        return self._downloads.take_model()
 
     def feed_roots(self, feed: RootFeed | None) -> None:
         """Keep this feed in stock from now on, in place of any other."""
@@ -104,16 +93,16 @@ class Uplink:
 
     def check(self) -> None:
         """Raise what has ended the uplink: a refusal is a KifumillError."""
-        if self._error:
-            raise self._error
+        if self._running.done():
+            self._running.result()
 
     @property
     def is_connected(self) -> bool:
         """Whether the trainer answers."""
-        return self._greeted and not self._away and not self._error
+        return self._greeted and not self._away and not self._running.done()
 
     def rejected_games(self) -> int:
-        """Since this uplink started. They may have been played by an earlier worker."""
+        """The games rejected since this uplink started, which may include an earlier worker's."""
         with self._counting:
             return self._rejected
 
@@ -124,7 +113,7 @@ class Uplink:
         """
         deadline = time.monotonic() + timeout
         self._spool.flush()
-        while not (self._error or time.monotonic() >= deadline):
+        while not (self._running.done() or time.monotonic() >= deadline):
             if self._spool.empty and (not self._root_feed or self._root_feed.is_settled):
                 break
             time.sleep(_POLL_SECONDS / 2)
@@ -135,8 +124,6 @@ class Uplink:
             try:
                 while not self._stop.is_set():
                     self._step(context)
-            except BaseException as error:
-                self._error = error
             finally:
                 self._disconnect()
 
@@ -267,7 +254,7 @@ class Uplink:
     def _greet(self, welcome: wire.Welcome, now: float) -> None:
         if not self._greeted:
             self._window.restart(now)
-            self._downloads.restart(now)
+            self.downloads.restart(now)
             if feed := self._root_feed:
                 feed.restart()
             self._next_audit = self._next_hello = now
@@ -282,7 +269,7 @@ class Uplink:
             self._next_audit = now
             log.error("the run has lost %d batches: see the trainer's log", welcome.missing_batches)
         self._welcome, self._greeted, self._away = welcome, True, False
-        self._downloads.welcome(welcome)
+        self.downloads.welcome(welcome)
 
     def _settle(self, ack: wire.Ack, now: float) -> None:
         settled = self._spool.outbox.settle(ack.id, rejected=bool(ack.rejection))

@@ -44,10 +44,11 @@ class _Engine:
     spec: EngineSpec
     requests: PriorityQueue[_Request] = field(default_factory=PriorityQueue)
     games: int = 0
-    """In play."""
+    """How many games against it are in play."""
     failed_moves: int = 0
-    """In a row, as are `lost_games`."""
+    """Moves that have failed since the last that did not."""
     lost_games: int = 0
+    """Games that were discarded since the last that was finished."""
     fault: str = ""
     rests_until: float = 0.0
 
@@ -152,7 +153,7 @@ class OpponentPool:
                     request = engine.requests.get(timeout=_POLL_SECONDS)
                 except Empty:
                     continue
-                if self._seats.get(request.game.id) is request.seat:  # or its play has stopped
+                if self._seats.get(request.game.id) is request.seat:  # if not, its play has stopped
                     request.reply(self._answer(engine, runner, request))
 
     def _start(self, engine: _Engine, runner: EngineRunner) -> None:

@@ -32,7 +32,7 @@ class NoMove(Enum):
 
     RESIGNS = auto()
     DECLARES = auto()
-    """Though the referee has not done so for it. That is a foul, unless a handicap allows it."""
+    """It claims a win that the referee has not given it: a foul, unless a handicap allows it."""
     FOULS = auto()
     """An illegal move, which loses."""
     FAILS = auto()
@@ -49,7 +49,7 @@ class MatchGame:
     seed: int
     a_plays: Colour
     position: Position
-    moves: list["_Move"] = field(default_factory=list)
+    moves: list["Reply"] = field(default_factory=list)
     """One for each move after the opening."""
 
     def record(self) -> Game:
@@ -70,12 +70,6 @@ class Reply(NamedTuple):
     codes: NDArray[np.uint16] = _NO_CODES
     policy: NDArray[np.float32] = _NO_POLICY
     """In step with `codes`, summing to 1. A move that has one can be trained on."""
-
-
-class _Move(NamedTuple):
-    value: float = math.nan
-    codes: NDArray[np.uint16] = _NO_CODES
-    policy: NDArray[np.float32] = _NO_POLICY
 
 
 class Played(NamedTuple):
@@ -207,7 +201,7 @@ def _apply(reply: Reply) -> Played | None:
     if isinstance(move, NoMove) or move not in game.position.legal_codes():
         return _finished(game, opponent, "unknown")._replace(foul=True)
     game.position.push_code(move)
-    game.moves.append(_Move(reply.value, reply.codes, reply.policy))
+    game.moves.append(reply)
     return _by_the_rules(game)
 
 
@@ -219,7 +213,8 @@ def _by_the_rules(game: MatchGame) -> Played | None:
 
 def _finished(game: MatchGame, winner: Colour | None, ending: Ending) -> Played:
     opening_plies = len(game.position.move_codes) - len(game.moves)
-    moves = [_Move()] * opening_plies + game.moves
+    opening = [Reply(game, code) for code in game.position.move_codes[:opening_plies]]
+    moves = opening + game.moves
     targets = visit_targets(
         np.array([move.value for move in moves], np.float32),
         np.array([len(move.codes) for move in moves], np.int64),

@@ -104,11 +104,21 @@ class ScoreNotes:
         return self._by_move.get(move, self._best)
 
 
-class EngineProcess:
-    """A running engine that has said `readyok`. Setting `cancelled` ends any wait for it."""
+class EngineRunner:
+    """One process of an engine, started again after each failure. For one thread. Close it.
 
-    def __init__(self, spec: EngineSpec, cancelled: threading.Event) -> None:
-        self._spec, self._unread, self.cancelled = spec, b"", cancelled
+    Setting `cancelled` ends any wait for the engine.
+    """
+
+    def __init__(self, spec: EngineSpec, move_seconds: float, cancelled: threading.Event) -> None:
+        self._spec, self._move_seconds, self.cancelled = spec, move_seconds, cancelled
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """Start the engine unless it is running, and wait for `readyok`. Raises EngineError."""
+        if self._process:
+            return
+        spec, self._unread = self._spec, b""
         self._scores, self._last_words = ScoreNotes(), LastWords()
         (program, *arguments), folder = spec.command, spec.own_folder()
         try:
@@ -126,7 +136,8 @@ class EngineProcess:
                 f"cannot start {spec.command[0]} ({error.strerror}): check the engine's command"
             ) from None
         assert self._process.stdout and self._process.stderr
-        self._pipes = [self._process.stdout, self._process.stderr]
+        self._errors = self._process.stderr
+        self._pipes = [self._process.stdout, self._errors]
         try:
             self._greet()
         except KifumillError as error:
@@ -150,15 +161,21 @@ class EngineProcess:
         except EngineError as error:
             raise KifumillError(f"{error}: run it by hand to see that it speaks USI") from None
 
-    def best_move(self, position: str, seconds: float) -> Answer:
-        """`position` is a whole USI command."""
+    def ask(self, position: Position) -> Answer:
+        """The engine's turn. Raises EngineError if it exits or takes too long."""
+        self.start()
         self._scores = ScoreNotes()
-        lines = self._exchange(f"{position}\ngo {self._spec.go}", "bestmove", seconds)
+        line = format_usi_line(position.start_sfen, position.move_codes)
+        try:
+            lines = self._exchange(f"{line}\ngo {self._spec.go}", "bestmove", self._move_seconds)
+        except EngineError:
+            self.close()
+            raise
         word = [*lines[-1].split(), ""][1]
         return Answer(word, float(to_values(self._scores.score_of(word))))
 
     def _send(self, text: str) -> None:
-        assert self._process.stdin
+        assert self._process and self._process.stdin
         with suppress(BrokenPipeError):  # it has exited, and what it said last is still to be read
             self._process.stdin.write(f"{text}\n".encode(errors="surrogateescape"))
 
@@ -186,7 +203,7 @@ class EngineProcess:
     def _receive(self) -> bool:
         """Wait a moment for more output. False at its end, once standard error has been read."""
         ready = select.select(self._pipes, [], [], 0.1)[0]
-        if (errors := self._process.stderr) in ready:
+        if (errors := self._errors) in ready:
             if data := errors.read(1 << 16):
                 self._last_words.note_errors(data)
             else:
@@ -197,62 +214,36 @@ class EngineProcess:
         return bool(data) or errors in ready
 
     def close(self) -> None:
-        with self._process, suppress(ProcessLookupError):  # leaving closes the pipes and reaps
-            if self._process.returncode is None:
-                os.killpg(self._process.pid, signal.SIGKILL)
+        """Kill the engine, if it is running."""
+        process, self._process = self._process, None
+        if process:
+            with process, suppress(ProcessLookupError):  # leaving closes the pipes and reaps
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-class EngineRunner:
-    """One process of an engine, started again after each failure. For one thread. Close it."""
-
-    def __init__(self, spec: EngineSpec, move_seconds: float, cancelled: threading.Event) -> None:
-        self._spec, self._move_seconds, self.cancelled = spec, move_seconds, cancelled
-        self._process: EngineProcess | None = None
-
-    def start(self) -> EngineProcess:
-        """Unless it is running. Raises EngineError if it cannot."""
-        self._process = self._process or EngineProcess(self._spec, self.cancelled)
-        self._process.cancelled = self.cancelled
-        return self._process
-
-    def ask(self, position: Position) -> Answer:
-        """Raises EngineError if the engine exits or takes too long."""
-        line = format_usi_line(position.start_sfen, position.move_codes)
-        try:
-            return self.start().best_move(line, self._move_seconds)
-        except EngineError:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        if self._process:
-            self._process.close()
-        self._process = None
-
-
-class EnginePlayer:
+class EnginePlayer(EngineRunner):
     """A match's player, which starts its engine at once. Close it after the match."""
 
     def __init__(self, spec: EngineSpec, move_seconds: float, stop: threading.Event) -> None:
-        self._program, self._failures = spec.command[0], 0
-        self._runner = EngineRunner(spec, move_seconds, stop)
-        self._runner.start()
+        super().__init__(spec, move_seconds, stop)
+        self._failures = 0  # in a row
+        self.start()
 
     def play(self, queue: MoveQueue) -> None:
-        self._runner.cancelled = queue.closed
+        self.cancelled = queue.closed
         while game := queue.take():
             hopeless = self._failures >= MOST_FAILURES_IN_A_ROW
             queue.replies.put(Reply(game, NoMove.FAILS) if hopeless else self._reply(game, queue))
 
     def _reply(self, game: MatchGame, queue: MoveQueue) -> Reply:
         try:
-            answer = self._runner.ask(game.position)
+            answer = self.ask(game.position)
         except EngineError as error:
             self._failures += 1
             if not queue.closed.is_set():
                 log.warning("game %d is discarded: the engine %s", game.number + 1, error)
             if self._failures == MOST_FAILURES_IN_A_ROW:
-                log.warning("%s keeps failing: its other games go too", self._program)
+                log.warning("%s keeps failing: its other games go too", self._spec.command[0])
             return Reply(game, NoMove.FAILS)
         self._failures = 0
         if answer.word == "resign":
@@ -260,6 +251,3 @@ class EnginePlayer:
         if answer.word == "win":
             return Reply(game, NoMove.DECLARES)
         return Reply(game, NoMove.FOULS if answer.code is None else answer.code, answer.value)
-
-    def close(self) -> None:
-        self._runner.close()

@@ -13,6 +13,7 @@ from generator.evaluators.lineup import Lineup
 from generator.search.driver import Driver
 from generator.selfplay.lobby import Lobby
 from generator.selfplay.opponents import Opponents, OpponentTotals
+from generator.selfplay.rate_meter import RateMeter
 from generator.selfplay.resignation import Resignation
 from generator.selfplay.roots import RootSupply
 from generator.selfplay.slots import GameSlots
@@ -23,10 +24,11 @@ from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.records.game import Game, Opening
 from kifumill_core.run.memory import play_needs
 from kifumill_core.system.memory import require_memory
+from kifumill_core.system.pauses import Pause
 
 
 def games_at_once(worker: WorkerSettings) -> int:
-    """With one thread, a batch at the device and one in search. With more, two of each."""
+    """Enough for a batch at the device and one in search, or two of each with several threads."""
     automatic = worker.batch_size * (2 if worker.threads <= 1 else 4)
     return max(worker.games or automatic, 2 * worker.threads, 2)
 
@@ -107,11 +109,14 @@ class SelfPlay:
         for client in self._clients:
             client.while_waiting = self._driver.batcher.away
         self._started = time.perf_counter()
+        self.hindrance = Pause("play", lambda reason: self.pause() if reason else self.unpause())
+        """Stops the search threads for as long as it has a reason, such as a full disk."""
 
     def start(self) -> None:
         """Begin play on other threads."""
         self._started = time.perf_counter()
         self._driver.start()
+        self.meter = RateMeter(self.stats())
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether play has ended. Raises what a thread raised."""

@@ -27,8 +27,7 @@ from kifumill_core.system.files import try_lock
 from kifumill_core.system.logs import log_to_file
 from kifumill_core.system.memory import Need, require_memory
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
-from kifumill_core.transport.address import Address
-from kifumill_core.transport.keys import own_keys
+from kifumill_core.transport.keys import check_bind
 
 ROUND_SECONDS = 0.05
 TRIAL_SECONDS = 300.0
@@ -69,10 +68,10 @@ def launch(plan: Plan, quiet: bool = False) -> bool:
     check_locks(run)
     witness = Witness(run)
     with _sole_launcher(run) as children_lock, witness.testifying():
-        if plan.config.monitor.prometheus_port:  # only now has an earlier trainer let go of it
+        if port := plan.config.monitor.prometheus_port:  # an earlier trainer has let go by now
             from kifumill.monitor.prometheus import check_port
 
-            check_port(plan.config.monitor)
+            check_port(port)
         log_to_file(run.logs / "trainer.log", plan.config.storage.log_mb)
         stop = stop_on_signals()
         children = Children(run, _plan_children(plan, children_lock), plan.config.learner.essential)
@@ -93,9 +92,7 @@ def launch(plan: Plan, quiet: bool = False) -> bool:
 def _check(plan: Plan) -> None:
     """Find a user's mistakes before there is anything to stop."""
     config = plan.config
-    Address.parse(plan.bind).check_access(config.delivery)
-    if config.delivery.keys:
-        own_keys(Path(config.delivery.keys), "trainer")
+    check_bind(plan.bind, config.delivery)
     if config.learner.enabled:
         require_learner(config, plan.folder, plan.learner_gpu)
     if plan.worker_gpus and config.evaluator.backend == "chainer":
@@ -132,13 +129,11 @@ def _sole_launcher(run: RunFolder) -> Iterator[BinaryIO]:
     if (lock := try_lock(run.path / "launcher.lock")) is None:
         raise KifumillError(f"a trainer is already running on {run.path}: stop it, or change --dir")
     with lock:
-        deadline = time.monotonic() + STOP_SECONDS
-        while (children_lock := try_lock(run.path / "children.lock")) is None:
-            if time.monotonic() > deadline:
-                raise KifumillError(
-                    f"processes of an earlier trainer still hold {run.path}: end them first"
-                )
-            time.sleep(ROUND_SECONDS)  # a killed launcher's children are saving their work
+        # The children of a launcher that was killed may still be saving their work.
+        if (children_lock := try_lock(run.path / "children.lock", STOP_SECONDS)) is None:
+            raise KifumillError(
+                f"processes of an earlier trainer still hold {run.path}: end them first"
+            )
         with children_lock:
             yield children_lock
 

@@ -116,7 +116,7 @@ class RunDisplay:
 
 
 def _one_line(status: RunStatus) -> str:
-    rate = sum(report.positions_per_second for report in status.playing)
+    rate = status.positions_per_second
     line = f"{status.headline()}; {len(status.playing)} playing, {rate:,.0f} positions/s"
     if (learner := status.learner) is not None and learner.training is not None:
         line += f"; step {learner.step:,}, loss: {learner.training}"

@@ -11,6 +11,7 @@ from kifumill.monitor.recent import RecentPlay
 from kifumill.monitor.status import RunStatus
 from kifumill_core.run.reports.collector import WorkerContact
 from kifumill_core.run.reports.worker import PLAYING
+from kifumill_core.store.extent import Loss
 
 Kind = Literal[
     "learning_stopped",
@@ -52,7 +53,8 @@ def failures(status: RunStatus, now: float) -> Iterator[Alarm]:
     for trouble in status.troubles:
         kind: Kind = "learning_stopped" if trouble.child == "learner" else "failing_process"
         yield Alarm(kind, f"{trouble.message}: see logs/trainer.log")
-    # Without a collector's word on the clocks, an old report proves nothing.
+    # Only a serving collector shows how far the learner's clock is from ours. Without one, a
+    # report that looks old may be new.
     if status.address and status.learner and status.learner.state == "silent":
         yield Alarm(
             "learning_stopped",
@@ -61,14 +63,13 @@ def failures(status: RunStatus, now: float) -> Iterator[Alarm]:
         )
 
 
-def lost_games(count: int) -> Alarm | None:
-    """`count` games are gone from the shards."""
-    if not count:
-        return None
-    return Alarm(
-        "lost_games",
-        f"{count:,} games are gone from shards that were cut or cleared: run `kifumill verify`",
-    )
+def lost_games(losses: Sequence[Loss]) -> Iterator[Alarm]:
+    """Games that are gone from the shards, and have not been written off."""
+    if count := sum(loss.games for loss in losses if not loss.written_off):
+        yield Alarm(
+            "lost_games",
+            f"{count:,} games are gone from shards that were cut or cleared: run `kifumill verify`",
+        )
 
 
 def undelivered(status: RunStatus) -> Iterator[Alarm]:
@@ -92,18 +93,17 @@ def undelivered(status: RunStatus) -> Iterator[Alarm]:
         )
 
 
-def silent_workers(status: RunStatus, now: float) -> Alarm | None:
+def silent_workers(status: RunStatus, now: float) -> Iterator[Alarm]:
     """Workers that went quiet without saying that they stop."""
-    if not (silent := status.silent_workers):
-        return None
-    seconds = now - max(worker.last_contact for worker in silent)
-    return Alarm(
-        "silent_worker",
-        f"no word for {brief_time(seconds)} from {_names(silent)}: see worker.log in the spool",
-    )
+    if silent := status.silent_workers:
+        seconds = now - max(worker.last_contact for worker in silent)
+        yield Alarm(
+            "silent_worker",
+            f"no word for {brief_time(seconds)} from {_names(silent)}: see worker.log in the spool",
+        )
 
 
-def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> Alarm | None:
+def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> Iterator[Alarm]:
     """`outdated_seconds` gives, by generation, how long a newer model has been out."""
     stale = [
         worker
@@ -111,96 +111,90 @@ def stale_workers(status: RunStatus, outdated_seconds: Mapping[int, float]) -> A
         if worker.report.state == PLAYING
         and outdated_seconds.get(worker.report.generation, 0.0) > STALE_SECONDS
     ]
-    if not stale:
-        return None
-    oldest = min(worker.report.generation for worker in stale)
-    return Alarm(
-        "stale_models",
-        f"model {status.generation} is out, but play goes on with models as old as {oldest} "
-        f"on {_names(stale)}: see worker.log in the spool",
-    )
+    if stale:
+        oldest = min(worker.report.generation for worker in stale)
+        yield Alarm(
+            "stale_models",
+            f"model {status.generation} is out, but play goes on with models as old as {oldest} "
+            f"on {_names(stale)}: see worker.log in the spool",
+        )
 
 
-def higher_precision(status: RunStatus) -> Alarm | None:
+def higher_precision(status: RunStatus) -> Iterator[Alarm]:
     """Workers whose model failed its check at the precision that was asked for."""
-    if not (slowed := [worker for worker in status.workers if worker.report.fallback]):
-        return None
-    report = slowed[0].report
-    return Alarm(
-        "precision",
-        f"play is slower on {_names(slowed)}, where model {report.generation} {report.fallback}",
-    )
+    if slowed := [worker for worker in status.workers if worker.report.fallback]:
+        report = slowed[0].report
+        yield Alarm(
+            "precision",
+            f"play is slower on {_names(slowed)}, where model {report.generation} "
+            f"{report.fallback}",
+        )
 
 
-def failing_opponents(status: RunStatus) -> Alarm | None:
+def failing_opponents(status: RunStatus) -> Iterator[Alarm]:
     """Workers that cannot play against an engine, or have lost games to its failures."""
     if unable := [worker for worker in status.workers if worker.report.opponent_fault]:
         fault = unable[0].report.opponent_fault
-        return Alarm("opponent", f"an opponent gets no games on {_names(unable)}: {fault}")
-    if not (hit := [each for each in status.workers if each.report.opponent_games_discarded]):
-        return None
-    count = sum(worker.report.opponent_games_discarded for worker in hit)
-    return Alarm(
-        "opponent",
-        f"{count:,} games against engines were discarded on {_names(hit)}: "
-        "see worker.log in the spool",
-    )
+        yield Alarm("opponent", f"an opponent gets no games on {_names(unable)}: {fault}")
+    elif hit := [each for each in status.workers if each.report.opponent_games_discarded]:
+        count = sum(worker.report.opponent_games_discarded for worker in hit)
+        yield Alarm(
+            "opponent",
+            f"{count:,} games against engines were discarded on {_names(hit)}: "
+            "see worker.log in the spool",
+        )
 
 
-def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) -> Alarm | None:
+def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) -> Iterator[Alarm]:
     """`published_at` holds the run's positions at each of the learner's latest models.
 
     Positions measure the wait, so that the days for which a run lay stopped do not count.
     """
     if not status.playing or age <= STALE_SECONDS or not published_at:
-        return None
+        return
     usual = max((later - earlier for earlier, later in pairwise(published_at)), default=0)
     waited = status.positions - published_at[-1]
-    if waited <= OVERDUE_GAPS * (usual or published_at[-1]):
-        return None
-    return Alarm(
-        "stale_models",
-        f"no new model for {brief_time(age)} and {waited:,} positions: see logs/trainer.log",
-    )
+    if waited > OVERDUE_GAPS * (usual or published_at[-1]):
+        yield Alarm(
+            "stale_models",
+            f"no new model for {brief_time(age)} and {waited:,} positions: see logs/trainer.log",
+        )
 
 
-def learner_behind(status: RunStatus) -> Alarm | None:
+def learner_behind(status: RunStatus) -> Iterator[Alarm]:
     """Games arrive faster than the learner trains on them."""
     learner = status.learner
     if learner is None or learner.state in _IDLE or learner.samples_per_second <= 0:
-        return None
+        return
     seconds = learner.backlog / learner.samples_per_second
-    if seconds <= BEHIND_SECONDS or learner.backlog <= learner.window / 2:
-        return None
-    return Alarm(
-        "learner_behind",
-        f"the learner is {learner.backlog:,} samples ({brief_time(seconds)}) behind the games: "
-        "give it a faster device, or lower learner.samples_per_position",
-    )
+    if seconds > BEHIND_SECONDS and learner.backlog > learner.window / 2:
+        yield Alarm(
+            "learner_behind",
+            f"the learner is {learner.backlog:,} samples ({brief_time(seconds)}) behind the games: "
+            "give it a faster device, or lower learner.samples_per_position",
+        )
 
 
-def repeated_games(recent: RecentPlay) -> Alarm | None:
+def repeated_games(recent: RecentPlay) -> Iterator[Alarm]:
     """Self-play has too little variety."""
-    if recent.repeats < _LEAST_REPEATS or recent.repeats <= MOST_REPEATS * recent.games:
-        return None
-    return Alarm(
-        "repeated_games",
-        f"{recent.repeats:,} of the last {recent.games:,} games repeat another move for move: "
-        "raise the search's root noise or selfplay.random_plies, or give more openings",
-    )
+    if recent.repeats >= _LEAST_REPEATS and recent.repeats > MOST_REPEATS * recent.games:
+        yield Alarm(
+            "repeated_games",
+            f"{recent.repeats:,} of the last {recent.games:,} games repeat another move for move: "
+            "raise the search's root noise or selfplay.random_plies, or give more openings",
+        )
 
 
-def lopsided(recent: RecentPlay) -> Alarm | None:
+def lopsided(recent: RecentPlay) -> Iterator[Alarm]:
     """One colour wins more even games than chance explains."""
     low, high = wilson_interval(recent.black_wins, recent.decided, _Z)
-    if low <= FAIR_SHARES[1] and high >= FAIR_SHARES[0]:
-        return None
-    return Alarm(
-        "lopsided",
-        f"Black won {recent.black_wins / recent.decided:.0%} of the last {recent.decided:,} "
-        f"decided even games (99.9% interval {max(low, 0):.0%} to {high:.0%}): "
-        "check the openings and the model",
-    )
+    if low > FAIR_SHARES[1] or high < FAIR_SHARES[0]:
+        yield Alarm(
+            "lopsided",
+            f"Black won {recent.black_wins / recent.decided:.0%} of the last {recent.decided:,} "
+            f"decided even games (99.9% interval {max(low, 0):.0%} to {high:.0%}): "
+            "check the openings and the model",
+        )
 
 
 def brief_time(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from kifumill.ratings.history import Rating, history_path, read_ratings
+from kifumill.ratings.history import Rating, read_ratings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
 from kifumill_core.system.errors import KifumillError
@@ -18,7 +18,7 @@ def latest_models(run: RunFolder) -> list[PublishedModel]:
 def latest_rating(run: RunFolder) -> Rating | None:
     """None too if the ratings are damaged, which the rater reports."""
     try:
-        stat = history_path(run).stat()
+        stat = run.ratings.stat()
         return _last_rating(run, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
     except (FileNotFoundError, KifumillError):
         return None

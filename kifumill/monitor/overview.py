@@ -54,27 +54,13 @@ class OverviewReader:
         if status.games != self._sampled_games and time.monotonic() >= self._next_sample:
             self._recent = summarise_play(recent_games(run, RECENT_GAMES))
             self._sampled_games, self._next_sample = status.games, time.monotonic() + SAMPLE_SECONDS
-        raised = (
-            *alarms.failures(status, now),
-            alarms.lost_games(
-                sum(loss.games for loss in known_losses(run) if not loss.written_off)
-            ),
-            *alarms.undelivered(status),
-            alarms.silent_workers(status, now),
-            *_model_alarms(run, status, now),
-            alarms.higher_precision(status),
-            alarms.failing_opponents(status),
-            alarms.learner_behind(status),
-            alarms.repeated_games(self._recent),
-            alarms.lopsided(self._recent),
-        )
         return Overview(
             **msgspec.structs.asdict(status),
             time=now,
             elo=latest_rating(run),
             recent=self._recent,
             disk=read_disk_use(run),
-            warnings=[alarm for alarm in raised if alarm is not None],
+            warnings=list(_alarms(run, status, self._recent, now)),
             settings=history.in_force(),
             setting_changes=setting_changes(history),
         )
@@ -101,20 +87,33 @@ def _settings_history(run: RunFolder) -> SettingsHistory:
         return SettingsHistory()
 
 
-def _model_alarms(run: RunFolder, status: RunStatus, now: float) -> Iterator[Alarm | None]:
+def _alarms(run: RunFolder, status: RunStatus, recent: RecentPlay, now: float) -> Iterator[Alarm]:
+    yield from alarms.failures(status, now)
+    yield from alarms.lost_games(known_losses(run))
+    yield from alarms.undelivered(status)
+    yield from alarms.silent_workers(status, now)
+    yield from _model_alarms(run, status, now)
+    yield from alarms.higher_precision(status)
+    yield from alarms.failing_opponents(status)
+    yield from alarms.learner_behind(status)
+    yield from alarms.repeated_games(recent)
+    yield from alarms.lopsided(recent)
+
+
+def _model_alarms(run: RunFolder, status: RunStatus, now: float) -> Iterator[Alarm]:
     if (newest := status.generation) is None:
         return
     in_play = {report.generation for report in status.playing if report.generation < newest}
     outdated = {generation: _age(run, generation + 1, now) for generation in in_play}
-    yield alarms.stale_workers(status, outdated)
+    yield from alarms.stale_workers(status, outdated)
     # If the newest came from elsewhere, the learner's pace says nothing of when the next is due.
     if (models := latest_models(run)) and models[-1].generation == newest:
         positions = [model.positions for model in models]
-        yield alarms.overdue_model(status, now - models[-1].time, positions)
+        yield from alarms.overdue_model(status, now - models[-1].time, positions)
 
 
 def _age(run: RunFolder, generation: int, now: float) -> float:
-    """A model that retention has deleted is older than the next that is kept."""
+    """Seconds since a model was published. For a deleted one, the next that is kept stands in."""
     for later in run.generations():
         with suppress(FileNotFoundError):
             if later >= generation:

@@ -10,7 +10,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kifumill.monitor.alarms import Kind
 from kifumill.monitor.overview import Overview
-from kifumill_core.config.monitor import MonitorSettings
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import printable
@@ -23,16 +22,15 @@ _WORKER_RATES = {
 }
 
 
-def check_port(settings: MonitorSettings) -> None:
+def check_port(port: int) -> None:
     """Refuse a port that is taken, before anything has started."""
-    if port := settings.prometheus_port:
-        try:
-            socket.create_server((HOST, port)).close()
-        except OSError as error:
-            raise KifumillError(
-                f"cannot serve metrics on {HOST}:{port} ({error.strerror}): "
-                "change monitor.prometheus_port"
-            ) from None
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise KifumillError(
+            f"cannot serve metrics on {HOST}:{port} ({error.strerror}): "
+            "change monitor.prometheus_port"
+        ) from None
 
 
 class Endpoint:

@@ -21,7 +21,7 @@ _FIGURES_WIDTH = 58
 
 
 def watch(run: RunFolder, console: Console) -> None:
-    """Until Ctrl-C. What is not a terminal gets one overview after another."""
+    """Show the run live until Ctrl-C. A file or a pipe gets one overview after another."""
     if not console.is_interactive:
         for overview in follow_overview(run):
             console.print(_title(run))
@@ -72,7 +72,7 @@ def _summary(overview: Overview) -> Table:
 
 
 def _worker_table(overview: Overview, most: int, width: int) -> list[RenderableType]:
-    """Those in trouble come first, and if not all fit, then the slowest."""
+    """Workers in trouble come first. If not all workers fit, the slowest come next."""
     entries = [(worker, "silent") for worker in overview.silent_workers]
     crowded = len(entries) + len(overview.workers) > most
 

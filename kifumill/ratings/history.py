@@ -3,8 +3,6 @@
 The rater replaces the whole file at once, so any process may read it at any time.
 """
 
-from pathlib import Path
-
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
@@ -40,23 +38,16 @@ class Rating(msgspec.Struct, frozen=True):
 class History(msgspec.Struct, frozen=True):
     """The whole file. `anchors` holds generations."""
 
-    format: int
+    format: int = RATINGS_FORMAT
     anchors: tuple[int, ...] = ()
     matches: tuple[Match, ...] = ()
     ratings: tuple[Rating, ...] = ()
 
 
-def history_path(run: RunFolder) -> Path:
-    """Where the run keeps its ratings."""
-    return run.path / "history" / "ratings.json"
-
-
 def read_history(run: RunFolder) -> History:
     """Empty if nothing has been rated. Raises KifumillError if the file is damaged."""
     remedy = "delete it, then run `kifumill rate`"
-    return read_stored(history_path(run), History, RATINGS_FORMAT, remedy) or History(
-        RATINGS_FORMAT
-    )
+    return read_stored(run.ratings, History, RATINGS_FORMAT, remedy) or History()
 
 
 def read_ratings(run: RunFolder) -> list[Rating]:
@@ -66,4 +57,4 @@ def read_ratings(run: RunFolder) -> list[Rating]:
 
 def write_history(run: RunFolder, history: History) -> None:
     """Replace the file in one step."""
-    write_stored(history_path(run), history)
+    write_stored(run.ratings, history)

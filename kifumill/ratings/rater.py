@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from kifumill.ratings.device_time import DeviceTime
-from kifumill.ratings.history import history_path, read_ratings
+from kifumill.ratings.history import read_ratings
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Pace:
-    """Holds this process's CPU time, and its time on a GPU, to a share of the time since now."""
+    """Keeps this process's CPU time, and its GPU time, within a share of the elapsed time."""
 
     def __init__(
         self,
@@ -33,14 +33,15 @@ class Pace:
         )
 
     def go_on(self) -> bool:
-        """Wait until the time used is earned. False once stopped."""
+        """Wait until the time used so far is within the share. False once stopped."""
         return not self._stop.wait(max(0.0, self._ahead()))
 
 
 def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -> None:
-    """Rate the newest model again and again until `stop`. It needs a process of its own."""
-    if config.rating.share == 0:
-        return
+    """Rate the newest model again and again until `stop`.
+
+    It needs a process of its own, and a `rating.share` above 0.
+    """
     pace = Pace(config.rating.share, stop)
     while not stop.wait(config.rating.interval_seconds) and pace.go_on():
         try:
@@ -77,7 +78,7 @@ def _unrated(run: RunFolder, generations: list[int]) -> list[int]:
 
 
 def _lock(run: RunFolder) -> BinaryIO:
-    history_path(run).parent.mkdir(exist_ok=True)
-    if (lock := try_lock(history_path(run).with_suffix(".lock"))) is None:
+    run.ratings.parent.mkdir(exist_ok=True)
+    if (lock := try_lock(run.ratings.with_suffix(".lock"))) is None:
         raise KifumillError(f"another process is rating {run.path}: wait for it, or stop it")
     return lock

@@ -12,7 +12,6 @@ cache. Children take the parts in turn, and all that they share is files in the 
 import gc
 import inspect
 import logging
-import os
 import pkgutil
 import threading
 import time
@@ -96,7 +95,7 @@ def most_children() -> int:
 
 class _Order(msgspec.Struct):
     parts: list[str]
-    folders: list[bytes]
+    folders: list[Path]
 
 
 class _Pool:
@@ -135,7 +134,7 @@ class _Pool:
             self.fault = str(error)
 
     def _employ(self, seat: BinaryIO, parts: list[Part]) -> None:
-        order = _Order(list(map(_name, parts)), list(map(os.fsencode, cache_folders())))
+        order = _Order(list(map(_name, parts)), list(cache_folders()))
         threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         with seat:
             try:
@@ -168,7 +167,7 @@ def _do(part: Part) -> None:
 def _take_parts(order: _Order, _: bytes) -> list[str]:
     """A child's work. It gives the parts that it has seen done."""
     stop_on_signals()  # and ignore the event: a signal to the whole job is the parent's to answer
-    use_cache_folders([Path(os.fsdecode(folder)) for folder in order.folders])
+    use_cache_folders(order.folders)
     gc.set_threshold(200_000)  # collecting at the usual pace takes a twentieth of the time
     done = []
     for name in order.parts:

@@ -24,11 +24,57 @@ class _Identity(msgspec.Struct):
 
 
 @dataclass(frozen=True)
+class _Inside:
+    """An attribute of a `RunFolder`: the path of one of its files or folders."""
+
+    name: str
+
+    def __get__(self, run: "RunFolder", _: object = None) -> Path:
+        return run.path / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     """A run's path, and the random id that its spools know it by."""
 
     path: Path
     id: str
+
+    config = _Inside("config.toml")
+    """The settings in force."""
+    models = _Inside("models")
+    checkpoints = _Inside("checkpoints")
+    logs = _Inside("logs")
+    spools = _Inside("spools")
+    inbox = _Inside("inbox")
+    """The watched folder for models that are trained elsewhere."""
+
+    shards = _Inside("shards")
+    write_lock = _Inside("shards/write.lock")
+    """A process holds this while it writes to the shards."""
+    extent = _Inside("extent")
+    """The folder that records how far the shards have reached."""
+    set_aside = _Inside("set-aside")
+    """The folder that keeps damaged bytes and rejected game batches."""
+
+    collector_lock = _Inside("collector.lock")
+    """A collector holds this for as long as it lives. In a copy of the run, nobody holds it."""
+    learner_lock = _Inside("learner.lock")
+    """A learner holds this for as long as it lives."""
+
+    status = _Inside("status")
+    """The folder of the small JSON reports that running processes rewrite."""
+    collector_report = _Inside("status/collector.json")
+    """A collector rewrites this every second."""
+    launcher_report = _Inside("status/launcher.json")
+    notice = _Inside("status/address.json")
+    """Says where the collector listens. A collector removes it when it stops."""
+    witness = _Inside("status/witness.json")
+
+    settings_history = _Inside("history/settings.json")
+    ratings = _Inside("history/ratings.json")
+    throughput = _Inside("history/throughput.json")
+    training_files = _Inside("history/data.json")
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -46,8 +92,9 @@ class RunFolder:
         folder = Path(path)
         if folder.exists() and not folder.is_dir():
             raise KifumillError(f"{path} is a file: give a folder for the run")
-        _refuse_to_take_over(folder)
-        _warn_if_unrelated(folder)
+        if folder.is_dir() and not (folder / "run.json").exists():
+            _refuse_to_take_over(folder)
+            _warn_if_unrelated(folder)
         for name in _FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
         if not (folder / "run.json").exists():
@@ -63,59 +110,9 @@ class RunFolder:
         return cls.open(path)
 
     @property
-    def config(self) -> Path:
-        """The settings in force."""
-        return self.path / "config.toml"
-
-    @property
-    def models(self) -> Path:
-        return self.path / "models"
-
-    @property
-    def shards(self) -> Path:
-        return self.path / "shards"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def status(self) -> Path:
-        """Small JSON reports that running processes rewrite."""
-        return self.path / "status"
-
-    @property
-    def collector_lock(self) -> Path:
-        """A collector holds this for as long as it lives. A copy of the run does not copy that."""
-        return self.path / "collector.lock"
-
-    @property
-    def collector_report(self) -> Path:
-        """A collector rewrites this every second."""
-        return self.status / "collector.json"
-
-    @property
     def has_had_collector(self) -> bool:
         """Whether a trainer has ever collected games here, or does so now."""
         return self.collector_lock.exists() or self.collector_report.exists()
-
-    @property
-    def learner_lock(self) -> Path:
-        """A learner holds this for as long as it lives."""
-        return self.path / "learner.lock"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def spools(self) -> Path:
-        return self.path / "spools"
-
-    @property
-    def inbox(self) -> Path:
-        """The watched folder for models that are trained elsewhere."""
-        return self.path / "inbox"
 
     def model(self, generation: int) -> Path:
         return self.models / f"{generation:06d}.onnx"
@@ -139,12 +136,12 @@ def numbered(folder: Path, suffix: str) -> list[int]:
     except FileNotFoundError:
         return []
     stems = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+    return sorted(int(stem) for stem in stems if stem.isascii() and stem.isdigit())
 
 
 def _refuse_to_take_over(folder: Path) -> None:
     """A run would prune or replace another program's files that are named as its own are."""
-    if not folder.is_dir() or (folder / "run.json").exists() or numbered(folder / "shards", ".kms"):
+    if numbered(folder / "shards", ".kms"):
         return
     names = [
         *("checkpoints" for _ in numbered(folder / "checkpoints", ".npz")),
@@ -159,9 +156,11 @@ def _refuse_to_take_over(folder: Path) -> None:
 
 
 def _warn_if_unrelated(folder: Path) -> None:
-    """A racing caller may have made our folders, but fills them only once there is a run.json."""
-    if not folder.is_dir() or (folder / "run.json").exists():
-        return
+    """Warn if a new run's folder holds other files.
+
+    Empty folders of our own names do not count, since another process that is creating the same
+    run makes them before it writes run.json.
+    """
     others = (
         path.name
         for path in folder.iterdir()

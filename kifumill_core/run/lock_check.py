@@ -91,7 +91,7 @@ class Witness:
                 yield
         finally:
             with suppress(OSError):
-                _beat_path(self._run).unlink()
+                self._run.witness.unlink()
             if self._lock:
                 self._lock.close()
 
@@ -117,7 +117,7 @@ class Witness:
         return self._lock is not None
 
     def _look_for_rival(self) -> None:
-        """A beat that stays as it is may only have come back with a backup."""
+        """Note another node's trainer only if its count rises: a backup may restore an old beat."""
         with suppress(OSError, KifumillError):
             rival = _read_beat(self._run)
             if rival is None or rival.host == self._beat.host:
@@ -130,7 +130,7 @@ class Witness:
     def _count(self) -> None:
         self._beat = msgspec.structs.replace(self._beat, count=self._beat.count + 1)
         with suppress(OSError):  # a full disk, which others report
-            write_stored(_beat_path(self._run), self._beat, durable=False)
+            write_stored(self._run.witness, self._beat, durable=False)
 
 
 def _is_held(run: RunFolder) -> bool:
@@ -150,7 +150,7 @@ def _is_held(run: RunFolder) -> bool:
 
 @cache
 def _warn_of_mount(folder: Path) -> None:
-    """One node alone is safe there, so this is no reason to refuse."""
+    """Warn of a mount whose locks are local. It is not refused, as one node can use it safely."""
     mounts = [
         each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)
     ]
@@ -171,11 +171,7 @@ def _broken_locks(run: RunFolder, host: str) -> KifumillError:
 
 
 def _read_beat(run: RunFolder) -> _Beat | None:
-    return read_stored(_beat_path(run), _Beat, WITNESS_FORMAT)
-
-
-def _beat_path(run: RunFolder) -> Path:
-    return run.status / "witness.json"
+    return read_stored(run.witness, _Beat, WITNESS_FORMAT)
 
 
 def _lock_path(run: RunFolder) -> Path:

@@ -112,7 +112,7 @@ class SettingsHistory(msgspec.Struct, frozen=True):
 def read_settings_history(run: RunFolder) -> SettingsHistory:
     """Empty if the run has none. Raises KifumillError if it is damaged."""
     remedy = "restore it, or delete it to begin a new history"
-    history = read_stored(_history_path(run), SettingsHistory, SETTINGS_FORMAT, remedy)
+    history = read_stored(run.settings_history, SettingsHistory, SETTINGS_FORMAT, remedy)
     return history or SettingsHistory()
 
 
@@ -130,7 +130,7 @@ def settings_in_force(run: RunFolder) -> tuple[SettingsHistory, Values]:
 
 def other_owner(run: RunFolder) -> int | None:
     """The id of another user who owns the run, or a file or folder that holds its settings."""
-    history = _history_path(run)
+    history = run.settings_history
     for path in (run.path, run.path / "run.json", history.parent, history, run.config):
         with suppress(FileNotFoundError):
             if (owner := path.stat().st_uid) != os.geteuid():
@@ -192,7 +192,7 @@ def withdrawn_if_refused(
 def _recording(run: RunFolder) -> Iterator[None]:
     """Holds the lock on the history. A full disk ends the body, with a warning."""
     try:
-        _history_path(run).parent.mkdir(exist_ok=True)
+        run.settings_history.parent.mkdir(exist_ok=True)
         with wait_for_lock(_lock_path(run)):
             yield
     except OSError as error:
@@ -203,11 +203,11 @@ def _recording(run: RunFolder) -> Iterator[None]:
 
 def _withdraw(run: RunFolder, start: Start) -> None:
     old = read_settings_history(run)
-    if old.starts[-1:] == (start,):  # a later start has built on it otherwise
+    if old.starts[-1:] == (start,):  # if it is not the last, a later start has built on it
         starts = (*old.starts[:-1], msgspec.structs.replace(start, lasting=False))
         history = SettingsHistory(starts=starts, naming=start.earlier_naming)
         _write_config(run, history.in_force())
-        write_stored(_history_path(run), history)
+        write_stored(run.settings_history, history)
         if _changes(history.in_force(), start.settings):
             log.warning("this start was refused, so %s keeps its earlier settings", run.path)
 
@@ -247,7 +247,7 @@ def _remember(run: RunFolder, config: Config, command: Command, games: int) -> S
     # config.toml is written first. A start prefers it to the record, so it must never be stale.
     kept = _write_config(run, history.in_force()) if lasting else None
     if history != old:
-        write_stored(_history_path(run), history)
+        write_stored(run.settings_history, history)
     if kept and changes:
         log.warning("to go back to the earlier settings, start with the config %s", kept)
     elif kept:
@@ -279,7 +279,7 @@ def _write_config(run: RunFolder, values: Values) -> Path | None:
         if (old := run.config.read_bytes()) == text:
             return None
         names = (f"config-{number}.toml" for number in itertools.count(1))
-        paths = (_history_path(run).with_name(name) for name in names)
+        paths = (run.settings_history.with_name(name) for name in names)
         kept = next(path for path in paths if not path.exists())
         write_atomic(kept, old)
     write_atomic(run.config, text)
@@ -298,9 +298,5 @@ def _storable(value: Value | tuple[int, ...]) -> Value:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _history_path(run: RunFolder) -> Path:
-    return run.path / "history" / "settings.json"
-
-
 def _lock_path(run: RunFolder) -> Path:
-    return _history_path(run).with_suffix(".lock")
+    return run.settings_history.with_suffix(".lock")

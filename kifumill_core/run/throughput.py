@@ -5,7 +5,6 @@ bounded and no position is lost.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import msgspec
 
@@ -62,12 +61,12 @@ class Throughput(msgspec.Struct, kw_only=True):
 
 def read_throughput(run: RunFolder) -> Throughput:
     """Empty if the file is missing or damaged: it is only a record for people."""
-    return read_stored(_path(run), Throughput, THROUGHPUT_FORMAT) or Throughput()
+    return read_stored(run.throughput, Throughput, THROUGHPUT_FORMAT) or Throughput()
 
 
 def write_throughput(run: RunFolder, throughput: Throughput) -> None:
     """Replace the file."""
-    path = _path(run)
+    path = run.throughput
     path.parent.mkdir(exist_ok=True)
     for draft in path.parent.glob(f".{path.name}.*.tmp"):  # of a killed recorder
         draft.unlink()
@@ -76,7 +75,3 @@ def write_throughput(run: RunFolder, throughput: Throughput) -> None:
 
 def _merge_pairs(series: list) -> None:
     series[:] = [sum(series[start : start + 2]) for start in range(0, len(series), 2)]
-
-
-def _path(run: RunFolder) -> Path:
-    return run.path / "history" / "throughput.json"

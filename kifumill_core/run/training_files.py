@@ -82,21 +82,17 @@ def _real(paths: list[str]) -> set[str]:
 
 
 def _read(run: RunFolder) -> _Record | None:
-    return read_stored(_path(run), _Record, DATA_FORMAT, "delete it, and give --data again")
+    return read_stored(run.training_files, _Record, DATA_FORMAT, "delete it, and give --data again")
 
 
 def _write(run: RunFolder, record: _Record | None) -> None:
     if record is None:
-        _path(run).unlink(missing_ok=True)
+        run.training_files.unlink(missing_ok=True)
         return
     try:
-        _path(run).parent.mkdir(exist_ok=True)
-        write_stored(_path(run), record)
+        run.training_files.parent.mkdir(exist_ok=True)
+        write_stored(run.training_files, record)
     except OSError as error:
         if not is_disk_full(error):
             raise
         log.warning("the disk is full, so what this start learns from is not recorded")
-
-
-def _path(run: RunFolder) -> Path:
-    return run.path / "history" / "data.json"

@@ -1,11 +1,11 @@
-"""Going on from a cursor that was put by, in a log that may have changed behind it."""
+"""Resuming from a saved cursor, although the shards may have changed since it was saved."""
 
 from typing import NamedTuple
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.frames import Frame
 from kifumill_core.store.reader import Cursor, Seal, known_losses, read_game_batches, seal_of
-from kifumill_core.store.shards import list_shards, scan_shard, shard_path, shard_size
+from kifumill_core.store.shards import list_frames, list_shards, scan_shard, shard_path, shard_size
 
 _START = Cursor()
 
@@ -40,13 +40,12 @@ def resume(run: RunFolder, cursor: Cursor, seal: Seal | None = None) -> Resumpti
 def _still_ends_at(run: RunFolder, cursor: Cursor, seal: Seal | None) -> bool:
     if (shard_size(run, cursor.shard) or 0) < cursor.offset:
         return False
-    path = shard_path(run, cursor.shard)
-    for found in scan_shard(path, batches=False):
-        if isinstance(found, Frame) and found.start < cursor.offset <= found.end:
-            whole = next(scan_shard(path, found.start), None)
+    for found in list_frames(run, cursor.shard):
+        if found.start < cursor.offset <= found.end:
+            whole = next(scan_shard(shard_path(run, cursor.shard), found.start), None)
             is_another = seal and isinstance(whole, Frame) and seal_of(whole) != seal
             return found.end == cursor.offset and not is_another
-    return True  # its batch is damaged or was set aside, which moves nothing
+    return True  # its batch is damaged or was set aside, and neither changes any offset
 
 
 def _after_retention(run: RunFolder, cursor: Cursor, seal: Seal | None, warning: str) -> Resumption:

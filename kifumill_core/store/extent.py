@@ -5,8 +5,6 @@ on beyond the old end. Only the holder of the write lock writes these files. An 
 date, or gone, lies behind the true one, and so raises no false alarm.
 """
 
-from pathlib import Path
-
 import msgspec
 
 from kifumill_core.run.folder import RunFolder
@@ -31,7 +29,10 @@ class End(msgspec.Struct, frozen=True):
     first_shard: int
     """Those before it were deleted on purpose."""
     live_in: int = 0
-    """While a collector writes: the run's `inode`. A copy takes its files at different moments."""
+    """The run's `inode` while a collector writes, and otherwise 0.
+
+    A copy of a live run may have older shards than its end.json. That must not count as a cut.
+    """
 
 
 class Loss(msgspec.Struct, frozen=True):
@@ -51,11 +52,6 @@ class _Losses(msgspec.Struct):
     losses: list[Loss] = []
 
 
-def extent_folder(run: RunFolder) -> Path:
-    """The folder that records how far the run's shards have reached."""
-    return run.path / "extent"
-
-
 def inode(run: RunFolder) -> int:
     """Tells a run folder from a copy of it."""
     return (run.path / "run.json").stat().st_ino
@@ -63,13 +59,13 @@ def inode(run: RunFolder) -> int:
 
 def read_end(run: RunFolder) -> End | None:
     """None too if the file is damaged, as a power cut may leave it."""
-    return read_stored(extent_folder(run) / "end.json", End, EXTENT_FORMAT)
+    return read_stored(run.extent / "end.json", End, EXTENT_FORMAT)
 
 
 def write_end(run: RunFolder, end: End) -> None:
     """Record where the log ends now."""
-    extent_folder(run).mkdir(exist_ok=True)
-    write_stored(extent_folder(run) / "end.json", end, durable=False)
+    run.extent.mkdir(exist_ok=True)
+    write_stored(run.extent / "end.json", end, durable=False)
 
 
 def is_cut(run: RunFolder, end: End) -> bool:
@@ -90,7 +86,7 @@ def cut_loss(run: RunFolder, end: End, games_left: int) -> Loss:
 
 def read_losses(run: RunFolder) -> list[Loss]:
     """Those that writers and `verify` have recorded."""
-    path = extent_folder(run) / "losses.json"
+    path = run.extent / "losses.json"
     record = read_stored(path, _Losses, EXTENT_FORMAT, "restore or delete it")
     return record.losses if record else []
 
@@ -98,6 +94,6 @@ def read_losses(run: RunFolder) -> list[Loss]:
 def record_loss(run: RunFolder, loss: Loss) -> None:
     """Add a loss, in place of any that ends at the same place."""
     losses = [each for each in read_losses(run) if each.end != loss.end]
-    extent_folder(run).mkdir(exist_ok=True)
+    run.extent.mkdir(exist_ok=True)
     record = _Losses(EXTENT_FORMAT, [*losses, loss])
-    write_stored(extent_folder(run) / "losses.json", record)
+    write_stored(run.extent / "losses.json", record)

@@ -2,7 +2,7 @@
 
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store import shards
-from kifumill_core.store.frames import Frame, FrameHeader, Kind
+from kifumill_core.store.frames import FrameHeader, Kind
 
 
 class Fates:
@@ -22,9 +22,7 @@ class Fates:
         """None if no shard that is kept has the game batch."""
         while sequence not in self._kinds and self._unread:
             later, self._kinds = self._kinds, {}
-            path = shards.shard_path(self._run, self._unread.pop())
-            for found in shards.scan_shard(path, batches=False):
-                if isinstance(found, Frame):
-                    self.note(found.header)
+            for frame in shards.list_frames(self._run, self._unread.pop()):
+                self.note(frame.header)
             self._kinds |= later
         return self._kinds.get(sequence)

@@ -104,7 +104,7 @@ class ShardLog:
     def add(
         self, kind: Kind, batch: bytes = b"", source: bytes = NO_SOURCE, sequence: int = 0
     ) -> None:
-        """Only inside a transaction."""
+        """Add a frame, which is written when the transaction ends. Call it only inside one."""
         games = positions = 0
         if batch:
             sizes = read_header(batch)
@@ -122,7 +122,7 @@ class ShardLog:
     def _catch_up(self) -> int:
         end = self._end = extent.read_end(self._run)
         if self._shard is None or not self._is_newest(self._shard):
-            remove_drafts(extent.extent_folder(self._run))
+            remove_drafts(self._run.extent)
             self._fates.clear()
             self._shard = self._load_closed_shards()
             self._offset, self._last = 0, None

@@ -2,10 +2,10 @@
 
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.store.frames import Frame, Kind
+from kifumill_core.store.frames import Kind
 from kifumill_core.store.ledger import Ledger
 from kifumill_core.store.log import ShardLog
-from kifumill_core.store.shards import list_shards, scan_shard, shard_path
+from kifumill_core.store.shards import list_frames, list_shards, shard_path
 
 
 def reopen_lost_game_batches(run: RunFolder) -> int:
@@ -19,12 +19,11 @@ def reopen_lost_game_batches(run: RunFolder) -> int:
     with log.transaction():
         believed = Ledger.decode(log.ledger.encode())
     for number in list_shards(run):
-        for frame in scan_shard(shard_path(run, number), batches=False):
-            if isinstance(frame, Frame):
-                found.apply(frame.header)
-                kept_games += frame.header.games
-                if frame.header.kind == Kind.IMPORTED:
-                    imports.add(frame.header.source)
+        for frame in list_frames(run, number):
+            found.apply(frame.header)
+            kept_games += frame.header.games
+            if frame.header.kind == Kind.IMPORTED:
+                imports.add(frame.header.source)
     has_all_shards = shard_path(run, 0).exists()
     # A key with no frame left may be an import's, whose mark is a size or a scale. A stream's mark
     # counts batches, and each was missing already, was rejected, or held a game that is now gone.

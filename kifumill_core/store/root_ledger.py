@@ -88,11 +88,6 @@ class RootLedger:
         with self._lock:
             return total(self._used.gaps(self._share))
 
-    @property
-    def has_free(self) -> bool:
-        with self._lock:
-            return any(self._taken.gaps(self._share))
-
     def leased(self, but: str = "") -> int:
         """How many unused roots of the share are with spools, other than the spool `but`."""
         held = Spans(

@@ -4,10 +4,10 @@ import errno
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.folder import RunFolder, numbered
 from kifumill_core.store.frames import FILLER, Damage, Frame, scan
 from kifumill_core.system.files import try_lock, wait_for_lock, write_atomic
 
@@ -30,19 +30,14 @@ def ledger_path(run: RunFolder, number: int) -> Path:
     return run.shards / "ledger" / f"{number:06d}.kml"
 
 
-def aside_folder(run: RunFolder) -> Path:
-    """Where damaged bytes and rejected game batches are kept."""
-    return run.path / "set-aside"
-
-
 def list_shards(run: RunFolder) -> list[int]:
     """The numbers of those that are kept, in order."""
-    return _numbers(run.shards, ".kms")
+    return numbered(run.shards, ".kms")
 
 
 def list_ledgers(run: RunFolder) -> list[int]:
     """The numbers of the shards that have a ledger, in order."""
-    return _numbers(ledger_path(run, 0).parent, ".kml")
+    return numbered(ledger_path(run, 0).parent, ".kml")
 
 
 def newest_shard(run: RunFolder) -> int:
@@ -64,22 +59,21 @@ def scan_shard(path: Path, start: int = 0, *, batches: bool = True) -> Iterator[
         yield from scan(file, start, os.fstat(file.fileno()).st_size, batches=batches)
 
 
-def lock_path(run: RunFolder) -> Path:
-    """The file whose lock a process holds while it writes to the shards."""
-    return run.shards / "write.lock"
+def list_frames(run: RunFolder, number: int) -> list[Frame]:
+    """A shard's frames, without their game batches. Damage is passed over."""
+    found = scan_shard(shard_path(run, number), batches=False)
+    return [each for each in found if isinstance(each, Frame)]
 
 
-@contextmanager
-def write_lock(run: RunFolder, patience: float | None = None) -> Iterator[None]:
-    """Held by whoever changes a shard, for as long as one change takes.
+def write_lock(run: RunFolder, patience: float | None = None) -> BinaryIO:
+    """Take the lock that is held for each change to a shard, until the returned file closes.
 
-    Raises BlockingIOError if it is not to be had within `patience` seconds.
+    Raises BlockingIOError if another process still has it after `patience` seconds.
     """
-    file = wait_for_lock(lock_path(run)) if patience is None else try_lock(lock_path(run), patience)
+    file = wait_for_lock(run.write_lock) if patience is None else try_lock(run.write_lock, patience)
     if file is None:
-        raise BlockingIOError(errno.EWOULDBLOCK, f"another process holds {lock_path(run)}")
-    with file:
-        yield
+        raise BlockingIOError(errno.EWOULDBLOCK, f"another process holds {run.write_lock}")
+    return file
 
 
 def set_aside(run: RunFolder, path: Path, start: int, end: int) -> Path:
@@ -88,7 +82,7 @@ def set_aside(run: RunFolder, path: Path, start: int, end: int) -> Path:
         file.seek(start)
         data = file.read(end - start)
         # Named by content too, so that a second go at a half-filled range overwrites nothing.
-        copy = aside_folder(run) / f"{path.name}.{start}.{hashlib.sha256(data).hexdigest()[:8]}"
+        copy = run.set_aside / f"{path.name}.{start}.{hashlib.sha256(data).hexdigest()[:8]}"
         copy.parent.mkdir(exist_ok=True)
         write_atomic(copy, data)
     fill(path, start, start + len(data))
@@ -102,8 +96,3 @@ def fill(path: Path, start: int, end: int) -> None:
         file.write(FILLER * (end - start))
         file.flush()
         os.fsync(file.fileno())
-
-
-def _numbers(folder: Path, suffix: str) -> list[int]:
-    stems = (path.stem for path in folder.glob(f"*{suffix}"))
-    return sorted(int(stem) for stem in stems if stem.isascii() and stem.isdigit())

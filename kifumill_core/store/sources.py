@@ -27,7 +27,7 @@ from kifumill_core.store.ledger import WHOLE_SOURCE
 from kifumill_core.store.log import ShardLog
 from kifumill_core.store.reader import Totals
 from kifumill_core.store.rescaling import FileScale, add_scales, is_from_a_file, read_scales
-from kifumill_core.store.shards import list_shards, scan_shard, shard_path
+from kifumill_core.store.shards import list_frames, list_shards, scan_shard, shard_path
 from kifumill_core.system.errors import KifumillError
 
 
@@ -97,7 +97,7 @@ class SourceLog:
         self._unsaved_scales[source.hex()] = scale
 
     def save_scales(self) -> None:
-        """All at once, as each save rewrites the list."""
+        """Save all the scales that were set, in one step, since each save rewrites the file."""
         if self._unsaved_scales:
             with self._log.transaction():
                 add_scales(self._run.shards, self._unsaved_scales, {})
@@ -133,8 +133,8 @@ class SourceLog:
         """The shards and offsets of each file's batches."""
         places = defaultdict(list)
         for number in list_shards(self._run):
-            for found in scan_shard(shard_path(self._run, number), batches=False):
-                if isinstance(found, Frame) and found.header.games and is_from_a_file(found.header):
+            for found in list_frames(self._run, number):
+                if found.header.games and is_from_a_file(found.header):
                     places[found.header.source].append((number, found.start))
         return places
 

@@ -70,7 +70,7 @@ class Verifier:
         was_cut = end is not None and extent.is_cut(self._run, end)
         ledgers = shards.list_ledgers(self._run)
         numbers = shards.list_shards(self._run)
-        later = extent.read_end(self._run)  # retention moves it before it deletes
+        later = extent.read_end(self._run)  # retention raises first_shard before it deletes
         expected = later.first_shard if later else min(numbers, default=0)
         for number in numbers:
             if number > expected and self._total is None:
@@ -172,9 +172,9 @@ class Verifier:
         except DamagedFileError as error:
             copy = None
             if self._repair:  # the next writer rebuilds it from the shards
-                shards.aside_folder(self._run).mkdir(exist_ok=True)
+                self._run.set_aside.mkdir(exist_ok=True)
                 name = f"{path.name}.{secrets.token_hex(4)}"
-                copy = path.rename(shards.aside_folder(self._run) / name)
+                copy = path.rename(self._run.set_aside / name)
             yield Problem(path, 0, str(error), copy)
             return
         if ahead and self._total is not None and ledger.games > self._total:

@@ -22,13 +22,9 @@ class GameWriter:
 
     def append(self, games: Sequence[Game]) -> None:
         """Check the games and store them durably. After an error, none of them is stored."""
-        batches = [_checked_batch(group) for group in group_games(games)]
+        for game in games:
+            check_game(game)
+        batches = [encode_game_batch(group) for group in group_games(games)]
         with self._log.transaction():
             for batch in batches:
                 self._log.add(Kind.GAMES, batch)
-
-
-def _checked_batch(games: list[Game]) -> bytes:
-    for game in games:
-        check_game(game)
-    return encode_game_batch(games)

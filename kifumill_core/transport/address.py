@@ -81,17 +81,12 @@ class Notice(msgspec.Struct, frozen=True):
 def post_notice(run: RunFolder, bound: Address) -> None:
     """Tell the workers that watch the run folder where the collector listens."""
     notice = Notice(NOTICE_FORMAT, str(bound), socket.gethostname())
-    write_stored(run.status / "address.json", notice, durable=False)
-
-
-def remove_notice(run: RunFolder) -> None:
-    """Tell them that none does."""
-    (run.status / "address.json").unlink(missing_ok=True)
+    write_stored(run.notice, notice, durable=False)
 
 
 def read_notice(run: RunFolder) -> Notice | None:
     """None when no trainer is there. One that was killed leaves its notice behind."""
     try:
-        return read_stored(run.status / "address.json", Notice, NOTICE_FORMAT)
+        return read_stored(run.notice, Notice, NOTICE_FORMAT)
     except OSError:
         return None

@@ -15,8 +15,10 @@ import zmq
 from zmq.auth import certs
 from zmq.utils import z85
 
+from kifumill_core.config.delivery import DeliverySettings
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import is_there
+from kifumill_core.transport.address import Address
 
 _KEY_LETTERS = 40
 
@@ -58,21 +60,25 @@ def own_keys(folder: Path, role: str) -> KeyPair:
 
 
 def trainer_public_key(folder: Path) -> bytes:
-    """By which a worker knows its trainer."""
+    """The key by which a worker recognises its trainer."""
     return _load(folder / "trainer.key")[0]
+
+
+def check_bind(bind: str, settings: DeliverySettings) -> Address:
+    """Raise unless a trainer may serve the address with these settings. Opens no socket."""
+    address = Address.parse(bind)
+    address.check_access(settings)
+    if settings.keys:
+        own_keys(Path(settings.keys), "trainer")
+    return address
 
 
 def allowed_files(folder: Path) -> list[Path]:
     """The files of the keys that a trainer admits. Raises OSError if its keys are out of reach."""
     if not is_there(folder / "allowed"):
-        (folder / "trainer.key_secret").stat()  # which a lost mount has taken away too
+        (folder / "trainer.key_secret").stat()  # raises if the whole mount is gone
         return []
     return [path for path in (folder / "allowed").iterdir() if path.suffix == ".key"]
-
-
-def read_public_key(path: Path) -> bytes:
-    """Raises OSError if the file cannot be read, and KifumillError if it holds no key."""
-    return _read(path)[0]
 
 
 def _claim(folder: Path) -> None:
@@ -92,12 +98,16 @@ def _load(path: Path) -> tuple[bytes, bytes | None]:
     if not path.is_file():
         raise KifumillError(f"{path} is missing: make keys with `kifumill keys DIR`")
     try:
-        return _read(path)
+        return read_keys(path)
     except OSError as error:
         raise KifumillError(f"{path} cannot be read ({error.strerror}): check its owner") from None
 
 
-def _read(path: Path) -> tuple[bytes, bytes | None]:
+def read_keys(path: Path) -> tuple[bytes, bytes | None]:
+    """A file's public key, and its secret key if it has one.
+
+    Raises OSError if the file cannot be read, and KifumillError if it holds no key.
+    """
     try:
         public, secret = certs.load_certificate(path)
     except (ValueError, IndexError):

@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -68,28 +69,28 @@ def require_zap(router: zmq.Socket) -> None:
     router.zap_enforce_domain = True  # or a dead handler would admit everyone
 
 
+@dataclass
 class _Gate:
-    def __init__(
-        self,
-        monitor: zmq.Socket,
-        requests: zmq.Socket,
-        protocol: CollectorProtocol,
-        descriptors: int,
-        is_private: bool,
-    ) -> None:
-        self._monitor, self._requests, self._protocol = monitor, requests, protocol
-        self._descriptors, self._is_private = descriptors, is_private
-        self._staying: set[int] = set()
-        self._leaving: set[int] = set()
-        """Descriptors that we have hung up on, and that ZeroMQ has not yet closed."""
-        self._is_stopped = False
+    monitor: zmq.Socket
+    """Reports each connection that the router accepts or loses."""
+    requests: zmq.Socket
+    """Receives ZeroMQ's ZAP requests."""
+    protocol: CollectorProtocol
+    descriptors: int
+    """The process's limit on open files."""
+    is_private: bool
+    staying: set[int] = field(default_factory=set)
+    """The descriptors of the connections that were let in."""
+    leaving: set[int] = field(default_factory=set)
+    """Descriptors that we have hung up on, and that ZeroMQ has not yet closed."""
+    is_stopped: bool = False
 
     def keep(self, keys: KeyList | None) -> None:
         """Until the monitor is disabled."""
         next_look = 0.0
-        while not self._is_stopped:
-            ready, _, _ = zmq.select([self._monitor, self._requests], [], [], _KEY_SECONDS)
-            if self._requests in ready:
+        while not self.is_stopped:
+            ready, _, _ = zmq.select([self.monitor, self.requests], [], [], _KEY_SECONDS)
+            if self.requests in ready:
                 self._answer_request()
             elif ready:
                 self._take_event()
@@ -100,52 +101,52 @@ class _Gate:
 
     def _hang_up_on_all(self) -> None:
         self._catch_up()
-        for descriptor in list(self._staying):
+        for descriptor in list(self.staying):
             self._hang_up(descriptor)
 
     def _catch_up(self) -> None:
-        while not self._is_stopped and self._monitor.poll(0):
+        while not self.is_stopped and self.monitor.poll(0):
             self._take_event()
 
     def _answer_request(self) -> None:
-        version, request_id, *_ = self._requests.recv_multipart()
+        version, request_id, *_ = self.requests.recv_multipart()
         self._catch_up()
-        suspects = set(self._leaving)  # those who come later cannot have sent this request
-        while not self._is_stopped and suspects:
+        suspects = set(self.leaving)  # those who come later cannot have sent this request
+        while not self.is_stopped and suspects:
             self._take_event()
-            suspects &= self._leaving
-        if not self._is_stopped:
-            self._requests.send_multipart([version, request_id, b"200", b"OK", b"", b""])
+            suspects &= self.leaving
+        if not self.is_stopped:
+            self.requests.send_multipart([version, request_id, b"200", b"OK", b"", b""])
 
     def _take_event(self) -> None:
-        message = recv_monitor_message(self._monitor)
+        message = recv_monitor_message(self.monitor)
         event, descriptor = message["event"], int(message["value"])
         if event == zmq.EVENT_MONITOR_STOPPED:
-            self._is_stopped = True
+            self.is_stopped = True
         elif event == zmq.EVENT_DISCONNECTED:
-            self._staying.discard(descriptor)
-            self._leaving.discard(descriptor)
+            self.staying.discard(descriptor)
+            self.leaving.discard(descriptor)
         elif self._may_stay(descriptor):
-            self._staying.add(descriptor)
+            self.staying.add(descriptor)
         else:
             self._hang_up(descriptor)
 
     def _hang_up(self, descriptor: int) -> None:
         """ZeroMQ closes the descriptor when it finds the connection ended."""
-        self._leaving.add(descriptor)
+        self.leaving.add(descriptor)
         with suppress(OSError), peers.borrowed_socket(descriptor) as connection:
             connection.shutdown(socket.SHUT_RDWR)
 
     def _may_stay(self, descriptor: int) -> bool:
-        if is_surplus(descriptor, self._descriptors):
-            self._protocol.count_refused_connection()
-            limit = self._descriptors
+        if is_surplus(descriptor, self.descriptors):
+            self.protocol.count_refused_connection()
+            limit = self.descriptors
             warn_once(log, f"turning workers away at {limit} open files: raise `ulimit -Hn`")
             return False
-        if not self._is_private or (user := peers.peer_user(descriptor)) == peers.own_user():
+        if not self.is_private or (user := peers.peer_user(descriptor)) == peers.own_user():
             return True
         if user is not None:
-            self._protocol.refuse(
+            self.protocol.refuse(
                 f"another user of this machine ({peers.user_name(user)}): "
                 "to let others in, give both sides --keys"
             )

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class KeyList:
     """`folder` holds the trainer's keys. `refuse` is told of each key that is turned away.
 
-    A refused worker exits. So what cannot be read just now counts as it did when it last could.
+    A refused worker exits, so a passing read error must not refuse one. A folder or a key that
+    cannot be read keeps the content that it had when it was last read.
     """
 
     def __init__(self, folder: Path, refuse: Callable[[str], None]) -> None:
@@ -63,7 +64,7 @@ class KeyList:
 
     def _read_key(self, path: Path) -> bytes | None:
         try:
-            return keys.read_public_key(path)
+            return keys.read_keys(path)[0]
         except OSError as error:
             warn_once(log, f"cannot read a worker's key: {error}")
             return self._listed.get(path)

@@ -18,7 +18,6 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.reports.collector import CollectorReport, WorkerContact
 from kifumill_core.store.frames import Kind
 from kifumill_core.store.log import ShardLog
-from kifumill_core.store.shards import aside_folder, lock_path
 from kifumill_core.system.files import write_atomic
 from kifumill_core.system.logs import warn_once
 from kifumill_core.system.pauses import Pause
@@ -49,7 +48,7 @@ class CollectorProtocol:
         self._run = run
         self._storage = storage
         self._files = files
-        self._log = ShardLog(run, storage)
+        self.shard_log = ShardLog(run, storage)
         self._report = CollectorReport()
         self._pause = Pause("storing games")
         self._contacts: dict[str, WorkerContact] = {}  # the longest silent first
@@ -62,9 +61,7 @@ class CollectorProtocol:
         self._receipts: set[wire.GameBatchId] = set()
         self._failed_at = -_RETRY_SECONDS
         self._waiting_since: float | None = None
-        self._rejected_bytes = sum(
-            path.stat().st_size for path in aside_folder(run).glob("rejected-*")
-        )
+        self._rejected_bytes = sum(path.stat().st_size for path in run.set_aside.glob("rejected-*"))
 
     @property
     def is_full(self) -> bool:
@@ -75,10 +72,6 @@ class CollectorProtocol:
     def is_held_up(self) -> bool:
         """Whether the last `settle` had to leave its batches waiting."""
         return self._waiting_since is not None
-
-    @property
-    def shard_log(self) -> ShardLog:
-        return self._log
 
     def receive(self, peer: Peer, frame: bytes, now: float) -> wire.Reply | None:
         """Take a request. Gives its answer, unless that comes later or there is none."""
@@ -138,7 +131,7 @@ class CollectorProtocol:
             return []
         stored: list[_Stored] = []
         try:
-            with self._log.transaction(_LOCK_SECONDS):
+            with self.shard_log.transaction(_LOCK_SECONDS):
                 for receipt in self._receipts:
                     self._record_missing(receipt.stream, receipt.sequence)
                 acks = [(peer, self._settle(each, check, stored)) for peer, each in waiting]
@@ -161,7 +154,7 @@ class CollectorProtocol:
     def report(self, now: float, catch_up: bool = True) -> CollectorReport:
         """`catch_up` takes in the games of other writers, unless one is writing just now."""
         if catch_up:
-            with suppress(OSError), self._log.transaction(0):
+            with suppress(OSError), self.shard_log.transaction(0):
                 self._take_totals()
         newest = self._files.newest
         return msgspec.structs.replace(
@@ -173,7 +166,7 @@ class CollectorProtocol:
         )
 
     def _take_totals(self) -> None:
-        ledger, report = self._log.ledger, self._report
+        ledger, report = self.shard_log.ledger, self._report
         report.games, report.positions = ledger.games, ledger.positions
         report.rejected_batches = ledger.rejected_batches
         report.missing_batches = ledger.missing_batches
@@ -182,7 +175,7 @@ class CollectorProtocol:
         spans = []
         for receipt in receipts:
             self._note_receipt(receipt)
-            gaps = self._log.ledger.gaps.get(receipt.stream, ())
+            gaps = self.shard_log.ledger.gaps.get(receipt.stream, ())
             spans += [(wire.GameBatchId(receipt.stream, first), last) for first, last in gaps]
         return wire.Missing(spans[-wire.MAX_STREAMS :]) if spans else None
 
@@ -201,23 +194,23 @@ class CollectorProtocol:
         return contact
 
     def _note_receipt(self, receipt: wire.GameBatchId | None) -> None:
-        unknown = receipt and receipt.sequence > self._log.ledger.mark(receipt.stream)
+        unknown = receipt and receipt.sequence > self.shard_log.ledger.mark(receipt.stream)
         if receipt and unknown and len(self._receipts) < _ROUND_BATCHES:
             self._receipts.add(receipt)
 
     def _settle(
         self, delivery: wire.Deliver, check: Check, stored: list[_Stored]
     ) -> wire.Ack | None:
-        ledger, stream, sequence = self._log.ledger, delivery.id.stream, delivery.id.sequence
+        ledger, stream, sequence = self.shard_log.ledger, delivery.id.stream, delivery.id.sequence
         if delivery.oldest == sequence:
             self._record_missing(stream, sequence - 1)
         if sequence > ledger.mark(stream) + 1:
             return None  # an earlier one was lost on the way, and will be sent again
         is_settled = ledger.is_settled(stream, sequence)
-        is_stored = is_settled and not self._log.was_rejected(stream, sequence)
+        is_stored = is_settled and not self.shard_log.was_rejected(stream, sequence)
         games, trainable, rejection = _examine(delivery.batch, None if is_stored else check)
         if not (rejection or is_stored):
-            self._log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
+            self.shard_log.add(Kind.DELIVERED, delivery.batch, stream, sequence)
             stored.append((delivery, trainable))
         elif is_settled:
             self._report.duplicate_batches += 1
@@ -226,10 +219,10 @@ class CollectorProtocol:
         return wire.Ack(delivery.id, games, rejection)
 
     def _record_missing(self, stream: bytes, last: int) -> None:
-        """The sender no longer has the batches up to `last`: waiting for them would never end."""
-        first = self._log.ledger.mark(stream) + 1
+        """Record as missing the batches up to `last`. Their sender no longer has them."""
+        first = self.shard_log.ledger.mark(stream) + 1
         if first <= last:
-            self._log.add(Kind.MISSING, source=stream, sequence=last)
+            self.shard_log.add(Kind.MISSING, source=stream, sequence=last)
             log.error(
                 "batches %d to %d of stream %s have left their spool but are not in this run, "
                 "which was rolled back or damaged: restore a copy of that spool to get them back",
@@ -241,17 +234,17 @@ class CollectorProtocol:
         log.warning("rejected batch %s from %s: %s", delivery.id, worker, reason)
         size = max(len(delivery.batch), 4096)  # even an empty file takes room
         if self._rejected_bytes + size <= self._storage.rejected_mb * 2**20:
-            aside_folder(self._run).mkdir(exist_ok=True)
-            write_atomic(aside_folder(self._run) / f"rejected-{delivery.id}.kmb", delivery.batch)
+            self._run.set_aside.mkdir(exist_ok=True)
+            write_atomic(self._run.set_aside / f"rejected-{delivery.id}.kmb", delivery.batch)
             self._rejected_bytes += size
-        self._log.add(Kind.REJECTED, source=delivery.id.stream, sequence=delivery.id.sequence)
+        self.shard_log.add(Kind.REJECTED, source=delivery.id.stream, sequence=delivery.id.sequence)
 
     def _note_wait(self, error: OSError, now: float) -> None:
         if self._waiting_since is None:
             self._waiting_since = now
         elif now - self._waiting_since >= _LOCKED_OUT_SECONDS:
             self.pause(
-                f"another process keeps holding {lock_path(self._run)}: "
+                f"another process keeps holding {self._run.write_lock}: "
                 "resume or end the `import`, `generate` or `verify` that is suspended"
                 if isinstance(error, BlockingIOError)
                 else "the collector has too many open files: raise `ulimit -Hn`"

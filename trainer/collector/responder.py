@@ -7,6 +7,7 @@ thread calls `ask` and `forward`. It owns the ROUTER, and only passes frames on.
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from typing import Generic, Self, TypeVar
@@ -39,24 +40,23 @@ class Responder(Generic[Request]):
         self._requests: dict[tuple[bytes, bytes], Request] = {}  # in order, and each once
         self._changed = threading.Condition()
         self._closing = False
-        self._error: BaseException | None = None
         self.socket, self._outlet = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
         """Readable when there is something to `forward`."""
         for end in (self.socket, self._outlet):
             end.linger, end.hwm = 0, _READY_REPLIES // 2
         self.socket.bind(address := f"inproc://{secrets.token_hex(8)}")
         self._outlet.connect(address)
-        self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
+        self._executor = ThreadPoolExecutor(1, "responder")
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._serving = self._executor.submit(self._run)
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
             self._closing = True
             self._changed.notify()
-        self._thread.join()
+        self._executor.shutdown()
         self._outlet.close()
         self.socket.close()
 
@@ -69,19 +69,16 @@ class Responder(Generic[Request]):
 
     def forward(self, router: zmq.Socket) -> None:
         """Send the replies that are ready. Raises what has ended the responder's thread."""
-        if self._error:
-            raise self._error
+        if self._serving.done():
+            self._serving.result()
         with suppress(zmq.Again):
             for _ in range(_READY_REPLIES):
                 frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
                 router.send_multipart(frames, copy=False)
 
     def _run(self) -> None:
-        try:
-            while not self._closing:
-                self._serve_round()
-        except BaseException as error:
-            self._error = error
+        while not self._closing:
+            self._serve_round()
 
     def _serve_round(self) -> None:
         with self._changed:

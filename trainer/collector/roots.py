@@ -85,7 +85,7 @@ class RootHandout:
                 roots.append((number, opening))
             else:
                 ledger.skip(number)
-        if ledger.has_free:
+        if ledger.free:
             return wire.Roots(request.session, request.serial, roots)
         if not self._has_said_end:
             log.info("every start position of %s has been handed out", self._book.path)
@@ -97,7 +97,7 @@ class RootHandout:
 
 
 def _lease(ledger: RootLedger, request: wire.AskRoots) -> Lease | None:
-    """A request that comes again gets the same roots. None for one that has been overtaken."""
+    """A repeated request gets the same roots. None for a request older than the spool's latest."""
     lease = ledger.leases.setdefault(request.spool, Lease())
     if lease.session == request.session and request.serial <= lease.serial:
         return lease if request.serial == lease.serial else None

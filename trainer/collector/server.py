@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,13 +27,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.logs import warn_once
 from kifumill_core.system.threads import repeating
 from kifumill_core.transport import keys, wire
-from kifumill_core.transport.address import (
-    Address,
-    is_private,
-    post_notice,
-    read_notice,
-    remove_notice,
-)
+from kifumill_core.transport.address import Address, is_private, post_notice, read_notice
 from kifumill_core.transport.sockets import discard_rest, new_socket, try_receive
 from trainer.collector.descriptors import AMPLE_DESCRIPTORS, raise_descriptor_limit
 from trainer.collector.downloads import OfferedFiles
@@ -57,15 +51,6 @@ _REPORT_SECONDS = 1.0
 _MODEL_SECONDS = 0.25
 
 
-def check_bind(bind: str, settings: DeliverySettings) -> Address:
-    """Raise unless the address may be served with these settings. Opens no socket."""
-    address = Address.parse(bind)
-    address.check_access(settings)
-    if settings.keys:
-        keys.own_keys(Path(settings.keys), "trainer")
-    return address
-
-
 def run_collector(
     run: RunFolder,
     config: Config,
@@ -75,16 +60,18 @@ def run_collector(
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
     """Serve workers until `stop` is set. `on_ready` gets the address that was bound."""
-    address = check_bind(bind, config.delivery)
+    address = keys.check_bind(bind, config.delivery)
     with ExitStack() as stack:
         lock = stack.enter_context(closing(RunLock(run)))
         with suppress(OSError):  # in a copy of a live run, it leads to the original's trainer
-            remove_notice(run)
+            run.notice.unlink(missing_ok=True)
         descriptors = raise_descriptor_limit()
         files = OfferedFiles(run, assignment := assign(config, book))
         protocol = CollectorProtocol(run, config.storage, files)
-        # A crowd of workers can take every descriptor for a moment, which no import survives.
-        rules = _load_rules() if descriptors < AMPLE_DESCRIPTORS else None
+        loader = ThreadPoolExecutor(1, "rules")
+        # A crowd of workers can take every descriptor for a moment, and an import would then fail.
+        # So with few descriptors, the rules are loaded before the first worker can connect.
+        rules = loader.submit(_load_rules) if descriptors < AMPLE_DESCRIPTORS else None
         while rules and not rules.done() and not stop.wait(_POLL_MS / 1000):
             pass
         router = stack.enter_context(_listen(address, config.delivery, protocol, descriptors))
@@ -93,7 +80,9 @@ def run_collector(
         protocol.on_fetch = chunks.ask
         responders: list[Responder[Any]] = [chunks]
         if book is not None and assignment.book:
-            roots = stack.enter_context(_root_responder(router, run, config, book))
+            handout = RootHandout(run, book, once=config.selfplay.opening_order == "once")
+            stack.callback(handout.close)
+            roots = stack.enter_context(Responder(router.context, handout.answer, _ROUND_ASKS))
             protocol.on_ask_roots = roots.ask
             responders.append(roots)
         bound = Address.parse(router.getsockopt_string(zmq.LAST_ENDPOINT))
@@ -103,7 +92,8 @@ def run_collector(
         log.info("collecting games at %s", bound)
         if on_ready:
             on_ready(str(bound))
-        rules = rules or _load_rules()
+        # Workers get their models while the rules load, and their game batches wait.
+        rules = rules or loader.submit(_load_rules)
         reported = time.monotonic()
         while not stop.is_set():
             zmq.select([router, *(each.socket for each in responders)], [], [], _POLL_MS / 1000)
@@ -125,19 +115,10 @@ def _chunk_responder(router: zmq.Socket, files: OfferedFiles) -> Responder[wire.
     return Responder(router.context, read)
 
 
-@contextmanager
-def _root_responder(
-    router: zmq.Socket, run: RunFolder, config: Config, book: "OpeningBook"
-) -> Iterator[Responder[wire.AskRoots]]:
-    handout = RootHandout(run, book, once=config.selfplay.opening_order == "once")
-    with closing(handout), Responder(router.context, handout.answer, _ROUND_ASKS) as responder:
-        yield responder
-
-
 def _mind_folder(lock: RunLock, protocol: CollectorProtocol, earlier: str) -> str:
     try:
         hindrance = lock.hindrance(protocol.shard_log.is_intact, time.monotonic())
-    except OSError:  # storing will meet it too, and say so
+    except OSError:  # the next write meets the same error, and reports it
         return earlier
     if hindrance:
         protocol.pause(hindrance)
@@ -174,7 +155,7 @@ def _publish(
     with suppress(OSError):
         notice = read_notice(run)
         if not serving:
-            remove_notice(run)
+            run.notice.unlink(missing_ok=True)
         elif not notice or (notice.bound, notice.host) != (report.address, report.host):
             post_notice(run, bound)
 
@@ -229,18 +210,9 @@ def _watch_models(files: OfferedFiles) -> Iterator[None]:
         yield
 
 
-def _load_rules() -> Future[Check]:
-    """A first compilation takes a while. Workers get their models meanwhile, and batches wait."""
-    future: Future[Check] = Future()
+def _load_rules() -> Check:
+    """The check of a game's moves. It may have to be compiled, which takes a while."""
+    from kifumill_core.records.legality import check_game
 
-    def load() -> None:
-        try:
-            from kifumill_core.records.legality import check_game
-
-            check_game(unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]))
-            future.set_result(check_game)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=load, name="rules", daemon=True).start()
-    return future
+    check_game(unsearched_game("0" * 32, START_SFEN, [move_from_usi("7g7f")]))
+    return check_game

@@ -1,7 +1,6 @@
 """RUN/status/launcher.json: the children that keep dying. It stays when the run has ended."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -29,20 +28,16 @@ def write_troubles(run: RunFolder, troubles: Sequence[Trouble]) -> None:
     """Replace the report. With no troubles, it is deleted."""
     if troubles:
         report = _Report(TROUBLES_FORMAT, list(troubles))
-        write_stored(_path(run), report, durable=False)
+        write_stored(run.launcher_report, report, durable=False)
     else:
-        _path(run).unlink(missing_ok=True)
+        run.launcher_report.unlink(missing_ok=True)
 
 
 def read_troubles(run: RunFolder) -> list[Trouble]:
     """A learner's trouble is over once any learner has saved another step, as `train` may."""
-    report = read_stored(_path(run), _Report, TROUBLES_FORMAT)
+    report = read_stored(run.launcher_report, _Report, TROUBLES_FORMAT)
     return [
         trouble
         for trouble in (report.troubles if report else [])
         if trouble.saved_step is None or trouble.saved_step == run.saved_step()
     ]
-
-
-def _path(run: RunFolder) -> Path:
-    return run.status / "launcher.json"

@@ -131,7 +131,7 @@ def test_the_endpoint_serves_on_loopback_until_the_stop(run):
         port = taken.getsockname()[1]
         settings = MonitorSettings(seconds=0.05, tensorboard=False, prometheus_port=port)
         with pytest.raises(KifumillError, match="prometheus_port"):
-            check_port(settings)
+            check_port(settings.prometheus_port)
 
     def listeners():
         sockets = psutil.Process().net_connections()

@@ -65,9 +65,9 @@ def test_256_workers_fit_a_small_terminal_with_the_worst_first(run, monkeypatch)
 
 
 def test_recent_games_come_from_the_newest_shards_alone(long_run, monkeypatch):
-    scanned, scan = [], sampling.scan_shard
+    scanned, scan = [], sampling.list_frames
     monkeypatch.setattr(
-        sampling, "scan_shard", lambda path, **how: scanned.append(path) or scan(path, **how)
+        sampling, "list_frames", lambda run, shard: scanned.append(shard) or scan(run, shard)
     )
     assert [game.seed for game in sampling.recent_games(long_run, 5)] == [119, 118, 117, 116, 115]
     assert len(scanned) == 3

@@ -91,7 +91,7 @@ def test_stored_games_that_repeat_are_noticed(run, copies, expected):
 
 
 def test_a_few_repeats_among_many_games_are_let_be():
-    assert alarms.repeated_games(RecentPlay(games=1000, repeats=30)) is None
+    assert not any(alarms.repeated_games(RecentPlay(games=1000, repeats=30)))
 
 
 def won(black, white, **fields):
@@ -114,7 +114,7 @@ def won(black, white, **fields):
     ],
 )
 def test_only_many_distinct_even_games_of_self_play_can_be_lopsided(games, fires):
-    assert (alarms.lopsided(summarise_play(games)) is not None) == fires
+    assert any(alarms.lopsided(summarise_play(games))) == fires
 
 
 def test_stored_games_that_one_side_wins_are_noticed(run):
@@ -128,7 +128,7 @@ def test_a_share_of_60_percent_is_seldom_called_lopsided(games):
     chance = sum(
         math.comb(games, wins) * 0.6**wins * 0.4 ** (games - wins)
         for wins in range(games + 1)
-        if alarms.lopsided(RecentPlay(decided=games, black_wins=wins))
+        if any(alarms.lopsided(RecentPlay(decided=games, black_wins=wins)))
     )
     assert chance < 0.001
 

@@ -7,7 +7,7 @@ import pytest
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
 from kifumill.ratings.fit import fit_ratings
-from kifumill.ratings.history import Match, history_path, read_history, read_ratings
+from kifumill.ratings.history import Match, read_history, read_ratings
 from kifumill.ratings.rater import Pace, rate_run, run_rater
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
@@ -108,12 +108,12 @@ def test_the_pace_waits_out_time_that_is_not_yet_earned():
 
 
 def test_format_1_opens_and_others_are_refused(run):
-    history_path(run).parent.mkdir(exist_ok=True)
-    shutil.copy(SAMPLE, history_path(run))
+    run.ratings.parent.mkdir(exist_ok=True)
+    shutil.copy(SAMPLE, run.ratings)
     history = read_history(run)
     assert (history.anchors, history.matches) == ((0, 3), (Match(3, 0, 0.75, 24, 20.0, 16),))
     assert [rating.elo for rating in history.ratings] == [0, 185.2]
     for text, message in (('{"format": 2}', "upgrade"), ('{"format', "damaged")):
-        history_path(run).write_text(text)
+        run.ratings.write_text(text)
         with pytest.raises(KifumillError, match=message):
             read_ratings(run)

@@ -130,7 +130,7 @@ def test_a_bookmark_starts_over_in_a_log_that_has_used_its_place_again(run, new_
     fill(run, 3)
     last = last_batch(run)
     clear(run, None)
-    shutil.rmtree(extent.extent_folder(run))
+    shutil.rmtree(run.extent)
     append(run, 3, 3 + new_games)
     read, warning = read_on(run, last)
     assert (read, "read again" in warning) == (ids(games(3, 3 + new_games)), True)
@@ -201,7 +201,7 @@ def test_the_totals_take_a_few_headers_however_long_the_shard(run, monkeypatch):
 
 
 def test_the_sample_of_format_1_opens_whole_and_a_newer_is_refused(run):
-    folder = shutil.copytree(SAMPLES / "extent-1", extent.extent_folder(run))
+    folder = shutil.copytree(SAMPLES / "extent-1", run.extent)
     assert extent.read_end(run) == extent.End(1, 3, 900, 400, 7, 1, 0)
     assert extent.read_losses(run) == [extent.Loss((1, 500), (2, 800), 4, False, True)]
     for name, read in (("end.json", extent.read_end), ("losses.json", extent.read_losses)):

@@ -98,7 +98,7 @@ def test_a_torn_tail_is_set_aside_and_the_run_goes_on(run, kept):
     assert stored_ids(run) == ids(games(0, 2))
     GameWriter(run).append([game(3)])
     assert stored_ids(run) == ids([game(0), game(1), game(3)])
-    assert [each.read_bytes() for each in shards.aside_folder(run).iterdir()] == [data[-kept:]]
+    assert [each.read_bytes() for each in run.set_aside.iterdir()] == [data[-kept:]]
     assert verify(run) == (0, {"games": 3, "positions": 30, "shards": 1, "problems": []})
 
 
@@ -113,7 +113,7 @@ def test_damage_is_named_skipped_and_repaired_with_nothing_deleted(run, within, 
     status, report = verify(run)
     assert (status, [each["offset"] for each in report["problems"]]) == (1, [middle.start])
     assert verify(run, "--repair")[0] == 0
-    assert [each.read_bytes() for each in shards.aside_folder(run).iterdir()] == [damaged]
+    assert [each.read_bytes() for each in run.set_aside.iterdir()] == [damaged]
     assert verify(run) == (0, {"games": 2, "positions": 20, "shards": 1, "problems": []})
     assert [ids(batch.games) for batch in read_game_batches(run, cursor)] == [[game(2).id]]
 
@@ -198,7 +198,7 @@ def test_a_newer_shard_is_not_taken_for_a_torn_one(run, monkeypatch):
         fill(run, 1)
     with pytest.raises(KifumillError, match="upgrade"):
         GameWriter(run).append([game(1)])
-    assert not shards.aside_folder(run).exists()
+    assert not run.set_aside.exists()
 
 
 def test_the_samples_of_format_1_open_whole(run):

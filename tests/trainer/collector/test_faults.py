@@ -184,7 +184,7 @@ def test_a_worker_at_a_copy_of_a_live_run_waits_for_the_copys_trainer(
         with worker(copy, copy.path) as (spool, uplink):
             spool.add(game(0))
             wait_for(lambda: "serves another copy" in caplog.text)
-            assert uplink.take_assignment() is None
+            assert uplink.downloads.take_assignment() is None
             with serving(copy):
                 deliver(spool, uplink)
     assert (stored_ids(run), stored_ids(copy)) == ([], [game(0).id])
@@ -281,11 +281,11 @@ def test_a_crowd_beyond_the_descriptor_limit_does_not_stop_those_connected(
         address = Address.parse(wait_for(lambda: read_notice(run)).bound)
         spool, uplink = stack.enter_context(worker(run, address, folder=tmp_path / "spool"))
         deliver(spool, uplink, game(0))
-        wait_for(uplink.take_assignment)
+        wait_for(uplink.downloads.take_assignment)
         for _ in range(200):
             stack.enter_context(socket.create_connection(address))
         run.model(0).write_bytes(b"model")
-        assert wait_for(uplink.take_model).data == b"model"
+        assert wait_for(uplink.downloads.take_model).data == b"model"
         deliver(spool, uplink, game(1))
     assert stored_ids(run) == ids(games(0, 2))
     assert bool(read_collector_report(run).refused_connections) == (hard == 128)

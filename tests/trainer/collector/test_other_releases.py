@@ -72,7 +72,7 @@ def test_a_worker_that_does_not_know_a_setting_ends_and_keeps_its_games(run, tmp
         spool.save_unfinished([game(0)])
         with pytest.raises(KifumillError, match=r"`contempt`.* install the same kifumill"):
             wait_for(uplink.check)
-        assert uplink.take_assignment() is None
+        assert uplink.downloads.take_assignment() is None
         spool.add(game(1))
     with Spool(tmp_path / "spool", run.id, settings) as spool:
         assert ids(spool.load_unfinished()) == [game(0).id]

@@ -87,7 +87,7 @@ def test_another_user_gets_no_model_and_adds_no_game(run, stranger, caplog):
         spool.add(game(0))
         spool.flush()
         wait_for(lambda: read_collector_report(run).refusals >= 2 or stored_ids(run))
-        assert uplink.take_model() is uplink.take_assignment() is None
+        assert uplink.downloads.take_model() is uplink.downloads.take_assignment() is None
     assert stored_ids(run) == []
     assert f"refused another user of this machine ({peers.user_name(stranger)})" in caplog.text
 

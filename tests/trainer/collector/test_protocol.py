@@ -15,7 +15,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.reports.collector import read_collector_report
 from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.store.reader import read_game_batches
-from kifumill_core.store.shards import aside_folder, newest_shard, shard_path
+from kifumill_core.store.shards import newest_shard, shard_path
 from kifumill_core.store.verify import Verifier
 from kifumill_core.transport import wire
 from kifumill_core.transport.assignment import Assignment
@@ -90,7 +90,7 @@ def test_a_bad_batch_is_rejected_counted_and_set_aside_and_the_stream_goes_on(ru
     assert deliver(protocol, delivery(run, 2)) == [wire.Ack(wire.GameBatchId(STREAM, 2), 1)]
     assert stored_ids(run) == [game(2).id]
     assert protocol.report(0).rejected_batches == 1
-    assert [path.read_bytes() for path in aside_folder(run).iterdir()] == [make()]
+    assert [path.read_bytes() for path in run.set_aside.iterdir()] == [make()]
 
 
 @pytest.mark.parametrize("later", [0, 12])

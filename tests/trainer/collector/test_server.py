@@ -26,7 +26,7 @@ from kifumill_core.run.reports.worker import WorkerReport
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.transport.address import Address, post_notice, read_notice
 from kifumill_core.transport.assignment import Assignment
-from kifumill_core.transport.keys import create_keys, create_worker_keys, own_keys
+from kifumill_core.transport.keys import check_bind, create_keys, create_worker_keys, own_keys
 from tests.delivery import (
     SAMPLES,
     SCRIPTS,
@@ -42,7 +42,6 @@ from tests.delivery import (
 )
 from trainer.collector.downloads import OfferedFiles
 from trainer.collector.key_list import KeyList
-from trainer.collector.server import check_bind
 
 PLAIN = DeliverySettings(resend_seconds=0.2)
 
@@ -74,7 +73,7 @@ def refusal(run, address, settings=PLAIN):
     with worker(run, address, settings) as (spool, uplink):
         spool.add(game(0))
         assert not uplink.drain(120)
-        assert uplink.take_model() is uplink.take_assignment() is None
+        assert uplink.downloads.take_model() is uplink.downloads.take_assignment() is None
         with pytest.raises(KifumillError) as caught:
             uplink.check()
     assert spooled_ids(spool.folder) == [game(0).id]
@@ -90,14 +89,14 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
         worker(run, address) as (spool, uplink),
     ):
         assert identify_run(address, PLAIN, threading.Event()) == run.id
-        assignment = wait_for(uplink.take_assignment)
+        assignment = wait_for(uplink.downloads.take_assignment)
         assert assignment == Assignment(config.search, config.selfplay, openings)
-        assert wait_for(uplink.take_model) == (0, b"first model")
+        assert wait_for(uplink.downloads.take_model) == (0, b"first model")
         uplink.set_report(WorkerReport(positions_per_second=2.5))
         deliver(spool, uplink, illegal_game())
         deliver(spool, uplink, *games(0, 3))
         run.model(1).write_bytes(b"second")
-        assert wait_for(uplink.take_model) == (1, b"second")
+        assert wait_for(uplink.downloads.take_model) == (1, b"second")
         assert (uplink.is_connected, uplink.rejected_games()) == (True, 1)
     assert stored_ids(run) == ids(games(0, 3))
     assert spooled_ids(spool.folder / "rejected") == [illegal_game().id]
@@ -141,7 +140,7 @@ def test_a_download_that_makes_no_headway_delays_no_ack(run, monkeypatch):
     with serving(run) as address, worker(run, address) as (spool, uplink):
         wait_for(lambda: asked)
         deliver(spool, uplink, game(0))
-        assert uplink.take_assignment() is None
+        assert uplink.downloads.take_assignment() is None
 
 
 def test_a_second_collector_and_a_taken_port_are_refused(run, tmp_path):
@@ -183,7 +182,7 @@ def test_a_key_made_while_the_trainer_runs_is_admitted(run, tmp_path):
             uplink,
         ):
             deliver(spool, uplink, game(0))
-            assert wait_for(uplink.take_model).generation == 0
+            assert wait_for(uplink.downloads.take_model).generation == 0
 
 
 def test_a_deleted_key_shuts_out_a_worker_that_is_connected_and_no_other(
