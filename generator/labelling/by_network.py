@@ -31,45 +31,57 @@ def _recall_moves(roots: Roots, root: int, history: History) -> None:
 
 @kernel
 def _ask(
-    roots: Roots, asked: NDArray[np.int64], labels: Labels, leaves: Leaves, with_history: bool
+    roots: Roots,
+    asked: NDArray[np.int64],
+    with_move: NDArray[np.bool_],
+    leaves: Leaves,
+    codes: NDArray[np.uint16],
+    with_history: bool,
 ) -> None:
-    """Write a row for each asked root. Its moves are listed only if a policy is wanted."""
+    """Write a row for each asked root, with its legal moves only if one of them is wanted.
+
+    `codes` gets those moves in real coordinates, in step with `leaves.labels`.
+    """
     position, moves, history = new_board_state(), new_move_list(), _new_history()
     for row in range(len(asked)):
         root = asked[row]
         set_state(roots.boards[root], position)
-        count = list_moves(position, moves) if labels.codes.shape[1] else 0
+        count = list_moves(position, moves) if with_move[root] else 0
         write_leaf(position, moves, count, leaves, row)
         write_move_number(roots.move_numbers[root], leaves.features[row])
+        first, turn = leaves.offsets[row], position.board.turn
         for index in range(count):
-            labels.codes[root, index] = oriented(moves[index], position.board.turn)
-        labels.counts[root] = count
+            codes[np.uint64(first + index)] = oriented(moves[index], turn)
         if with_history:
             _recall_moves(roots, root, history)
             write_history(history, leaves.features[row])
 
 
 @kernel
-def _take_answers(leaves: Leaves, asked: NDArray[np.int64], labels: Labels) -> None:
+def _take_answers(
+    leaves: Leaves, codes: NDArray[np.uint16], asked: NDArray[np.int64], labels: Labels
+) -> None:
     for row in range(len(asked)):
-        root = asked[row]
-        labels.values[root], count = leaves.values[row], labels.counts[root]
-        if count == 0:
+        root, first, end = asked[row], leaves.offsets[row], leaves.offsets[row + 1]
+        labels.values[root] = leaves.values[row]
+        if first == end:
             continue
-        logits, policy, best, total = (
-            leaves.logits[leaves.offsets[row] :],
-            labels.policies[root],
-            0,
-            0.0,
-        )
+        best, highest = first, leaves.logits[first]
+        for index in range(first, end):
+            logit = leaves.logits[np.uint64(index)]
+            if logit > highest:
+                best, highest = index, logit
+        labels.moves[root] = codes[best]
+        if labels.codes.shape[1] == 0:
+            continue
+        policy, count, total = labels.policies[root], end - first, 0.0
         for index in range(count):
-            best = index if logits[index] > logits[best] else best
-        for index in range(count):
-            policy[index] = math.exp(logits[index] - logits[best])
+            labels.codes[root, index] = codes[first + index]
+            policy[index] = math.exp(leaves.logits[first + index] - highest)
             total += policy[index]
         for index in range(count):
             policy[index] /= total
-        labels.moves[root] = labels.codes[root, best]
+        labels.counts[root] = count
 
 
 class NetworkLabeller:
@@ -78,6 +90,7 @@ class NetworkLabeller:
     def __init__(self, groups: int, rows: int) -> None:
         self.groups = split_slots(groups * rows, groups)
         self._out: dict[int, tuple[Block, NDArray[np.int64]]] = {}  # by each group's `first`
+        self._codes = {group.first: np.empty_like(group.leaves.labels) for group in self.groups}
 
     def begin(self, queue: BlockQueue) -> None:
         """Label this queue's blocks when the driver runs."""
@@ -87,15 +100,18 @@ class NetworkLabeller:
         return bool(self._block or self._out)
 
     def step(self, group: Group, model: int, first_row: int) -> None:
+        codes = self._codes[group.first]
         if group.rows:
             block, asked = self._out.pop(group.first)
-            _take_answers(group.leaves, asked, block.labels)
+            _take_answers(group.leaves, codes, asked, block.labels)
             self._queue.note_labelled(block, group.rows)
+            self._block = self._block or self._queue.take()
         group.rows = 0
         if self._block:
             block = self._block
             asked = block.asked[block.started : block.started + group.end - group.first]
-            _ask(block.roots, asked, block.labels, group.leaves, bool(model & READS_HISTORY))
+            with_history = bool(model & READS_HISTORY)
+            _ask(block.roots, asked, block.with_move, group.leaves, codes, with_history)
             self._out[group.first], group.rows = (block, asked), len(asked)
             block.started += len(asked)
             if block.started == len(block.asked):

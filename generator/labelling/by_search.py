@@ -107,3 +107,5 @@ class SearchLabeller:
             self._queue.note_labelled(block, _take_results(*slots, number, block.labels))
             if not block.unlabelled:
                 del self._open[number]
+                if self._number not in self._open:
+                    self._take_block()

@@ -23,9 +23,11 @@ _CPU_DEFAULTS = ("worker.batch_size=32",)
 _GPU_DEFAULTS = ("worker.batch_size=1024",)
 _NETWORK_THREADS = 2
 """That feed a GPU when there is no search."""
-_LEAST_GROUP = 256
+_LEAST_GROUP = 1024
 """Rows that a lone thread prepares at once. Its evaluator cuts them into batches itself."""
 _BLOCK_GROUPS = 8
+_LONE_BLOCK_GROUPS = 2
+"""Work is saved only between blocks, and a large network is slow on a CPU."""
 
 
 def labelling_config(path: Path | None, overrides: Sequence[str], gpu: int) -> Config:
@@ -76,7 +78,7 @@ class Labeller:
                 1 if self._threaded else -(-_LEAST_GROUP // worker.batch_size)
             )
             self._clients = [NetworkLabeller(groups, rows) for _ in range(worker.threads)]
-            self.block_size = rows * _BLOCK_GROUPS
+            self.block_size = rows * (_BLOCK_GROUPS if self._threaded else _LONE_BLOCK_GROUPS)
 
     def label(self, blocks: Iterable[Block]) -> None:
         """Returns once every block's `when_labelled` has been called, in order.

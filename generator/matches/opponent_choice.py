@@ -37,7 +37,7 @@ def allowed_opponents(asked: SelfPlaySettings, own: Config) -> tuple[dict[str, E
 
 def _require_leave(name: str, asked: SelfPlaySettings, own: Config) -> None:
     ours = own.selfplay
-    if name not in _entries(ours.opponent):
+    if name not in setting_entries(ours.opponent):
         if not (name in LADDER and own.worker.allow_ladder):
             raise KifumillError(
                 f"the worker's own config does not allow the opponent {brief(name)!r}: "
@@ -51,7 +51,7 @@ def _require_leave(name: str, asked: SelfPlaySettings, own: Config) -> None:
 
 
 def _orders(selfplay: SelfPlaySettings) -> tuple[str, list[str]]:
-    return selfplay.opponent_go.strip(), _entries(selfplay.opponent_options)
+    return selfplay.opponent_go.strip(), setting_entries(selfplay.opponent_options)
 
 
 def _find(name: str, selfplay: SelfPlaySettings) -> EngineSpec:
@@ -60,9 +60,9 @@ def _find(name: str, selfplay: SelfPlaySettings) -> EngineSpec:
 
 
 def _wanted(selfplay: SelfPlaySettings) -> list[str]:
-    return _entries(selfplay.opponent) if selfplay.opponent_share else []
+    return setting_entries(selfplay.opponent) if selfplay.opponent_share else []
 
 
-def _entries(text: str) -> list[str]:
+def setting_entries(text: str) -> list[str]:
     """Parted by semicolons that are not in quotes."""
     return [entry for each in _ENTRY.findall(text) if (entry := each.strip())]

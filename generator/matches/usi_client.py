@@ -18,6 +18,7 @@ from generator.matches.last_words import LastWords
 from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
 from kifumill_core.formats.scores import CERTAIN, to_values
 from kifumill_core.formats.text.usi_lines import format_usi_line
+from kifumill_core.records.values import MATE
 from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
@@ -25,9 +26,14 @@ from kifumill_core.system.errors import KifumillError
 START_SECONDS = 300.0
 """Some engines compile kernels or build a TensorRT engine before `readyok`."""
 MOST_FAILURES_IN_A_ROW = 10
+_LONGEST_MATE = 246  # in plies: YaneuraOu takes a lower score for no mate
 
 _FLAG_OR_NUMBER = re.compile(r"--?\w[\w-]*(?:=\d+)?|\d+")
 _SCORE = re.compile(r"\bscore\s+(?:cp\s+([-+]?\d{1,12})|mate\s+([-+]?))")
+_EXACT_SCORE = re.compile(
+    r"\bscore\s+(?:cp\s+([-+]?\d{1,12})|mate\s+(?=[-+]|\d*[1-9])([-+]?)(\d{0,12}))(?!\S)"
+)
+_BOUND = re.compile(r"\b(?:lower|upper)bound\b")
 _FIRST_MOVE = re.compile(r"\bpv\s+(\S+)")
 _LESSER_LINE = re.compile(r"\bmultipv\s+(?!1\b)")
 
@@ -44,6 +50,8 @@ class EngineSpec:
     options: dict[str, str] = field(default_factory=dict)
     is_installed: bool = False
     """A system package finds its files from any folder."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Added to its environment."""
 
     def own_folder(self) -> Path | None:
         """The program's folder, in which GUIs start it and where it may look for its files.
@@ -72,6 +80,8 @@ class Answer(NamedTuple):
     """What followed `bestmove`."""
     value: float
     """Its score as the mover's chance to win, or NaN if it gave none."""
+    position_score: int | None
+    """As in `ScoreNotes`."""
 
     @property
     def code(self) -> int | None:
@@ -88,6 +98,11 @@ class ScoreNotes:
     def __init__(self) -> None:
         self._by_move: dict[str, float] = {}
         self._best = math.nan
+        self.position_score: int | None = None
+        """The best line's latest score that is no mere bound, in the engine's own units.
+
+        A mate is `MATE` less any plies that the engine gave, and no other score reaches `CERTAIN`.
+        """
 
     def read(self, line: str) -> None:
         line = line.partition(" string")[0]
@@ -98,10 +113,19 @@ class ScoreNotes:
             self._by_move[first[1]] = score
         if not _LESSER_LINE.search(line):
             self._best = score
+            if (exact := _EXACT_SCORE.search(line)) and not _BOUND.search(line):
+                self.position_score = _whole_score(*exact.groups())
 
     def score_of(self, move: str) -> float:
         """For the mover. An engine at a low skill level may play one of its lesser lines."""
         return self._by_move.get(move, self._best)
+
+
+def _whole_score(centipawns: str | None, sign: str, plies: str) -> int:
+    if centipawns:
+        return max(1 - CERTAIN, min(int(centipawns), CERTAIN - 1))
+    score = MATE - min(int(plies or 0), _LONGEST_MATE)
+    return -score if sign == "-" else score
 
 
 class EngineRunner:
@@ -125,6 +149,7 @@ class EngineRunner:
             self._process = subprocess.Popen(
                 [folder / Path(program).name if folder else program, *arguments],
                 cwd=folder,
+                env={**os.environ, **spec.variables},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -163,16 +188,20 @@ class EngineRunner:
 
     def ask(self, position: Position) -> Answer:
         """The engine's turn. Raises EngineError if it exits or takes too long."""
+        return self.ask_line(format_usi_line(position.start_sfen, position.move_codes))
+
+    def ask_line(self, line: str) -> Answer:
+        """The same for a whole `position` command."""
         self.start()
         self._scores = ScoreNotes()
-        line = format_usi_line(position.start_sfen, position.move_codes)
         try:
             lines = self._exchange(f"{line}\ngo {self._spec.go}", "bestmove", self._move_seconds)
         except EngineError:
             self.close()
             raise
         word = [*lines[-1].split(), ""][1]
-        return Answer(word, float(to_values(self._scores.score_of(word))))
+        value = float(to_values(self._scores.score_of(word)))
+        return Answer(word, value, self._scores.position_score)
 
     def _send(self, text: str) -> None:
         assert self._process and self._process.stdin

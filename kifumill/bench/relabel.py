@@ -15,8 +15,17 @@ from kifumill.bench.games import dense_games
 from kifumill.bench.timing import stopwatch
 from kifumill.data.output import write_joined
 from kifumill.data.relabel.job import Relabel, relabel_with
+from kifumill.data.relabel.recipe import LeafUse
+from kifumill.data.stamps import shown
 from kifumill_core.config import Config
-from kifumill_core.formats.teacher.positions import HCPE, write_hcpe
+from kifumill_core.formats.books.openings import load_openings
+from kifumill_core.formats.books.roots import play_line
+from kifumill_core.formats.teacher.files import teacher_members
+from kifumill_core.formats.teacher.huffman import encode_boards
+from kifumill_core.formats.teacher.positions import HCPE_FORMAT, PSV_FORMAT, write_hcpe
+from kifumill_core.formats.teacher.records import PositionFormat, Records
+from kifumill_core.formats.teacher.table import POSITION_FORMATS
+from kifumill_core.formats.text.usi_lines import format_usi_line
 from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.records.game import Game
 from kifumill_core.records.legality import pack_game
@@ -24,10 +33,12 @@ from kifumill_core.run.models import find_model
 from kifumill_core.shogi.encoding import encode_positions
 from kifumill_core.shogi.leaves import Leaves, new_leaves
 from kifumill_core.shogi.sfen import parse_sfen
+from kifumill_core.system.errors import KifumillError
 
 _ROUNDS = 5
 _LEAST_ROUND_SECONDS = 0.1
 _FIRST_RECORDS = 64
+_MOST_RECORDS = 1 << 20
 _BARE_BATCHES = 8
 
 
@@ -77,12 +88,11 @@ class _BareEvaluator(Evaluator):
 
 
 class _Bench:
-    """Made-up games as the hcpe file of a job."""
+    """The same records over and over, as the input of a job."""
 
-    def __init__(self, job: Relabel, evaluator: Evaluator, gpu: int, games: list[Game]) -> None:
+    def __init__(self, job: Relabel, evaluator: Evaluator, gpu: int, records: Records) -> None:
         self._job, self._evaluator, self._gpu, self.count = job, evaluator, gpu, 0
-        packed = b"".join(write_hcpe(game, parse_sfen(game.start_sfen)) for game in games)
-        self._records = np.frombuffer(packed, HCPE).copy()
+        self._records = records.copy()
         self._records["score"] = 0  # a mate score would spare an evaluation
 
     def _write_input(self, count: int) -> None:
@@ -117,8 +127,33 @@ class _Bench:
         return wall - bare.seconds, cpu - bare.cpu_seconds, bare.seconds
 
 
+def _sample(positions: Path | None, games: list[Game]) -> tuple[PositionFormat, Records]:
+    """The first records of a PSV or hcpe file, a file of SFENs as PSV, or the games as hcpe."""
+    if positions is None:
+        packed = b"".join(write_hcpe(game, parse_sfen(game.start_sfen)) for game in games)
+        return HCPE_FORMAT, HCPE_FORMAT.whole_records(packed)
+    known = POSITION_FORMATS.get(positions.suffix.lower())
+    if known and known.has_labels:
+        members = teacher_members(positions, POSITION_FORMATS)
+        head = next(members).member.stream.read(_MOST_RECORDS * known.record_bytes)
+        if len(head) < known.record_bytes:
+            raise KifumillError(f"{shown(positions)} holds no position: name another file")
+        return known, known.whole_records(head)
+    lines = (format_usi_line(each.sfen, list(each.moves)) for each in load_openings(positions))
+    boards = np.concatenate([play_line(line).boards for line in lines])
+    records = np.zeros(len(boards), PSV_FORMAT.layout)
+    records["position"] = encode_boards(PSV_FORMAT.codec, boards, np.ones(len(boards), np.bool_))
+    return PSV_FORMAT, records
+
+
 def bench_relabel(
-    config: Config, model: Path | None, gpu: int, simulations: int, seconds: float
+    config: Config,
+    model: Path | None,
+    gpu: int,
+    simulations: int,
+    seconds: float,
+    leaves: LeafUse | None = None,
+    positions: Path | None = None,
 ) -> RelabelSpeed:
     """Relabel for about `seconds` in all. With a `model` and no search, also time that alone."""
     evaluator: Evaluator = StandIn()
@@ -126,8 +161,10 @@ def bench_relabel(
         evaluator = open_models([read_user_model(find_model(model))[0]], config, gpu)
     games, compared = dense_games(), bool(model and not simulations)
     with tempfile.TemporaryDirectory(prefix="kifumill-relabel-") as scratch:
-        job = Relabel([Path(scratch, "in.hcpe")], Path(scratch, "out"), config, simulations)
-        bench = _Bench(job, evaluator, gpu, games)
+        known, records = _sample(positions, games)
+        source = Path(scratch, "in" + known.extensions[0])
+        job = Relabel([source], Path(scratch, "out"), config, simulations, leaves=leaves)
+        bench = _Bench(job, evaluator, gpu, records)
         bench.size_input(max(_LEAST_ROUND_SECONDS, seconds / _ROUNDS))
         bare = _BareEvaluator(evaluator, config.worker.batch_size, games)
         times = [bench.compare(bare) if compared else bench.relabel() for _ in range(_ROUNDS)]

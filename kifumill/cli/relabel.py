@@ -30,6 +30,13 @@ Simulations = Annotated[
     int,
     typer.Option(metavar="N", min=0, max=100_000, help="Search each position. 0: the net alone."),
 ]
+Leaves = Annotated[
+    Literal["replace", "label"] | None,
+    typer.Option(
+        help="Play out the captures first. replace: write the position that is left."
+        " label: take only its score."
+    ),
+]
 
 _NAMED = 8
 
@@ -45,13 +52,33 @@ def relabel(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a file for each input.")],
     model: Annotated[
-        list[Path],
-        typer.Option(metavar="M.onnx", help="Or a run folder. Repeat it for the mean of several."),
+        list[str],
+        typer.Option(
+            metavar="M.onnx",
+            help="Or a run folder; repeat it for the mean of several. Or an engine, usi:COMMAND.",
+        ),
     ],
     simulations: Simulations = 0,
+    go: Annotated[
+        str | None, typer.Option(metavar="LIMIT", help="An engine's limit. Default: 'nodes 1000'.")
+    ] = None,
+    leaves: Leaves = None,
+    expand: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="Also write the child of each move with more of the policy."
+        ),
+    ] = None,
+    keep_entering_king: Annotated[
+        bool,
+        typer.Option("--keep-entering-king", help="Keep the old score where a king has entered."),
+    ] = False,
     output_format: Annotated[
-        Literal["hcpe3"] | None,
-        typer.Option("--format", help="Write hcpe3, with new policies as well as new scores."),
+        Literal["hcpe3", "scores"] | None,
+        typer.Option(
+            "--format",
+            help="hcpe3: with new policies as well as new scores. scores: only NAME.scores.i16.",
+        ),
     ] = None,
     score_scale: ScoreScale = None,
     blend: Annotated[
@@ -81,25 +108,32 @@ def relabel(
 
     from generator.labelling.labeller import labelling_config
     from kifumill.data.relabel import job
+    from kifumill.data.relabel.engine_choice import choose_engine
     from kifumill_core.formats.scores import given_scale
     from kifumill_core.system.logs import start_logging
     from kifumill_core.system.progress import progress_bar
 
     config = labelling_config(config_file, overrides or (), max(devices))
+    engine = choose_engine(model, go, config.selfplay)
     order = job.Relabel(
         *(files, out, config, simulations, output_format == "hcpe3"),
         *(given_scale(score_scale), blend, clip, share),
+        leaves=leaves,
+        expand=expand,
+        as_side_file=output_format == "scores",
+        keeps_entering_king=keep_entering_king,
+        engine=engine,
     )
     with progress_bar("Relabelling") as show:
         start_logging()
-        summary = job.relabel(order, model, devices, show)
+        summary = job.relabel(order, [] if engine else list(map(Path, model)), devices, show)
     counts = summary.counts
     if as_json:
         totals = {name: value for name, value in vars(summary).items() if name != "counts"}
         print(json.dumps(totals | asdict(counts)))
     else:
         print("\n".join(_describe(summary, out, order.as_hcpe3)))
-    if summary.damaged:
+    if summary.damaged or counts.unscored:
         raise typer.Exit(1)
 
 
@@ -120,6 +154,12 @@ def _describe(summary: "Summary", out: Path, as_hcpe3: bool) -> list[str]:
         "Files skipped, as they were finished with this model and these settings": summary.skipped,
         "Files that wait for other parts": summary.waiting,
         "Mate scores kept": counts.mates_kept,
+        "Scores kept where a king has entered": counts.entering_kings_kept,
+        "Positions whose leaf is another position": counts.leaves,
+        "Positions whose leaf is a mate, which stay and score as mates": counts.leaf_mates,
+        "Searches for a leaf that were cut short": counts.leaf_searches_cut,
+        "Children added": counts.children,
+        "Children left out, as they are mated or a king has entered": counts.children_left_out,
         f"Bad records, {'left out' if as_hcpe3 else 'not relabelled'}": counts.bad_records,
         "Bytes that could not be read, left out": counts.unread_bytes,
         "Records without a legal move, which got the model's": counts.moves_supplied,
@@ -131,6 +171,11 @@ def _describe(summary: "Summary", out: Path, as_hcpe3: bool) -> list[str]:
     if summary.parts_left:
         lines.append(
             f"The set is not whole yet. Parts with work left: {_some(summary.parts_left)}."
+        )
+    if counts.unscored:
+        lines.append(
+            f"The engine gave no score to {counts.unscored:,} positions, which keep their old "
+            "ones: turn off its book, or give it another --go."
         )
     if summary.damaged:
         lines.append(

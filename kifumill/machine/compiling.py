@@ -8,7 +8,11 @@ from generator.search.compiling import use_forest
 from generator.selfplay.compiling import use_self_play
 from kifumill.data.convert import job as convert
 from kifumill.data.inspect import job as inspect
-from kifumill.data.relabel.compiling import use_relabelling, use_relabelling_by_search
+from kifumill.data.relabel.compiling import (
+    use_leaves_and_children,
+    use_relabelling,
+    use_relabelling_by_search,
+)
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
 from kifumill_core.formats.teacher import compiling as teacher
@@ -30,6 +34,7 @@ ALL_PARTS: list[Part] = [
     use_engine,
     use_relabelling_by_search,
     use_match,
+    use_leaves_and_children,
     rules.use_long_mates,
     rules.use_short_mates,
     rules.use_features,

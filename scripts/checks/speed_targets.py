@@ -93,9 +93,18 @@ def ingest() -> None:
 
 
 def relabel() -> None:
-    command = ["bench", "relabel", "--json", "--seconds", SECONDS]
-    labelled = {"relabel": lambda: figure("positions_per_second", *command)}
-    compare("yardstick", {"yardstick": yardstick} | labelled)
+    """$GAMES may name a PSV or hcpe file of real games, whose leaves are then timed too."""
+
+    def positions(*options: str) -> Callable[[], float]:
+        command = ["bench", "relabel", "--json", "--seconds", SECONDS, *options]
+        return lambda: figure("positions_per_second", *command)
+
+    files = [ROOTS, *map(Path, os.environ.get("GAMES", "").split())]
+    leaves = {
+        f"leaves of {file.name}": positions("--leaves", "replace", "--positions", str(file))
+        for file in files
+    }
+    compare("yardstick", {"yardstick": yardstick, "relabel": positions()} | leaves)
 
 
 def shuffle() -> None:

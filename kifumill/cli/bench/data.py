@@ -9,7 +9,7 @@ import typer
 from kifumill.cli.bench.options import RunGames, Seconds, SecondsFromZero, show
 from kifumill.cli.filters import MemoryMb, Unique
 from kifumill.cli.options import AsJson, Gpu, Overrides
-from kifumill.cli.relabel import Simulations
+from kifumill.cli.relabel import Leaves, Simulations
 from kifumill.cli.shuffle import Average
 
 commands = typer.Typer()
@@ -84,12 +84,17 @@ def relabel(
         typer.Option(metavar="M.onnx", help="Also time it bare. Default: a stand-in network."),
     ] = None,
     simulations: Simulations = 0,
+    leaves: Leaves = None,
+    positions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="PSV, hcpe or SFENs. Default: random games, as hcpe."),
+    ] = None,
     gpu: Gpu = -1,
     seconds: Seconds = 5.0,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Positions of an hcpe file that are relabelled in a second, from file to file."""
+    """Positions that are relabelled in a second, from file to file."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     from generator.labelling.labeller import labelling_config
     from kifumill.bench.relabel import bench_relabel
@@ -97,7 +102,7 @@ def relabel(
 
     start_logging()
     config = labelling_config(None, overrides or (), gpu)
-    result = bench_relabel(config, model, gpu, simulations, seconds)
+    result = bench_relabel(config, model, gpu, simulations, seconds, leaves, positions)
     text = f"{result.evaluator}: {result.positions_per_second:,.0f} positions/s"
     if result.ratio is not None:
         text += f", {result.ratio:.1%} of the bare {result.bare_evals_per_second:,.0f}"

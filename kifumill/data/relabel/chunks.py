@@ -30,6 +30,8 @@ class Chunk(NamedTuple):
     verdicts: Bytes
     """For each record, as in `screening`."""
     roots: Roots
+    record_indices: NDArray[np.int64]
+    """(n,): which of the records each position is, or is in."""
     score_places: NDArray[np.int64]
     """(n,): the byte in `data` at which each position's score begins."""
     headers: NDArray[Any]
@@ -59,12 +61,13 @@ def read_chunks(
             return
         most = None if most is None else most - got
         if whole := got - got % known.record_bytes:
-            yield _position_chunk(known, data[:whole].view(known.layout), as_games)
+            yield position_chunk(known, data[:whole].view(known.layout), as_games)
         if whole < got:
             yield Remainder(got - whole, truncated=True)
 
 
-def _position_chunk(known: PositionFormat, records: Records, as_games: bool) -> Chunk:
+def position_chunk(known: PositionFormat, records: Records, as_games: bool) -> Chunk:
+    """Its `data` is a view of `records`."""
     verdicts, boards, _ = known.judge(records)
     headers, moves, kept = _NO_HEADERS, _NO_MOVES, verdicts == SOUND
     if as_games:
@@ -75,9 +78,11 @@ def _position_chunk(known: PositionFormat, records: Records, as_games: bool) -> 
         headers, moves = headers[kept], known.moves(records)[kept]
     move_numbers = records["ply"][kept] if known.has("ply") else 1
     roots = without_history(boards if kept.all() else boards[kept], move_numbers)
-    places = np.flatnonzero(kept) * known.record_bytes + known.offset("score")
+    indices = np.flatnonzero(kept)
+    places = indices * known.record_bytes + known.offset("score")
     handicaps = int(np.count_nonzero(verdicts == SOUND)) - len(places)
-    return Chunk(records.view(np.uint8), verdicts, roots, places, headers, moves, handicaps)
+    data = records.view(np.uint8)
+    return Chunk(data, verdicts, roots, indices, places, headers, moves, handicaps)
 
 
 def _game_chunk(known: GameFormat, block: GameBlock, as_games: bool) -> Chunk:
@@ -89,7 +94,8 @@ def _game_chunk(known: GameFormat, block: GameBlock, as_games: bool) -> Chunk:
     numbers = known.first_move_numbers(block).repeat(block.plies)[plies] + plies - firsts
     roots = Roots(boards.take(plies), boards.take(firsts), codes, firsts, plies - firsts, numbers)
     places, handicaps = block.places[plies] + 2, int((verdicts == SOUND).sum() - kept.sum())
-    return Chunk(block.data.copy(), verdicts, roots, places, headers[kept], codes[plies], handicaps)
+    data, indices = block.data.copy(), np.flatnonzero(kept).repeat(block.plies[kept])
+    return Chunk(data, verdicts, roots, indices, places, headers[kept], codes[plies], handicaps)
 
 
 def _fit_for_hcpe3(headers: NDArray[Any], starts: Boards, verdicts: Bytes) -> NDArray[np.bool_]:

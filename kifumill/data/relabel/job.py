@@ -20,11 +20,15 @@ from msgspec.structs import asdict, replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import check_device
-from generator.labelling.labeller import Labeller, open_models
+from generator.labelling.by_engine import EnginePool
+from generator.labelling.labeller import Labeller
+from generator.matches.usi_client import EngineSpec
 from generator.search.settings import at_full_strength
 from kifumill.data.relabel.assembly import clear_work, finish, prepare
-from kifumill.data.relabel.compiling import relabel_parts
-from kifumill.data.relabel.device import DeviceOrder
+from kifumill.data.relabel.combinations import check_inputs, check_options
+from kifumill.data.relabel.compiling import job_parts
+from kifumill.data.relabel.device import DeviceOrder, Teacher
+from kifumill.data.relabel.engine_choice import engine_digests, engine_orders
 from kifumill.data.relabel.model_choice import choose_models, note_models, note_path
 from kifumill.data.relabel.outputs import Counts, Output, Piece
 from kifumill.data.relabel.parts import Agreement, ModelChoice, OtherPlanError
@@ -37,7 +41,7 @@ from kifumill.data.relabel.provenance import (
     own_mark,
     renew_mark,
 )
-from kifumill.data.relabel.recipe import Recipe
+from kifumill.data.relabel.recipe import LeafUse, Recipe
 from kifumill.data.relabel.scales import with_scales
 from kifumill.data.relabel.summary import Outcome, Summary, damaged_inputs, outcome_of
 from kifumill.data.stamps import shown
@@ -72,18 +76,37 @@ class Relabel:
     blend: float = 1.0
     clip: int = CERTAIN
     part: tuple[int, int] = (0, 1)
+    leaves: LeafUse | None = None
+    expand: float | None = None
+    as_side_file: bool = False
+    keeps_entering_king: bool = False
+    engine: EngineSpec | None = None
+    """The teacher, in place of any models."""
 
     def recipe(self, models: Sequence[bytes]) -> Recipe:
         search = at_full_strength(replace(self.config.search, simulations=self.simulations))
+        digests = tuple(sorted(hashlib.sha256(model).hexdigest() for model in models))
         return Recipe(
-            tuple(sorted(hashlib.sha256(model).hexdigest() for model in models)),
-            self.config.evaluator.precision,
+            engine_digests(self.engine) if self.engine else digests,
+            "" if self.engine else self.config.evaluator.precision,
             asdict(search) if self.simulations else None,
             float(self.score_scale or SCALE),
             float(self.blend),
             self.clip,
             float(self.config.selfplay.policy_tail) if self.as_hcpe3 else None,
+            leaves=self.leaves,
+            expand=self.expand,
+            writes_side_file=self.as_side_file,
+            keeps_entering_king=self.keeps_entering_king,
+            engine=engine_orders(self.engine) if self.engine else None,
         )
+
+    def inputs(self) -> list[Input]:
+        """Refuses options that make no sense together, or for one of the files."""
+        check_options(recipe := self.recipe([]))
+        inputs = find_inputs(self.files, self.out)
+        check_inputs(recipe, inputs)
+        return inputs
 
     def outputs(self, inputs: Sequence[Input], models: Sequence[bytes]) -> list[Output]:
         recipe = self.recipe(models)
@@ -94,9 +117,10 @@ class Relabel:
 def relabel(
     job: Relabel, models: Sequence[Path], gpus: Sequence[int], show: OnProgress = no_progress
 ) -> Summary:
-    """Relabel with the mean of `models`, in one process for each of `gpus`."""
-    inputs = find_inputs(job.files, job.out)
-    if len(gpus) == 1:  # children check for themselves, and so keep CUDA out of this process
+    """Relabel with the mean of `models` or with the job's engine, in a process for each GPU."""
+    inputs = job.inputs()
+    # Children check for themselves, and so keep CUDA out of this process.
+    if len(gpus) == 1 and not job.engine:
         check_device(job.config.evaluator, gpus[0])
     choose = partial(choose_models, models, job.out, note_path(job.out, job.files))
     choices = choose()
@@ -118,50 +142,42 @@ def _relabel(
 ) -> Summary:
     loaded = sorted(read_user_model(Path(os.fsdecode(choice.file)))[0] for choice in choices)
     outputs = job.outputs(inputs, loaded)
-    compile_ahead(relabel_parts(job.simulations, max(gpus)))
+    compile_ahead(job_parts(outputs[0].recipe, max(gpus)) if outputs else [])
+    teacher = Teacher(job.config, loaded, job.simulations, job.engine)
     with ExitStack() as children, _naming_disk_errors(job.out):
-        devices: list[Device] = [partial(_in_child, children, job, loaded, gpu) for gpu in gpus]
+        devices: list[Device] = [partial(_in_child, children, teacher, gpu) for gpu in gpus]
         if len(gpus) == 1:
-            load = partial(_open_and_name, loaded, job.config, gpus[0])
-            devices = [partial(_in_this_process, job, load, gpus[0])]
+            devices = [partial(_in_this_process, partial(teacher.open, gpus[0]))]
         return _make_share(job, outputs, choices, devices, show)
 
 
 def relabel_with(job: Relabel, evaluator: Evaluator, gpu: int = -1) -> Summary:
     """As `relabel`, with an evaluator that is already open. The marks name no model."""
-    outputs = job.outputs(find_inputs(job.files, job.out), [])
-    device = partial(_in_this_process, job, lambda: evaluator, gpu)
+    outputs = job.outputs(job.inputs(), [])
+    open_labeller = partial(Labeller, evaluator, job.config, job.simulations, gpu)
+    device = partial(_in_this_process, open_labeller)
     with _naming_disk_errors(job.out):
         return _make_share(job, outputs, [], [device], no_progress)
 
 
-def _open_and_name(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
-    evaluator = open_models(models, config, gpu)
-    log.info("relabelling with %s", evaluator.description)
-    return evaluator
-
-
 def _in_this_process(
-    job: Relabel,
-    load: Callable[[], Evaluator],
-    gpu: int,
+    open_labeller: Callable[[], Labeller | EnginePool],
     pieces: Sequence[Piece],
     report: Callable[[Report], None],
 ) -> None:
-    relabel_pieces(pieces, Labeller(load(), job.config, job.simulations, gpu), report)
+    relabel_pieces(pieces, open_labeller(), report)
 
 
 def _in_child(
     children: ExitStack,
-    job: Relabel,
-    models: list[bytes],
+    teacher: Teacher,
     gpu: int,
     pieces: Sequence[Piece],
     report: Callable[[Report], None],
 ) -> None:
     with closing(ChildProcess("kifumill.data.relabel.device")) as child:
         children.callback(child.stop)
-        child.send(DeviceOrder(job.config, models, job.simulations, gpu, list(pieces)))
+        child.send(DeviceOrder(teacher, gpu, list(pieces)))
         while news := child.receive(Report | None):  # type: ignore[arg-type]
             report(news)
 
@@ -287,7 +303,11 @@ def _settle(output: Output, share: list[Piece], is_skipped: bool, summary: Summa
         renew_mark(output, mark)
         outcome, counts = outcome_of(output, share, mark), mark.counts
         if is_skipped:
-            counts = Counts(bad_records=counts.bad_records, unread_bytes=counts.unread_bytes)
+            counts = Counts(
+                bad_records=counts.bad_records,
+                unread_bytes=counts.unread_bytes,
+                unscored=counts.unscored,
+            )
         summary.skipped += is_skipped
         summary.finished += not is_skipped
     elif all(progress.done for progress in own):

@@ -6,8 +6,9 @@
         N.json, N.lock                how far piece N has come, and who is at it
         N.data                        its records
 
-Where a record keeps its size, all the pieces write into their own stretches of 0.data, which then
-becomes the output. Otherwise the pieces are joined. Any process on any node may finish an output.
+Where each record gives a fixed number of bytes, all the pieces write into their own stretches of
+0.data, which then becomes the output. Otherwise the pieces are joined. Any process on any node may
+finish an output.
 """
 
 import hashlib
@@ -25,6 +26,9 @@ from kifumill_core.formats.teacher.scale_marks import MARK_FORMAT, mark_path
 from kifumill_core.formats.teacher.table import FORMATS
 from kifumill_core.system.versioned_json import read_stored
 
+SIDE_FILE_ENDING = ".scores.i16"
+SCORE_BYTES = 2
+
 
 class Counts(msgspec.Struct):
     """What became of a file's records, or of a piece's."""
@@ -40,6 +44,18 @@ class Counts(msgspec.Struct):
     """Positions that hcpe3 cannot hold, because their game is over."""
     handicaps: int = 0
     """Records that are left out of a new hcpe3 file, because they abort dlshogi's loader."""
+    leaves: int = 0
+    """Positions that were replaced by, or scored as, a leaf other than themselves."""
+    leaf_mates: int = 0
+    """Positions that stay and score as mates, because their leaf is a mate."""
+    leaf_searches_cut: int = 0
+    children: int = 0
+    """Those of `positions` that `--expand` added."""
+    children_left_out: int = 0
+    """They have no legal move, or an entered king for which the model is not trusted."""
+    entering_kings_kept: int = 0
+    unscored: int = 0
+    """Positions that stay as they were, because the engine gave them no score."""
 
     @classmethod
     def sum(cls, parts: Iterable[Self]) -> Self:
@@ -183,13 +199,15 @@ class Piece(NamedTuple):
     @property
     def data(self) -> Path:
         """The file that it writes, from `data_start` on."""
-        return (
-            self.file(".data") if self.output.recipe.writes_policy else self.output.work / "0.data"
-        )
+        output = self.output
+        return self.file(".data") if output.recipe.joins_pieces else output.work / "0.data"
 
     @property
     def data_start(self) -> int:
-        return 0 if self.output.recipe.writes_policy else self.start
+        recipe = self.output.recipe
+        if recipe.writes_side_file:
+            return self.start // self.output.source_format.record_bytes * SCORE_BYTES
+        return 0 if recipe.joins_pieces else self.start
 
     def file(self, suffix: str) -> Path:
         return self.output.work / f"{self.number}{suffix}"

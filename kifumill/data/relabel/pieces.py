@@ -13,17 +13,15 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from generator.labelling.blocks import Block, Labels, without_history
+from generator.labelling.by_engine import EnginePool
 from generator.labelling.labeller import Labeller
 from kifumill.data.relabel.chunks import Chunk, read_chunks
-from kifumill.data.relabel.outputs import Piece
-from kifumill.data.relabel.policies import games_with_policies
+from kifumill.data.relabel.outputs import Counts, Piece
 from kifumill.data.relabel.provenance import check_unchanged, finished_mark
-from kifumill.data.relabel.recipe import is_mate
+from kifumill.data.relabel.rewriting import Rewritten, rewriting_block
 from kifumill.data.stamps import checksum_of
-from kifumill_core.formats.scores import Scores
 from kifumill_core.formats.teacher.base import Remainder
 from kifumill_core.formats.teacher.files import MemberFinder
-from kifumill_core.formats.teacher.game_files import at_every_byte
 from kifumill_core.formats.teacher.screening import CAUSES
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.system.files import try_lock
@@ -31,7 +29,7 @@ from kifumill_core.system.versioned_json import write_stored
 
 SAVE_SECONDS = 3.0
 NAMED_FAULTS = 20
-"""In each piece. Later bad records are only counted."""
+"""In each piece. Later bad records are only counted, and so are later positions without a score."""
 _REPORT_SECONDS = 0.2
 _NO_ROOTS = without_history(np.zeros(0, BOARD))
 
@@ -50,7 +48,7 @@ class Report(NamedTuple):
 
 
 def relabel_pieces(
-    pieces: Sequence[Piece], labeller: Labeller, report: Callable[[Report], None]
+    pieces: Sequence[Piece], labeller: Labeller | EnginePool, report: Callable[[Report], None]
 ) -> None:
     """Relabel each piece that is not done and that no other process is at."""
     claimed, finder = set[_PieceWriter](), MemberFinder()
@@ -119,27 +117,20 @@ class _PieceWriter:
                 continue
             read += chunk.data.nbytes
             on_disk = read if stream.seekable() else member.bytes_done()
-            old = at_every_byte(chunk.data, "<i2")[chunk.score_places]
-            asked = np.flatnonzero(~is_mate(old) | policy)
-            yield Block(chunk.roots, asked, policy, partial(self._write, chunk, old, on_disk))
+            yield rewriting_block(chunk, piece.output, partial(self._write, chunk, on_disk))
         yield _when_reached(self._finish)
 
-    def _write(self, chunk: Chunk, old: Scores, bytes_done: int, labels: Labels) -> None:
-        progress, tail = self._progress, self._recipe.policy_tail
-        new = self._recipe.new_scores(old, labels.values, self._piece.output.format)
-        if tail is None:
-            at_every_byte(chunk.data, "<i2")[chunk.score_places] = new
-            data = chunk.data.data
-        else:
-            data = games_with_policies(chunk, new, labels, tail, progress.counts).data
+    def _write(self, chunk: Chunk, bytes_done: int, rewritten: Rewritten) -> None:
+        progress, data = self._progress, rewritten.data
         self._file.write(data)
         if progress.output_checksum is not None:
             progress.output_checksum = zlib.crc32(data, progress.output_checksum)
         for index in np.flatnonzero(chunk.verdicts).tolist():
             self._note_fault(index, CAUSES[chunk.verdicts[index]])
-        progress.counts.positions += len(old)
-        progress.counts.mates_kept += int(np.count_nonzero(is_mate(old)))
-        progress.counts.handicaps += chunk.handicaps
+        for root in rewritten.unscored[: max(0, NAMED_FAULTS - progress.counts.unscored)].tolist():
+            place = self._place(int(chunk.record_indices[root]))
+            log.warning("%s: the engine gave no score, so the old one stays", place)
+        progress.counts = Counts.sum([progress.counts, rewritten.counts])
         progress.read += chunk.data.nbytes
         progress.records += len(chunk.verdicts)
         progress.written += data.nbytes
@@ -148,15 +139,17 @@ class _PieceWriter:
         if time.monotonic() >= self._reported + _REPORT_SECONDS:
             self._tell(bytes_done)
 
-    def _note_fault(self, index: int, cause: str) -> None:
-        """`index` counts from the first record that is not yet written."""
+    def _place(self, index: int) -> str:
+        """For messages. `index` counts from the first record that is not yet written."""
         output = self._piece.output
         before = self._piece.start // (output.source_format.record_bytes or 1)
-        number = before + self._progress.records + index + 1
+        return f"{output.label}, record {before + self._progress.records + index + 1}"
+
+    def _note_fault(self, index: int, cause: str) -> None:
         self._progress.counts.bad_records += 1
         if (count := self._progress.counts.bad_records) <= NAMED_FAULTS:
             more = ". More bad records near it will only be counted" * (count == NAMED_FAULTS)
-            log.warning("%s, record %d: %s%s", output.label, number, cause, more)
+            log.warning("%s: %s%s", self._place(index), cause, more)
 
     def _note_remainder(self, remainder: Remainder) -> None:
         if remainder.truncated:
@@ -184,7 +177,7 @@ class _PieceWriter:
         self._reported, self._reported_positions = time.monotonic(), positions
 
     def _finish(self) -> None:
-        if self._recipe.writes_policy or not self._piece.output.piece_bytes:
+        if self._recipe.joins_pieces or not self._piece.output.piece_bytes:
             self._file.truncate()  # an earlier attempt may have written more
         self._progress.done = True
         self._save()

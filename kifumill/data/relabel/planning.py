@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kifumill.data.relabel.outputs import Output, Piece
+from kifumill.data.relabel.outputs import SIDE_FILE_ENDING, Output, Piece
 from kifumill.data.relabel.recipe import Recipe
 from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.packing.archives import is_packed
@@ -79,6 +79,8 @@ def plan_outputs(inputs: Sequence[Input], out: Path, recipe: Recipe) -> list[Out
         extension = name.suffix.lower()
         if recipe.writes_policy and extension != ".hcpe3":
             name = name.with_suffix(".hcpe3")
+        if recipe.writes_side_file:
+            name = name.with_name(name.name + SIDE_FILE_ENDING)
         if (out / name).resolve() in sources:
             raise KifumillError(f"{shown(out / name)} is an input: give another --out")
         if (twin := outputs.get(name)) and not (
@@ -96,6 +98,8 @@ def plan_outputs(inputs: Sequence[Input], out: Path, recipe: Recipe) -> list[Out
 
 
 def _piece_records(recipe: Recipe) -> int:
+    if recipe.engine is not None:
+        return LEAST_PIECE_RECORDS
     return max(LEAST_PIECE_RECORDS, PIECE_EVALUATIONS >> recipe.simulations.bit_length())
 
 

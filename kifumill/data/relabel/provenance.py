@@ -177,6 +177,8 @@ def _begins_alike(output: Output, start: int, made: Path, made_start: int, size:
     """
     if not size:
         return True
+    if output.recipe.writes_side_file:  # which holds no positions to tell by
+        return False
     with made.open("rb") as file:
         file.seek(made_start)
         data = file.read(min(size, _COMPARED_BYTES))

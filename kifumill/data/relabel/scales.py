@@ -1,4 +1,4 @@
-"""The scale of each output's scores, and that of the old scores which `--blend` mixes in."""
+"""The scale of each output's scores, and that of the old scores which are blended in or kept."""
 
 import logging
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def with_scales(outputs: Sequence[Output], given: float | None) -> list[Output]:
 
 def _with_scale(output: Output, given: float | None) -> Output:
     scale = old = given or output.format.scale
-    if output.recipe.blend != 1:
+    if output.recipe.reads_old_scores:
         old = marked_scale(output.source) or given or output.source_format.scale
     recipe = replace(output.recipe, score_scale=scale, old_scale=None if old == scale else old)
     return replace(output, recipe=recipe)

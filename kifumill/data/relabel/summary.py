@@ -18,8 +18,8 @@ class Summary:
     waiting: int = 0
     """Outputs that wait for other parts."""
     counts: Counts = field(default_factory=Counts)
-    """Of the finished outputs, of this part's pieces of the waiting ones, and of the damage in the
-    skipped ones."""
+    """Of the finished outputs, of this part's pieces of the waiting ones, and of the damage and
+    the unscored positions in the skipped ones."""
     new_positions: int = 0
     """Written by this command, and not before a restart."""
     seconds: float = 0.0
@@ -60,5 +60,5 @@ def damaged_inputs(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _is_too_damaged(counts: Counts) -> bool:
-    sound = counts.positions + counts.handicaps
+    sound = counts.positions - counts.children + counts.handicaps
     return counts.unread_bytes > 0 or is_too_damaged(counts.bad_records, sound)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kifumill.data.relabel import job, model_choice, parts
+from kifumill.data.relabel import device, job, model_choice, parts
 from kifumill_core.formats.teacher.positions import PSV
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.system.errors import KifumillError
@@ -41,7 +41,7 @@ def data(tmp_path):
 def publish(tmp_path, monkeypatch):
     """Adds a model to a run. A model is the text of the one value that it gives."""
     monkeypatch.setattr(job, "read_user_model", lambda path: (path.read_bytes(), None))
-    monkeypatch.setattr(job, "open_models", lambda models, *_: Constant(float(models[0])))
+    monkeypatch.setattr(device, "open_models", lambda models, *_: Constant(float(models[0])))
     monkeypatch.setattr(job, "compile_ahead", lambda _: None)
     folder = RunFolder.create(tmp_path / "run")
 
@@ -73,7 +73,7 @@ def test_parts_keep_their_model_though_the_run_publishes(data, publish):
 def test_a_job_without_parts_keeps_its_model_until_it_is_finished(data, publish, monkeypatch):
     publish(0.75)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(job, "open_models", lambda *_: Failing(0))
+        patch.setattr(device, "open_models", lambda *_: Failing(0))
         relabel(data, "run")
     publish(0.25)
     for wanted in (659, -659):
