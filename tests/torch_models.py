@@ -59,13 +59,48 @@ class Net(nn.Module):
         return policy.flatten(1) + self.policy_bias, self.outcome(value).sigmoid()
 
 
-def exported_model(style, hand_planes=57, fixed_batch=None, opset=17, fold=True, seed=0):
+class Transformer(nn.Module):
+    """Three attentions, each written in another of the ways that people write them."""
+
+    def __init__(self, hand_planes):
+        super().__init__()
+        self.board, self.hands = (
+            nn.Conv2d(62, 8, 3, padding=1),
+            nn.Conv2d(hand_planes, 8, 1, bias=False),
+        )
+        self.mix, self.norm = nn.Conv2d(8, 24, 1), nn.LayerNorm(8)
+        self.halves = nn.ParameterList(torch.randn(12, 8) / 2 for _ in range(2))
+        self.table, self.gain = nn.Parameter(torch.randn(2, 81)), nn.Parameter(torch.rand(4) + 1)
+        self.policy, self.outcome = nn.Linear(8, 27), nn.Linear(8, 1)
+        distance = (torch.arange(81)[:, None] - torch.arange(81)).abs()
+        self.register_buffer("distance", distance)
+        self.register_buffer("mask", torch.zeros(81, 81).masked_fill(distance > 40, -100))
+        self.register_buffer("near", distance < 20)
+
+    def forward(self, board, hands):
+        x = 4 * (self.board(board) + self.hands(hands))
+        q, k, v = (each.reshape(-1, 2, 4, 81) for each in self.mix(x).split(8, 1))
+        weights = (q.transpose(2, 3) @ k * 0.5 + self.mask).softmax(3)
+        x = (x + (v @ weights.transpose(2, 3)).reshape(-1, 8, 9, 9)).flatten(2).transpose(1, 2)
+        mixed = functional.linear(self.norm(x), torch.cat(list(self.halves)))
+        q, k, v = mixed.view(-1, 81, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        q = q * (q.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * self.gain
+        y = (q @ k.transpose(2, 3) + self.table[:, self.distance]).softmax(-1) @ v
+        y = y + functional.scaled_dot_product_attention(q, k, v, self.near)
+        x = x + functional.gelu(y.transpose(1, 2).flatten(2))
+        return self.policy(x).transpose(1, 2).flatten(1), self.outcome(x.mean(1)).sigmoid()
+
+
+def exported_model(
+    style, hand_planes=57, fixed_batch=None, opset=17, fold=True, seed=0, dtype=torch.float32
+):
     torch.manual_seed(seed)
-    inputs = tuple(torch.zeros(fixed_batch or 1, planes, 9, 9) for planes in (62, hand_planes))
+    inputs = tuple(torch.zeros(fixed_batch or 1, n, 9, 9, dtype=dtype) for n in (62, hand_planes))
+    module = Transformer(hand_planes) if style == "transformer" else Net(style, hand_planes)
     names, file = ["input1", "input2", "output_policy", "output_value"], io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            Net(style, hand_planes).eval(),
+            module.to(dtype).eval(),
             inputs,
             file,
             input_names=names[:2],

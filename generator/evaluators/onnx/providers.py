@@ -16,7 +16,10 @@ TENSORRT = "TensorrtExecutionProvider"
 Providers = list[tuple[str, dict[str, str]]]
 """Names and options, most wanted first."""
 
-_HEAVY_OPERATORS = {"Conv", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "LSTM", "MatMul"}
+_HEAVY_OPERATORS = {
+    *("Attention", "Conv", "Einsum", "Gemm", "LSTM", "MatMul"),
+    *("FusedConv", "FusedGemm", "FusedMatMul"),
+}
 
 
 def cuda_providers(gpu: int, precision: str) -> Providers:

@@ -21,7 +21,7 @@ class TorchNetwork:
     def __init__(self, plan: Plan, flat: Tensor, convolver: Convolver) -> None:
         constants = {
             name: torch.from_numpy(np.array(values, dtype).reshape(shape))
-            for name, (dtype, shape, values) in plan.integers.items()
+            for name, (dtype, shape, values) in plan.on_host.items()
         }
         for name, (start, shape) in plan.weights.items():
             dtype = getattr(torch, plan.types[name]) if name in plan.types else flat.dtype

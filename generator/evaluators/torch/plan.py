@@ -16,7 +16,7 @@ from kifumill_core.network.onnx.feeding import input_batches
 from kifumill_core.network.onnx.fusion import fuse
 from kifumill_core.network.onnx.intake import INPUTS, ModelSpec, new_session
 from kifumill_core.network.onnx.levels import boards_to_level, exact_constants, in_levels
-from kifumill_core.network.onnx.program import Step, read_program
+from kifumill_core.network.onnx.program import Step, host_tensors, read_program
 from kifumill_core.shogi.leaves import BOARD_PLANES
 from kifumill_core.system.errors import KifumillError
 
@@ -31,8 +31,8 @@ class Plan(msgspec.Struct, frozen=True):
     steps: list[Step]
     planes: tuple[int, int]
     """The channels that the steps take for `input1` and `input2`, padding included."""
-    integers: dict[str, tuple[str, list[int], list[int]]]
-    """The type, shape and flat values of each constant that is no weight: shapes, axes, indices."""
+    on_host: dict[str, tuple[str, list[int], list[bool | int | float]]]
+    """The type, shape and flat values of each constant that is no weight, such as an index."""
     weights: dict[str, tuple[int, list[int]]]
     """Each weight's start in the flat array, and its shape. Four axes lie channels last."""
     types: dict[str, str]
@@ -60,15 +60,16 @@ def convert_for_torch(
         program = in_levels(program, _largest_values(model, spec, boards, calibration))
     floats = np.float32 if precision in ("fp32", "tf32") else np.float16
     types = {name: program.constants[name].dtype.name for name in sorted(exact_constants(program))}
-    integers, places, parts, size = {}, {}, [np.zeros(0, floats)], 0
+    is_for_host = host_tensors(program) - types.keys()
+    on_host, places, parts, size = {}, {}, [np.zeros(0, floats)], 0
     for name, array in program.constants.items():
-        if array.dtype.kind == "f" or name in types:
+        if name not in is_for_host:
             places[name] = size, list(array.shape)
             parts.append(_flat_part(array, types.get(name, floats), floats))
             size += len(parts[-1])
         else:
-            integers[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
-    plan = Plan(spec, program.steps, (board, hands), integers, places, types, size)
+            on_host[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
+    plan = Plan(spec, program.steps, (board, hands), on_host, places, types, size)
     return plan, np.concatenate(parts)
 
 

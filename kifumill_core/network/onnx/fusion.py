@@ -13,6 +13,7 @@ from collections import Counter
 
 import numpy as np
 
+from kifumill_core.network.onnx.attention import with_attention
 from kifumill_core.network.onnx.intake import OUTPUTS
 from kifumill_core.network.onnx.program import Program, Step, pruned
 from kifumill_core.network.onnx.value_logit import value_logit
@@ -20,8 +21,9 @@ from kifumill_core.network.onnx.value_logit import value_logit
 CHANNEL_MULTIPLE = 8
 
 
-def with_swish(program: Program) -> Program:
-    """Only the rewrite to `Swish`, through which gradients still pass."""
+def fuse_for_training(program: Program) -> Program:
+    """Only the rewrites that gradients pass through: `Swish`, and those of `attention.py`."""
+    program = with_attention(program)
     fusion = _Fusion(program)
     for step in program.steps:
         fusion.take(step, only="Mul")
@@ -30,6 +32,7 @@ def with_swish(program: Program) -> Program:
 
 def fuse(program: Program) -> Program:
     """The same answers in fewer steps, for inference alone."""
+    program = with_attention(program)
     fusion = _Fusion(program)
     for step in program.steps:
         fusion.take(Step(step.op, list(step.inputs), list(step.outputs), dict(step.attributes)))

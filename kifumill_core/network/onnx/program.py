@@ -7,26 +7,44 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from kifumill_core.network.onnx.intake import OUTPUTS
+from kifumill_core.network.onnx.intake import HISTORY, INPUTS, OUTPUTS
 from kifumill_core.system.errors import KifumillError
 
 OPERATORS = frozenset(
     """
-    Add BatchNormalization Cast Clip Concat ConstantOfShape Conv Div Erf Exp Expand Flatten Gather
-    Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LSTM LeakyRelu MatMul Max
-    Min Mish Mul Neg Pow ReduceMax ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax
-    Softplus Split Sqrt Squeeze Sub Swish Tanh Transpose Unsqueeze
+    Abs Add And Attention AveragePool BatchNormalization Cast CastLike Clip Concat ConstantOfShape
+    Conv Cos Div Einsum Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu
+    Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GroupNormalization HardSigmoid
+    HardSwish Identity InstanceNormalization IsNaN LSTM LayerNormalization LeakyRelu Less
+    LessOrEqual Log LogSoftmax MatMul Max MaxPool Min Mish Mod Mul Neg Not Or PRelu Pad Pow
+    RMSNormalization Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape
+    Selu Shape Sigmoid Sin Slice Softmax Softplus Split Sqrt Squeeze Sub Sum Swish Tanh Tile
+    Transpose Unsqueeze Where
     """.split()  # noqa: SIM905
 )
 """The standard operators that `torch.operators` has."""
+LISTS = {
+    "ConstantOfShape": {0},
+    "Pad": {1, 2, 3},
+    "Range": {0, 1, 2},
+    "Slice": {1, 2, 3, 4},
+    **{op: {1} for op in ("Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze")},
+    **{op: {1} for op in OPERATORS if op.startswith("Reduce")},
+}
+"""The places of the inputs that PyTorch takes as Python numbers, which the host must have."""
 
 _ONLY_AT_DEFAULT: dict[str, dict[str, Any]] = {
+    "Attention": {"is_causal": 0, "softcap": 0, "left_window_size": -1, "right_window_size": -1},
+    "AveragePool": {"auto_pad": "NOTSET", "dilations": [1, 1]},
     "Conv": {"auto_pad": "NOTSET"},
+    "GatherND": {"batch_dims": 0},
+    "MaxPool": {"auto_pad": "NOTSET"},
     "BatchNormalization": {"training_mode": 0, "spatial": 1},
     "LSTM": {"activations": None, "clip": None, "input_forget": 0, "layout": 0},
     "Swish": {"alpha": 1.0},
     **{name: {"broadcast": 0} for name in ("Add", "Div", "Mul", "Sub")},
 }
+_WITH_SEVERAL_OUTPUTS = ("LSTM", "Split")
 _ALONG_ONE_AXIS_FROM = 13
 """Before this opset, Softmax ran over every axis from its own."""
 
@@ -66,7 +84,10 @@ def read_program(
         else:
             steps.append(_in_todays_form(step, opset, constants))
     program = pruned(Program(steps, constants))
-    lacking = {fault for step in program.steps if (fault := _lack(step))}
+    read = {name for step in program.steps for name in step.inputs} - {""}
+    lacking = {fault for step in program.steps if (fault := _lack(step, read))}
+    if not host_tensors(program).isdisjoint((*INPUTS, HISTORY)):
+        lacking.add("shapes that depend on the position")
     if lacking or model.graph.sparse_initializer:
         raise KifumillError(
             f"the PyTorch back end lacks {', '.join(sorted(lacking)) or 'sparse weights'}, "
@@ -86,6 +107,20 @@ def pruned(program: Program) -> Program:
     return Program(steps[::-1], constants)
 
 
+def host_tensors(program: Program) -> set[str]:
+    """Those that stay on the host: constants that are no floats, and all that `LISTS` need.
+
+    To read a number back from a GPU would stall it, and cannot be part of a CUDA graph.
+    """
+    needed: set[str] = set()
+    for step in reversed(program.steps):
+        if step.op != "Shape" and not needed.isdisjoint(step.outputs):
+            needed.update(filter(None, step.inputs))
+        places = LISTS.get(step.op, ())
+        needed.update(name for place, name in enumerate(step.inputs) if name and place in places)
+    return needed | {name for name, array in program.constants.items() if array.dtype.kind != "f"}
+
+
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
@@ -96,7 +131,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 def _in_todays_form(step: Step, opset: int, constants: dict[str, np.ndarray]) -> Step:
     if step.op == "Dropout":
         return Step("Identity", step.inputs[:1], step.outputs[:1])
-    if step.op == "Softmax" and opset < _ALONG_ONE_AXIS_FROM:
+    if step.op in ("Softmax", "LogSoftmax") and opset < _ALONG_ONE_AXIS_FROM:
         step.attributes = {"axis": 1, **step.attributes, "to_the_end": 1}
     elif step.op == "ConstantOfShape":
         step.inputs.append(f"{step.outputs[0]}:value")
@@ -104,8 +139,8 @@ def _in_todays_form(step: Step, opset: int, constants: dict[str, np.ndarray]) ->
     return step
 
 
-def _lack(step: Step) -> str:
-    """What of a step cannot be run, or nothing."""
+def _lack(step: Step, read: set[str]) -> str:
+    """What of a step cannot be run, or nothing. `read` has the tensors that any step reads."""
     if step.op not in OPERATORS:
         return f"the operator {step.op}"
     for name, default in _ONLY_AT_DEFAULT.get(step.op, {}).items():
@@ -113,4 +148,15 @@ def _lack(step: Step) -> str:
             return f"{step.op}'s option {name}"
     if step.op == "LSTM" and any(step.inputs[7:]):
         return "LSTM's peepholes"
+    if step.op == "Attention" and any(step.inputs[4:]):
+        return "Attention's cache"
+    if step.op not in _WITH_SEVERAL_OUTPUTS and not read.isdisjoint(step.outputs[1:]):
+        return f"{step.op}'s further outputs"
+    if step.op in ("AveragePool", "MaxPool") and not _is_plain_pool(step.attributes):
+        return f"{step.op} with uneven padding, or not over a board"
     return ""
+
+
+def _is_plain_pool(attributes: dict[str, Any]) -> bool:
+    pads, sides = attributes.get("pads", [0] * 4), attributes["kernel_shape"]
+    return len(sides) == 2 and pads[:2] == pads[2:] and 2 * max(pads) <= min(sides)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kifumill_core.network.onnx.foreign import foreign_program
 from kifumill_core.network.onnx.intake import HISTORY
+from kifumill_core.network.onnx.program import host_tensors
 from kifumill_core.network.torch.graph import TorchGraph
 from kifumill_core.network.torch.planes import unpack_inputs
 from kifumill_core.network.weights import Weights
@@ -21,12 +22,13 @@ class ForeignPass:
         self._hand_planes = ports["input2"].type.tensor_type.shape.dim[1].dim_value
         self._graphs = {}
         for training in (False, True):
-            steps, arrays = foreign_program(graph, weights, training)
+            program = foreign_program(graph, weights, training)
+            on_host = host_tensors(program)
             constants = {
-                name: torch.tensor(array, device=device if array.dtype.kind == "f" else "cpu")
-                for name, array in arrays.items()
+                name: torch.tensor(array, device="cpu" if name in on_host else device)
+                for name, array in program.constants.items()
             }
-            self._graphs[training] = TorchGraph(steps, constants)
+            self._graphs[training] = TorchGraph(program.steps, constants)
 
     def __call__(
         self, weights: Mapping[str, Tensor], features: Tensor, training: bool

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from kifumill_core.network.onnx.intake import OUTPUTS
-from kifumill_core.network.onnx.program import Step
+from kifumill_core.network.onnx.program import LISTS, Step
 from kifumill_core.network.torch.convolution import Convolver
-from kifumill_core.network.torch.operators import LISTS, OPERATORS
+from kifumill_core.network.torch.operators import OPERATORS
 
 
 class TorchGraph:
@@ -27,8 +27,8 @@ class TorchGraph:
         floats: torch.dtype = torch.float32,
         convolver: Convolver | None = None,
     ) -> None:
-        """Weights are of type `floats`, on the device. Other constants are on the host."""
-        self._steps, self._constants = steps, constants
+        """Weights are of type `floats`, on the device. `host_tensors` are on the host."""
+        self._steps, self._constants, self._floats = steps, constants, floats
         convolver = convolver or Convolver()
         operators = OPERATORS.copy()
         operators["FusedConv"], operators["LevelConv"] = convolver, convolver.in_levels
@@ -65,12 +65,14 @@ class TorchGraph:
 
     def _upload(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
         """Once for each value: a shape differs only with the batch size."""
-        key = name, repr(tensor.tolist())
+        key = name, "" if name in self._constants else repr(tensor.tolist())
         if key not in self._uploaded:
-            self._uploaded[key] = tensor.to(device)
+            dtype = self._floats if tensor.is_floating_point() else None
+            self._uploaded[key] = tensor.to(device, dtype)
         return self._uploaded[key]
 
 
 def _call(operator: Callable[..., Any], step: Step, floats: torch.dtype) -> Callable[..., Any]:
-    context = {"Cast": {"floats": floats}, "Split": {"outputs": len(step.outputs)}}
+    context: dict[str, dict[str, Any]] = {op: {"floats": floats} for op in ("Cast", "Range")}
+    context["Split"] = {"outputs": len(step.outputs)}
     return functools.partial(operator, **step.attributes, **context.get(step.op, {}))

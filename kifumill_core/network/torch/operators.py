@@ -1,7 +1,7 @@
 """ONNX's operators in PyTorch. Each takes a step's inputs in order and its attributes by name.
 
-An input that was left out is None. Those in `LISTS` arrive as Python numbers: older opsets gave
-them as attributes of the same names.
+An input that was left out is None. Those in `program.LISTS` arrive as Python numbers: older opsets
+gave them as attributes of the same names.
 """
 
 import functools
@@ -15,12 +15,8 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional
 
-LISTS = {
-    "ConstantOfShape": {0},
-    "Slice": {1, 2, 3, 4},
-    **{op: {1} for op in ("Expand", "Reshape", "Split", "Squeeze", "Unsqueeze")},
-    **{op: {1} for op in ("ReduceMax", "ReduceMean", "ReduceSum")},
-}
+from kifumill_core.network.torch import attention
+
 _INTEGER_TYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
     TensorProto.UINT8: torch.uint8,
@@ -29,7 +25,22 @@ _INTEGER_TYPES: dict[int, torch.dtype] = {
     TensorProto.INT32: torch.int32,
     TensorProto.INT64: torch.int64,
 }
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 Integers = list[int] | None
+
+
+def _average_pool(x: Tensor, kernel_shape: list[int], **options: Any) -> Tensor:
+    flags = (bool(options.get(name)) for name in ("ceil_mode", "count_include_pad"))
+    return functional.avg_pool2d(x, kernel_shape, *_strides_and_padding(options), *flags)
+
+
+def _max_pool(x: Tensor, kernel_shape: list[int], **options: Any) -> Tensor:
+    rest = options.get("dilations", 1), bool(options.get("ceil_mode"))
+    return functional.max_pool2d(x, kernel_shape, *_strides_and_padding(options), *rest)
+
+
+def _strides_and_padding(options: dict[str, Any]) -> tuple[list[int], list[int]]:
+    return options.get("strides", [1, 1]), options.get("pads", [0, 0])[:2]
 
 
 def _cast(x: Tensor, *, to: int, floats: torch.dtype, **_: Any) -> Tensor:
@@ -62,10 +73,24 @@ def _flatten(x: Tensor, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), -1)
 
 
+def _fused_attention(
+    query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, softmax: dict[str, int]
+) -> Tensor:
+    is_along_keys = softmax.get("axis", -1) in (-1, query.ndim - 1)
+    if is_along_keys and attention.fits_one_call(query, keys, values, bias):
+        return attention.in_one_call(query, keys, values, bias)
+    scores = query @ keys
+    return _softmax(scores if bias is None else scores + bias, **softmax) @ values
+
+
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     axis %= x.ndim
     picked = x.index_select(axis, indices.reshape(-1) % x.shape[axis])
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return x.gather(axis, indices.long() % x.shape[axis])
 
 
 def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> Tensor:
@@ -116,6 +141,22 @@ def _norm(x: Tensor, gamma: Tensor, beta: Tensor, *statistics: Tensor, **options
     return functional.batch_norm(x, mean, variance, gamma, beta, training, momentum, epsilon)
 
 
+def _pad(
+    x: Tensor, pads: list[int], value: Any = None, axes: Integers = None, mode: str = "constant"
+) -> Tensor:
+    axes = [axis % x.ndim for axis in axes or range(x.ndim)]
+    sides = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
+    last_first = [side for axis in reversed(range(x.ndim)) for side in sides.get(axis, (0, 0))]
+    if mode != "constant":  # PyTorch takes no batch or channels here
+        return functional.pad(x, last_first[: max(2, 2 * x.ndim - 4)], _PAD_MODES[mode])
+    return functional.pad(x, last_first, value=value[0] if isinstance(value, list) else value)
+
+
+def _range(start: float, limit: float, delta: float, *, floats: torch.dtype) -> Tensor:
+    numbers = torch.arange(start, limit, delta)
+    return numbers.to(floats) if numbers.is_floating_point() else numbers
+
+
 def _reducer(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def apply(
         x: Tensor, axes: Integers = None, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -144,8 +185,12 @@ def _slice(
     return x
 
 
-def _softmax(x: Tensor, axis: int = -1, to_the_end: int = 0) -> Tensor:
-    return _flatten(x, axis).softmax(1).reshape(x.shape) if to_the_end else x.softmax(axis)
+def _selu(x: Tensor, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
+    return gamma * functional.elu(x, alpha)
+
+
+def _softmax(x: Tensor, axis: int = -1, to_the_end: int = 0, kind: Any = torch.softmax) -> Tensor:
+    return kind(_flatten(x, axis), 1).reshape(x.shape) if to_the_end else kind(x, axis)
 
 
 def _split(x: Tensor, split: Integers = None, *, outputs: int, axis: int = 0, **_: Any) -> Any:
@@ -158,43 +203,80 @@ def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    "Abs": torch.abs,
     "Add": operator.add,
+    "And": operator.and_,
+    "Attention": attention.attention,
+    "AveragePool": _average_pool,
     "BatchNormalization": _norm,
     "Cast": _cast,
+    "CastLike": lambda x, like, **_: x.to(like.dtype),
     "Chance": lambda x: x.float().sigmoid().reshape(-1, 1),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, value: value.reshape(()).expand(shape),
     "Conv": _convolve,
+    "Cos": torch.cos,
     "Div": _divide,
+    "Einsum": lambda *parts, equation: torch.einsum(equation, *parts),
+    "Elu": functional.elu,
+    "Equal": operator.eq,
     "Erf": torch.erf,
     "Exp": torch.exp,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
     "Flatten": _flatten,
+    "Floor": torch.floor,
+    "FusedAttention": _fused_attention,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": lambda x, indices, **_: x[indices.unbind(-1)],
+    "Gelu": functional.gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "GroupNormalization": attention.group_norm,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
+    "InstanceNormalization": attention.group_norm,
+    "IsNaN": torch.isnan,
     "LSTM": _lstm,
+    "LayerNormalization": attention.layer_norm,
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Log": torch.log,
+    "LogSoftmax": functools.partial(_softmax, kind=torch.log_softmax),
     "Logit": lambda x: x.float().logit(1e-6),
     "MatMul": operator.matmul,
     "Max": lambda *parts: functools.reduce(torch.maximum, parts),
+    "MaxPool": _max_pool,
     "Min": lambda *parts: functools.reduce(torch.minimum, parts),
     "Mish": functional.mish,
+    "Mod": lambda x, y, fmod=0: x.fmod(y) if fmod else x % y,
     "Mul": operator.mul,
     "Neg": operator.neg,
+    "Not": torch.logical_not,
+    "Or": operator.or_,
+    "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
+    "Pad": _pad,
     "Pow": lambda x, power: x.pow(power).to(x.dtype),
+    "RMSNormalization": attention.rms_norm,
+    "Range": _range,
+    "Reciprocal": torch.reciprocal,
+    "ReduceL2": _reducer(lambda x, axes, keep: torch.linalg.vector_norm(x, 2, axes, keep)),
     "ReduceMax": _reducer(torch.amax),
     "ReduceMean": _reducer(torch.mean),
+    "ReduceMin": _reducer(torch.amin),
     "ReduceSum": _reducer(torch.sum),
     "Relu": torch.relu,
     "Reshape": _reshape,
+    "Selu": _selu,
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Sigmoid": torch.sigmoid,
+    "Sin": torch.sin,
     "Slice": _slice,
     "Softmax": _softmax,
     "Softplus": functional.softplus,
@@ -202,8 +284,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sqrt": torch.sqrt,
     "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Sub": operator.sub,
+    "Sum": lambda *parts: functools.reduce(operator.add, parts),
     "Swish": lambda x, **_: functional.silu(x),
     "Tanh": torch.tanh,
+    "Tile": lambda x, repeats: x.repeat(repeats),
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
+    "UnitRms": attention.unit_rms,
     "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
 }

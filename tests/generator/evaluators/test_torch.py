@@ -107,8 +107,8 @@ def test_batch_norm_after_the_sum_of_first_layers_is_folded_and_swish_is_one_ste
 def test_an_operator_that_it_lacks_is_named(caplog):
     model = foreign_model()
     model.graph.node[-1].input[0], logit = "bent", model.graph.node[-1].input[0]
-    model.graph.node.insert(len(model.graph.node) - 1, helper.make_node("Sin", [logit], ["bent"]))
-    with pytest.raises(KifumillError, match=r'lacks the operator Sin, .* = "onnxruntime"'):
+    model.graph.node.insert(len(model.graph.node) - 1, helper.make_node("Atan", [logit], ["bent"]))
+    with pytest.raises(KifumillError, match=r'lacks the operator Atan, .* = "onnxruntime"'):
         opened(model)
     assert not caplog.records
 

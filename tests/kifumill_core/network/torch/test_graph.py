@@ -29,7 +29,49 @@ def floats(*shape):
 X = floats(2, 4, 3, 5)
 LSTM = floats(4, 3, 2), floats(2, 20, 2), floats(2, 20, 5), floats(2, 40), np.int32([4, 1, 2])
 PLAIN = "Erf Exp GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity Mish Neg Relu Shape"
+MASK = floats(3, 5) > 0
+HEADS = floats(2, 4, 3, 6), floats(2, 2, 5, 6), floats(2, 2, 5, 6)
+POOL = {"kernel_shape": [3, 2], "pads": [1, 1, 1, 1], "strides": [1, 2]}
+COMPARISONS = "Equal Greater GreaterOrEqual Less LessOrEqual"
 CASES = [
+    *(
+        (op, [X], {})
+        for op in ("Abs", "Cos", "Floor", "Gelu", "IsNaN", "Reciprocal", "Selu", "Sin")
+    ),
+    *((op, [X.round(), floats(5).round()], {}) for op in [*COMPARISONS.split(), "PRelu", "Sum"]),
+    *((op, [MASK, MASK[0]], {}) for op in ("And", "Or")),
+    ("Attention", [*HEADS, floats(4, 3, 5)], {"opset": 23}),
+    ("Attention", [*HEADS, MASK | (np.arange(5) == 0)], {"scale": 0.7, "opset": 23}),
+    ("Attention", list(floats(3, 2, 5, 8)), {"q_num_heads": 2, "kv_num_heads": 2, "opset": 23}),
+    ("AveragePool", [X], POOL),
+    ("AveragePool", [X], {**POOL, "count_include_pad": 1}),
+    ("CastLike", [[1, 2], X], {}),
+    ("Einsum", [X, X], {"equation": "bhid,bhjd->bhij"}),
+    ("Elu", [X], {"alpha": 0.5}),
+    ("GatherElements", [X[0, 0], [[0, -1], [4, 2], [1, 1]]], {"axis": 1}),
+    ("GatherND", [X, [[[1, -1]], [[0, 2]]]], {}),
+    ("Gelu", [X], {"approximate": "tanh"}),
+    ("GroupNormalization", [X, *floats(2, 4)], {"num_groups": 2, "opset": 21}),
+    ("InstanceNormalization", [X, *floats(2, 4)], {"epsilon": 0.1}),
+    ("LayerNormalization", [X, *floats(2, 3, 5)], {"axis": 2, "epsilon": 0.1}),
+    ("LayerNormalization", [X, floats(5)], {"axis": 2}),
+    ("Log", [abs(X)], {}),
+    ("LogSoftmax", [X], {"opset": 11}),
+    ("MaxPool", [X], POOL),
+    ("MaxPool", [X], {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}),
+    ("Mod", [[7, -7], [3, 3]], {}),
+    ("Mod", [X, np.float32(0.3)], {"fmod": 1}),
+    ("Not", [MASK], {}),
+    ("Pad", [X, [0, 1, 0, 2, 0, 0, -1, 1], np.float32(3)], {}),
+    ("Pad", [X], {"pads": [0, 0, 1, 2, 0, 0, 2, 1], "mode": "edge", "opset": 9}),
+    *(("Pad", [X, [2, 1], None, [-1]], {"mode": mode}) for mode in ("reflect", "wrap")),
+    ("RMSNormalization", [X, floats(5)], {"epsilon": 0.1, "opset": 23}),
+    ("Range", [9, 2, -3], {}),
+    ("Range", list(np.float32([0, 2, 0.5])), {}),
+    ("ReduceL2", [X, [-1]], {}),
+    ("ReduceMin", [X, [1]], {}),
+    ("Tile", [X, [1, 2, 1, 3]], {}),
+    ("Where", [MASK, X, np.float32(-9)], {}),
     *((op, [X], {}) for op in [*PLAIN.split(), "Sigmoid", "Softplus", "Tanh", "Transpose"]),
     *((op, [X, floats(4, 1, 1)], {}) for op in ("Add", "Sub", "Mul", "Div", "Min", "Max")),
     ("BatchNormalization", [X, *floats(3, 4), abs(floats(4))], {"epsilon": 0.1}),
@@ -101,7 +143,8 @@ def test_an_operator_agrees_with_onnx_runtime(case):
 
 
 def test_every_operator_that_a_model_may_use_is_there_and_is_tested():
-    assert torch_operators.OPERATORS.keys() - {"Chance", "Logit"} == program.OPERATORS
+    ours = {"Chance", "FusedAttention", "Logit", "UnitRms"}
+    assert torch_operators.OPERATORS.keys() - ours == program.OPERATORS
     assert {op for op, _, _ in CASES} >= program.OPERATORS
 
 
