@@ -18,7 +18,12 @@ from kifumill_core.config.loading import (
     read_overrides,
 )
 from kifumill_core.config.schema import SETTINGS
-from kifumill_core.run.command_lines import COMMAND_KEYS, OPPONENT, vouched_for
+from kifumill_core.run.command_lines import (
+    COMMAND_KEYS,
+    OPPONENT,
+    refuse_others_module,
+    vouched_for,
+)
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.retention import RETENTION_KEYS, refuse_deletions
 from kifumill_core.run.settings_history import (
@@ -26,6 +31,7 @@ from kifumill_core.run.settings_history import (
     SettingsHistory,
     Values,
     decides,
+    imports_module,
     read_settings_history,
     settings_in_force,
 )
@@ -47,7 +53,7 @@ def config_for(
 ) -> Config:
     """The config for this start. It writes nothing, and `folder` need not be a run yet.
 
-    Raises KifumillError if it would delete stored work, or run a command line, unasked.
+    Raises KifumillError if it would delete stored work, or run stored code, unasked.
     """
     run, named = RunFolder(folder, id=""), read_overrides(overrides)
     if (folder / "run.json").exists():
@@ -62,6 +68,8 @@ def config_for(
     config = config_from(values)
     if decides(command, OPPONENT, config, history) and _is_stored_in(run, config_file):
         values = vouched_for(run, history, values, named)
+    if imports_module(command, config) and _is_stored_in(run, config_file):
+        refuse_others_module(run, history, values, named)
     # A trainer prunes the inbox's models even when a learner apart decides how many are kept.
     for key, value in history.in_force().items():
         if key in RETENTION_KEYS and not (key in named or decides(command, key, config, history)):

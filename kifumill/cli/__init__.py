@@ -21,6 +21,7 @@ from kifumill.cli import (
     shuffle,
     store,
     watch,
+    weights,
 )
 from kifumill.cli.bench import data as bench_data
 from kifumill.cli.bench import devices as bench_devices
@@ -43,6 +44,7 @@ for module in (
     play,
     learn,
     rollback,
+    weights,
     store,
     data,
     convert,

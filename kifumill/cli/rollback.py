@@ -22,13 +22,15 @@ def rollback(
     from kifumill_core.run.folder import RunFolder
     from kifumill_core.run.lock_check import check_locks
     from kifumill_core.run.rollbacks import left_behind, roll_back
+    from trainer.backends.module_models import state_dict_in
 
     folder = RunFolder.open(run)
     check_locks(folder)
     restored = roll_back(folder, generation)
     print(f"Model {generation} is the newest again, as model {restored}: workers play with it.")
     try:
-        from_onnx(folder.model(restored).read_bytes())
+        if state_dict_in(model := folder.model(restored).read_bytes()) is None:
+            from_onnx(model)
         print("The learner goes on from it, now or at its next start.")
     except ForeignModelError:
         print(

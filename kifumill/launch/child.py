@@ -7,6 +7,7 @@ import faulthandler
 import logging
 import os
 import threading
+import time
 from typing import NoReturn
 
 from kifumill.launch.job import Job
@@ -16,6 +17,8 @@ from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.logs import is_routine, start_logging
 from kifumill_core.system.process import Parent
 from kifumill_core.system.signals import INTERRUPTED, exit_now, exit_on_signals, stop_on_signals
+
+_MODEL_POLL_SECONDS = 0.2
 
 log = logging.getLogger(__spec__.name)  # __name__ is "__main__" here
 
@@ -32,6 +35,7 @@ def collect(job: Job, run: RunFolder) -> None:
         from kifumill_core.formats.books.openings import book_of
 
         book = book_of(job.config.selfplay)
+    _await_model_of_module(job, run)
     ensure_first_model(run, job.config)
     stop = stop_on_signals()
     threading.Thread(target=watch_inbox, args=(run, job.config, stop), daemon=True).start()
@@ -41,6 +45,18 @@ def collect(job: Job, run: RunFolder) -> None:
     recorder.start()
     run_collector(run, job.config, job.bind, stop, book)
     recorder.join(3)
+
+
+def _await_model_of_module(job: Job, run: RunFolder) -> None:
+    """The learner makes a module's first model, so no game is played if it refuses the module."""
+    network, learner = job.config.network, job.config.learner
+    is_learners = (
+        network.module and not network.first_model and (learner.enabled or learner.start_from)
+    )
+    if is_learners and not run.generations():
+        log.info("waiting for the learner to make the first model of network.module")
+        while not run.generations():
+            time.sleep(_MODEL_POLL_SECONDS)
 
 
 def learn(job: Job, run: RunFolder) -> None:

@@ -78,6 +78,11 @@ log = logging.getLogger(__name__)
 def require_learner(config: Config, folder: Path, gpu: int, ranks: int = 1) -> None:
     """Stop unless the run's learner can go on with these settings, and has its framework."""
     run, settings, foreign = RunFolder(folder, id=""), config.learner, False
+    if config.network.module:  # only the learner imports it, and tries it before anything else
+        if settings.backend == "chainer":
+            raise KifumillError('network.module needs PyTorch: set learner.backend = "torch"')
+        require_torch(gpu)
+        return
     # The network decides the framework. With Chainer here, the learner finds that out by itself.
     is_unsure = settings.framework(ranks) != settings.framework(ranks, True)
     if _changes_the_network(run, config) or (is_unsure and not chainer_installed()):

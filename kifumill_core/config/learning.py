@@ -1,5 +1,6 @@
 """The network and how it learns."""
 
+import math
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -34,8 +35,16 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
     first_model: Annotated[
         str, doc("An ONNX model in dlshogi's layout to start a run with. Empty: random weights.")
     ] = ""
+    module: Annotated[
+        str,
+        doc("Your own PyTorch network, as package.module:callable or file.py:callable."),
+    ] = ""
+    module_arguments: Annotated[
+        list[bool | int | float | str], doc("What that class or function is called with.")
+    ] = msgspec.field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self._check_module()
         before = [0, self.blocks, self.channels]
         for stage in self.growth:
             step, blocks, channels = stage
@@ -46,6 +55,16 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
                     f"come later, be no smaller, and be at most {_MOST_BLOCKS}x{_MOST_CHANNELS}"
                 )
             before = stage
+
+    def _check_module(self) -> None:
+        if not all(math.isfinite(each) for each in self.module_arguments if type(each) is float):
+            raise ValueError("module_arguments has nan or inf: give finite numbers")
+        if self.module and not all(self.module.rpartition(":")):
+            raise ValueError(
+                "module needs a colon: write package.module:callable or file.py:callable"
+            )
+        if self.module and self.growth:
+            raise ValueError("a module cannot grow: leave out growth")
 
     def larger_at(self, step: int, present: Self) -> Self | None:
         """The size that `growth` asks for by this step, if it is larger than the present one."""
@@ -85,7 +104,8 @@ class LearnerSettings(Section, frozen=True, kw_only=True):
     ] = "auto"
 
     start_from: Annotated[
-        str, doc("An ONNX model whose weights a new learner goes on from. Empty: random ones.")
+        str,
+        doc("An ONNX model, or a module's .pt file, that a new learner goes on from. Empty: none."),
     ] = ""
     fine_tuning_rate: Annotated[
         float, doc("The highest learning rate for a network from start_from.", gt=0, le=100)

@@ -150,7 +150,7 @@ def check_setting(key: str, value: Any, origin: str, folder: Path) -> Any:
         raise KifumillError(
             f"{origin}: {key} = {_shown(value)} is not {setting.allowed}: {hint} {shown}"
         )
-    if key in PATH_KEYS and value:
+    if (key in PATH_KEYS and value) or (key == "network.module" and ".py:" in value):
         value = str((folder / expand_home(value, f"{origin}: {key}")).absolute())
     if key.startswith("selfplay.") and isinstance(value, str) and value != as_text(value):
         raise KifumillError(  # games and workers are told these settings, in UTF-8

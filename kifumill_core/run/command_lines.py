@@ -1,4 +1,4 @@
-"""Which of a run's stored command lines may be run without being named again."""
+"""Which of a run's stored command lines and modules may be run without being named again."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kifumill_core.config.schema import as_toml
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.settings_history import SettingsHistory, Values, other_owner
+from kifumill_core.run.settings_history import MODULE_KEYS, SettingsHistory, Values, other_owner
 from kifumill_core.system.errors import KifumillError, brief
 
 OPPONENT = "selfplay.opponent"
@@ -43,6 +43,24 @@ def vouched_for(
                     f"folder, or give --set {key} with full paths"
                 )
     return values
+
+
+def refuse_others_module(
+    run: RunFolder, history: SettingsHistory, values: Values, named: Collection[str]
+) -> None:
+    """Raise if another user may have chosen the module, or its arguments, that are not `named`."""
+    is_ours = other_owner(run) is None
+    stored = {key: as_toml(values[key]) for key in MODULE_KEYS if values.get(key)}
+    shown = ", ".join(
+        f"{key} = {brief(text, 200)}"
+        for key, text in stored.items()
+        if key not in named and (not is_ours or text in history.others_modules)
+    )
+    if shown:
+        raise KifumillError(
+            f"{run.path} has another user's settings, so its module is not imported ({shown}): "
+            "if you trust that code, name each again with --set"
+        )
 
 
 def _left_behind(text: str, folder: Path) -> str | None:

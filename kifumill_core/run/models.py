@@ -9,8 +9,9 @@ import logging
 import os
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 import msgspec
 
@@ -62,6 +63,14 @@ class ModelRecord(msgspec.Struct, frozen=True):
     """Of a learner's model. Older records have none."""
     restores: int | None = None
     """The generation that this is a copy of, if `kifumill rollback` made it."""
+
+
+class FirstModel(NamedTuple):
+    """A run's first model, as the learner makes it of `network.module`."""
+
+    model: bytes
+    origin: Origin
+    source: Source | None
 
 
 def new_lineage() -> str:
@@ -134,8 +143,13 @@ def restore_model(run: RunFolder, generation: int) -> int:
         return restored
 
 
-def ensure_first_model(run: RunFolder, config: Config) -> int:
-    """Give a run with no model the user's, or random weights. Returns the newest generation."""
+def ensure_first_model(
+    run: RunFolder, config: Config, of_module: Callable[[], FirstModel | None] = lambda: None
+) -> int:
+    """Give a run with no model the user's, or random weights. Returns the newest generation.
+
+    Only the learner imports `network.module`, so only it can give `of_module`.
+    """
     path = config.network.first_model
     with _locked(run):
         if (latest := latest_generation(run)) is not None:
@@ -144,6 +158,14 @@ def ensure_first_model(run: RunFolder, config: Config) -> int:
             latest = _mend(run, latest)
             _link_latest(run, latest)  # a kill may have come between the model and its link
             return latest
+        if not path and (first := of_module()):
+            record = ModelRecord(RECORD_FORMAT, first.origin, source=first.source)
+            return _publish(run, first.model, record)
+        if config.network.module and config.learner.start_from and not path:
+            raise KifumillError(
+                "only a learner can make a model of network.module and learner.start_from: "
+                "begin with `kifumill run` or `train`, or give an ONNX model"
+            )
         if path := path or config.learner.start_from:
             model, source = read_user_model(Path(path))
             return _publish(run, model, ModelRecord(RECORD_FORMAT, "user", source=source))

@@ -27,9 +27,12 @@ from kifumill_core.system.versioned_json import read_stored, write_stored
 SETTINGS_FORMAT = 1
 
 Command = Literal["run", "trainer", "generate", "train", "learner"]
-Value = bool | int | float | str | list[int | list[int]]
+Value = bool | int | float | str | list[bool | int | float | str | list[int]]
 Values = dict[str, Value]
 """By `section.key`."""
+
+MODULE_KEYS = ("network.module", "network.module_arguments")
+"""What the learner imports and calls. An argument can name code too, as in dlshogi's factory."""
 
 _LEARNING = ("network.", "learner.")
 _SECTIONS_USED = {
@@ -88,6 +91,8 @@ class SettingsHistory(msgspec.Struct, frozen=True):
     starts: tuple[Start, ...] = ()
     naming: Naming | None = None
     """Who gave the `usi:` opponents. If None, the owner of the run's files is taken to have."""
+    others_modules: tuple[str, ...] = ()
+    """Values of `MODULE_KEYS`, as TOML, that came from another user and were not named again."""
 
     def has_started(self, *commands: Command) -> bool:
         """Whether any of these commands has been recorded."""
@@ -152,6 +157,14 @@ def decides(command: Command, key: str, config: Config, history: SettingsHistory
     return is_launchers or not (learns_apart and key.startswith(_LEARNING))
 
 
+def imports_module(command: Command, config: Config) -> bool:
+    """Whether a start of this command with this config runs the code of `network.module`."""
+    has_learner = command in ("train", "learner") or (
+        command != "generate" and config.learner.enabled
+    )
+    return has_learner and bool(config.network.module)
+
+
 def config_values(config: Config) -> Values:
     """Every setting by `section.key`, as the history stores it."""
     tables = msgspec.to_builtins(config).items()
@@ -205,7 +218,7 @@ def _withdraw(run: RunFolder, start: Start) -> None:
     old = read_settings_history(run)
     if old.starts[-1:] == (start,):  # if it is not the last, a later start has built on it
         starts = (*old.starts[:-1], msgspec.structs.replace(start, lasting=False))
-        history = SettingsHistory(starts=starts, naming=start.earlier_naming)
+        history = msgspec.structs.replace(old, starts=starts, naming=start.earlier_naming)
         _write_config(run, history.in_force())
         write_stored(run.settings_history, history)
         if _changes(history.in_force(), start.settings):
@@ -243,7 +256,12 @@ def _remember(run: RunFolder, config: Config, command: Command, games: int) -> S
     if lasting and decides(command, "selfplay.opponent", config, old):
         has_commands = "usi:" in config.selfplay.opponent
         naming = Naming(os.geteuid(), as_text(str(Path.cwd()))) if has_commands else None
-    history = SettingsHistory(starts=starts, naming=naming)
+    others = set(old.others_modules)
+    if owner is not None:
+        others |= _module_values(before) | _module_values(values)
+    if imports_module(command, config):
+        others -= _module_values(values)
+    history = SettingsHistory(starts=starts, naming=naming, others_modules=tuple(sorted(others)))
     # config.toml is written first. A start prefers it to the record, so it must never be stale.
     kept = _write_config(run, history.in_force()) if lasting else None
     if history != old:
@@ -255,6 +273,10 @@ def _remember(run: RunFolder, config: Config, command: Command, games: int) -> S
     return start
 
 
+def _module_values(values: Values) -> set[str]:
+    return {as_toml(values[key]) for key in MODULE_KEYS if values.get(key)}
+
+
 def _keeps_its_learner(before: Values, config: Config) -> bool:
     """Whether "auto" comes to the back end that is in force, so that it is no change.
 
@@ -263,6 +285,7 @@ def _keeps_its_learner(before: Values, config: Config) -> bool:
     learner = config.learner
     return (
         learner.backend == "auto"
+        and not config.network.module
         and before.get("learner.backend") == learner.framework()
         and before.get("learner.start_from", "") == as_text(learner.start_from)
     )

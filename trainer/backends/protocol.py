@@ -36,7 +36,7 @@ class State(NamedTuple):
     averages: Weights
     """A moving average of the weights, batch norm's statistics too. Models are made of it."""
     graph: bytes = b""
-    """Of a network that is not ours, as in `model.foreign`. Only PyTorch takes one."""
+    """Of a network that is not ours: see `onnx.foreign` and `module_models`. It needs PyTorch."""
 
     @classmethod
     def first(cls, weights: Weights) -> Self:

@@ -19,6 +19,7 @@ from kifumill_core.network.onnx.foreign import foreign_model
 from kifumill_core.network.onnx.graph import to_onnx
 from kifumill_core.network.weights import Weights, fold_norms
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
+from trainer.backends.module_models import module_model
 from trainer.backends.protocol import Answers, LossSums, State
 
 Result = TypeVar("Result")
@@ -74,10 +75,10 @@ class Framework(Protocol):
 
 
 class SplittingBackend:
-    """A `Backend` for minibatches of `rows` samples."""
+    """A `Backend` for minibatches of `rows` samples. `module` is `network.module`, if any."""
 
-    def __init__(self, framework: Framework, rows: int) -> None:
-        self._framework, self._rows = framework, rows
+    def __init__(self, framework: Framework, rows: int, module: str = "") -> None:
+        self._framework, self._rows, self._module = framework, rows, module
         self.description, self.on_gpu = framework.description, framework.on_gpu
         self._held: Training | None = None
         self._graph, self._network_name = b"", "the network"
@@ -98,7 +99,7 @@ class SplittingBackend:
             self._forget()
 
     def restore(self, state: State) -> None:
-        self._graph, self._network_name = state.graph, _network_name(state)
+        self._graph, self._network_name = state.graph, self._module or _network_name(state)
         with self._explaining_memory():
             self._forget()
             self._held = self._framework.start(state)
@@ -136,6 +137,8 @@ class SplittingBackend:
             return self._fitted(self._training.state)
 
     def export(self, weights: Weights) -> bytes:
+        if self._module:
+            return module_model(self._graph, weights)
         return foreign_model(self._graph, weights) if self._graph else to_onnx(fold_norms(weights))
 
     @property

@@ -19,8 +19,13 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import model_record
 from kifumill_core.run.rollbacks import checkpoints_at
+from trainer.backends.module_models import layout_difference, weights_in
 from trainer.learner.checkpoints import Checkpoint, LearnerProgress, read_checkpoint
 from trainer.learner.descent import shape_of
+
+_KEEPS_ITS_OWN = (
+    "the learner cannot train the network of model %d: it keeps its own, and must beat it"
+)
 
 log = logging.getLogger(__name__)
 
@@ -68,17 +73,16 @@ def rolled_back(
         test=None,
     )
     own = _checkpoint_of(run, record.restores)
-    if own and (present.graph or not own.graph):
+    if now.network.module:
+        return _module_rolled_back(run, generation, present, progress, own)
+    if own and not own.progress.network.module and (present.graph or not own.graph):
         log.info("the learner goes back to the checkpoint of model %d", record.restores)
         progress.network, progress.from_model = own.progress.network, own.progress.from_model
         progress.began = now.step - own.state().step
         return own._replace(progress=progress, baseline=own.averages)
     model = _trainable_model(run, generation)
     if model is None or not (model.network or present.graph):
-        log.warning(
-            "the learner cannot train the network of model %d: it keeps its own, and must beat it",
-            record.restores,
-        )
+        log.warning(_KEEPS_ITS_OWN, record.restores)
         return present
     log.info("the learner goes back to the weights of model %d", record.restores)
     if model.network:
@@ -87,6 +91,28 @@ def rolled_back(
     is_like = not present.graph and shape_of(progress.network) == shape_of(now.network)
     is_relative = is_like and record.origin == "learner"
     return adopted(model, progress, window, present.averages if is_relative else None)
+
+
+def _module_rolled_back(
+    run: RunFolder,
+    generation: int,
+    present: Checkpoint,
+    progress: LearnerProgress,
+    own: Checkpoint | None,
+) -> Checkpoint:
+    """A module's model holds all its weights, so only the optimiser needs a kept checkpoint."""
+    restores, model = model_record(run, generation).restores, run.model(generation).read_bytes()
+    if (weights := weights_in(model, present.graph, present.weights)) is None:
+        log.warning(_KEEPS_ITS_OWN, restores)
+        return present
+    if own and not layout_difference(own.weights, weights):
+        log.info("the learner goes back to the checkpoint of model %d", restores)
+        progress.began = progress.step - own.state().step
+        progress.from_model = own.progress.from_model
+        return own._replace(progress=progress, graph=present.graph, baseline=weights)
+    log.info("the learner goes back to the weights of model %d", restores)
+    progress.began, progress.from_model = progress.step, True
+    return Checkpoint(progress, weights, {}, weights, present.graph, baseline=weights)
 
 
 def _checkpoint_of(run: RunFolder, generation: int) -> Checkpoint | None:

@@ -20,6 +20,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import (
     Descent,
+    FirstModel,
     model_damage,
     model_record,
     model_sources,
@@ -28,6 +29,7 @@ from kifumill_core.run.models import (
 from kifumill_core.run.rollbacks import Rollbacks
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text
+from trainer.backends.module_models import state_dict_in
 from trainer.learner.adoption import adopted
 from trainer.learner.checkpoints import (
     CHECKPOINT_FORMAT,
@@ -62,6 +64,7 @@ class Beginning:
         self._saved = load_checkpoint(run)
         self._model: StartingModel | None = None
         self._warning = ""
+        self._has_damage = any(run.checkpoints.glob("*.damaged"))
         if self._saved:
             self.progress = self._resumed(self._saved)
         else:
@@ -73,6 +76,10 @@ class Beginning:
         if self._saved:
             return bool(self._saved.graph)
         return self._model is not None and self._model.network is None
+
+    def first_model(self) -> FirstModel | None:
+        """For a new run's workers, if only the learner can make it. Ask before `checkpoint`."""
+        return None
 
     def announce(self) -> None:
         """Log whatever about this beginning the settings do not say."""
@@ -114,11 +121,7 @@ class Beginning:
         run, config, progress = self._run, self._config, saved.progress
         descent = progress.descent or descent_from_history(run, progress.started_from, None)
         check_network(run, progress.network, descent, bool(saved.graph), config)
-        if start_has_changed(descent, config):
-            self._warning = (
-                f"{config.learner.start_from} has changed since the learner started from it, and "
-                "is not read again: to start from it as it is now, give another --dir"
-            )
+        self._note_changed_start(descent)
         progress = msgspec.structs.replace(progress, format=CHECKPOINT_FORMAT, descent=descent)
         if descent.sha256 and not saved.baseline:
             for generation, source in model_sources(run).items():
@@ -128,26 +131,32 @@ class Beginning:
                     break
         return progress
 
+    def _note_changed_start(self, descent: Descent) -> None:
+        if start_has_changed(descent, self._config):
+            self._warning = (
+                f"{self._config.learner.start_from} has changed since the learner started from it, "
+                "and is not read again: to start from it as it is now, give another --dir"
+            )
+
     def _from_own_model(self) -> LearnerProgress | None:
         """None if the learner has published no model, or the user asks for a new network."""
-        run, config = self._run, self._config
-        has_damage = any(run.checkpoints.glob("*.damaged"))
-        newest_first = reversed(run.generations())
-        own = [each for each in newest_first if model_record(run, each).origin == "learner"]
-        generation = next((each for each in own if not model_damage(run, each)), None)
-        if generation is None:
-            if own or has_damage:
-                raise KifumillError(
-                    f"the learner has no sound checkpoint or model to go on from: restore one, or "
-                    f"to begin anew move away {run.models if own else run.checkpoints}"
-                )
+        run, config, has_damage = self._run, self._config, self._has_damage
+        if (generation := self._newest_own_model()) is None:
             return None
         record, history = model_record(run, generation), read_learner_history(run)
-        first = history[0].generation if history else own[-1]
+        first = history[0].generation if history else self._own_models()[0]
         descent = record.descent or descent_from_history(run, None, first)
         if not has_damage and asks_for_another_start(descent, config):
             return None
-        model = StartingModel(read_user_model(run.model(generation))[0])
+        data = read_user_model(run.model(generation))[0]
+        if state_dict_in(data) is not None:
+            if not has_damage:
+                return None
+            raise KifumillError(
+                f"a module made model {generation}, and no checkpoint is sound: set "
+                f"network.module to go on from it, or move {run.checkpoints} away"
+            )
+        model = StartingModel(data)
         asked = msgspec.structs.replace(config.network, growth=[])
         network = model.network or msgspec.structs.replace(asked, **descent.overruled)
         is_resized = shape_changes(network, descent, config.network)
@@ -155,14 +164,37 @@ class Beginning:
             return None
         check_network(run, network, descent, model.network is None, config)
         self._model = model
+        network = msgspec.structs.replace(network, seed=asked.seed)
+        return self._after_model(generation, network, descent)
+
+    def _own_models(self) -> list[int]:
+        run = self._run
+        return [each for each in run.generations() if model_record(run, each).origin == "learner"]
+
+    def _newest_own_model(self) -> int | None:
+        """The newest that is sound. Raises if the learner has worked, and left nothing sound."""
+        run, own = self._run, self._own_models()
+        generation = next((each for each in reversed(own) if not model_damage(run, each)), None)
+        if generation is None and (own or self._has_damage):
+            raise KifumillError(
+                f"the learner has no sound checkpoint or model to go on from: restore one, or "
+                f"to begin anew move away {run.models if own else run.checkpoints}"
+            )
+        return generation
+
+    def _after_model(
+        self, generation: int, network: NetworkSettings, descent: Descent
+    ) -> LearnerProgress:
+        """For a learner that goes on from the weights of one of its own models."""
+        run, history = self._run, read_learner_history(self._run)
         self._warning = (
             f"{run.checkpoints} has no sound checkpoint: "
             f"the learner goes on from the weights of model {generation}"
         )
         step, samples = (history[-1].step, history[-1].samples) if history else (0, 0)
         return LearnerProgress(
-            lineage=record.lineage or new_lineage(),
-            network=msgspec.structs.replace(network, seed=asked.seed),
+            lineage=model_record(run, generation).lineage or new_lineage(),
+            network=network,
             started_from=descent.name,
             descent=descent,
             baseline=f"model {generation}",
@@ -185,17 +217,18 @@ class Beginning:
         if path:
             self._model, source = self._read_model(Path(path))
             progress.network = self._model.network or progress.network
-            progress.started_from = progress.baseline = source.name
-            progress.kin = "" if config.network.first_model else source.sha256
-            progress.descent = Descent(
-                source.name,
-                as_text(path),
-                source.sha256,
-                shape_of(config.network),
-                fine_tuning=True,
-            )
-            progress.from_model = True
+            self._descend_from(progress, source)
         return progress
+
+    def _descend_from(self, progress: LearnerProgress, source: Source) -> None:
+        """Note in a new network's `progress` that its weights are those of `learner.start_from`."""
+        network, path = self._config.network, as_text(self._config.learner.start_from)
+        progress.started_from = progress.baseline = source.name
+        progress.kin = "" if network.first_model else source.sha256
+        progress.descent = Descent(
+            source.name, path, source.sha256, shape_of(network), fine_tuning=True
+        )
+        progress.from_model = True
 
     def _rollbacks(self, up_to: int | None = None) -> list[str]:
         """Those that came before the weights that the learner starts from."""
@@ -203,6 +236,10 @@ class Beginning:
         return rollbacks.lineages(up_to)
 
     def _read_model(self, path: Path) -> tuple[StartingModel, Source]:
+        if path.suffix in (".pt", ".pth", ".ckpt"):
+            raise KifumillError(
+                f"{path} has weights but no network: name its module with network.module"
+            )
         data, source = read_user_model(path)
         try:
             model = StartingModel(data)

@@ -3,7 +3,9 @@
 A checkpoint is a NumPy archive, written atomically and read without pickle. `progress` is JSON with
 the format's version; `weights/*`, `moments/*` and `averages/*` are float32; `checksum` covers all.
 From format 2, `graph` holds the ONNX graph of a network that is not ours, and `baseline/*` the
-weights of the model that the learner started from, if it did.
+weights of the model that the learner started from, if it did. From format 3, the network may be the
+user's module. Its arrays then have the names and types of its `state_dict`, its `graph` is as in
+`module_models`, and it always has a baseline.
 """
 
 import io
@@ -30,7 +32,7 @@ from trainer.backends.protocol import State
 from trainer.learner.descent import check_start, shape_changes
 from trainer.learner.feeds.feed import FeedState
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class LearnerProgress(msgspec.Struct, kw_only=True):
     lineage: str
     """Drawn when a network starts to learn, or grows. Its models carry it."""
     network: NetworkSettings
-    """Its present size. For a network with a graph of its own, only the seed counts."""
+    """Its present size. For a network with a graph of its own, only the seed and module count."""
     started_from: str = ""
     """The name of the user's model whose weights it began with, if any."""
     kin: str = ""
@@ -148,6 +150,11 @@ def check_network(
 
     Another starting model or another shape is refused, since it could only be ignored.
     """
+    if network.module:
+        raise KifumillError(
+            f"this run's network is the module {network.module}: set network.module, "
+            f"or move {run.checkpoints} away to learn a new one from the same games"
+        )
     check_start(run, descent, config)
     if is_foreign:
         check_foreign_network(config)

@@ -17,7 +17,7 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import file_sha256
 from kifumill_core.system.text import as_text
 
-_NOT_SHAPE = ("seed", "first_model", "growth")
+_NOT_SHAPE = ("seed", "first_model", "growth", "module", "module_arguments")
 
 
 def shape_of(network: NetworkSettings) -> dict[str, int | bool]:

@@ -23,6 +23,8 @@ from trainer.learner.process import LearnerProcess
 
 GatingMatch = Callable[[bytes, bytes], float]
 """Plays our model against theirs, and gives our score from 0 to 1. A stop ends it."""
+ModelCheck = Callable[[bytes], None]
+"""Raises KifumillError if the model does not answer as the user's module does."""
 
 _GAP_SHARE = 5
 _REST_PER_MATCH = 4
@@ -52,9 +54,11 @@ class Publisher:
     Any other must first be beaten in a match.
     """
 
-    def __init__(self, process: LearnerProcess, match: GatingMatch | None) -> None:
+    def __init__(
+        self, process: LearnerProcess, match: GatingMatch | None, check: ModelCheck | None = None
+    ) -> None:
         self._run, self._settings, self._stop = process.run, process.config.learner, process.stop
-        self._match, self._with_space = match, process.with_space
+        self._match, self._check, self._with_space = match, check, process.with_space
         self._thread = ThreadPoolExecutor(1, "gating")
         self._playing: tuple[Candidate, int, Future[bool]] | None = None
         self._next_match, self._rollbacks = 0.0, Rollbacks(process.run)
@@ -71,6 +75,7 @@ class Publisher:
 
     def offer(self, candidate: Candidate, *, last: bool) -> None:
         """Publish the model, or start its match if one is due. The last offer waits for its own."""
+        self._refuse_if_wrong(candidate)
         self.tend(wait=last)
         incumbent = latest_generation(self._run)
         if self._rollbacks.pending(candidate.progress.rollbacks) is not None:
@@ -95,6 +100,16 @@ class Publisher:
                 self._playing = None
                 if verdict.result():
                     self._publish(candidate, incumbent)
+
+    def _refuse_if_wrong(self, candidate: Candidate) -> None:
+        try:
+            if self._check:
+                self._check(candidate.model)
+        except KifumillError as error:
+            raise KifumillError(
+                f"step {candidate.progress.step} is saved, but its model is not published "
+                f"({error}): make the module's answers depend only on its inputs and state_dict"
+            ) from None
 
     def _must_beat(self, generation: int, candidate: Candidate) -> bool:
         record, ours = model_record(self._run, generation), candidate.progress

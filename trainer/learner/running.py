@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +19,7 @@ from kifumill_core.store.reader import read_totals
 from kifumill_core.system.memory import require_memory
 from kifumill_core.system.pauses import StoppedWhileFullError
 from trainer.backends.protocol import Backend
-from trainer.backends.registry import open_backend
+from trainer.backends.registry import open_backend, open_module
 from trainer.backends.splitting import SplittingBackend
 from trainer.backends.team import Solo, Team
 from trainer.learner.beginning import Beginning
@@ -28,6 +29,7 @@ from trainer.learner.feeds.feed import Feed, Share
 from trainer.learner.feeds.files import FileFeed, TeacherData
 from trainer.learner.feeds.live import LiveFeed
 from trainer.learner.loop import Learner
+from trainer.learner.module_beginning import ModuleBeginning
 from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import GatingMatch, Publisher
 from trainer.learner.rank import Rank
@@ -76,7 +78,8 @@ def run_learner(
 
 def _follow(task: _Task) -> None:
     settings, team = task.config.learner, task.team
-    backend = task.backend or open_backend(settings, task.gpu, team.size)
+    module = open_module(task.config.network, task.gpu)  # as this rank's own settings name it
+    backend = task.backend or open_backend(settings, task.gpu, team.size, module=module)
     if progress := team.broadcast(b""):
         rank = _new_rank(task, backend, msgspec.json.decode(progress, type=LearnerProgress))
         if isinstance(backend, SplittingBackend):
@@ -93,14 +96,17 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
         check_locks(run)
     try:
         with process.sole_learner():
-            beginning = Beginning(run, config)
-            backend = backend or open_backend(config.learner, gpu, team.size, beginning.is_foreign)
+            module = open_module(config.network, gpu)
+            beginning = ModuleBeginning(run, config, module) if module else Beginning(run, config)
+            is_foreign = beginning.is_foreign
+            backend = backend or open_backend(config.learner, gpu, team.size, is_foreign, module)
             ranks = f", as the first of {team.size} ranks" * (team.size > 1)
             report.device = backend.description + ranks
-            process.with_space(ensure_first_model, run, config)
+            process.with_space(ensure_first_model, run, config, beginning.first_model)
             team.broadcast(msgspec.json.encode(beginning.progress))
             rank = _new_rank(task, backend, beginning.progress)
-            publisher = Publisher(process, match)
+            check = partial(module.check, beside_work=backend.on_gpu) if module else None
+            publisher = Publisher(process, match, check)
             saver = Saver(process, backend, publisher)
             learner = Learner(process, rank, beginning, saver)
             if isinstance(backend, SplittingBackend):  # any other has no device to try

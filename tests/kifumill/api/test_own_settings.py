@@ -206,6 +206,38 @@ def test_another_users_engine_runs_only_if_it_is_named_again(run, monkeypatch, c
     assert config_for(command, run.path, CPU, []) == load_config()
 
 
+MODULE = ("network.module=nets.mine:make", 'network.module_arguments=["resnet", 2, 0.5, true]')
+
+
+@pytest.mark.parametrize("command", ["run", "trainer", "train", "learner"])
+def test_another_users_module_is_imported_only_if_it_is_named_again(run, monkeypatch, command):
+    theirs = start(run, "run", *MODULE)
+    assert start(run, command) == theirs
+    become_another_user(monkeypatch)
+    for config, named in ((None, ()), (run.config, ()), (None, MODULE[:1]), (None, MODULE[1:])):
+        with pytest.raises(KifumillError, match="its module is not imported"):
+            config_for(command, run.path, config, named)
+    assert config_for(command, run.path, None, MODULE) == theirs
+    assert config_for("generate", run.path, None, ()) == theirs
+
+
+def test_rewriting_the_settings_does_not_make_another_users_module_ours(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        become_another_user(patch)
+        start(run, "run", *MODULE, "learner.enabled=false")
+    start(run, "generate")
+    with pytest.raises(KifumillError, match="its module is not imported"):
+        start(run, "train")
+    assert start(run, "train", *MODULE) == start(run, "train")
+
+
+def test_a_modules_file_is_found_again_from_another_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start(run, "train", "network.module=nets/mine.py:Net")
+    monkeypatch.chdir(run.path)
+    assert start(run, "train").network.module == f"{tmp_path}/nets/mine.py:Net"
+
+
 def test_rewriting_the_settings_does_not_make_another_users_engine_ours(run, monkeypatch):
     with monkeypatch.context() as patch:
         become_another_user(patch)

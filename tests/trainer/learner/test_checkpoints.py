@@ -107,7 +107,7 @@ def test_a_pickle_is_never_loaded(run):
 
 
 def test_a_newer_format_is_refused_and_left_alone(run):
-    save(run, 1, format=3)
+    save(run, 1, format=4)
     with pytest.raises(KifumillError, match="upgrade kifumill"):
         load_checkpoint(run)
     assert (run.checkpoints / "000000000001.npz").exists()
@@ -127,7 +127,7 @@ def test_a_stored_checkpoint_of_the_first_release_goes_on(run):
     shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoints / "000000000005.npz")
     config = msgspec.structs.replace(tiny_config(), network=load_checkpoint(run).progress.network)
     run_learner(run_with_games(run.path), config, -1, threading.Event(), 2)
-    assert (load_checkpoint(run).progress.step, load_checkpoint(run).progress.format) == (7, 2)
+    assert (load_checkpoint(run).progress.step, load_checkpoint(run).progress.format) == (7, 3)
 
 
 def test_the_stored_samples_still_load(run):

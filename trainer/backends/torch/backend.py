@@ -1,8 +1,7 @@
 """The learner's back end in PyTorch. It takes the same steps as Chainer's, but for rounding."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -11,54 +10,61 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional
 
 from kifumill_core.config.learning import LearnerSettings
-from kifumill_core.network.description import HEADS, network_of
+from kifumill_core.network.description import HEADS
 from kifumill_core.network.encoded import Choices, Encoded
 from kifumill_core.network.layers import Head, SoftmaxLoss
-from kifumill_core.network.torch.foreign import ForeignPass
-from kifumill_core.network.torch.resnet import run_network
-from kifumill_core.network.weights import STATISTICS, VECTORS, Weights
+from kifumill_core.network.weights import Weights
 from trainer.backends.protocol import ILLEGAL_LOGIT, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.torch.device import TorchDevice, to_host
-
-Pass = Callable[[Mapping[str, Tensor], Tensor, bool], dict[str, Tensor]]
-"""From weights, packed features and whether it is for training, to each head's logits."""
+from trainer.backends.torch.module import UserModule
+from trainer.backends.torch.trainee import Heads, ModuleTrainee, PassTrainee, Trainee
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
+@torch.no_grad()
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:  # another program's network may have no batch norm
         torch._foreach_copy_(targets, sources)
 
 
-class _Module(nn.Module):
-    """A pass with its weights."""
+@torch.no_grad()
+def _move(means: list[Tensor], tensors: list[Tensor], share: float) -> None:
+    """Move each mean by `share` of the way. Integers, such as counters, have none, and follow."""
+    for mean, tensor in zip(means, tensors, strict=True):
+        if not mean.is_floating_point():
+            mean.copy_(tensor)
+    if floats := [index for index, mean in enumerate(means) if mean.is_floating_point()]:
+        torch._foreach_lerp_([means[i] for i in floats], [tensors[i] for i in floats], share)
 
-    def __init__(self, run: Pass, tensors: dict[str, Tensor]) -> None:
-        super().__init__()
-        self._run = run
-        self.learned = {
-            name: nn.Parameter(tensor)
-            for name, tensor in tensors.items()
-            if not name.endswith(STATISTICS)
-        }
-        self.tensors = tensors | self.learned
 
-    def forward(self, features: Tensor) -> dict[str, Tensor]:
-        return self._run(self.tensors, features, self.training)
+def _placed_like(tensor: Tensor, array: np.ndarray) -> Tensor:
+    """A copy of the array on the tensor's device, with its axes in the same order in memory."""
+    return torch.empty_like(tensor).copy_(torch.tensor(array))
 
 
 class TorchFramework:
-    """A `Framework` for one of so many `ranks`, which have joined a team if they are several."""
+    """A `Framework` for one of so many `ranks`, which have joined a team if they are several.
 
-    def __init__(self, settings: LearnerSettings, device: TorchDevice, ranks: int) -> None:
-        self._settings, self._device, self._ranks = settings, device, ranks
+    With a `module`, every state that it is given has that module's weights.
+    """
+
+    def __init__(
+        self,
+        settings: LearnerSettings,
+        device: TorchDevice,
+        ranks: int,
+        module: UserModule | None = None,
+    ) -> None:
+        self._settings, self._device, self._ranks, self._module = settings, device, ranks, module
         self.description, self.on_gpu = device.description, device.on_gpu
 
     def start(self, state: State) -> "TorchTraining":
-        return TorchTraining(self._settings, self._device, self._ranks, state)
+        device, module = self._device, self._module
+        network = ModuleTrainee(device, state, module) if module else PassTrainee(device, state)
+        return TorchTraining(self._settings, device, self._ranks, state, network)
 
     def within_own_share(self) -> AbstractContextManager[None]:
         return self._device.within_own_share()
@@ -76,40 +82,37 @@ class TorchTraining:
     """
 
     def __init__(
-        self, settings: LearnerSettings, device: TorchDevice, ranks: int, state: State
+        self,
+        settings: LearnerSettings,
+        device: TorchDevice,
+        ranks: int,
+        state: State,
+        network: Trainee,
     ) -> None:
         self._settings, self._device, self._ranks = settings, device, ranks
-        self._graph = state.graph
-        self._pass: Pass = (
-            ForeignPass(state.graph, state.weights, self._device.place)
-            if state.graph
-            else functools.partial(run_network, network_of(state.weights))
-        )
-        self._steps, self._module = state.step, _Module(self._pass, self._place(state.weights))
-        self._averages = self._place({name: state.averages[name] for name in self._module.tensors})
+        self._graph, self._steps, self._network = state.graph, state.step, network
+        tensors = network.tensors().items()
+        self._averages = {name: _placed_like(each, state.averages[name]) for name, each in tensors}
         self._optimizer = self._new_optimizer(state)
-        tensors = self._module.tensors
-        self._statistics = [tensors[name] for name in tensors if name.endswith(STATISTICS)]
-        self._earlier_statistics = [tensor.clone() for tensor in self._statistics]
+        self._earlier_statistics = [tensor.clone() for tensor in self._statistics()]
         self._shared_gradient = self._new_shared_gradient() if ranks > 1 else None
 
     def find_gradient(self, pieces: Sequence[Encoded]) -> Tensor:
         rows = self._ranks * sum(piece.rows for piece in pieces)
-        statistics, before = self._statistics, self._earlier_statistics
+        before = self._earlier_statistics
         self._clear_gradient()
-        _copy(before, statistics)
+        _copy(before, self._statistics())
         try:
             sums = self._add_gradient(pieces[0], rows)
             if len(pieces) > 1:
-                moved = [tensor.clone() for tensor in statistics]
+                moved = [tensor.clone() for tensor in self._statistics()]
                 for count, piece in enumerate(pieces[1:], 2):
-                    _copy(statistics, before)
+                    _copy(self._statistics(), before)
                     sums += self._add_gradient(piece, rows)
-                    if moved:
-                        torch._foreach_lerp_(moved, statistics, 1 / count)
-                _copy(statistics, moved)
+                    _move(moved, self._statistics(), 1 / count)
+                _copy(self._statistics(), moved)
         except Exception:
-            _copy(statistics, before)
+            _copy(self._statistics(), before)
             self._clear_gradient()
             raise
         return sums
@@ -118,51 +121,46 @@ class TorchTraining:
         settings = self._settings
         if self._shared_gradient is not None:
             distributed.all_reduce(self._shared_gradient)
-        nn.utils.clip_grad_norm_(self._module.learned.values(), settings.clip_norm)
+        nn.utils.clip_grad_norm_(self._network.learned.values(), settings.clip_norm)
         self._steps += 1
         for group in self._optimizer.param_groups:
             # Chainer adds epsilon before it corrects the second moment's bias, and PyTorch after.
             group.update(lr=rate, eps=_EPSILON / math.sqrt(1 - _BETAS[1] ** self._steps))
         self._optimizer.step()
-        with torch.no_grad():
-            averages, weights = list(self._averages.values()), list(self._module.tensors.values())
-            torch._foreach_lerp_(averages, weights, average_share(settings, self._steps))
+        averages, weights = list(self._averages.values()), list(self._network.tensors().values())
+        _move(averages, weights, average_share(settings, self._steps))
 
     def read_losses(self, steps: Sequence[Tensor]) -> list[LossSums]:
         return list(to_host(torch.stack(list(steps))).astype(np.float64))
 
     def measure(self, weights: Weights, minibatches: Sequence[Encoded]) -> LossSums:
-        module = _Module(self._pass, self._place(weights)).eval()
-        with torch.no_grad():
-            sums = [self._sums(*self._losses(module, minibatch)) for minibatch in minibatches]
+        with torch.no_grad(), self._network.playing(weights) as heads:
+            sums = [self._sums(*self._losses(heads, minibatch)) for minibatch in minibatches]
         return sum(self.read_losses(sums) if sums else [], no_losses())
 
     def answer(self, weights: Weights, minibatches: Sequence[Encoded]) -> Iterator[Answers]:
-        tensors, upload = self._place(weights), self._device.upload
-        for minibatch in minibatches:
-            with self._device.mixed_precision():
-                heads = self._pass(tensors, upload(minibatch.features), False)
-            logits = heads["policy"].flatten().gather(0, upload(minibatch.legal_indices))
-            yield to_host(logits.float()), to_host(heads["value"].float().sigmoid().flatten())
+        with torch.no_grad(), self._network.playing(weights) as heads:
+            return iter([self._answers(heads, minibatch) for minibatch in minibatches])
 
     def state(self) -> State:
         adam = self._optimizer.state
         moments = {
             f"{name}/{ours}": adam[parameter][theirs]
-            for name, parameter in self._module.learned.items()
+            for name, parameter in self._network.learned.items()
             for ours, theirs in (_MOMENTS.items() if self._steps else ())
         }
         weights, moments, averages = (
             {name: to_host(tensor) for name, tensor in tensors.items()}
-            for tensors in (self._module.tensors, moments, self._averages)
+            for tensors in (self._network.tensors(), moments, self._averages)
         )
         return State(self._steps, weights, moments, averages, self._graph)
 
     def _add_gradient(self, piece: Encoded, minibatch_rows: int) -> Tensor:
         """Gives its losses."""
-        losses, counts = self._losses(self._module, piece)
+        losses, counts = self._losses(self._network.heads, piece)
         weighted = [head.weight(self._settings) * loss for head, loss in losses.items()]
-        (torch.stack(weighted).sum() / minibatch_rows).backward()
+        with self._network.backward_pass():
+            (torch.stack(weighted).sum() / minibatch_rows).backward()
         with torch.no_grad():
             return self._sums(losses, counts)
 
@@ -174,7 +172,7 @@ class TorchTraining:
 
     def _new_shared_gradient(self) -> Tensor:
         """One flat tensor, of which each weight's gradient is a view."""
-        learned, start = self._module.learned.values(), 0
+        learned, start = self._network.learned.values(), 0
         flat = torch.zeros(sum(each.numel() for each in learned), device=self._device.place)
         for parameter in learned:
             parameter.grad = flat.as_strided(parameter.shape, parameter.stride(), start)
@@ -182,31 +180,46 @@ class TorchTraining:
         distributed.all_reduce(flat)  # NCCL takes its buffers now, before a step fills the GPU
         return flat
 
-    def _place(self, weights: Weights) -> dict[str, Tensor]:
-        return {name: self._device.weight(weights[name]) for name in sorted(weights)}
-
     def _new_optimizer(self, state: State) -> torch.optim.AdamW:
-        learned, decay = self._module.learned, self._settings.weight_decay
-        vectors = [each for name, each in learned.items() if name.endswith(VECTORS)]
-        matrices = [each for name, each in learned.items() if not name.endswith(VECTORS)]
+        learned, undecayed = self._network.learned, self._network.undecayed
+        vectors = [each for name, each in learned.items() if name in undecayed]
+        matrices = [each for name, each in learned.items() if name not in undecayed]
+        decay = self._settings.weight_decay
         groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors}]
         optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
         for name, parameter in learned.items():  # zeros too: the first step must find them there
+            has_moments = f"{name}/m" in state.moments  # a module may have had it frozen until now
             optimizer.state[parameter] = {
-                "step": torch.tensor(float(state.step), device=self._device.place),
+                "step": torch.tensor(float(state.step * has_moments), device=self._device.place),
                 **{
-                    theirs: self._device.weight(state.moments[f"{name}/{ours}"])
-                    if state.moments
+                    theirs: _placed_like(parameter, state.moments[f"{name}/{ours}"])
+                    if has_moments
                     else torch.zeros_like(parameter)
                     for ours, theirs in _MOMENTS.items()
                 },
             }
         return optimizer
 
-    def _losses(self, module: nn.Module, minibatch: Encoded) -> tuple[dict[Head, Tensor], LossSums]:
+    def _statistics(self) -> list[Tensor]:
+        """The weights that a forward pass may move. A module's frozen parameters are not."""
+        tensors = self._network.tensors().items()
+        return [
+            tensor
+            for name, tensor in tensors
+            if name not in self._network.learned and not isinstance(tensor, nn.Parameter)
+        ]
+
+    def _answers(self, heads: Heads, minibatch: Encoded) -> Answers:
+        upload = self._device.upload
+        with self._device.mixed_precision():
+            logits = heads(upload(minibatch.features))
+        legal = logits["policy"].flatten().gather(0, upload(minibatch.legal_indices))
+        return to_host(legal.float()), to_host(logits["value"].float().sigmoid().flatten())
+
+    def _losses(self, heads: Heads, minibatch: Encoded) -> tuple[dict[Head, Tensor], LossSums]:
         """Each head's summed loss on the device, and on the host the counts of their targets."""
         with self._device.mixed_precision():
-            logits = module(self._device.upload(minibatch.features))
+            logits = heads(self._device.upload(minibatch.features))
         losses, counts = {}, no_losses()
         for index, head in enumerate(HEADS):
             if head.name in logits:
