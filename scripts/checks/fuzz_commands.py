@@ -3,6 +3,7 @@
 import atexit
 import io
 import tempfile
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,11 @@ def read_for_relabel(extension: str, data: bytes) -> None:
         raise KifumillError("faults")
 
 
+def read_for_either(path: Path, data: bytes) -> None:
+    """The two share their reader, so each gets half of the cases."""
+    (read_for_shuffle if zlib.crc32(data) & 1 else read_for_convert)(path, data)
+
+
 def read_for_shuffle(path: Path, data: bytes) -> None:
     """With every filter on, since each reads more of a record. Games keep their policies."""
     known, options = FORMATS[path.suffix], {"memory_mb": 16, "seed": 0, "validation": 0.3}
@@ -50,7 +56,8 @@ def read_for_shuffle(path: Path, data: bytes) -> None:
     _run(partial(shuffle, job), path, data)
 
 
-def read_for_convert(path: Path, extension: str, data: bytes) -> None:
+def read_for_convert(path: Path, data: bytes) -> None:
+    extension = CONVERTED_TO.get(path.suffix, ".psv")
     request = Request([path], path.with_name(f"out{extension}"), memory_mb=16, **_filters(path))
     _run(partial(convert, request), path, data)
 
@@ -94,8 +101,9 @@ def command_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Calla
         if FORMATS[extension].has_labels:
             readers["relabel"] = partial(read_for_relabel, extension)
             readers["train"] = partial(read_for_training, path)
-        readers["shuffle"] = partial(read_for_shuffle, path)
-        readers["convert"] = partial(read_for_convert, path, CONVERTED_TO.get(extension, ".psv"))
+        readers["convert or shuffle"] = partial(read_for_either, path)
+        for each in (read_for_convert, read_for_shuffle):
+            each(path, records[extension])  # to load the kernels of both
         for command, read in readers.items():
             read(records[extension])  # which also loads the kernels
             cases[f"{command} {extension}"] = partial(mutate, records[extension]), read

@@ -16,4 +16,4 @@ def test_fuzzed_readers_give_clean_errors_and_stay_within_their_arrays():
     outcomes = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert all(outcome["refused"] > 100 for outcome in outcomes.values()), outcomes
     assert outcomes["batch columns"]["accepted"] > 0, "mutations must get past the checksum"
-    assert {"relabel .hcpe3", "shuffle .psv", "convert .pack", "train .hcpe"} <= outcomes.keys()
+    assert {"relabel .hcpe3", "convert or shuffle .psv", "train .hcpe"} <= outcomes.keys()
