@@ -63,7 +63,8 @@ class Averages:
         `entries` and `starts`, which says where each one's `visits` begin, are by slot, and are
         changed in place. Gives the visits, with the merged ones after them.
         """
-        slots = np.flatnonzero(self._wins + self._losses)
+        is_repeated = self._wins + self._losses > 0
+        slots = np.flatnonzero(is_repeated)
         merged = entries.take(slots, axis=0)
         records = records_in(merged, self._format)
         has_visits = self._format is ONE_MOVE_GAMES
@@ -72,7 +73,7 @@ class Averages:
         self._sum_shares()
         self._set_scores(records, slots)
         self._set_results(records, slots)
-        owners = slots.searchsorted(self._keys[0] >> _MOVE_BITS)
+        owners = is_repeated.cumsum()[self._keys[0] >> _MOVE_BITS] - 1
         moves, shares = self._keys[0].astype(np.uint16), self._shares[0]
         _set_moves(records, owners, moves, shares)
         if has_visits:
@@ -92,9 +93,12 @@ class Averages:
         return slots[owners] << _MOVE_BITS | visits[:, 0], visits[:, 1] / totals[owners]
 
     def _sum_shares(self) -> None:
-        keys, places = np.unique(np.concatenate(self._keys), return_inverse=True)
-        self._shares = [np.bincount(places, np.concatenate(self._shares)).astype(np.float64)]
-        self._keys, self._pending = [keys], 0
+        keys, shares = np.concatenate(self._keys), np.concatenate(self._shares)
+        order = keys.argsort()
+        keys = keys[order]
+        firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self._keys, self._shares = [keys[firsts]], [np.add.reduceat(shares[order], firsts)]
+        self._pending = 0
 
     def _set_scores(self, records: Records, slots: Words) -> None:
         """A position that all call a mate for the same side keeps its first score."""

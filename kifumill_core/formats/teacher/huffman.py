@@ -12,7 +12,7 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from kifumill_core.formats.text.pieces import FULL_SET, WHITE_PIECE
-from kifumill_core.jit import inline, kernel, routine, signed
+from kifumill_core.jit import inline, kernel, signed
 from kifumill_core.jit.primitives import WORD, ArrayValue, primitive, stack_array
 from kifumill_core.shogi.bitboard import count, lowest
 from kifumill_core.shogi.board import (
@@ -59,6 +59,8 @@ class Codec(NamedTuple):
     """(19, 64): a symbol's code so many times over, as far as that fits in a word."""
     lengths: Bytes
     """(64,): by symbol. A king has no code, and so a length of 0."""
+    pairs: NDArray[np.int32]
+    """(1024,): by 32 x a square's piece + the one before, 256 x their codes + their length."""
     runs: Words
     """(4096,): the whole codes of up to eight squares that the next twelve bits start with."""
     run_pieces: Words
@@ -95,7 +97,10 @@ def _codec(board: str, hand: str, box: str) -> Codec:
             holder, kind = divmod(symbol - _IN_HAND, 8)
             off_board[starts_so] = length + (1 << _KINDS_SHIFT + _KIND_BITS * kind)
             held[starts_so] = 1 << HAND_BITS * holder + _HAND_SHIFTS[kind]
-    return Codec(bits, lengths, *_runs(pieces, lengths), off_board, held)
+    second, first = np.divmod(np.arange(1 << 10), _IN_HAND)
+    codes = bits[1, first] | bits[1, second] << lengths[first]
+    pairs = (codes << 8 | lengths[first] + lengths[second]).astype(np.int32)
+    return Codec(bits, lengths, pairs, *_runs(pieces, lengths), off_board, held)
 
 
 def _runs(pieces: Words, lengths: Bytes) -> tuple[Words, Words]:
@@ -215,7 +220,7 @@ def read_codes(codec: Codec, row: Bytes, squares: Bytes) -> tuple[int, int]:
     return board_end if at == _BITS and kinds == _FULL_SET else 0, held
 
 
-@routine
+@inline
 def decode_row(codec: Codec, row: Bytes, board: Bytes, hands: Bytes) -> bool:
     """Fill (81,) `board` and (3, 7) `hands`, of which the last is the box. False for junk."""
     squares = new_room()
@@ -256,7 +261,7 @@ def _off_board(real: Board, hand: int, kind: int) -> int:
     return FULL_SET[kind] - on_board - real.hand[kind] - real.enemy_hand[kind]
 
 
-@routine
+@inline
 def _encode_row(codec: Codec, board: Board, row: Bytes) -> None:
     """Pack a board that faces its side to move."""
     real, stream = new_board(), new_room()
@@ -267,12 +272,16 @@ def _encode_row(codec: Codec, board: Board, row: Bytes) -> None:
     black_king = lowest(squares_where(real, 255, KING))
     white_king = lowest(squares_where(real, 255, KING + WHITE_PIECE))
     at, pending = _append(stream, 0, 0, board.turn | black_king << 1 | white_king << 8, _FIRST_CODE)
-    for first in range(0, 81, 3):
+    for first in range(0, 80, 4):
         bits = length = 0
-        for step in range(3):
-            piece = real.squares[np.uint64(first + step)]
-            bits, length = bits | codec.bits[1, piece] << length, length + codec.lengths[piece]
+        for step in range(0, 4, 2):
+            square = np.uint64(first + step)
+            two = signed(real.squares[square]) | signed(real.squares[square + np.uint64(1)]) << 5
+            pair = signed(codec.pairs[np.uint64(two)])
+            bits, length = bits | (pair >> 8) << length, length + (pair & 63)
         at, pending = _append(stream, at, pending, bits, length)
+    last = real.squares[80]
+    at, pending = _append(stream, at, pending, codec.bits[1, last], codec.lengths[last])
     for hand in range(3):
         if hand == BOX and at == _BITS:
             break

@@ -151,7 +151,8 @@ class PositionFormat(TeacherFormat):
         if not self.result_is_for_mover:
             return results
         white_moves = records["position"][:, 0] & 1
-        return np.array([[0, 1, 2, NO_WINNER], [0, 2, 1, NO_WINNER]])[white_moves, results]
+        views = np.array([0, 1, 2, NO_WINNER, 0, 2, 1, NO_WINNER], np.uint8)
+        return views.take(4 * white_moves + results)
 
     def winners(self, records: Records) -> Bytes:
         """(n,): 0 for a draw, 1 for Black, 2 for White, or `NO_WINNER`."""

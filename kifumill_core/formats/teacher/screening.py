@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from kifumill_core.formats.imported import MAX_PLIES, NO_POSITION
 from kifumill_core.formats.teacher.huffman import HCP, Bytes, Codec, new_hands, unpack_board
 from kifumill_core.jit import inline, kernel, routine, signed
-from kifumill_core.shogi.attacks import FAR_RANK, FAR_TWO_RANKS, HOME_RANK, NOWHERE, attacks, bit
+from kifumill_core.shogi.attacks import (
+    EVERYWHERE,
+    FAR_RANK,
+    FAR_TWO_RANKS,
+    HOME_RANK,
+    NOWHERE,
+    attacks,
+    bit,
+)
 from kifumill_core.shogi.bitboard import Bitboard, count, subtract
 from kifumill_core.shogi.board import (
     BOARD,
@@ -35,6 +43,7 @@ from kifumill_core.shogi.moves import (
     list_moves,
     living_room,
     new_move_list,
+    pawn_drops,
     pin_room,
     promotion_room,
 )
@@ -151,12 +160,13 @@ def _is_possible(position: BoardState) -> bool:
 
 @inline
 def _plain_targets(position: BoardState, origin: int, promotes: int) -> Bitboard:
-    """Where a piece may go while there is no check. None for the king, or for a pawn's drop."""
+    """Where a piece may go while there is no check. It is not the king."""
     if origin > DROP:
-        kind = origin - DROP
-        held = PAWN < kind <= GOLD and not promotes and position.board.hand[kind - 1]
-        return living_room(kind) & ~position.occupied if held else NOWHERE
-    if origin == position.king or not position.own & bit(origin):
+        kind, empty = origin - DROP, EVERYWHERE & ~position.occupied
+        if promotes or not position.board.hand[kind - 1]:
+            return NOWHERE
+        return pawn_drops(position, empty) if kind == PAWN else living_room(kind) & empty
+    if not position.own & bit(origin):
         return NOWHERE
     kind = position.board.squares[origin]
     room = promotion_room(kind, origin) if promotes else living_room(kind)
@@ -166,10 +176,12 @@ def _plain_targets(position: BoardState, origin: int, promotes: int) -> Bitboard
 
 @routine
 def _is_legal(position: BoardState, move: int, listed: MoveList) -> bool:
-    """Most moves are settled without the list of all, which costs more than the rest together."""
-    targets = _plain_targets(position, origin_of(move), move & PROMOTES)
-    if not position.checkers and targets & bit(target_of(move)):
-        return True
+    """`has_squares` holds for the move. Only in check does it take the list of all moves."""
+    origin, target, promotes = origin_of(move), bit(target_of(move)), move & PROMOTES
+    if origin == position.king:
+        return not promotes and bool(king_escapes(position) & target)
+    if not position.checkers:
+        return bool(_plain_targets(position, origin, promotes) & target)
     found = False
     for entry in range(np.uint64(list_moves(position, listed))):
         found |= listed[entry] == move
