@@ -27,7 +27,8 @@ from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.formats.books.openings import book_of
-from kifumill_core.network.onnx.trial import Source, read_user_model
+from kifumill_core.network.onnx.model_file import LargeModel, Model
+from kifumill_core.network.onnx.trial import Source, read_model_to_play
 from kifumill_core.records.game import NO_MODEL, Game
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import check_locks
@@ -261,18 +262,20 @@ def _open_model(
 ) -> tuple[RunFolder, _Player]:
     """A user's model becomes one of the run's, unless the run's models come from training."""
 
-    def evaluator_of(model: bytes) -> Evaluator:
+    def evaluator_of(model: Model) -> Evaluator:
         compile_kernels(gpu)  # on all cores, or the evaluator would compile its own on one
         return open_evaluator(model, config.evaluator, gpu, config.worker.batch_size)
 
     if path is None:
         check_locks(run := RunFolder.create(folder))
         generation = ensure_first_model(run, config)
-        model = run.model(generation).read_bytes()
-        return run, _Player(evaluator_of(model), generation)
-    model, source = read_user_model(path)
+        return run, _Player(evaluator_of(run.model(generation).read_bytes()), generation)
+    model, source = read_model_to_play(path)
     evaluator = evaluator_of(model)
     check_locks(run := RunFolder.create(folder))
+    if isinstance(model, LargeModel):
+        log.info("%s plays these games only: it is too large to be kept in the run", path)
+        return run, _Player(evaluator, 0, guest=source)
     for generation in reversed(run.generations()):
         kept = run.model(generation)
         if kept.stat().st_size == len(model) and kept.read_bytes() == model:

@@ -110,3 +110,21 @@ def crashing_model():
         ]
     )
     return model.SerializeToString()
+
+
+def with_weights_in_fp16(model):
+    """As the tools that halve a file's size leave it: each weight has a Cast back to float32."""
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT:
+            name, numbers = tensor.name, numpy_helper.to_array(tensor).astype(np.float16)
+            tensor.CopyFrom(numpy_helper.from_array(numbers, f"{name}_half"))
+            cast = helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT)
+            model.graph.node.insert(0, cast)
+    return model
+
+
+def converted_to_fp16(model, keep_io_types=False):
+    """It computes in fp16, and takes and gives it too unless `keep_io_types`."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    return convert_float_to_float16(model, keep_io_types=keep_io_types)

@@ -56,6 +56,8 @@ class BackEnd(ABC, Generic[Form]):
     """If there is a learner of the same name: pairs of a precision and the learner's nearest."""
     is_optional: bool = True
     """False if a plain `kifumill setup` installs it for the CPU."""
+    takes_large_models: bool = False
+    """Whether `prepare` takes a model whose weights are in its `files`."""
     build_seconds: float = 0.0
     """How long it may take to compile a model for the device, if it does so."""
     precision_limits: str = ""
@@ -86,8 +88,8 @@ class BackEnd(ABC, Generic[Form]):
         """Load its libraries. Raises a KifumillError with the fix if these settings cannot run."""
 
     @abstractmethod
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> Form:
-        """Convert a model, given both as its file's bytes and parsed, without using the device.
+    def prepare(self, order: Order, checked: CheckedModel) -> Form:
+        """Convert a model, without using the device.
 
         Raises a KifumillError if the model cannot run at the order's precision.
         """

@@ -34,8 +34,8 @@ class Chainer(BackEnd[Weights]):
     def check(self, settings: EvaluatorSettings, gpu: int) -> None:
         _device(settings, gpu)
 
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> Weights:
-        return from_onnx(model)
+    def prepare(self, order: Order, checked: CheckedModel) -> Weights:
+        return from_onnx(checked.proto.SerializeToString())
 
     def open(self, order: Order, form: Weights) -> Evaluator:
         return ChainerModel(form, _device(order.settings, order.gpu))

@@ -36,8 +36,8 @@ class Numba(BackEnd[dict[str, np.ndarray]]):
         if not self.is_installed(gpu):
             raise KifumillError('the back end "numba" needs a CPU with AVX2: use "auto"')
 
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> dict[str, np.ndarray]:
-        return pack_network(from_onnx(model))
+    def prepare(self, order: Order, checked: CheckedModel) -> dict[str, np.ndarray]:
+        return pack_network(from_onnx(checked.proto.SerializeToString()))
 
     def open(self, order: Order, form: dict[str, np.ndarray]) -> Evaluator:
         return NumbaEvaluator(form)

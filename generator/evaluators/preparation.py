@@ -14,6 +14,7 @@ from generator.evaluators.back_end import Form, Order
 from generator.evaluators.host import HostEvaluator
 from generator.evaluators.table import BACK_ENDS
 from kifumill_core.network.onnx.intake import admit_model
+from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ask_child, serve
@@ -34,14 +35,14 @@ class Prepared(msgspec.Struct, Generic[Form]):
     """For a lossy precision, the arrays of fp32's `Answers` to the order's trial positions."""
 
 
-def prepare(order: Order, model: bytes) -> Prepared[Any]:
+def prepare(order: Order, model: Model) -> Prepared[Any]:
     """Raises if the model is of no use with any back end."""
     checked, prepared = admit_model(model, order.settings.cpu_threads), Prepared[Any]()
     if order.settings.precision in LOSSY:
         exact = HostEvaluator(checked.session, checked.spec)
         prepared.reference = list(sound_answers(exact, Leaves(*order.trial)))
     try:
-        prepared.form = BACK_ENDS[order.settings.backend].prepare(order, model, checked)
+        prepared.form = BACK_ENDS[order.settings.backend].prepare(order, checked)
     except KifumillError as error:
         prepared.refusal = str(error)
     return prepared

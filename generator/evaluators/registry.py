@@ -1,4 +1,4 @@
-"""Turns a model's bytes into a checked, warm evaluator on the device and back end asked for.
+"""Turns a model into a checked, warm evaluator on the device and back end asked for.
 
 Any thread may open an evaluator while another one runs.
 """
@@ -18,6 +18,7 @@ from generator.evaluators.interface import Evaluator
 from generator.evaluators.preparation import LOSSY, prepare, prepare_in_child
 from generator.evaluators.table import BACK_ENDS, DEFAULT
 from kifumill_core.config.evaluator import EvaluatorSettings, Precision
+from kifumill_core.network.onnx.model_file import LargeModel, Model
 from kifumill_core.network.onnx.trial import CHILD_BYTES
 from kifumill_core.records.game import Game
 from kifumill_core.shogi.leaves import new_leaves
@@ -27,6 +28,8 @@ from kifumill_core.system.errors import KifumillError, is_out_of_memory
 CALIBRATION_ROWS = 64
 TRIAL_ROWS = 96
 """Positions on which each model is compared with fp32, drawn apart from the calibration's."""
+_LARGE_TRIAL_ROWS = 8
+"""For a large model, which takes a CPU seconds for each position."""
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,7 @@ def check_device(settings: EvaluatorSettings, gpu: int) -> None:
 
 
 def open_evaluator(
-    model: bytes,
+    model: Model,
     settings: EvaluatorSettings,
     gpu: int,
     batch_size: int,
@@ -60,7 +63,7 @@ def open_evaluator(
     """
     check_device(settings, gpu)
     request = _Request(model, settings.precision, gpu, batch_size, calibration, beside_play)
-    if gpu < 0 and settings.backend == settings.precision == "auto":
+    if gpu < 0 and settings.backend == settings.precision == "auto" and isinstance(model, bytes):
         for name, back_end in BACK_ENDS.items():
             if back_end.beats_default(model, settings) and back_end.is_installed(gpu):
                 try:
@@ -118,7 +121,7 @@ def _next_higher(settings: EvaluatorSettings, precision: str, gpu: int) -> Evalu
 class _Request(NamedTuple):
     """The arguments of `open_evaluator` that stay the same at each precision that is tried."""
 
-    model: bytes
+    model: Model
     asked_precision: Precision
     gpu: int
     batch_size: int
@@ -154,12 +157,20 @@ def _open_at(request: _Request, settings: EvaluatorSettings) -> Evaluator:
     """Raises a _PrecisionError if the model cannot be converted, or its answers then drift."""
     model, _, gpu, batch_size, games, beside_play = request
     rows = TRIAL_ROWS if settings.precision in LOSSY else min(batch_size, TRIAL_ROWS)
+    if isinstance(model, LargeModel):
+        rows = min(rows, _LARGE_TRIAL_ROWS)
+        if not BACK_ENDS[settings.backend].takes_large_models:
+            raise KifumillError(
+                f'the model is too large for evaluator.backend "{settings.backend}": use "auto"'
+            )
     trial = trial_leaves(games, rows, seed=1)
     is_int8 = settings.precision == "int8"
     calibration = trial_leaves(games, CALIBRATION_ROWS, seed=0) if is_int8 else new_leaves(0)
     order = Order(settings, gpu, batch_size, calibration.features, list(trial))
-    in_child = beside_play and len(model) > CHILD_BYTES
-    prepared = (prepare_in_child if in_child else prepare)(order, model)
+    if beside_play and isinstance(model, bytes) and len(model) > CHILD_BYTES:
+        prepared = prepare_in_child(order, model)
+    else:
+        prepared = prepare(order, model)
     try:
         if prepared.refusal:
             raise KifumillError(prepared.refusal)
@@ -174,6 +185,8 @@ def _open_at(request: _Request, settings: EvaluatorSettings) -> Evaluator:
         if isinstance(error, KifumillError):
             raise _PrecisionError(str(error)) from None
         raise
+    if isinstance(model, LargeModel):
+        model.files.check_unchanged()
     if prepared.reference:
         if not (loss := drift(Answers(*prepared.reference), answers)).is_within(settings):
             raise _PrecisionError(f"that would give {loss}")

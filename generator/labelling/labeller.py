@@ -16,6 +16,7 @@ from generator.search.driver import Driver, drive_here
 from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
+from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.run.memory import play_needs
 from kifumill_core.system.memory import require_memory
 
@@ -36,7 +37,7 @@ def labelling_config(path: Path | None, overrides: Sequence[str], gpu: int) -> C
     return load_config(path, [*defaults, *overrides])
 
 
-def open_models(models: Sequence[bytes], config: Config, gpu: int) -> Evaluator:
+def open_models(models: Sequence[Model], config: Config, gpu: int) -> Evaluator:
     """One model, or the mean of several. Labels are kept, so it uses integers only if told to."""
     settings = config.evaluator
     if gpu < 0 and settings.precision == "auto" and settings.backend != "numba":

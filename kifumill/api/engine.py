@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import msgspec
 
 from kifumill.api.settings import AnyPath, overrides, whole_number, whole_path
+from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.process import ChildProcess
@@ -50,8 +51,8 @@ class EngineOrder(msgspec.Struct, tag=True):
 class Loaded(msgspec.Struct, tag=True):
     """What the first child found in those files. Later ones are given this, and read no file."""
 
-    model: bytes
-    """The ONNX model itself, with any side files' weights in it."""
+    model: Model
+    """The ONNX model itself, with its weights in it. Only a large model's stay in their files."""
     gpu: int
     config: bytes
     """A `Config` in MessagePack, which only the child needs to understand."""

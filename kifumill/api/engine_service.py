@@ -9,7 +9,7 @@ from kifumill.api.engine import EngineOrder, Loaded, Reply, Request
 from kifumill.data.relabel.compiling import relabel_parts
 from kifumill_core.config import Config
 from kifumill_core.formats.text.usi_lines import parse_usi_line
-from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.run.models import find_model
 from kifumill_core.shogi.board import BOARD
@@ -75,7 +75,7 @@ def _answer(request: Request, labeller: Labeller) -> Reply:
 
 def _load(order: EngineOrder) -> Loaded:
     config = labelling_config(order.config, order.overrides, order.gpu)
-    model, _ = read_user_model(find_model(order.model))
+    model, _ = read_model_to_play(find_model(order.model))
     return Loaded(model, order.gpu, encode_message(config))
 
 

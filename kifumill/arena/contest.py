@@ -18,7 +18,7 @@ from generator.matches.usi_client import EnginePlayer
 from kifumill.arena.sides import RandomPlayer, Side
 from kifumill.arena.sprt import SprtTally
 from kifumill_core.config import Config
-from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.records.engine_side import EngineSide, with_engine_side
 from kifumill_core.records.game import Opening
 from kifumill_core.run.compilers import compile_ahead
@@ -113,7 +113,7 @@ def _players(
             for _ in range(min(contest.engine_processes, at_once))
         ]
     if side.model:
-        config, (model, _) = side.config, read_user_model(side.model)
+        config, (model, _) = side.config, read_model_to_play(side.model)
         batch_size = min(config.worker.batch_size, at_once)
         evaluator = open_evaluator(model, config.evaluator, contest.gpu, batch_size)
         log.info(

@@ -6,7 +6,7 @@ import numpy as np
 
 from generator.evaluators.registry import open_evaluator
 from kifumill_core.config.evaluator import EvaluatorSettings
-from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.replay.accuracy import Tally, played_minibatches
 from kifumill_core.run.models import find_model
 from kifumill_core.run.reports.learner import Accuracy
@@ -19,7 +19,7 @@ def model_accuracy(model: Path, file: Path, settings: EvaluatorSettings, gpu: in
     """Of an ONNX file or a run's newest model, on every position of the file, in bounded memory."""
     size = _CPU_ROWS if gpu < 0 else _GPU_ROWS
     minibatches = played_minibatches(file, size)
-    evaluator = open_evaluator(read_user_model(find_model(model))[0], settings, gpu, size)
+    evaluator = open_evaluator(read_model_to_play(find_model(model))[0], settings, gpu, size)
     leaves, tally = new_leaves(size), Tally()
     for minibatch in minibatches:
         rows, (owners, labels) = minibatch.rows, np.divmod(minibatch.legal_indices, POLICY_LABELS)

@@ -19,7 +19,7 @@ from kifumill.usi.analysis import Variation, proof_line, variations
 from kifumill.usi.mates import short_mate, solve_mate
 from kifumill_core.config import Config
 from kifumill_core.formats.books.openings import parse_position
-from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.memory import memory_limit
@@ -136,7 +136,7 @@ class UsiSearch:
     @classmethod
     def load(cls, model: Path, config: Config, gpu: int, batch_size: int, size: int) -> "UsiSearch":
         """Ready for a first move that is as quick as any. A `batch_size` of 0 suits the device."""
-        checked, _ = read_user_model(model)
+        checked, _ = read_model_to_play(model)
         batch_size = batch_size or (GPU_BATCH if gpu >= 0 else CPU_BATCH)
         evaluator = open_evaluator(checked, config.evaluator, gpu, batch_size)
         searcher = cls(evaluator, config, batch_size, size, gpu)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import threading
 
+import onnx
 import pytest
 
 from generator.generate import GenerateJob
@@ -12,6 +13,8 @@ from kifumill.api.own_settings import config_for
 from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.config.loading import load_config
 from kifumill_core.network.initial import random_model
+from kifumill_core.network.onnx import model_file
+from kifumill_core.network.onnx.intake import read_any_model
 from kifumill_core.network.onnx.trial import Source
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import ensure_first_model
@@ -22,6 +25,7 @@ from kifumill_core.system.files import try_lock
 from scripts.checks.harness import TINY, status_of
 from tests.delivery import SAMPLES
 from tests.games import assert_legal, random_game
+from tests.models import foreign_model
 
 CONFIG = load_config(TINY)
 
@@ -120,10 +124,22 @@ def test_a_model_that_plays_in_a_trained_run_does_not_become_its_newest(run, wea
     assert set(game.models) == {-1} and game.trainable_positions == len(game)
 
 
+def test_a_large_model_plays_without_being_copied_into_the_run(tmp_path, monkeypatch):
+    path, source = tmp_path / "large.onnx", Source("large.onnx", "0" * 64)
+    onnx.save(foreign_model(), path, save_as_external_data=True, location="large.data")
+    monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", 20_000)
+    large = read_any_model(path)
+    monkeypatch.setattr("generator.generate.read_model_to_play", lambda _: (large, source))
+    assert generate(tmp_path / "new", 1, seed=7, model=path).games == 1
+    (game,) = read_games(tmp_path / "new")
+    assert json.loads(game.settings)["model"]["name"] == "large.onnx"
+    assert RunFolder.open(tmp_path / "new").generations() == []
+
+
 @pytest.fixture
 def weak_model(tmp_path, monkeypatch):
     """Read in this process, which spares each test a child."""
-    monkeypatch.setattr("generator.generate.read_user_model", _read_here)
+    monkeypatch.setattr("generator.generate.read_model_to_play", _read_here)
     (path := tmp_path / "weak.onnx").write_bytes(random_model(CONFIG.network, seed=99))
     return path
 

@@ -12,6 +12,7 @@ from generator.evaluators.host import HostEvaluator
 from generator.evaluators.table import BACK_ENDS
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.network.onnx.intake import admit_model
+from kifumill_core.network.onnx.model_file import LargeModel, Model
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
@@ -32,6 +33,8 @@ class Trial(msgspec.Struct, frozen=True):
     gpu: int
     batch: list[np.ndarray]
     """The columns of a full batch of `Leaves`."""
+    large: LargeModel | None = None
+    """The model, if it does not travel as bytes beside the trial."""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -47,7 +50,7 @@ class Outcome(msgspec.Struct, frozen=True):
 class Judge:
     """Tries candidates on one model, at one batch size."""
 
-    def __init__(self, model: bytes, gpu: int, batch_size: int) -> None:
+    def __init__(self, model: Model, gpu: int, batch_size: int) -> None:
         """Raises if the model is of no use anywhere."""
         self._model, self._gpu = model, gpu
         self._batch = trial_leaves((), batch_size, seed=2)
@@ -58,9 +61,11 @@ class Judge:
 
     def rate(self, settings: EvaluatorSettings) -> float:
         """Evaluations a second. Raises if the candidate fails, crashes, hangs or disagrees."""
-        trial = Trial(settings, self._gpu, list(self._batch))
+        model = self._model
+        data, large = (model, None) if isinstance(model, bytes) else (b"", model)
+        trial = Trial(settings, self._gpu, list(self._batch), large)
         try:
-            outcome = ask_child(CHILD, trial, self._model, Outcome, seconds=time_limit(settings))
+            outcome = ask_child(CHILD, trial, data, Outcome, seconds=time_limit(settings))
         except ChildCrashError as error:
             raise KifumillError(f"it crashed ({error})") from None
         except ChildTimeoutError as error:

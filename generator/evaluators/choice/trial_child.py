@@ -13,7 +13,7 @@ _SECONDS = 1.0
 def run_trial(trial: Trial, model: bytes) -> Outcome:
     """The best round counts, since a learner may be using the GPU during the others."""
     batch = Leaves(*trial.batch)
-    evaluator = open_evaluator(model, trial.settings, trial.gpu, len(batch.values))
+    evaluator = open_evaluator(trial.large or model, trial.settings, trial.gpu, len(batch.values))
     rate = max(evaluation_rates(evaluator, len(batch.values), _SECONDS))
     _, logits, values = sound_answers(evaluator, batch)
     return Outcome(rate, logits, values)

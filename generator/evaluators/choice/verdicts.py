@@ -14,9 +14,11 @@ import msgspec
 
 from generator.evaluators.choice.candidates import candidates, library_versions
 from generator.evaluators.choice.trial import Judge, time_limit
+from generator.evaluators.table import BACK_ENDS
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.folders import cache_folders
 from kifumill_core.network.onnx.intake import parse_model
+from kifumill_core.network.onnx.model_file import LargeModel, Model, model_size
 from kifumill_core.system.cuda import driver_cuda_version, prepare_gpu
 from kifumill_core.system.errors import KifumillError, is_out_of_memory
 from kifumill_core.system.files import try_lock
@@ -53,13 +55,16 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def choose(
-    model: bytes, settings: EvaluatorSettings, gpu: int, batch_size: int
+    model: Model, settings: EvaluatorSettings, gpu: int, batch_size: int
 ) -> EvaluatorSettings:
     """The settings with what they left open filled in by the fastest candidate that is right."""
     # A model's length stands for its shape here, as parsing each new one would hold up play.
-    asked = len(model), settings, gpu, batch_size
+    asked = model_size(model), settings, gpu, batch_size
     if asked not in _chosen:
         field = candidates(settings, gpu)
+        if isinstance(model, LargeModel):  # if none is able, their trials say so
+            able = (name for name in field if BACK_ENDS[field[name].backend].takes_large_models)
+            field = {name: field[name] for name in able} or field
         verdict = _verdict(model, field, gpu, batch_size)
         for name, failure in verdict.failures.items():
             log.warning("passing over %s: %s", name, failure)
@@ -70,7 +75,7 @@ def choose(
     return _chosen[asked]
 
 
-def _verdict(model: bytes, field: Candidates, gpu: int, batch_size: int) -> Verdict:
+def _verdict(model: Model, field: Candidates, gpu: int, batch_size: int) -> Verdict:
     name = f"{_key(model, field, gpu)}.json"
     *read_only, path = (folder / "verdicts" / name for folder in cache_folders())
 
@@ -91,14 +96,14 @@ def _verdict(model: bytes, field: Candidates, gpu: int, batch_size: int) -> Verd
         return verdict
 
 
-def _key(model: bytes, field: Candidates, gpu: int) -> str:
+def _key(model: Model, field: Candidates, gpu: int) -> str:
     graph = parse_model(model)[0].graph
     shape = [node.op_type for node in graph.node], [list(each.dims) for each in graph.initializer]
     machine = prepare_gpu(gpu), driver_cuda_version(), library_versions()
     return hashlib.sha256(repr((VERDICT_FORMAT, machine, field, shape)).encode()).hexdigest()[:20]
 
 
-def _hold_trials(model: bytes, field: Candidates, gpu: int, batch_size: int) -> Verdict:
+def _hold_trials(model: Model, field: Candidates, gpu: int, batch_size: int) -> Verdict:
     judge, rates, failures = Judge(model, gpu, batch_size), {}, {}
     for number, (name, settings) in enumerate(field.items(), 1):
         log.info("trying %s, %d of %d: once for this GPU and network", name, number, len(field))

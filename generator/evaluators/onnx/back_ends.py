@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import onnx
 import onnxruntime
+from onnx import helper
 
 from generator.evaluators.back_end import BackEnd, Mode, Order
 from generator.evaluators.host import HostEvaluator, move_capacity
@@ -34,7 +35,11 @@ from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.jit.cache import cache_root
 from kifumill_core.network.onnx.feeding import input_batches, plane_feeder
 from kifumill_core.network.onnx.intake import CheckedModel, ModelSpec, new_session
+from kifumill_core.network.onnx.model_file import WeightFiles
+from kifumill_core.network.onnx.side_files import is_external
+from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.cuda import prepare_gpu, tensorrt_version
+from kifumill_core.system.errors import KifumillError
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +51,28 @@ class Graph(msgspec.Struct, frozen=True):
     spec: ModelSpec
     stem: Stem | None = None
     """The first layer, if it was cut off the model for our own kernel to compute."""
+    files: WeightFiles | None = None
+
+
+class _FromFiles(HostEvaluator):
+    """A large model on the CPU, which reads its weights from their files at every batch."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, spec: ModelSpec, rows: int, files: WeightFiles
+    ) -> None:
+        super().__init__(session, spec, rows)
+        self._files = files
+
+    def evaluate(self, leaves: Leaves, rows: int) -> None:
+        self._files.check_unchanged()  # to read past the end of a shortened file is a crash
+        super().evaluate(leaves, rows)
+        self._files.check_unchanged()
 
 
 class OnnxRuntime(BackEnd[Graph]):
     form = Graph
     cpu_precisions, is_optional = ("int8", "fp32"), False
+    takes_large_models = True
     gpu_modes = Mode(0, "fp16"), Mode(2, "tf32"), Mode(3, "fp32")
 
     def is_installed(self, gpu: int) -> bool:
@@ -60,22 +82,28 @@ class OnnxRuntime(BackEnd[Graph]):
         if gpu >= 0:
             require_libraries(tensorrt=False)
 
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> Graph:
+    def prepare(self, order: Order, checked: CheckedModel) -> Graph:
         graph, spec, stem = checked.proto, checked.spec, None
         if order.gpu >= 0:
             halves = order.settings.precision == "fp16"
             graph = _wrapped(_to_fp16(graph) if halves else graph, spec, order)
         elif order.settings.precision == "int8":
+            if checked.files:
+                raise KifumillError("it is too large to quantise")
             stem, graph = split_stem(graph, spec) or (None, graph)
             new_feeder = stem.feeder if stem else plane_feeder
             graph = quantise(graph, input_batches(spec, order.calibration, new_feeder))
-        return Graph(graph.SerializeToString(), spec, stem)
+        return Graph(graph.SerializeToString(), spec, stem, checked.files)
 
     def open(self, order: Order, form: Graph) -> Evaluator:
         precision = order.settings.precision
         if order.gpu >= 0:
-            return _bound(order, form.model, "CUDA", cuda_providers(order.gpu, precision))
-        session = new_session(form.model, threads=order.settings.cpu_threads)
+            return _bound(
+                order, form.model, "CUDA", cuda_providers(order.gpu, precision), form.files
+            )
+        session = new_session(form.model, threads=order.settings.cpu_threads, files=form.files)
+        if form.files:
+            return _FromFiles(session, form.spec, order.batch_size, form.files)
         new_feeder = form.stem.feeder if form.stem else plane_feeder
         return HostEvaluator(session, form.spec, order.batch_size, precision, new_feeder)
 
@@ -93,7 +121,7 @@ class TensorRt(BackEnd[bytes]):
     def check(self, settings: EvaluatorSettings, gpu: int) -> None:
         require_libraries(tensorrt=True)
 
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> bytes:
+    def prepare(self, order: Order, checked: CheckedModel) -> bytes:
         """The weights stay in float32, since TensorRT chooses each layer's type itself."""
         return _wrapped(checked.proto, checked.spec, order).SerializeToString()
 
@@ -122,9 +150,26 @@ def _to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that computes in half precision, with inputs and outputs still in float32."""
     from onnxruntime.transformers.float16 import convert_float_to_float16  # it extends sys.path
 
-    return convert_float_to_float16(model, keep_io_types=True)
+    if not (linked := [each for each in model.graph.initializer if is_external(each)]):
+        return convert_float_to_float16(model, keep_io_types=True)
+    # The converter cannot read linked weights. As inputs they get a Cast, done at loading.
+    bare = onnx.ModelProto.FromString(model.SerializeToString())
+    del bare.graph.initializer[:]
+    bare.graph.initializer.extend(each for each in model.graph.initializer if not is_external(each))
+    for each in linked:
+        bare.graph.input.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+    halved = convert_float_to_float16(bare, keep_io_types=True)
+    del halved.graph.input[len(model.graph.input) :]
+    halved.graph.initializer.extend(linked)
+    return halved
 
 
-def _bound(order: Order, wrapped: bytes, library: str, providers: Providers) -> Evaluator:
+def _bound(
+    order: Order,
+    wrapped: bytes,
+    library: str,
+    providers: Providers,
+    files: WeightFiles | None = None,
+) -> Evaluator:
     description = f"ONNX Runtime, {library} on GPU {order.gpu}, {order.settings.precision}"
-    return BoundEvaluator(lambda: device_session(wrapped, providers), order.gpu, description)
+    return BoundEvaluator(lambda: device_session(wrapped, providers, files), order.gpu, description)

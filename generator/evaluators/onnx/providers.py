@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 
 from kifumill_core.network.onnx.intake import new_session
+from kifumill_core.network.onnx.model_file import WeightFiles
 from kifumill_core.system.cuda import CUDNN_LIBRARY, cuda_libraries, load_library, tensorrt_version
 from kifumill_core.system.errors import KifumillError
 
@@ -63,7 +64,7 @@ def require_libraries(tensorrt: bool) -> None:
 
 
 def device_session(
-    model: onnx.ModelProto | bytes, providers: Providers
+    model: onnx.ModelProto | bytes, providers: Providers, files: WeightFiles | None = None
 ) -> onnxruntime.InferenceSession:
     """When a provider fails or lacks an operator, ONNX Runtime uses the CPU. That is an error."""
     wanted = providers[0][0]
@@ -71,7 +72,7 @@ def device_session(
         raise KifumillError(f"this build of ONNX Runtime has no {wanted}: run `kifumill doctor`")
     # Only errors: 1.30 warns at every session that its CUDA provider is built in and no plugin.
     onnxruntime.set_default_logger_severity(3)
-    session = new_session(model, providers)
+    session = new_session(model, providers, files=files)
     if session.get_providers()[0] != wanted:
         raise KifumillError(f"ONNX Runtime could not start {wanted}: run `kifumill doctor`")
     on_cpu = {

@@ -28,7 +28,7 @@ class Torch(BackEnd[Planned]):
         Mode(2, "tf32"),
         Mode(3, "fp32"),
     )
-    options = ("convolutions",)
+    options, takes_large_models = ("convolutions",), True
     learner_precisions = (("fp16", "bf16"), ("tf32", "tf32"), ("fp32", "fp32"))
 
     def variants(self, settings: EvaluatorSettings) -> dict[str, EvaluatorSettings]:
@@ -55,9 +55,11 @@ class Torch(BackEnd[Planned]):
         if gpu >= 0 and settings.convolutions == "triton" and not triton_installed():
             raise KifumillError("Triton is not installed: run `kifumill setup --gpu --torch`")
 
-    def prepare(self, order: Order, model: bytes, checked: CheckedModel) -> Planned:
+    def prepare(self, order: Order, checked: CheckedModel) -> Planned:
         precision = order.settings.precision
-        planned = convert_for_torch(checked.proto, checked.spec, precision, order.calibration)
+        planned = convert_for_torch(
+            checked.proto, checked.spec, precision, order.calibration, checked.files
+        )
         if not has_finite_filters(*planned):
             raise KifumillError("its weights are too large")
         return planned

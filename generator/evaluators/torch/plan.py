@@ -16,6 +16,7 @@ from kifumill_core.network.onnx.feeding import input_batches
 from kifumill_core.network.onnx.fusion import fuse
 from kifumill_core.network.onnx.intake import INPUTS, ModelSpec, new_session
 from kifumill_core.network.onnx.levels import boards_to_level, exact_constants, in_levels
+from kifumill_core.network.onnx.model_file import WeightFiles
 from kifumill_core.network.onnx.program import Step, host_tensors, read_program
 from kifumill_core.shogi.leaves import BOARD_PLANES
 from kifumill_core.system.errors import KifumillError
@@ -42,13 +43,17 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def convert_for_torch(
-    model: onnx.ModelProto, spec: ModelSpec, precision: str, calibration: np.ndarray | None = None
+    model: onnx.ModelProto,
+    spec: ModelSpec,
+    precision: str,
+    calibration: np.ndarray | None = None,
+    files: WeightFiles | None = None,
 ) -> tuple[Plan, np.ndarray]:
     """Raises if the model has an operator that the evaluator lacks, or no trunk for int8.
 
     `calibration` holds packed positions, (rows, FEATURE_BYTES), from which int8 takes its ranges.
     """
-    program = fuse(read_program(model))
+    program = fuse(read_program(model, files=files))
     board, hands = (
         _planes(name, declared, *program)
         for name, declared in zip(INPUTS, (BOARD_PLANES, spec.hand_planes), strict=True)
@@ -57,27 +62,32 @@ def convert_for_torch(
         assert calibration is not None
         if not (boards := boards_to_level(program)):
             raise KifumillError("it has no trunk of convolutions with ReLU, in multiples of 32")
-        program = in_levels(program, _largest_values(model, spec, boards, calibration))
+        program = in_levels(program, _largest_values(model, spec, boards, calibration, files))
     floats = np.float32 if precision in ("fp32", "tf32") else np.float16
     types = {name: program.constants[name].dtype.name for name in sorted(exact_constants(program))}
     is_for_host = host_tensors(program) - types.keys()
-    on_host, places, parts, size = {}, {}, [np.zeros(0, floats)], 0
+    on_host, places, size = {}, {}, 0
     for name, array in program.constants.items():
-        if name not in is_for_host:
-            places[name] = size, list(array.shape)
-            parts.append(_flat_part(array, types.get(name, floats), floats))
-            size += len(parts[-1])
-        else:
+        if name in is_for_host:
             on_host[name] = array.dtype.name, list(array.shape), array.ravel().tolist()
+        else:
+            places[name] = size, list(array.shape)
+            length = array.size * np.dtype(types.get(name, floats)).itemsize / floats().itemsize
+            size += math.ceil(length / _ALIGNMENT) * _ALIGNMENT
     plan = Plan(spec, program.steps, (board, hands), on_host, places, types, size)
-    return plan, np.concatenate(parts)
+    return plan, _flat_weights(plan, program.constants, floats)
 
 
 def _largest_values(
-    model: onnx.ModelProto, spec: ModelSpec, tensors: list[str], features: np.ndarray
+    model: onnx.ModelProto,
+    spec: ModelSpec,
+    tensors: list[str],
+    features: np.ndarray,
+    files: WeightFiles | None,
 ) -> dict[str, float]:
     """Of each of these tensors, which come out of a ReLU, on the positions in `features`."""
-    session, tops = new_session(with_outputs(model, tensors)), np.zeros(len(tensors))
+    session = new_session(with_outputs(model, tensors), threads=0 if files else 1, files=files)
+    tops = np.zeros(len(tensors))
     for inputs in input_batches(spec, features):
         tops = np.maximum(tops, [tensor.max() for tensor in session.run(tensors, inputs)])
     if not np.isfinite(tops).all():
@@ -85,12 +95,16 @@ def _largest_values(
     return dict(zip(tensors, tops.tolist(), strict=True))
 
 
-def _flat_part(array: np.ndarray, dtype: DTypeLike, floats: DTypeLike) -> np.ndarray:
-    """A weight's bytes in `dtype`, seen as `floats`, and padded to where the next may start."""
-    with np.errstate(over="ignore"):  # see `has_finite_filters`
-        numbers = (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).astype(dtype, "C")
-    part = numbers.reshape(-1).view(floats)
-    return np.pad(part, (0, -len(part) % _ALIGNMENT))
+def _flat_weights(plan: Plan, constants: dict[str, np.ndarray], floats: DTypeLike) -> np.ndarray:
+    """It takes each weight out of `constants` as it goes, so that none is held twice for long."""
+    flat = np.zeros(plan.size, floats)
+    for name, (start, _) in plan.weights.items():
+        array = constants.pop(name)
+        array = array.transpose(0, 2, 3, 1) if array.ndim == 4 else array
+        target = flat[start:].view(plan.types.get(name, floats))[: array.size]
+        with np.errstate(over="ignore"):  # see `has_finite_filters`
+            target.reshape(array.shape)[...] = array
+    return flat
 
 
 def has_finite_filters(plan: Plan, flat: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from generator.matches.usi_client import EngineSpec
 from kifumill.data.relabel.outputs import Output, Piece
 from kifumill.data.relabel.pieces import relabel_pieces
 from kifumill_core.config import Config
+from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.system.process import Parent, run_service
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ class Teacher(msgspec.Struct):
     """What gives the labels: the mean of `models`, or else the engine."""
 
     config: Config
-    models: list[bytes]
+    models: list[Model]
     simulations: int
     engine: EngineSpec | None
 

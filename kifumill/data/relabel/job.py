@@ -4,7 +4,6 @@ The devices work on other threads or in child processes, and report to the calli
 shows progress and finishes each output whose last piece is done.
 """
 
-import hashlib
 import logging
 import os
 import threading
@@ -47,7 +46,8 @@ from kifumill.data.relabel.summary import Outcome, Summary, damaged_inputs, outc
 from kifumill.data.stamps import shown
 from kifumill_core.config import Config
 from kifumill_core.formats.scores import CERTAIN, SCALE
-from kifumill_core.network.onnx.trial import read_user_model
+from kifumill_core.network.onnx.model_file import Model, model_sha256
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.run.compilers import compile_ahead
 from kifumill_core.system.errors import KifumillError, is_disk_full
 from kifumill_core.system.process import ChildProcess
@@ -83,9 +83,9 @@ class Relabel:
     engine: EngineSpec | None = None
     """The teacher, in place of any models."""
 
-    def recipe(self, models: Sequence[bytes]) -> Recipe:
+    def recipe(self, models: Sequence[Model]) -> Recipe:
         search = at_full_strength(replace(self.config.search, simulations=self.simulations))
-        digests = tuple(sorted(hashlib.sha256(model).hexdigest() for model in models))
+        digests = tuple(sorted(map(model_sha256, models)))
         return Recipe(
             engine_digests(self.engine) if self.engine else digests,
             "" if self.engine else self.config.evaluator.precision,
@@ -108,7 +108,7 @@ class Relabel:
         check_inputs(recipe, inputs)
         return inputs
 
-    def outputs(self, inputs: Sequence[Input], models: Sequence[bytes]) -> list[Output]:
+    def outputs(self, inputs: Sequence[Input], models: Sequence[Model]) -> list[Output]:
         recipe = self.recipe(models)
         given = recipe.score_scale if self.score_scale else None
         return with_scales(plan_outputs(inputs, self.out, recipe), given)
@@ -140,7 +140,8 @@ def _relabel(
     gpus: Sequence[int],
     show: OnProgress,
 ) -> Summary:
-    loaded = sorted(read_user_model(Path(os.fsdecode(choice.file)))[0] for choice in choices)
+    loaded = [read_model_to_play(Path(os.fsdecode(choice.file)))[0] for choice in choices]
+    loaded.sort(key=lambda model: model if isinstance(model, bytes) else model.sha256.encode())
     outputs = job.outputs(inputs, loaded)
     compile_ahead(job_parts(outputs[0].recipe, max(gpus)) if outputs else [])
     teacher = Teacher(job.config, loaded, job.simulations, job.engine)

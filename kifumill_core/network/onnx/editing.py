@@ -1,9 +1,26 @@
 """What every rewriting of an ONNX graph needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 from onnx import NodeProto, ValueInfoProto, helper
+
+
+def all_of(kind: type, message: Message) -> Iterator[Any]:
+    """Every message of a kind at any depth. Going by reflection, it misses no field."""
+    if isinstance(message, kind):
+        yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is None:
+            continue
+        value = getattr(message, field.name)
+        if not isinstance(value, Message):
+            for child in value:
+                yield from all_of(kind, child)
+        elif message.HasField(field.name):
+            yield from all_of(kind, value)
 
 
 def has_subgraphs(nodes: Iterable[NodeProto]) -> bool:

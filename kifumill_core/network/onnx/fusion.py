@@ -86,8 +86,9 @@ class _Fusion:
         outputs, inputs = (-count % CHANNEL_MULTIPLE for count in self.constants[kernel].shape[:2])
         outputs *= not skip
         padding = (0, outputs), (0, inputs), (0, 0), (0, 0)
-        self.constants[kernel] = np.pad(self.constants[kernel], padding)
-        self.constants[bias] = np.pad(self.constants[bias], padding[0])
+        if outputs or inputs:  # otherwise a large model's kernel stays a view of its file
+            self.constants[kernel] = np.pad(self.constants[kernel], padding)
+            self.constants[bias] = np.pad(self.constants[bias], padding[0])
 
     def _open_convolution(self, name: str) -> Step | None:
         """The convolution that makes a tensor, if it has no ReLU yet and only one step reads it."""

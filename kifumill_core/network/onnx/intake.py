@@ -1,12 +1,13 @@
 """The checks that a model passes before anything runs it, whether it came by file or by network.
 
 ONNX lets a model name other files: any tensor may be external, and vendor operators such as
-EPContext load engines and libraries. A model is taken only if it has neither.
+EPContext load engines and libraries. A model is taken only if it has neither. Only a
+`LargeModel` names files, and those were checked when it was made.
 """
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,26 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnxruntime
-from google.protobuf.message import DecodeError, Message
-from onnx.external_data_helper import load_external_data_for_tensor
+from google.protobuf.message import DecodeError
 
-from kifumill_core.network.onnx.model_file import check_model_file
+from kifumill_core.network.onnx.editing import all_of
+from kifumill_core.network.onnx.model_file import (
+    LargeModel,
+    Model,
+    WeightFiles,
+    check_model_file,
+    is_large,
+)
+from kifumill_core.network.onnx.side_files import (
+    FLOAT_TYPES,
+    check_weight,
+    float32_size,
+    inline_side_files,
+    is_external,
+    link_weights,
+    refuse_other_files,
+)
+from kifumill_core.network.onnx.widening import widen
 from kifumill_core.shogi.leaves import (
     BOARD_PLANES,
     HAND_LAYOUTS,
@@ -26,6 +43,7 @@ from kifumill_core.shogi.leaves import (
     POLICY_LABELS,
     VALUE_SLACK,
 )
+from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import one_line
 
@@ -34,11 +52,13 @@ HISTORY = "history"
 """A recurrent model's third input: int32 (rows, HISTORY_PLIES), as in `leaves`."""
 OUTPUTS = ("output_policy", "output_value")
 LAYOUT = (
-    "dlshogi's or AobaZero's layout, in float32: input1 [batch, 62, 9, 9], "
+    "dlshogi's or AobaZero's layout: input1 [batch, 62, 9, 9], "
     "input2 [batch, 57, 119 or 86, 9, 9], output_policy [batch, 2187], output_value [batch, 1]"
 )
 MAX_FIXED_BATCH = 16384
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_CPU_ONLY = ("CPUExecutionProvider",)
+_FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 _TRIAL_ROWS = 3
 _TRIAL_SECONDS = 120.0
 
@@ -60,60 +80,78 @@ class CheckedModel(NamedTuple):
     spec: ModelSpec
     session: onnxruntime.InferenceSession
     """In fp32 on the CPU."""
+    files: WeightFiles | None = None
+    """Where the large weights are, if they are not in `proto`."""
 
 
 def read_model(path: str | os.PathLike[str]) -> bytes:
     """A user's model file as one checked, self-contained model, with its side files inlined."""
+    model = read_any_model(Path(path), may_be_large=False)
+    assert isinstance(model, bytes)
+    return model
+
+
+def read_any_model(path: Path, may_be_large: bool = True) -> Model:
+    """As `read_model`, but a model that is too large for one piece keeps its weights on disk."""
     try:
-        check_model_file(Path(path))
-        model = _decode(Path(path).read_bytes())
-        _inline_side_files(model, Path(path))
-        data = model.SerializeToString()
-        check_model(data)
+        check_model_file(path)
+        model = _with_weights(path, may_be_large)
+        check_model(model)
     except OSError as error:
         raise KifumillError(f"{path}: {error.strerror}: give an ONNX model file") from None
     except KifumillError as error:
         raise KifumillError(f"{path}: {error}") from None
-    return data
+    return model
 
 
-def check_model(model: bytes) -> ModelSpec:
+def _with_weights(path: Path, may_be_large: bool) -> Model:
+    proto = _decode(data := path.read_bytes())
+    if is_large(size := float32_size(proto, path), may_be_large):
+        return link_weights(proto, data, path, size)
+    inline_side_files(proto, path)
+    return proto.SerializeToString()
+
+
+def check_model(model: Model) -> ModelSpec:
     """Refuse a model that names other files, has another layout, or fails a trial run."""
     return admit_model(model).spec
 
 
-def admit_model(model: bytes, threads: int = 1) -> CheckedModel:
-    """`check_model`, for a caller that goes on to run the model."""
+def admit_model(model: Model, threads: int = 1) -> CheckedModel:
+    """`check_model`, for a caller that goes on to run the model. A large one takes every core."""
     parsed, spec = parse_model(model)
-    session = new_session(parsed, threads=threads)
+    files = model.files if isinstance(model, LargeModel) else None
+    session = new_session(parsed, threads=usable_cores() if files else threads, files=files)
     _trial_run(session, spec)
-    return CheckedModel(parsed, spec, session)
+    return CheckedModel(parsed, spec, session, files)
 
 
-def parse_model(data: bytes) -> tuple[onnx.ModelProto, ModelSpec]:
+def parse_model(data: Model) -> tuple[onnx.ModelProto, ModelSpec]:
     """All of `check_model` but the trial run. Run what this returns, never the bytes it was given.
 
-    The result has no local functions, and no fields that a newer runtime would see and we do not.
+    The result is in float32. It has no local functions, and no fields that a newer runtime would
+    see and we do not.
     """
-    model = _decode(data)
+    model = _decode(data.graph if isinstance(data, LargeModel) else data)
     model.DiscardUnknownFields()
-    for tensor in _all_of(onnx.TensorProto, model):
-        if _is_external(tensor):
-            raise KifumillError(
-                f"the model keeps tensor {tensor.name!r} in another file: "
-                "save it as a single file, with its weights inside"
-            )
+    if isinstance(data, LargeModel):
+        data.files.check_unchanged()
+    else:
+        refuse_other_files(model)
     if model.functions:
         model = _inline_functions(model)
-    for node in _all_of(onnx.NodeProto, model):
+    for node in all_of(onnx.NodeProto, model):
         if node.domain not in _STANDARD_DOMAINS or not onnx.defs.has(str(node.op_type)):
             raise KifumillError(
                 f"the model uses the non-standard operator {node.op_type!r} of domain "
                 f"{node.domain!r}: export it with standard ONNX operators only"
             )
     spec = _layout(model.graph)
-    _check_weights(model.graph)
     _freeze_weights(model)
+    widen(model)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and not is_external(tensor):
+            check_weight(tensor)
     return model, spec
 
 
@@ -130,12 +168,15 @@ def check_answers(logits: np.ndarray, values: np.ndarray) -> None:
 
 def new_session(
     model: onnx.ModelProto | bytes,
-    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] = _CPU_ONLY,
     threads: int = 1,
+    files: WeightFiles | None = None,
+    as_written: bool = False,
 ) -> onnxruntime.InferenceSession:
     """An ONNX Runtime session for a parsed model, or one serialised from it.
 
-    It never retries on another provider.
+    It never retries on another provider. `as_written`, it does not optimise the graph. On the CPU a
+    large model always runs so, straight from its `files`, as optimising would copy every weight.
     """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -144,7 +185,12 @@ def new_session(
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if as_written or (files and providers == _CPU_ONLY):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
     try:
+        if files:
+            options.add_session_config_entry(_FOLDER_OPTION, str(files.folder))
         session = onnxruntime.InferenceSession(
             model if isinstance(model, bytes) else model.SerializeToString(),
             options,
@@ -176,73 +222,12 @@ def _decode(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def _all_of(kind: type, message: Message) -> Iterator[Any]:
-    """Every message of a kind at any depth. Going by reflection, it misses no field."""
-    if isinstance(message, kind):
-        yield message
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type is None:
-            continue
-        value = getattr(message, field.name)
-        if not isinstance(value, Message):
-            for child in value:
-                yield from _all_of(kind, child)
-        elif message.HasField(field.name):
-            yield from _all_of(kind, value)
-
-
-def _is_external(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_location != onnx.TensorProto.DEFAULT or len(tensor.external_data) > 0
-
-
-def _inline_side_files(model: onnx.ModelProto, path: Path) -> None:
-    folder, tensors = path.resolve().parent, _all_of(onnx.TensorProto, model)
-    external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
-    check_model_file(path, sum(_side_bytes(each, folder) for each in external))
-    for tensor in external:
-        name = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
-        try:
-            load_external_data_for_tensor(tensor, str(folder))  # stays in the folder
-        except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as error:
-            raise KifumillError(
-                f"cannot read its weights from {name!r} ({one_line(error)}): "
-                "put that file, whole, in the model's folder"
-            ) from None
-        tensor.ClearField("data_location")  # onnx does this itself only in recent releases
-        tensor.ClearField("external_data")
-
-
-def _side_bytes(tensor: onnx.TensorProto, folder: Path) -> int:
-    """Without a length, a tensor takes the rest of its file. Loading it reports any fault."""
-    place = {entry.key: entry.value for entry in tensor.external_data}
-    try:
-        rest = (folder / place["location"]).stat().st_size - int(place.get("offset", 0))
-        return max(0, min(rest, int(place.get("length", 0)) or rest))
-    except (KeyError, OSError, TypeError, ValueError):
-        return 0
-
-
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         onnx.checker.check_model(model)  # refuses functions that call themselves
         return onnx.inliner.inline_local_functions(model)
     except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
         raise KifumillError(f"the model is invalid ({one_line(error)}): export it again") from None
-
-
-def _check_weights(graph: onnx.GraphProto) -> None:
-    """A ReLU can hide a NaN from the trial run on one device and pass it on another."""
-    for tensor in graph.initializer:
-        if tensor.data_type != onnx.TensorProto.FLOAT:
-            continue
-        try:
-            weights = onnx.numpy_helper.to_array(tensor)
-        except ValueError:
-            raise KifumillError(f"tensor {tensor.name!r} is damaged: export it again") from None
-        if np.isnan(weights).any():
-            raise KifumillError(
-                f"the model has NaN in {tensor.name!r}: use one from before it diverged"
-            )
 
 
 def _freeze_weights(model: onnx.ModelProto) -> None:
@@ -266,8 +251,8 @@ def _layout(graph: onnx.GraphProto) -> ModelSpec:
     if set(inputs) != set(INPUTS) or not set(outputs) >= set(OUTPUTS):
         raise _wrong_layout(f"inputs {list(inputs)[:6]} and outputs {list(outputs)[:6]}")
     for value in (*inputs.values(), *(outputs[name] for name in OUTPUTS)):
-        if value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
-            raise _wrong_layout(f"an {value.name} that is not float32")
+        if value.type.tensor_type.elem_type not in FLOAT_TYPES:
+            raise _wrong_layout(f"an {value.name} that is not float32 or float16")
     board, hands = (_shape(inputs[name]) for name in INPUTS)
     if (
         board[1:] != [BOARD_PLANES, 9, 9]

@@ -8,6 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from kifumill_core.network.onnx.intake import HISTORY, INPUTS, OUTPUTS
+from kifumill_core.network.onnx.model_file import WeightFiles
+from kifumill_core.network.onnx.side_files import weight_arrays
 from kifumill_core.system.errors import KifumillError
 
 OPERATORS = frozenset(
@@ -67,10 +69,13 @@ class Program(NamedTuple):
 
 
 def read_program(
-    model: onnx.ModelProto, fix: str = 'set evaluator.backend = "onnxruntime"'
+    model: onnx.ModelProto,
+    fix: str = 'set evaluator.backend = "onnxruntime"',
+    files: WeightFiles | None = None,
 ) -> Program:
     """The steps that a checked model's two outputs need. Raises with `fix` if one cannot run."""
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    constants = weight_arrays(model.graph, files)
+    halves = {name for name, array in constants.items() if array.dtype == np.float16}
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     steps = []
     for node in model.graph.node:
@@ -79,7 +84,7 @@ def read_program(
         if step.op == "Constant":
             ((kind, value),) = attributes.items()
             constants[step.outputs[0]] = np.asarray(value, np.float32 if "float" in kind else None)
-        elif step.op == "Identity" and step.inputs[0] in constants:  # weights that were equal
+        elif _only_renames(step, constants, halves):
             constants[step.outputs[0]] = constants[step.inputs[0]]
         else:
             steps.append(_in_todays_form(step, opset, constants))
@@ -119,6 +124,12 @@ def host_tensors(program: Program) -> set[str]:
         places = LISTS.get(step.op, ())
         needed.update(name for place, name in enumerate(step.inputs) if name and place in places)
     return needed | {name for name, array in program.constants.items() if array.dtype.kind != "f"}
+
+
+def _only_renames(step: Step, constants: dict[str, np.ndarray], halves: set[str]) -> bool:
+    """As with weights that were equal, and a large model's, which stay in their file's fp16."""
+    sources = {"Identity": constants.keys(), "Cast": halves}.get(step.op)
+    return sources is not None and step.inputs[0] in sources
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

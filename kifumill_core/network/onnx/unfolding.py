@@ -46,7 +46,7 @@ class StartingModel:
         self.network: NetworkSettings | None = None
         """Its sizes if it is our network, or None if only its own graph describes it."""
         try:
-            self._folded, self._graph = from_onnx(model), b""
+            self._folded, self._graph = from_onnx(graph.SerializeToString()), b""
             self.network = settings_of(self._folded)
         except ForeignModelError:
             if rows := self._spec.fixed_batch:
@@ -114,7 +114,8 @@ def _measure(
     if not tensors:
         return {}
     probe = with_outputs(onnx.load_model_from_string(model), tensors.values())
-    session, sums = new_session(probe, threads=0), {}  # type: ignore[var-annotated]
+    session = new_session(probe, threads=0, as_written=True)  # or it may fuse an output away
+    sums: dict[str, np.ndarray] = {}
     for inputs in input_batches(spec, features):
         for layer, board in zip(tensors, session.run(None, inputs), strict=True):
             if board.shape[2:] == (9, 9):

@@ -57,7 +57,7 @@ def ours(score):
 
 def converted_for_gpu(model, backend, precision):
     settings = EvaluatorSettings(backend=backend, precision=precision)
-    form = BACK_ENDS[backend].prepare(Order(settings, 0, ROWS, None, []), b"", model)
+    form = BACK_ENDS[backend].prepare(Order(settings, 0, ROWS, None, []), model)
     return onnx.load_from_string(form if isinstance(form, bytes) else form.model)
 
 

@@ -39,6 +39,7 @@ def leaves():
     return trial_leaves((), 9, seed=9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [{"opset": 14}, {"opset": 20, "fold": False}])
 def test_pytorch_agrees_with_onnx_runtime_and_each_attention_is_one_call(form, leaves):
     model = transformer(**form)

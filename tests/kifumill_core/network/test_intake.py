@@ -46,9 +46,9 @@ def test_another_shape_is_refused_with_what_was_expected():
     longer.graph.input[2].type.tensor_type.shape.dim[1].dim_value = 32
     assert "history must be int32 [batch, 16]" in refusal(longer)
 
-    halves = foreign_model()
-    halves.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
-    assert "input1 that is not float32" in refusal(halves)
+    doubles = foreign_model()
+    doubles.graph.input[0].type.tensor_type.elem_type = TensorProto.DOUBLE
+    assert "input1 that is not float32" in refusal(doubles)
 
 
 def test_the_real_shape_of_an_output_counts_and_not_the_declared_one():

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from kifumill_core.network.onnx import intake, model_file
+from kifumill_core.network.onnx import model_file, side_files
 from kifumill_core.network.onnx.intake import read_model
 from kifumill_core.network.onnx.trial import read_user_model
 from kifumill_core.system.errors import KifumillError
@@ -42,6 +42,6 @@ def test_side_files_count_towards_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", size)
     read_model(tmp_path / "m.onnx")
     monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", size - 100)
-    monkeypatch.setattr(intake, "load_external_data_for_tensor", pytest.fail)
+    monkeypatch.setattr(side_files, "load_external_data_for_tensor", pytest.fail)
     with pytest.raises(KifumillError, match="over the limit"):
         read_model(tmp_path / "m.onnx")

@@ -98,6 +98,7 @@ def test_our_own_model_is_trained_from_just_what_it_answers(backend):
         ("swish", {"hand_planes": 119}),
         ("senet", {"opset": 11}),
         ("wideresnet", {}),
+        ("transformer", {"fold": False}),
     ],
 )
 def test_each_of_dlshogis_layouts_is_trained_from_just_what_it_answers(style, options):

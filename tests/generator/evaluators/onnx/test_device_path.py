@@ -65,7 +65,7 @@ def test_a_provider_that_falls_back_to_the_cpu_is_an_error(monkeypatch):
     model = wrapped(foreign_model(), 4)
     on_cpu = device_session(model, [(CPU, {})])
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
-    monkeypatch.setattr(providers, "new_session", lambda *_: on_cpu)
+    monkeypatch.setattr(providers, "new_session", lambda *_, **__: on_cpu)
     with pytest.raises(KifumillError, match=f"could not start {CUDA}"):
         device_session(model, providers.cuda_providers(0, "fp32"))
 
@@ -79,7 +79,7 @@ def sessions(monkeypatch, tmp_path):
     """Each session that a GPU is asked for, as its graph and its options. The CPU runs them."""
     asked = []
 
-    def on_the_cpu(graph, options):
+    def on_the_cpu(graph, options, files=None):
         asked.append((onnx.load_model_from_string(graph), dict(options)))
         return device_session(graph, [(CPU, {})])
 

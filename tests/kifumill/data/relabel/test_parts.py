@@ -40,7 +40,7 @@ def data(tmp_path):
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Adds a model to a run. A model is the text of the one value that it gives."""
-    monkeypatch.setattr(job, "read_user_model", lambda path: (path.read_bytes(), None))
+    monkeypatch.setattr(job, "read_model_to_play", lambda path: (path.read_bytes(), None))
     monkeypatch.setattr(device, "open_models", lambda models, *_: Constant(float(models[0])))
     monkeypatch.setattr(job, "compile_ahead", lambda _: None)
     folder = RunFolder.create(tmp_path / "run")
