@@ -3,6 +3,7 @@
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kifumill.cli import app
+from kifumill.launch import child
+from kifumill.launch.job import Job
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.onnx.feeding import input_batches
 from kifumill_core.network.onnx.intake import OUTPUTS, admit_model
@@ -120,6 +123,26 @@ def test_with_its_checkpoint_damaged_the_learner_takes_its_models_weights(run):
         train(run, 1, "Plain", [4, "silu"])
     assert train(run, 1, learning_rate=1e-30).step == 6
     np.testing.assert_array_equal(held(run, 2), held(run, 1))
+
+
+def test_the_collector_serves_no_model_until_the_learner_has_made_the_modules(run, monkeypatch):
+    served = []
+    monkeypatch.setattr(child, "stop_on_signals", lambda: stop)
+    monkeypatch.setattr(child, "time", SimpleNamespace(sleep=lambda _: train(run, 1)))
+    monkeypatch.setattr(
+        "trainer.collector.server.run_collector", lambda *_: served.append(held(run, 0))
+    )
+    monkeypatch.setattr("kifumill.monitor.recorder.record_run", lambda *_: None)
+    (stop := threading.Event()).set()
+    child.collect(Job("collector", config_of(), str(run.path)), run)
+    assert len(served) == 1
+
+
+def test_weights_refuses_a_model_that_no_module_made(run, tmp_path):
+    ensure_first_model(run, tiny_config())
+    with pytest.raises(KifumillError, match="was not made by a network"):
+        weights(run.path, tmp_path / "out.pt")
+    assert not (tmp_path / "out.pt").exists()
 
 
 def test_the_learner_recovers_from_a_divergence(run, monkeypatch):
