@@ -26,6 +26,7 @@ from trainer.backends.registry import open_backend
 
 TINY = NetworkSettings(blocks=1, channels=8)
 RECURRENT = NetworkSettings(blocks=2, channels=8, history_units=6)
+ATTENTION = NetworkSettings(block="attention", blocks=2, channels=24)
 needs_chainer = pytest.mark.skipif(not chainer_installed(), reason="run `kifumill setup`")
 needs_torch = pytest.mark.skipif(not torch_installed(-1), reason="run `kifumill setup --torch`")
 

@@ -12,7 +12,7 @@ from kifumill.bench.timing import calls_per_second
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.chainer.device import ChainerDevice, Precision
 from kifumill_core.network.description import HEADS, describe
-from kifumill_core.network.layers import SQUARES, Dense
+from kifumill_core.network.layers import SQUARES, Attention, Dense, SquareBias
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.cuda import torch_installed
 
@@ -22,10 +22,16 @@ _SECONDS = 0.5
 
 
 def flops_a_position(network: NetworkSettings) -> int:
-    """A multiply and an add for each use of a weight, as direct convolutions take."""
+    """A multiply and an add for each use of a weight, as direct convolutions take.
+
+    Attention has two products for each pair of squares. Biases, norms and softmax are not counted.
+    """
     uses = 2 * 4 * network.history_units**2 * HISTORY_PLIES  # two matrices for each gate
     for layer in describe(network, [head for head in HEADS if head.exported]).layers:
-        uses += math.prod(layer.shape) * (1 if isinstance(layer, Dense) else SQUARES)
+        if isinstance(layer, Attention):
+            uses += 2 * SQUARES**2 * layer.outputs
+        elif not isinstance(layer, SquareBias):
+            uses += math.prod(layer.shape) * (1 if isinstance(layer, Dense) else SQUARES)
         if side := layer.side:
             uses += side.inputs * layer.outputs * (SQUARES if side.rows == "hands" else 1)
     return 2 * uses

@@ -16,7 +16,11 @@ _Stage = Annotated[list[int], msgspec.Meta(min_length=3, max_length=3)]
 class NetworkSettings(Section, frozen=True, kw_only=True):
     """`[network]`: the shape and the first weights of the network."""
 
-    blocks: Annotated[int, doc("Residual blocks.", ge=1, le=_MOST_BLOCKS)] = 2
+    block: Annotated[
+        Literal["residual", "attention"],
+        doc("The kind of block. attention: every square also looks at all the others."),
+    ] = "residual"
+    blocks: Annotated[int, doc("Blocks in the trunk.", ge=1, le=_MOST_BLOCKS)] = 2
     channels: Annotated[int, doc("Channels in each block.", ge=4, le=_MOST_CHANNELS)] = 32
     global_pooling: Annotated[
         bool, doc("Every second block also sees the mean of each channel over the board.")

@@ -1,4 +1,4 @@
-"""The network, described once: a residual trunk, and named heads with their losses.
+"""The network, described once: a trunk of blocks, and named heads with their losses.
 
 The first weights, the ONNX graph, the learner's loss, and the passes of Chainer, PyTorch and our
 own kernels all follow from this file. A new head is one more entry in `HEADS`.
@@ -13,7 +13,9 @@ import numpy as np
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.layers import (
     BOARD,
+    HEAD_CHANNELS,
     SQUARES,
+    Attention,
     Convolution,
     Dense,
     Head,
@@ -22,6 +24,7 @@ from kifumill_core.network.layers import (
     Side,
     SigmoidLoss,
     SoftmaxLoss,
+    SquareBias,
     Trunk,
 )
 from kifumill_core.shogi.leaves import (
@@ -35,6 +38,8 @@ _HEAD_GAIN = 0.1
 """Small heads start the policy near uniform and the value near one half."""
 _POLICY_PLANES = POLICY_LABELS // SQUARES
 _SOFT_TEMPERATURE = 4.0
+_QUERY_GAMMA = HEAD_CHANNELS**-0.25
+"""Queries and keys of this size give logits with a variance of 1, so attention needs no scale."""
 
 
 def _policy_layers(trunk: Trunk) -> list[Layer]:
@@ -97,7 +102,8 @@ class Network(NamedTuple):
 
     def is_board(self, source: str) -> bool:
         """Whether the layer of this name gives a board, and not rows."""
-        return any(each.name == source and isinstance(each, Convolution) for each in self.layers)
+        rows = [each.name for each in self.layers if isinstance(each, Planes | Dense)]
+        return source not in rows
 
     def layers_of(self, heads: Collection[str]) -> list[Layer]:
         """The layers that the heads of these names need, in running order."""
@@ -149,6 +155,7 @@ def settings_of(weights: Mapping[str, np.ndarray]) -> NetworkSettings:
     """The sizes of a network, from its weights: folded or not, in our order of axes or ONNX's."""
     channels = weights["stem/W"].size // (9 * BOARD_PLANES)
     return NetworkSettings(
+        block="attention" if "block0attention/b" in weights else "residual",
         blocks=next(block for block in count() if f"block{block}a/W" not in weights),
         channels=channels,
         entering_king=weights["hand/W"].size == ENTERING_KING_HAND_PLANES * channels,
@@ -161,17 +168,49 @@ def _trunk(settings: NetworkSettings) -> Trunk:
     return Trunk(f"block{settings.blocks - 1}b", settings.channels, settings.history_units)
 
 
-def _trunk_layers(settings: NetworkSettings, hand_planes: int) -> Iterator[Convolution]:
-    """Residual branches start small, so that depth does not inflate the trunk."""
+def _trunk_layers(settings: NetworkSettings, hand_planes: int) -> Iterator[Layer]:
     width, source = settings.channels, "stem"
     hands = Side("hands", "hand/W", hand_planes, gain=0.5)
     yield Convolution("stem", BOARD, BOARD_PLANES, width, side=hands)
+    if settings.block == "attention":
+        yield SquareBias("squares", source, width)
+        source = "squares"
+    block_layers = _attention_block if settings.block == "attention" else _residual_block
     for block in range(settings.blocks):
-        first, second = f"block{block}a", f"block{block}b"
-        pooled = settings.global_pooling and (settings.blocks - block) % 2 == 1
-        mean = Side("mean", f"{first}/pool", width, gain=0.5) if pooled else None
-        yield Convolution(first, source, width, width, side=mean)
-        yield Convolution(
-            second, first, width, width, gamma=0.5 / settings.blocks**0.5, skip=source
-        )
-        source = second
+        layers = block_layers(settings, block, source)
+        yield from layers
+        source = layers[-1].name
+
+
+def _branch_gamma(settings: NetworkSettings) -> float:
+    """What a block adds to the trunk starts small, so that depth does not inflate the trunk."""
+    return 0.5 / settings.blocks**0.5
+
+
+def _residual_block(settings: NetworkSettings, block: int, source: str) -> list[Layer]:
+    width, first, second = settings.channels, f"block{block}a", f"block{block}b"
+    pooled = settings.global_pooling and (settings.blocks - block) % 2 == 1
+    mean = Side("mean", f"{first}/pool", width, gain=0.5) if pooled else None
+    return [
+        Convolution(first, source, width, width, side=mean),
+        Convolution(second, first, width, width, gamma=_branch_gamma(settings), skip=source),
+    ]
+
+
+def _attention_block(settings: NetworkSettings, block: int, source: str) -> list[Layer]:
+    """Attention, then a feed-forward part that is 3x3 and 1x1. Each is added to the trunk as it is.
+
+    All the norms are batch norms: they fold away for play, and they do not mix channels, so the
+    network can grow wider with the same answers.
+    """
+    width, name, gamma = settings.channels, f"block{block}", _branch_gamma(settings)
+    attention = Attention(f"{name}attention", f"{name}qkv", heads=-(-width // HEAD_CHANNELS))
+    inner, mix = attention.outputs, f"{name}mix"
+    first, second = _residual_block(settings, block, mix)
+    return [
+        Convolution(attention.source, source, width, 3 * inner, 1, _QUERY_GAMMA, relu=False),
+        attention,
+        Convolution(mix, attention.name, inner, width, 1, gamma, skip=source, relu=False),
+        first,
+        second._replace(size=1, relu=False),
+    ]

@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.network.description import settings_of
+from kifumill_core.network.description import describe, settings_of
 from kifumill_core.network.initial import random_weights
+from kifumill_core.network.layers import Convolution
 from kifumill_core.network.weights import Weights
 
 
@@ -19,8 +20,10 @@ def grown_weights(small: Weights, settings: NetworkSettings) -> Weights:
     """
     large = random_weights(settings, settings.seed)
     new_blocks = settings.blocks - settings_of(small).blocks
-    for block in range(new_blocks):
-        large[f"block{block}b/gamma"][:] = 0
+    layers = describe(settings).layers
+    adding = [layer for layer in layers if isinstance(layer, Convolution) and layer.skip]
+    for layer in adding[: new_blocks * len(adding) // settings.blocks]:
+        large[f"{layer.name}/gamma"][:] = 0
     for name, array in small.items():
         name = re.sub(r"(?<=^block)\d+", lambda number: str(int(number[0]) + new_blocks), name)
         old = tuple(slice(size) for size in array.shape)

@@ -1,4 +1,4 @@
-"""The words in which `description.py` describes the network: three kinds of layer, and two losses.
+"""The words in which `description.py` describes the network: five kinds of layer, and two losses.
 
 A layer reads a board of (batch, channels, 9, 9) or rows of (batch, n). Its weights are named
 `LAYER/part`. Kernels are (rows, columns, in, out), and matrices are (in, out).
@@ -16,6 +16,13 @@ from kifumill_core.network.encoded import Choices, Encoded
 SQUARES = 81
 BOARD = "input1"
 """The name by which a layer reads the position's planes."""
+HEAD_CHANNELS = 16
+"""The size of an attention head's queries, keys and values. A wider network has more heads."""
+OFFSETS = 17 * 17
+"""The ways from one square to another: -8 to 8 files, by -8 to 8 ranks."""
+_PLACES = np.add.outer(17 * np.arange(9), np.arange(9)).ravel()
+OFFSET_BETWEEN = _PLACES - _PLACES[:, None] + OFFSETS // 2
+"""(81, 81): which offset leads from the row's square to the column's."""
 
 
 class Side(NamedTuple):
@@ -32,7 +39,7 @@ class Side(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """A board to a board: relu(batch norm(W * source + side) + skip)."""
+    """A board to a board: batch norm(W * source + side) + skip, and usually ReLU."""
 
     name: str
     source: str
@@ -44,10 +51,41 @@ class Convolution(NamedTuple):
     side: Side | None = None
     skip: str = ""
     """The layer whose board is added, if any."""
+    relu: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (3, 3, self.inputs, self.outputs) if self.size == 3 else (self.inputs, self.outputs)
+
+
+class SquareBias(NamedTuple):
+    """A board to a board: source + W, which has a row for each square and so tells them apart."""
+
+    name: str
+    source: str
+    outputs: int
+    side: None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return SQUARES, self.outputs
+
+
+class Attention(NamedTuple):
+    """A board to a board: for each head, softmax(queries keys^T + bias) values, over the squares.
+
+    The source's channels are (heads, 3, `HEAD_CHANNELS`): each head's queries, keys and values. The
+    only weights are `b`, of (`OFFSETS`, heads): the bias, by the offset from query to key.
+    """
+
+    name: str
+    source: str
+    heads: int
+    side: None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.heads * HEAD_CHANNELS
 
 
 class Planes(NamedTuple):
@@ -85,7 +123,7 @@ class Dense(NamedTuple):
         return self.inputs, self.outputs
 
 
-Layer = Convolution | Planes | Dense
+Layer = Convolution | SquareBias | Attention | Planes | Dense
 
 
 class Trunk(NamedTuple):

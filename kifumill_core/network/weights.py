@@ -2,7 +2,8 @@
 
 W                             a layer's kernel or matrix
 gamma, beta, mean, variance   a convolution's batch norm
-b                             a bias. Folding gives each convolution one, in place of its norm
+b                             a bias. Folding gives each convolution one, in place of its norm.
+                              An attention layer's is between squares
 history/moves                 the LSTM's embedding of (2188, units)
 history/W, history/R          its matrices of (4, out, in), in Chainer's order: i, f, c, o
 history/b                     its biases of (8, units): those of W, then those of R

@@ -43,7 +43,7 @@ class Descent(msgspec.Struct, frozen=True):
     """Of the file that `learner.start_from` named. Empty if it began with random weights."""
     path: str = ""
     sha256: str = ""
-    overruled: dict[str, int | bool] = {}
+    overruled: dict[str, int | bool | str] = {}
     """The shape that the settings gave, if the network took its shape from a model instead."""
     fine_tuning: bool = False
     """Whether its weights came from the user, so that `learner.fine_tuning_rate` holds."""

@@ -20,14 +20,15 @@ from kifumill_core.system.text import as_text
 _NOT_SHAPE = ("seed", "first_model", "growth", "module", "module_arguments")
 
 
-def shape_of(network: NetworkSettings) -> dict[str, int | bool]:
+def shape_of(network: NetworkSettings) -> dict[str, int | bool | str]:
     """The settings that decide which weights a network has."""
     return {key: n for key, n in msgspec.structs.asdict(network).items() if key not in _NOT_SHAPE}
 
 
 def shape_changes(network: NetworkSettings, descent: Descent, asked: NetworkSettings) -> str:
     """What `asked` would have to say to describe `network`. Empty if it does."""
-    if (wanted := shape_of(asked)) == descent.overruled:
+    wanted, defaults = shape_of(asked), shape_of(NetworkSettings())
+    if descent.overruled and wanted == defaults | descent.overruled:  # old records have no `block`
         return ""
     if [network.blocks, network.channels] in [stage[1:] for stage in asked.growth]:
         wanted |= {"blocks": network.blocks, "channels": network.channels}
@@ -103,4 +104,5 @@ def descent_from_history(run: RunFolder, name: str | None, generation: int | Non
     digests = (source.sha256 for source in model_sources(run).values() if source.name == name)
     defaults = shape_of(NetworkSettings())
     shape = {key: values.get(f"network.{key}", value) for key, value in defaults.items()}
-    return Descent(name, path, next(digests, ""), msgspec.convert(shape, dict[str, int | bool]))
+    overruled = msgspec.convert(shape, dict[str, int | bool | str])
+    return Descent(name, path, next(digests, ""), overruled)

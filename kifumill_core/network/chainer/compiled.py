@@ -62,11 +62,17 @@ def _scale_relu(boards: Floats, scale: Floats, shift: Floats, skip: Floats | Non
     return result
 
 
+def _scale(boards: Floats, scale: Floats, shift: Floats, skip: Floats | None) -> Floats:
+    result = boards * scale
+    result += shift
+    return result if skip is None else np.add(result, skip, out=result)
+
+
 class _NormRelu(FunctionNode):
     """Takes (boards, gamma, beta), and maybe a skip. Updates the running statistics."""
 
-    def __init__(self, running_mean: Floats, running_variance: Floats) -> None:
-        self.running = running_mean, running_variance
+    def __init__(self, running_mean: Floats, running_variance: Floats, relu: bool = True) -> None:
+        self.running, self.relu = (running_mean, running_variance), relu
 
     def forward(self, inputs: tuple[Floats, ...]) -> tuple[Floats]:
         boards, gamma, beta, *skip = inputs
@@ -81,14 +87,16 @@ class _NormRelu(FunctionNode):
         self.inverse_deviation = (variance + NORM_EPSILON) ** -0.5
         self.scale = gamma * self.inverse_deviation
         shift = beta - self.mean * self.scale
-        self.result = _scale_relu(boards, self.scale, shift, skip[0] if skip else None)
+        finish = _scale_relu if self.relu else _scale
+        self.result = finish(boards, self.scale, shift, skip[0] if skip else None)
         return (self.result,)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Variable]) -> list[Variable]:
         passed, board_grads = blank(self.result.shape), blank(self.result.shape)
         sums, mean = np.zeros((2, 9 * len(self.mean)), np.float32), _terms(self.mean)[0]
         grads = flat(output_grads[0].array)
-        norm.pass_relu(grads, flat(self.result), self.boards, mean, flat(passed), sums)
+        passes = self.result if self.relu else np.ones_like(self.result)
+        norm.pass_relu(grads, flat(passes), self.boards, mean, flat(passed), sums)
         beta_grad, products = sums.reshape(2, 9, -1).sum(axis=1)
         gamma_grad, share = products * self.inverse_deviation, self.scale / self.count
         slope = -gamma_grad * self.inverse_deviation * share
@@ -155,10 +163,12 @@ class CompiledLayers:
     def board_mean(self, board: Variable) -> Variable:
         return _BoardMean().apply((board,))[0]
 
-    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+    def norm_relu(
+        self, board: Variable, norm: list[Any], skip: Variable | None, relu: bool = True
+    ) -> Variable:
         gamma, beta, mean, variance = norm
         inputs = (board, gamma, beta) if skip is None else (board, gamma, beta, skip)
-        return _NormRelu(mean, variance).apply(inputs)[0]
+        return _NormRelu(mean, variance, relu).apply(inputs)[0]
 
     def relu_folded(self, board: Variable, bias: Floats, skip: Variable | None) -> Variable:
         ones, skipped = np.ones_like(bias), chainer.as_array(skip)
@@ -166,3 +176,9 @@ class CompiledLayers:
 
     def flatten(self, board: Variable) -> Variable:
         return board.transpose(0, 3, 1, 2).reshape(board.shape[0], -1)
+
+    def to_squares(self, board: Variable) -> Variable:
+        return board.reshape(len(board), SQUARES, -1)
+
+    def from_squares(self, squares: Variable) -> Variable:
+        return squares.reshape(len(squares), 9, 9, -1)

@@ -59,6 +59,14 @@ def _scale_relu(xp: Any, rows: Array, zero: Array, scale: Array, *addends: Array
 
 
 @fused
+def _scale(xp: Any, rows: Array, scale: Array, *addends: Array) -> Array:
+    scaled = rows * scale
+    for addend in addends:
+        scaled += addend
+    return scaled
+
+
+@fused
 def _add_relu(xp: Any, rows: Array, zero: Array, *addends: Array) -> None:
     for addend in addends:
         rows += addend
@@ -100,8 +108,8 @@ def shift_relu(board: Array, bias: Array, skip: Array | None) -> Array:
 class NormRelu(FunctionNode):
     """Takes (board, gamma, beta) or (board, gamma, beta, skip). Updates the running statistics."""
 
-    def __init__(self, running_mean: Array, running_variance: Array) -> None:
-        self.running = running_mean, running_variance
+    def __init__(self, running_mean: Array, running_variance: Array, relu: bool = True) -> None:
+        self.running, self.relu = (running_mean, running_variance), relu
 
     def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
         board, gamma, beta, *skip = inputs
@@ -114,12 +122,15 @@ class NormRelu(FunctionNode):
             *self.running, sums, squares, gamma, self.share, unbiased_share
         )
         addends = beta, *map(_rows, skip)
+        if not self.relu:
+            return (_scale(self.centred, self.scale, *addends).reshape(board.shape),)
         self.output = _scale_relu(self.centred, rows.dtype.type(0), self.scale, *addends)
         return (self.output.reshape(board.shape),)
 
     def backward(self, wanted: tuple[int, ...], output_grads: tuple[Any]) -> list[Any]:
-        shape = output_grads[0].shape
-        passed = _through_relu(_rows(output_grads[0].array), self.output)
+        shape, passed = output_grads[0].shape, _rows(output_grads[0].array)
+        if self.relu:
+            passed = _through_relu(passed, self.output)
         beta_grad = _channel_sums(passed)
         gamma_grad, slope, offset = _channel_grads(
             _channel_sums(passed, self.centred), beta_grad, self.inverse_deviation, self.share

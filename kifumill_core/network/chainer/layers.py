@@ -46,14 +46,25 @@ class Layers(Protocol):
     def board_mean(self, board: Variable) -> Variable:
         """(batch, channels)."""
 
-    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
-        """`norm` is gamma, beta, and the running mean and variance, which are updated."""
+    def norm_relu(
+        self, board: Variable, norm: list[Any], skip: Variable | None, relu: bool = True
+    ) -> Variable:
+        """`norm` is gamma, beta, and the running mean and variance, which are updated.
+
+        Without `relu`, it is the norm and the skip alone.
+        """
 
     def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
         """May overwrite `board`."""
 
     def flatten(self, board: Variable) -> Variable:
         """(batch, channels * 81), a channel's squares together."""
+
+    def to_squares(self, board: Variable) -> Variable:
+        """(batch, 81, channels)."""
+
+    def from_squares(self, squares: Variable) -> Variable:
+        """The board that `to_squares` would make these of."""
 
 
 def _unpack(features: Array) -> Array:
@@ -94,16 +105,24 @@ class WinogradLayers:
     def board_mean(self, board: Variable) -> Variable:
         return F.sum(board, axis=(0, 1)) / SQUARES
 
-    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+    def norm_relu(
+        self, board: Variable, norm: list[Any], skip: Variable | None, relu: bool = True
+    ) -> Variable:
         gamma, beta, mean, variance = norm
         inputs = (board, gamma, beta) if skip is None else (board, gamma, beta, skip)
-        return NormRelu(mean, variance).apply(inputs)[0]
+        return NormRelu(mean, variance, relu).apply(inputs)[0]
 
     def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
         return chainer.as_variable(shift_relu(board.array, bias, chainer.as_array(skip)))
 
     def flatten(self, board: Variable) -> Variable:
         return board.reshape(SQUARES, -1).T.reshape(board.shape[2], -1)
+
+    def to_squares(self, board: Variable) -> Variable:
+        return board.reshape(SQUARES, *board.shape[2:]).transpose(1, 0, 2)
+
+    def from_squares(self, squares: Variable) -> Variable:
+        return squares.transpose(1, 0, 2).reshape(9, 9, len(squares), -1)
 
 
 class CudnnLayers:
@@ -131,13 +150,16 @@ class CudnnLayers:
     def board_mean(self, board: Variable) -> Variable:
         return F.sum(board, axis=(2, 3)) / SQUARES
 
-    def norm_relu(self, board: Variable, norm: list[Any], skip: Variable | None) -> Variable:
+    def norm_relu(
+        self, board: Variable, norm: list[Any], skip: Variable | None, relu: bool = True
+    ) -> Variable:
         gamma, beta, mean, variance = norm
         options = {"eps": NORM_EPSILON, "decay": NORM_DECAY}
         normed = F.batch_normalization(
             board, gamma, beta, running_mean=mean, running_var=variance, **options
         )
-        return F.relu(normed if skip is None else normed + skip)
+        summed = normed if skip is None else normed + skip
+        return F.relu(summed) if relu else summed
 
     def relu_folded(self, board: Variable, bias: Array, skip: Variable | None) -> Variable:
         planes = board.array
@@ -148,3 +170,9 @@ class CudnnLayers:
 
     def flatten(self, board: Variable) -> Variable:
         return board.reshape(board.shape[0], -1)
+
+    def to_squares(self, board: Variable) -> Variable:
+        return board.reshape(len(board), -1, SQUARES).transpose(0, 2, 1)
+
+    def from_squares(self, squares: Variable) -> Variable:
+        return squares.transpose(0, 2, 1).reshape(len(squares), -1, 9, 9)

@@ -1,5 +1,6 @@
 """The network's forward pass in Chainer, from packed features."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,15 @@ from kifumill_core.network.chainer.recurrent import read_history
 from kifumill_core.network.chainer.setup import import_chainer
 from kifumill_core.network.description import network_of
 from kifumill_core.network.flat import FlatLayout
-from kifumill_core.network.layers import BOARD, Convolution, Dense, Planes
+from kifumill_core.network.layers import (
+    BOARD,
+    OFFSET_BETWEEN,
+    Attention,
+    Convolution,
+    Dense,
+    Planes,
+    SquareBias,
+)
 from kifumill_core.network.weights import NORM_PARTS, Weights
 from kifumill_core.shogi.leaves import HAND_OFFSET, HISTORY_OFFSET
 
@@ -60,10 +69,13 @@ class ResNet:
             history = features[:, HISTORY_OFFSET:].view(np.uint16)
             made["history"] = read_history(history, self._tensors, self._device.xp)
         for layer, spent in zip(network.layers, self._spent, strict=True):
-            if isinstance(layer, Convolution):
-                made[layer.name] = self._convolution(layer, made)
-            else:
-                made[layer.name] = self._rows(layer, made)
+            match layer:
+                case Convolution():
+                    made[layer.name] = self._convolution(layer, made)
+                case SquareBias() | Attention():
+                    made[layer.name] = self._by_square(layer, made)
+                case _:
+                    made[layer.name] = self._rows(layer, made)
             for name in spent:
                 del made[name]
         return {head.name: made[last] for head, last in network.outputs}
@@ -78,9 +90,29 @@ class ResNet:
             rows = layers.board_mean(source) if side.rows == "mean" else made[side.rows]
             board = layers.add_to_squares(board, self._functions.matmul(rows, tensors[side.matrix]))
         skip = made[layer.skip] if layer.skip else None
-        if self._folded:
-            return layers.relu_folded(board, tensors[f"{layer.name}/b"], skip)
-        return layers.norm_relu(board, [tensors[f"{layer.name}/{p}"] for p in NORM_PARTS], skip)
+        if not self._folded:
+            norm = [tensors[f"{layer.name}/{part}"] for part in NORM_PARTS]
+            return layers.norm_relu(board, norm, skip, layer.relu)
+        bias = tensors[f"{layer.name}/b"]
+        if layer.relu:
+            return layers.relu_folded(board, bias, skip)
+        board = layers.add_to_squares(board, self._device.xp.tile(bias, (len(made["hands"]), 1)))
+        return board if skip is None else board + skip
+
+    def _by_square(self, layer: SquareBias | Attention, made: Made) -> Any:
+        from kifumill_core.network.chainer.attention import Attend  # it imports Chainer
+
+        squares = self._layers.to_squares(made[layer.source])
+        if isinstance(layer, SquareBias):
+            squares = squares + self._tensors[f"{layer.name}/W"]
+        else:
+            (squares,) = Attend(self._offsets).apply((squares, self._tensors[f"{layer.name}/b"]))
+        return self._layers.from_squares(squares)
+
+    @functools.cached_property
+    def _offsets(self) -> Any:
+        """Uploaded once, so that no later pass waits for the copy."""
+        return self._device.xp.array(OFFSET_BETWEEN.T, order="C")
 
     def _rows(self, layer: Planes | Dense, made: Made) -> Any:
         layers, functions = self._layers, self._functions

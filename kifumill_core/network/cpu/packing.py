@@ -18,7 +18,15 @@ from kifumill_core.network.cpu.convolution import kernel_panels
 from kifumill_core.network.cpu.stem import filter_panels
 from kifumill_core.network.cpu.tiles import POINTS
 from kifumill_core.network.description import network_of
-from kifumill_core.network.layers import BOARD, SQUARES, Convolution, Dense, Layer, Planes
+from kifumill_core.network.layers import (
+    BOARD,
+    SQUARES,
+    Attention,
+    Convolution,
+    Dense,
+    Layer,
+    Planes,
+)
 from kifumill_core.network.weights import Weights
 from kifumill_core.shogi.leaves import BOARD_PLANES
 from kifumill_core.system.errors import KifumillError
@@ -88,6 +96,8 @@ def _runnable_layers(folded: Weights) -> list[Layer]:
     network = network_of(folded)
     if network.history_units:
         raise KifumillError("the kernels have no LSTM")
+    if any(isinstance(layer, Attention) for layer in network.layers):
+        raise KifumillError("the kernels have no attention")
     known = {f"{each.name}/{part}" for each in network.layers for part in "Wb"}
     known |= {each.side.matrix for each in network.layers if each.side}
     if unknown := folded.keys() - known:

@@ -1,6 +1,7 @@
 """Folded weights to and from one ONNX file with dlshogi's input and output names.
 
-The trunk is only Conv, Add, Relu and GlobalAveragePool, which int8 tools can quantise. A recurrent
+A residual trunk is only Conv, Add, Relu and GlobalAveragePool, which int8 tools can quantise.
+Attention is MatMul, Add, Softmax and MatMul, the form that runtimes look for to fuse. A recurrent
 network has a third input, `history`, that dlshogi does not know.
 """
 
@@ -15,7 +16,19 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from kifumill_core.network.description import Network, network_of
-from kifumill_core.network.layers import BOARD, Convolution, Dense, Layer, Planes, SigmoidLoss
+from kifumill_core.network.layers import (
+    BOARD,
+    HEAD_CHANNELS,
+    OFFSET_BETWEEN,
+    SQUARES,
+    Attention,
+    Convolution,
+    Dense,
+    Layer,
+    Planes,
+    SigmoidLoss,
+    SquareBias,
+)
 from kifumill_core.network.weights import ONNX_GATES, Weights, without_training_heads
 from kifumill_core.shogi.leaves import BOARD_PLANES, HISTORY_PLIES
 from kifumill_core.system.errors import KifumillError
@@ -105,6 +118,8 @@ class _Graph:
         self._network, self._made = network, {BOARD: BOARD}
         self._pointwise: set[str] = set()
         """The matrices that ONNX holds as 1x1 kernels."""
+        self._turned: dict[str, tuple[int, ...]] = {}
+        """Those that it holds transposed, with their shapes there."""
         if network.history_units:
             self.inputs.append(_port("history", HISTORY_PLIES, kind=TensorProto.INT32))
         heads = {last: head for head, last in network.outputs}
@@ -133,6 +148,8 @@ class _Graph:
             return array.reshape(2, 4, -1)[:, ONNX_GATES].reshape(1, -1)
         if name in _LSTM:
             return array[ONNX_GATES].reshape(1, -1, array.shape[-1])
+        if name in self._turned:
+            return array.T.reshape(self._turned[name])
         if name in self._pointwise:
             array = array[None, None]
         return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array
@@ -142,6 +159,8 @@ class _Graph:
             return array.reshape(2, 4, -1)[:, np.argsort(ONNX_GATES)].reshape(8, -1)
         if name in _LSTM:
             return array.reshape(4, -1, array.shape[-1])[np.argsort(ONNX_GATES)]
+        if name in self._turned:
+            return array.reshape(len(array), -1).T
         if array.ndim == 4:
             array = array.transpose(2, 3, 1, 0)
         return array[0, 0] if name in self._pointwise else array
@@ -156,7 +175,13 @@ class _Graph:
                 )
                 if layer.skip:
                     board = self._node("Add", f"{name}_sum", board, self._made[layer.skip])
-                return self._node("Relu", f"{name}_relu", board)
+                return self._node("Relu", f"{name}_relu", board) if layer.relu else board
+            case SquareBias():
+                self._turned[kernel] = layer.outputs, 9, 9
+                return self._node("Add", name, source, kernel)
+            case Attention():
+                self._turned[bias] = layer.heads, -1
+                return self._attention(layer, source, bias)
             case Planes():
                 rows = self._node(
                     "Flatten", f"{name}_flat", self._convolve(name, 1, source, kernel)
@@ -167,6 +192,29 @@ class _Graph:
                     source = self._node("Flatten", f"{name}_flat", source)
                 rows = self._with_side(layer, self._node("Gemm", name, source, kernel, bias))
                 return self._node("Relu", f"{name}_relu", rows) if layer.relu else rows
+
+    def _attention(self, layer: Attention, source: str, biases: str) -> str:
+        node, name = self._node, layer.name
+        heads = self._reshape(f"{name}_heads", source, layer.heads, 3 * HEAD_CHANNELS, SQUARES)
+        queries, keys, values = parts = [f"{name}_{part}" for part in ("q", "k", "v")]
+        self.nodes.append(helper.make_node("Split", [heads], parts, f"{name}_split", axis=2))
+        logits = node("MatMul", f"{name}_logits", self._transpose(queries), keys)
+        bias = node("Gather", f"{name}_bias", biases, self._offsets, axis=1)
+        logits = node("Add", f"{name}_biased", logits, bias)
+        chances = node("Softmax", f"{name}_chances", logits, axis=-1)
+        mixed = node("MatMul", f"{name}_mixed", chances, self._transpose(values))
+        return self._reshape(name, self._transpose(mixed), layer.outputs, 9, 9)
+
+    def _transpose(self, heads: str) -> str:
+        return self._node("Transpose", f"{heads}_turned", heads, perm=[0, 1, 3, 2])
+
+    def _reshape(self, name: str, source: str, *sample_shape: int) -> str:
+        shape = self._node("Constant", f"{name}_shape", value_ints=[-1, *sample_shape])
+        return self._node("Reshape", name, source, shape)
+
+    @functools.cached_property
+    def _offsets(self) -> str:
+        return self._node("Constant", "offsets", value=numpy_helper.from_array(OFFSET_BETWEEN))
 
     def _with_side(self, layer: Layer, made: str) -> str:
         """A board takes the hands or the mean, and rows take the history."""

@@ -1,5 +1,6 @@
 """The network's forward pass in PyTorch, from packed features."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -7,7 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from kifumill_core.network.description import Network
-from kifumill_core.network.layers import BOARD, Convolution, Dense, Planes
+from kifumill_core.network.layers import (
+    BOARD,
+    HEAD_CHANNELS,
+    OFFSET_BETWEEN,
+    SQUARES,
+    Attention,
+    Convolution,
+    Dense,
+    Planes,
+    SquareBias,
+)
 from kifumill_core.network.torch.operators import OPERATORS
 from kifumill_core.network.torch.planes import unpack_inputs
 from kifumill_core.network.weights import NORM_DECAY, NORM_EPSILON, NORM_PARTS, ONNX_GATES
@@ -27,10 +38,15 @@ def run_network(
     if network.history_units:
         made["history"] = _read_history(history, weights)
     for layer, spent in zip(network.layers, network.spent_layers(), strict=True):
-        if isinstance(layer, Convolution):
-            made[layer.name] = _convolution(layer, weights, made, training)
-        else:
-            made[layer.name] = _rows(layer, weights, made)
+        match layer:
+            case Convolution():
+                made[layer.name] = _convolution(layer, weights, made, training)
+            case SquareBias():
+                made[layer.name] = _square_bias(made[layer.source], weights[f"{layer.name}/W"])
+            case Attention():
+                made[layer.name] = _attention(made[layer.source], weights[f"{layer.name}/b"])
+            case _:
+                made[layer.name] = _rows(layer, weights, made)
         for name in spent:
             del made[name]
     return {head.name: made[last] for head, last in network.outputs}
@@ -52,7 +68,28 @@ def _convolution(layer: Convolution, weights: Tensors, made: Tensors, training: 
     board = functional.batch_norm(
         board, mean, variance, gamma, beta, training, 1 - NORM_DECAY, NORM_EPSILON
     )
-    return (board.add_(made[layer.skip]) if layer.skip else board).relu_()
+    if layer.skip:
+        board.add_(made[layer.skip])
+    return board.relu_() if layer.relu else board
+
+
+def _square_bias(board: Tensor, biases: Tensor) -> Tensor:
+    return board + biases.T.unflatten(1, (9, 9)).to(board.dtype)
+
+
+@functools.cache
+def _offsets_on(device: torch.device) -> Tensor:
+    """Uploaded once, so that no step waits for the copy."""
+    return torch.tensor(OFFSET_BETWEEN.ravel(), device=device)
+
+
+def _attention(board: Tensor, biases: Tensor) -> Tensor:
+    rows, heads = len(board), biases.shape[1]
+    squares = board.permute(0, 2, 3, 1).reshape(rows, SQUARES, heads, 3, HEAD_CHANNELS)
+    queries, keys, values = (part.transpose(1, 2) for part in squares.unbind(3))
+    bias = biases.T.index_select(1, _offsets_on(board.device)).view(1, heads, SQUARES, SQUARES)
+    mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
+    return mixed.transpose(1, 2).reshape(rows, 9, 9, -1).permute(0, 3, 1, 2)
 
 
 def _rows(layer: Planes | Dense, weights: Tensors, made: Tensors) -> Tensor:

@@ -35,6 +35,7 @@ TRITON, FUSED, PLAIN = (
     for kind in ("triton", "fused", "plain")
 )
 LSTM, TF32 = "network.history_units=64", "evaluator.precision=tf32"
+ATTENTION = "network.block=attention"
 MOST_AT_ONCE = 4
 
 BUDGETS = {
@@ -44,6 +45,8 @@ BUDGETS = {
     "learner gpu.toml learner.backend=torch": Budget(523, 0, gigabytes=2.5),
     "learner cluster.toml learner.backend=torch": Budget(851, 0, gigabytes=5),
     f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1301, 0, gigabytes=2.5),
+    f"learner gpu.toml learner.backend=chainer {ATTENTION}": Budget(9999, 0, gigabytes=50),
+    f"learner gpu.toml learner.backend=torch {ATTENTION}": Budget(9999, 0, gigabytes=50),
     f"evaluator gpu.toml {ONNX}": Budget(86, 2),
     f"evaluator cluster.toml {ONNX}": Budget(141, 2),
     f"evaluator gpu.toml {ONNX} {TF32}": Budget(103, 2),
@@ -56,6 +59,8 @@ BUDGETS = {
     f"evaluator cluster.toml {FUSED}": Budget(1, 1, 156),
     f"evaluator gpu.toml {FUSED} {TF32}": Budget(1, 1, 93),
     f"evaluator gpu.toml {FUSED} {LSTM}": Budget(1, 1, 304),
+    f"evaluator gpu.toml {ONNX} {ATTENTION}": Budget(999, 2),
+    f"evaluator gpu.toml {FUSED} {ATTENTION}": Budget(1, 1, 999),
     f"evaluator gpu.toml {CHAINER}": Budget(129, 1),
     f"evaluator cluster.toml {CHAINER}": Budget(221, 1),
     f"swap gpu.toml {ONNX}": Budget(302, 302),

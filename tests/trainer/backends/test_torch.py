@@ -12,6 +12,7 @@ from kifumill_core.run.reports.learner import read_learner_report
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.learning import (
+    ATTENTION,
     RECURRENT,
     encoded,
     moves_only,
@@ -41,7 +42,7 @@ def mean_losses(backend, minibatches, first_step=0):
     return np.array([each[:, 0] / each[:, 1] for each in sums])
 
 
-@pytest.mark.parametrize("network", [NetworkSettings(), RECURRENT])
+@pytest.mark.parametrize("network", [NetworkSettings(), RECURRENT, ATTENTION])
 def test_the_losses_are_chainers_over_20_steps(minibatches, network):
     weights = random_weights(network, 0)
     chainer, torch = start(weights, CHAINER), start(weights, TORCH)
@@ -73,8 +74,9 @@ def test_a_run_may_change_its_back_end_at_every_start(tmp_path):
     assert run.generations() == [0, 1, 2, 3, 4]
 
 
-def test_bf16_stays_near_fp32_and_keeps_its_weights_in_fp32(minibatches):
-    weights = rough_weights(RECURRENT)
+@pytest.mark.parametrize("network", [RECURRENT, ATTENTION])
+def test_bf16_stays_near_fp32_and_keeps_its_weights_in_fp32(minibatches, network):
+    weights = rough_weights(network)
     halved = start(weights, LearnerSettings(backend="torch", precision="bf16"))
     wanted, found = (mean_losses(each, minibatches[:3]) for each in (start(weights, TORCH), halved))
     assert 1e-5 < abs(found - wanted).max() < 0.03

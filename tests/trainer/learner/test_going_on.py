@@ -16,7 +16,7 @@ from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import Descent, model_record
 from kifumill_core.run.settings_history import read_settings_history
 from kifumill_core.system.errors import KifumillError
-from tests.learning import TINY, needs_chainer, run_with_games, tiny_config
+from tests.learning import ATTENTION, TINY, needs_chainer, run_with_games, tiny_config
 from tests.trainer.learner.test_beginning import difference, our_model, train
 from trainer.learner.checkpoints import LearnerProgress, load_checkpoint, save_checkpoint
 from trainer.learner.pacing import rate_at
@@ -111,6 +111,31 @@ def test_another_size_is_refused_after_start_from_but_the_models_own_is_not(run,
     larger = NetworkSettings(blocks=3, channels=12)
     assert_refused_unrecorded(run, r"has network\.blocks = 1: set", larger, start_from=mine)
     assert train(run, 1, WIDER).step == 2
+
+
+@pytest.mark.parametrize("blocks", [("residual", "attention"), ("attention", "residual")])
+def test_another_block_is_refused(run, blocks):
+    first, other = (msgspec.structs.replace(TINY, block=block) for block in blocks)
+    train(run, 1, first)
+    assert_refused_unrecorded(run, rf'has network\.block = "{first.block}": set', other)
+    assert train(run, 1, first).step == 2
+
+
+def test_an_attention_model_is_fine_tuned_as_our_own_network(run, tmp_path):
+    (path := tmp_path / "attention.onnx").write_bytes(our_model(ATTENTION))
+    train(run, 1, start_from=str(path))
+    assert train(run, 1).step == 2
+    checkpoint = load_checkpoint(run)
+    assert (checkpoint.progress.network, checkpoint.graph) == (ATTENTION, b"")
+    assert difference(path.read_bytes(), run.model(2).read_bytes()) < 0.01
+
+
+def test_fine_tuning_that_began_before_there_were_two_blocks_goes_on(run, mine):
+    train(run, 1, start_from=mine)
+    checkpoint = load_checkpoint(run)
+    del checkpoint.progress.descent.overruled["block"]
+    save_checkpoint(run, checkpoint, 3)
+    assert train(run, 1, start_from=mine).step == 2
 
 
 def test_a_first_model_that_comes_too_late_is_refused(run, mine):
