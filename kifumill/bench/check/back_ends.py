@@ -10,7 +10,7 @@ from kifumill.bench.check.order import Order
 from kifumill.bench.devices import evaluation_speed
 from kifumill.bench.learner import first_losses, training_speed
 from kifumill.bench.search import search_rate
-from kifumill.machine.cases import Case, cases_for, lively_model
+from kifumill.machine.cases import Case, agrees, cases_for, drift_from_cpu, lively_model
 from kifumill.machine.diagnosis import examine_machine
 from kifumill_core.config.evaluator import EvaluatorSettings
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
@@ -18,8 +18,11 @@ from kifumill_core.network.chainer.setup import chainer_installed
 from kifumill_core.system.cores import usable_cores
 from kifumill_core.system.errors import KifumillError
 
-_SMALL_NETWORK = NetworkSettings(history_units=16)
-"""For comparing training with the CPU's. It has every kind of layer."""
+FP32_TOLERANCE = 1e-3
+"""Rounding grows with depth. A wrong kernel is out by far more."""
+_ATTENTION = NetworkSettings(block="attention")
+_SMALL_NETWORKS = NetworkSettings(history_units=16), _ATTENTION
+"""For comparing training with the CPU's. Together they have every kind of layer."""
 
 
 def survey(order: Order) -> tuple[dict[str, str], dict[Case, str], float]:
@@ -38,15 +41,26 @@ def reference_threads() -> int:
     return max(1, min(8, usable_cores() // 4))
 
 
-def evaluate(order: Order, case: Case) -> tuple[Answers, dict[int, float]]:
-    """The answers to one batch, and the evaluations a second by batch size."""
+def evaluate(
+    order: Order, case: Case, with_attention: bool
+) -> tuple[Answers, dict[int, float], str]:
+    """The answers to one batch, the evaluations a second by batch size, and `_attention_fault`."""
     model, rows = lively_model(order.config.network), order.config.worker.batch_size
     evaluator = case.open(model, rows)
     answers = answer(evaluator, trial_leaves((), rows, seed=2))
     rates = {rows: evaluation_speed(evaluator, rows, order.seconds)}
     for size in sorted(set(order.batch_sizes) - {rows}):
         rates[size] = evaluation_speed(case.open(model, size), size, order.seconds)
-    return answers, rates
+    return answers, rates, _attention_fault(case) if with_attention else ""
+
+
+def _attention_fault(case: Case) -> str:
+    """Why a small attention network does not answer as on the CPU. Empty if it does."""
+    try:
+        loss = drift_from_cpu(case, lively_model(_ATTENTION))
+    except KifumillError as error:
+        return str(error)
+    return "" if agrees(case, loss, FP32_TOLERANCE) else f"it differs from the CPU ({loss})"
 
 
 def cpu_answers(order: Order) -> Answers:
@@ -59,9 +73,9 @@ def cpu_answers(order: Order) -> Answers:
 
 
 def learn(order: Order, settings: LearnerSettings) -> tuple[NDArray[np.float64], float]:
-    """A small network's first losses, and the samples a second with the config's network."""
+    """The small networks' first losses, and the samples a second with the config's network."""
     with threadpool_limits(1):
-        losses = np.array(first_losses(_SMALL_NETWORK, settings, order.gpu))
+        losses = np.array([first_losses(each, settings, order.gpu) for each in _SMALL_NETWORKS])
     return losses, training_speed(order.config.network, settings, order.gpu, order.seconds)
 
 
@@ -70,4 +84,4 @@ def cpu_losses(order: Order) -> NDArray[np.float64]:
     rows = order.config.learner.batch_size
     exact = LearnerSettings(batch_size=rows, backend="chainer" if chainer_installed() else "torch")
     with threadpool_limits(reference_threads()):
-        return np.array(first_losses(_SMALL_NETWORK, exact, -1))
+        return np.array([first_losses(each, exact, -1) for each in _SMALL_NETWORKS])

@@ -27,8 +27,6 @@ _START_SECONDS = 75.0
 """For a case to load its libraries and tune their kernels, with cold caches."""
 _BUILD_SECONDS = 120.0
 """More for a TensorRT engine, or for the first command, which may try every back end."""
-_FP32_TOLERANCE = 1e-3
-"""Rounding grows with depth. A wrong kernel is out by far more."""
 _LOSS_TOLERANCE, _BF16_LOSS_TOLERANCE = 0.01, 0.04
 _DEFAULT_GPU_CASES = 5
 """How many of `cases_for` a run may use by default. They are checked first."""
@@ -62,7 +60,7 @@ class Cases:
         """Samples a second, by the name of the evaluator case with the nearest learner."""
         self._has_played = False
         every = cases_for(order.gpu)
-        usual = every if order.gpu < 0 else every[:_DEFAULT_GPU_CASES]
+        self._usual = usual = every if order.gpu < 0 else every[:_DEFAULT_GPU_CASES]
         self.steps = [
             Step("matrix product", self._multiply),
             *self._back_end_steps(usual),
@@ -142,16 +140,20 @@ class Cases:
         order, report = self._order, self.report
         each_size = 2 * order.seconds + _BUILD_SECONDS * (case.backend == "tensorrt")
         bound = _START_SECONDS + each_size + len(order.batch_sizes) * (each_size + 15)
-        answers, rates = self._processes.run(bound, back_ends.evaluate, case)
+        with_attention = case in self._usual and _is_quick_and_in_floats(case)
+        answers, rates, fault = self._processes.run(bound, back_ends.evaluate, case, with_attention)
         loss = drift(self._references[_ANSWERS].result(), answers)
         kl, value_error, largest = (n if math.isfinite(n) else None for n in loss)
         rate, peak = rates[order.config.worker.batch_size], report.peak_tflops.get(case.precision)
-        tflops, alike = rate * report.gflop_a_position / 1e3, agrees(case, loss, _FP32_TOLERANCE)
+        tflops = rate * report.gflop_a_position / 1e3
+        alike = agrees(case, loss, back_ends.FP32_TOLERANCE)
         share = peak and tflops / peak
         report.proofs.append(Proof(str(case), alike, largest, kl, value_error, rate, tflops, share))
         if not alike:
             raise KifumillError(f"it differs from the CPU by up to {loss.largest:.2g} ({loss})")
         self._rates[case] = rates
+        if fault:
+            raise KifumillError(f"with an attention network, {fault}")
 
     def _learn(self, case: Case, name: str, settings: LearnerSettings) -> None:
         bound = 1.5 * _START_SECONDS + 2 * self._order.seconds  # CuPy compiles each kernel
@@ -204,6 +206,11 @@ class Cases:
 
     def _match(self) -> None:
         self.report.match = self._command(20, commands.match)
+
+
+def _is_quick_and_in_floats(case: Case) -> bool:
+    """TensorRT would need minutes for a second model, and attention has no form in integers."""
+    return case.backend != "tensorrt" and not case.precision.startswith("int")
 
 
 def _peak_tflops(order: Order) -> dict[str, float]:

@@ -21,6 +21,9 @@ from events import (
 )
 from run import HERE
 
+from kifumill_core.config.loading import load_config
+from kifumill_core.network.description import describe
+from kifumill_core.network.layers import Convolution
 from kifumill_core.run.folder import RunFolder
 
 CONFIGS = HERE.parents[2] / "configs"
@@ -55,6 +58,7 @@ def within_budget(budget: Budget, name: str, environment: Environment, scratch: 
     if name.startswith("evaluator") and "convolutions=fused" in name:
         # cuDNN's ReLU turns NaN into 0, so the convolutions' inputs must be summed to find one.
         sums, layers = count(graph, "launch .*reduce_kernel"), count(graph, "launch convolution")
+        layers -= _convolutions_without_relu(name)
         require(2 * sums > layers, f"{sums} sums watch {layers} convolutions for an overflow")
     found = Budget(
         count(step, "launch"),
@@ -115,6 +119,12 @@ def refuses(name: str, environment: Environment, scratch: Path) -> str:
     in_one_line = len(lines) == 1 and "out of memory" in lines[0]
     require(done.returncode == 2 and in_one_line, f"status {done.returncode}:\n{done.stderr}")
     return lines[0]
+
+
+def _convolutions_without_relu(name: str) -> int:
+    _, config, *settings = name.split()
+    layers = describe(load_config(CONFIGS / config, settings).network).layers
+    return sum(isinstance(layer, Convolution) and not layer.relu for layer in layers)
 
 
 def _probe(name: str, environment: Environment) -> tuple[Trace, subprocess.CompletedProcess[str]]:

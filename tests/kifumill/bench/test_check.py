@@ -10,6 +10,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from generator.evaluators.accuracy import Drift
 from kifumill.bench.check import back_ends, cases, commands, gauge, processes
 from kifumill.bench.check.order import Order
 from kifumill.bench.check.play import play_alone
@@ -79,6 +80,13 @@ def test_an_evaluator_with_wrong_answers_fails_and_is_not_recommended(tmp_path, 
     status, report = check(tmp_path, "fp32 onnx")
     assert (status, report.speeds, report.recommendations) == (1, [], [])
     assert report.failures[0].startswith("evaluator onnxruntime fp32: it differs from the CPU")
+
+
+def test_wrong_attention_fails_an_evaluator_but_keeps_its_speed(tmp_path, monkeypatch):
+    monkeypatch.setattr(back_ends, "drift_from_cpu", lambda *_: Drift(0.1, 0.1, 0.5))
+    status, report = check(tmp_path, "fp32 onnx")
+    assert (status, len(report.speeds)) == (1, 1)
+    assert "with an attention network, it differs from the CPU" in report.failures[0]
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1.005, 0), (1.02, 1), (np.nan, 1)])
