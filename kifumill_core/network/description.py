@@ -187,7 +187,7 @@ def _branch_gamma(settings: NetworkSettings) -> float:
     return 0.5 / settings.blocks**0.5
 
 
-def _residual_block(settings: NetworkSettings, block: int, source: str) -> list[Layer]:
+def _residual_block(settings: NetworkSettings, block: int, source: str) -> list[Convolution]:
     width, first, second = settings.channels, f"block{block}a", f"block{block}b"
     pooled = settings.global_pooling and (settings.blocks - block) % 2 == 1
     mean = Side("mean", f"{first}/pool", width, gain=0.5) if pooled else None

@@ -36,7 +36,7 @@ from trainer.backends.registry import open_backend
 from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.validation import mean_losses
 
-EQUAL_WITHIN = 0.03
+EQUAL_WITHIN = 0.05
 """Networks whose arithmetic differs by no more than this share count as equal."""
 HALVINGS = 4
 """Of the learning rate, over the steps of a training."""
@@ -51,7 +51,7 @@ def residual_of(size: str) -> NetworkSettings:
 
 
 def equal_attention(residual: NetworkSettings) -> NetworkSettings:
-    """Of the attention networks that cost the same, the nearest in shape. Or the nearest in cost."""
+    """The nearest in shape of those that cost the same, or failing that the nearest in cost."""
     cost = flops_a_position(residual)
 
     def distance(network: NetworkSettings) -> tuple[float, int, int]:
@@ -61,8 +61,8 @@ def equal_attention(residual: NetworkSettings) -> NetworkSettings:
             abs(network.blocks - residual.blocks),
         )
 
-    depths = range(-(-residual.blocks // 2), 2 * residual.blocks + 1)
-    widths = range(max(8, residual.channels // 8 * 8 - 16), residual.channels + 17, 8)
+    depths = range(residual.blocks, 2 * residual.blocks + 1)
+    widths = range(max(4, residual.channels // 4 * 4 - 16), residual.channels + 17, 4)
     shapes = itertools.product(depths, widths)
     networks = (NetworkSettings(block="attention", blocks=b, channels=c) for b, c in shapes)
     return min(networks, key=distance)

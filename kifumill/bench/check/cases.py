@@ -209,7 +209,7 @@ class Cases:
 
 
 def _is_quick_and_in_floats(case: Case) -> bool:
-    """TensorRT would need minutes for a second model, and attention has no form in integers."""
+    """TensorRT would have to build a second engine. In integers, a model may rightly fall back."""
     return case.backend != "tensorrt" and not case.precision.startswith("int")
 
 

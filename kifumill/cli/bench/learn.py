@@ -17,6 +17,7 @@ BatchSize = Annotated[int, typer.Option(min=2, max=65_536, help="Samples in a mi
 def learner(
     blocks: Annotated[int, typer.Option(min=1, max=80, help="Residual blocks.")] = 4,
     channels: Annotated[int, typer.Option(min=4, max=1024, help="Channels in each.")] = 64,
+    block: Annotated[str, typer.Option(metavar="NAME", help="As network.block.")] = "residual",
     batch_size: BatchSize = 64,
     gpu: Gpu = -1,
     backend: Annotated[str, typer.Option(metavar="NAME", help="chainer or torch.")] = "chainer",
@@ -34,13 +35,14 @@ def learner(
 
     choices = [f"backend={backend}", f"batch_size={batch_size}", f"cudnn={str(cudnn).lower()}"]
     choices.append(f"precision={precision if tf32 else 'fp32'}")
-    sizes = [f"network.blocks={blocks}", f"network.channels={channels}"]
+    sizes = [f"network.block={block}", f"network.blocks={blocks}", f"network.channels={channels}"]
     config = load_config(None, [*sizes, *(f"learner.{choice}" for choice in choices)])
     device = open_backend(config.learner, gpu).description
     speed = training_speed(config.network, config.learner, gpu, seconds, threads)
     setup = {"device": device, "blocks": blocks, "channels": channels, "threads": threads}
-    text = f"{blocks}x{channels}, batch {batch_size}, {device}: {speed:,.1f} samples/s"
-    show({**setup, "batch_size": batch_size, "samples_per_second": speed}, as_json, text)
+    setup |= {"block": block, "batch_size": batch_size}
+    text = f"{blocks}x{channels} {block}, batch {batch_size}, {device}: {speed:,.1f} samples/s"
+    show({**setup, "samples_per_second": speed}, as_json, text)
 
 
 @commands.command()
