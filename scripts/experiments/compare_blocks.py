@@ -98,9 +98,14 @@ def train(run: RunFolder, settings: list[str], options: argparse.Namespace) -> N
     if (steps := options.steps - run.saved_step()) > 0:
         command = [*KIFUMILL, "train", f"--dir={run.path}", f"--data={options.training}"]
         command += [f"--steps={steps}", f"--gpus={options.gpu}"]
-        subprocess.run(
-            [*command, *(f"--set={each}" for each in settings)], stdout=sys.stderr, check=True
-        )
+        command += [f"--set={each}" for each in settings]
+        training = subprocess.Popen(command, stdout=sys.stderr)
+        try:
+            training.wait()
+        finally:  # Ctrl-C reaches it too, and it needs a moment to save its checkpoint
+            status = training.wait()
+        if status:
+            raise KifumillError(f"training {run.path} ended with status {status}")
 
 
 def measure(run: RunFolder, config: Config, options: argparse.Namespace) -> dict[str, float]:

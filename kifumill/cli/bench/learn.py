@@ -15,7 +15,7 @@ BatchSize = Annotated[int, typer.Option(min=2, max=65_536, help="Samples in a mi
 
 @commands.command()
 def learner(
-    blocks: Annotated[int, typer.Option(min=1, max=80, help="Residual blocks.")] = 4,
+    blocks: Annotated[int, typer.Option(min=1, max=80, help="Blocks in the trunk.")] = 4,
     channels: Annotated[int, typer.Option(min=4, max=1024, help="Channels in each.")] = 64,
     block: Annotated[str, typer.Option(metavar="NAME", help="As network.block.")] = "residual",
     batch_size: BatchSize = 64,

@@ -19,7 +19,9 @@ from kifumill_core.network.cpu.packing import pack_network
 from kifumill_core.network.description import settings_of
 from kifumill_core.network.growing import grown_weights
 from kifumill_core.network.layers import OFFSET_BETWEEN
+from kifumill_core.network.onnx.attention import with_attention
 from kifumill_core.network.onnx.graph import from_onnx, to_onnx
+from kifumill_core.network.onnx.program import read_program
 from kifumill_core.network.onnx.unfolding import StartingModel
 from kifumill_core.network.weights import fold_norms, without_training_heads
 from kifumill_core.system.errors import KifumillError
@@ -109,7 +111,10 @@ def test_a_model_has_dlshogis_ports_and_standard_operators_and_reads_back(weight
 
 @pytest.mark.parametrize(
     "backend",
-    [pytest.param("chainer", marks=needs_chainer), pytest.param("torch", marks=needs_torch)],
+    [
+        pytest.param("chainer", marks=needs_chainer),
+        pytest.param("torch", marks=[needs_torch, pytest.mark.slow]),
+    ],
 )
 def test_each_library_plays_as_onnx_runtime_does(model, backend):
     assert drift(answers(model), answers(model, backend)).largest < 1e-4
@@ -156,6 +161,11 @@ def test_it_grows_with_the_same_answers_and_all_of_it_learns(
         learner.step(minibatch, 0.001)
     trained = learner.state().weights
     assert all((trained[name] != large[name]).mean() > 0.6 for name in large if "block" in name)
+
+
+def test_pytorchs_evaluator_takes_each_attention_as_one_step(model):
+    steps = with_attention(read_program(onnx.load_model_from_string(model))).steps
+    assert [step.op for step in steps].count("FusedAttention") == ATTENTION.blocks
 
 
 def test_its_arithmetic_is_counted():

@@ -42,7 +42,9 @@ def mean_losses(backend, minibatches, first_step=0):
     return np.array([each[:, 0] / each[:, 1] for each in sums])
 
 
-@pytest.mark.parametrize("network", [NetworkSettings(), RECURRENT, ATTENTION])
+@pytest.mark.parametrize(
+    "network", [NetworkSettings(), RECURRENT, pytest.param(ATTENTION, marks=pytest.mark.slow)]
+)
 def test_the_losses_are_chainers_over_20_steps(minibatches, network):
     weights = random_weights(network, 0)
     chainer, torch = start(weights, CHAINER), start(weights, TORCH)
@@ -74,7 +76,7 @@ def test_a_run_may_change_its_back_end_at_every_start(tmp_path):
     assert run.generations() == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("network", [RECURRENT, ATTENTION])
+@pytest.mark.parametrize("network", [RECURRENT, pytest.param(ATTENTION, marks=pytest.mark.slow)])
 def test_bf16_stays_near_fp32_and_keeps_its_weights_in_fp32(minibatches, network):
     weights = rough_weights(network)
     halved = start(weights, LearnerSettings(backend="torch", precision="bf16"))

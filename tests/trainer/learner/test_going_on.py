@@ -121,6 +121,7 @@ def test_another_block_is_refused(run, blocks):
     assert train(run, 1, first).step == 2
 
 
+@pytest.mark.slow
 def test_an_attention_model_is_fine_tuned_as_our_own_network(run, tmp_path):
     (path := tmp_path / "attention.onnx").write_bytes(our_model(ATTENTION))
     train(run, 1, start_from=str(path))
