@@ -20,6 +20,7 @@ def test_bench_learner_names_what_it_measured():
     found = bench("learner --blocks=1 --channels=8 --batch-size=4 --seconds=0")
     assert found.pop("samples_per_second") > 0
     device = "Chainer on the CPU, Winograd, fp32"
+    assert found.pop("block") == "residual"
     assert found == {"device": device, "blocks": 1, "channels": 8, "threads": 1, "batch_size": 4}
 
 
