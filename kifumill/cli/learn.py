@@ -1,6 +1,7 @@
 """`kifumill train`, `learner` and `test`."""
 
 import os
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+_MOST_EPOCHS = 1_000_000
+
 LearnerGpus = Annotated[
     str | None,
     typer.Option(metavar="IDS", help="Visible GPUs, as in 0,1. Default: learner.gpus or .gpu."),
@@ -39,8 +42,18 @@ LearnerGpus = Annotated[
 @commands.command()
 def train(
     folder: RunDir,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Further minibatches to learn.")],
     config_file: RunConfigFile = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Further minibatches to learn.")
+    ] = None,
+    epochs: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N",
+            help="Passes over the data in all, with a learning rate that anneals to their end."
+            " Default, without --steps: the run's own.",
+        ),
+    ] = None,
     data: Annotated[
         list[Path] | None,
         typer.Option(
@@ -49,35 +62,53 @@ def train(
         ),
     ] = None,
     score_scale: ScoreScale = None,
+    fit_scale: Annotated[
+        bool | None,
+        typer.Option(
+            "--fit-scale/--no-fit-scale",
+            help="Fit each file's score scale to its results. Default: as the run last did, or no.",
+            show_default=False,
+        ),
+    ] = None,
     gpus: LearnerGpus = None,
     gpu: EachGpu = None,
     overrides: Overrides = None,
 ) -> None:
     """Learn from the games that a run holds, or from files, and publish the model."""
     exit_on_signals(INTERRUPTED)
+    from kifumill.launch.goals import goal_of
     from kifumill.monitor.boards import showing_learner
-    from kifumill_core.formats.scores import given_scale
     from kifumill_core.run.folder import RunFolder
-    from kifumill_core.run.training_files import choose_files, trying_files
+    from kifumill_core.run.training_files import (
+        FITTED_SCALE,
+        choose_files,
+        refuse_scale,
+        trying_files,
+    )
     from kifumill_core.store.reader import read_totals
 
     job = _learner_job("train", folder, config_file, gpu_list(gpus, gpu, ""), overrides)
-    scale = given_scale(score_scale)
-    if scale is not None and not data and not (folder / "run.json").exists():
-        raise KifumillError("--score-scale is for the files of --data: leave it out")
+    scale, epochs = _asked_scale(score_scale, fit_scale), _asked_epochs(folder, epochs, steps)
+    if not data and not (folder / "run.json").exists():
+        refuse_scale(scale)
     run = RunFolder.create(folder) if data else RunFolder.open(folder)
     resumes = config_file is None
     files = choose_files(run, data or [], scale, resumes, has_games=read_totals(run).games > 0)
-    job = msgspec.structs.replace(job, steps=steps, data=files.paths, score_scale=files.score_scale)
+    if fit_scale is False and files.score_scale == FITTED_SCALE:
+        files = files._replace(score_scale=None)
+    job = msgspec.structs.replace(
+        job, steps=steps or sys.maxsize, data=files.paths, score_scale=files.score_scale
+    )
     with (
-        trying_files(run, files) if job.leads else nullcontext(),
+        trying_files(run, files, goal_of(run, files, epochs)) if job.leads else nullcontext(),
         showing_learner(run, job.leads and job.config.monitor.tensorboard),
     ):
         is_cut_short = _learn(job)
     if job.leads:
         _print_summary(run)
         if is_cut_short:
-            print(f"stopped before all {steps:,} steps were done: the next train goes on from here")
+            work = f"all {steps:,} steps" if steps else "the epochs"
+            print(f"stopped before {work} were done: the next train goes on from here")
     if is_cut_short:
         raise typer.Exit(INTERRUPTED)
 
@@ -117,6 +148,31 @@ def test(
     config = load_config(None, ["evaluator.precision=fp32", *(overrides or ())])
     accuracy = model_accuracy(model, file, config.evaluator, gpu)
     print(msgspec.json.encode(accuracy).decode() if as_json else accuracy)
+
+
+def _asked_scale(score_scale: float | None, fit_scale: bool | None) -> float | None:
+    from kifumill_core.formats.scores import given_scale
+    from kifumill_core.run.training_files import FITTED_SCALE
+
+    if fit_scale and score_scale is not None:
+        raise KifumillError("--fit-scale and --score-scale both set the scale: leave one out")
+    return FITTED_SCALE if fit_scale else given_scale(score_scale)
+
+
+def _asked_epochs(folder: Path, epochs: float | None, steps: int | None) -> float | None:
+    """Those given, or with no steps either the run's own."""
+    from kifumill_core.run.folder import RunFolder
+    from kifumill_core.run.training_files import read_job
+
+    if epochs is not None and not 0 < epochs <= _MOST_EPOCHS:
+        raise KifumillError(f"--epochs {epochs:g}: give a number above 0, up to {_MOST_EPOCHS:,}")
+    if epochs or steps:
+        return epochs
+    if (folder / "run.json").exists():
+        for asked in read_job(RunFolder.open(folder)):
+            if asked and asked.epochs:
+                return asked.epochs
+    raise KifumillError(f"{folder} has no epochs to go on with: give --epochs or --steps")
 
 
 def _learner_job(
@@ -159,11 +215,15 @@ def _print_summary(run: "RunFolder") -> None:
     from kifumill_core.run.learner_history import read_learner_history
     from kifumill_core.run.models import latest_generation, model_record
     from kifumill_core.run.reports.learner import read_learner_report
+    from kifumill_core.run.training_files import read_job
 
     report, generation = read_learner_report(run), latest_generation(run)
     if report is None or generation is None:
         return
     print(f"step {report.step:,}, {report.samples:,} samples")
+    if (schedule := read_job(run)[1]) and report.samples >= schedule.first_sample:
+        end = ": done. Raise --epochs to train on" * schedule.is_done(report.samples)
+        print(f"epoch {schedule.epochs_done(report.samples):.2f} of {schedule.epochs:g}{end}")
     if report.training:
         print(f"training loss: {report.training} (at first: {report.first_training})")
     if report.held_out:

@@ -1,5 +1,7 @@
 """What changes from step to step, the same on every back end."""
 
+import math
+
 from kifumill_core.config.learning import LearnerSettings
 
 _AVERAGED_SHARE = 0.1
@@ -11,6 +13,11 @@ def learning_rate(settings: LearnerSettings, step: int, began: int = 0) -> float
     warmth = min(1, (step - began + 1) / max(1, settings.warmup_steps))
     halvings = max(0, step - settings.warmup_steps) / settings.halving_steps
     return settings.learning_rate * warmth * max(settings.rate_floor, 0.5**halvings)
+
+
+def annealed_share(done: float) -> float:
+    """Half a cosine: the share of the rate that is left when this share of a job is done."""
+    return (1 + math.cos(math.pi * min(1, max(0, done)))) / 2
 
 
 def average_share(settings: LearnerSettings, steps: int) -> float:

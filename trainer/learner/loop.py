@@ -10,13 +10,14 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from kifumill_core.run.learner_history import PublishedModel
+from kifumill_core.run.learner_history import PublishedModel, read_learner_history
 from kifumill_core.run.rollbacks import Rollbacks, keep_checkpoints
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses
 from trainer.learner.adoption import rolled_back
 from trainer.learner.beginning import Beginning, baseline_weights, grown_checkpoint
 from trainer.learner.checkpoints import Checkpoint
+from trainer.learner.epochs import schedule_for
 from trainer.learner.pacing import allowed_steps, rate_at, spell_steps
 from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import publishing_gap
@@ -29,6 +30,8 @@ _FIRST_STEPS = 10
 """The first training loss is the mean of these."""
 _LOSS_MEMORY = 0.98
 _RATE_CUT, _RATE_RECOVERY = 0.25, 1.1
+_LEAST_RATE_SCALE = 0.001
+"""A job of epochs takes its diverged steps again, until its rate has been cut below this."""
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +53,40 @@ class Learner:
         self._validator = Validator(config.learner, rank.backend, rank.feed, self._progress.step)
         self._saved_step = self._progress.step
         """The step of the last checkpoint that went to the saver."""
-        self._steps_left: int | None = None
+        self._steps_asked: int | None = None
+        """How many of those that `learn` was given are still to be taken."""
+        self._schedule = schedule_for(process, rank.feed, self._progress)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = no_losses()
         self._show_progress()
 
     def learn(self, steps: int | None) -> None:
-        """Take so many steps, or with None as many as new games allow, until the stop."""
-        self._steps_left = steps
-        while not self._stop.is_set() and self._steps_left != 0:
+        """Take so many steps, or with None as many as new games allow, until the stop.
+
+        A job of epochs takes no step past their end.
+        """
+        self._steps_asked = steps
+        if self._steps_left == 0 and not self._is_published():
+            self._next_steps()  # which sets up the network, so that its model can be offered
+        self._learn_to_the_end()
+        while not self._is_over():  # the last steps have diverged
+            self._learn_to_the_end()
+
+    @property
+    def _steps_left(self) -> int | None:
+        if self._schedule is None or self._steps_asked is None:
+            return self._steps_asked
+        to_the_end = self._schedule.steps_left(self._progress.samples, self._settings.batch_size)
+        return min(self._steps_asked, to_the_end)
+
+    def _is_over(self) -> bool:
+        return self._stop.is_set() or self._steps_left == 0
+
+    def _is_published(self) -> bool:
+        return any(entry.step == self._progress.step for entry in read_learner_history(self._run))
+
+    def _learn_to_the_end(self) -> None:
+        while not self._is_over():
             try:
                 self._take_turn()
             except DivergenceError as error:
@@ -126,17 +154,17 @@ class Learner:
     def _train(self, steps: int) -> None:
         progress, settings, report = self._progress, self._settings, self._report
         numbers = range(progress.step, progress.step + steps)
-        rates = [rate_at(settings, progress, number) for number in numbers]
+        rates = [rate_at(settings, progress, number, self._schedule) for number in numbers]
         report.state, started = "training", time.monotonic()
         losses = self._rank.train(rates)
         samples = steps * settings.batch_size
         report.samples_per_second = samples / (time.monotonic() - started)
         report.learning_rate = rates[-1]
         progress.step, progress.samples = numbers.stop, progress.samples + samples
-        if self._steps_left is None:
+        if self._steps_asked is None:
             progress.feed.tokens -= samples
         else:
-            self._steps_left -= steps
+            self._steps_asked -= steps
         if not np.isfinite(losses).all():
             raise DivergenceError("its loss is not finite")
         for number, sums in zip(numbers, losses, strict=True):
@@ -144,6 +172,10 @@ class Learner:
             if number < _FIRST_STEPS:
                 progress.first_training = mean_losses(self._recent_losses)
         progress.training = mean_losses(self._recent_losses)
+        if schedule := self._schedule:
+            epochs = int(min(schedule.epochs, schedule.epochs_done(progress.samples)))
+            if epochs > schedule.epochs_done(progress.samples - samples):
+                log.info("step %d: epoch %d of %g is done", progress.step, epochs, schedule.epochs)
 
     def _checkpoint(self, with_model: bool = False) -> None:
         """Hand the weights to the saver, if they are healthy."""
@@ -221,7 +253,8 @@ class Learner:
             offered_step=min(self._progress.offered_step, self._good.progress.step),
         )
         self._go_to(self._good)
-        if self._steps_left == 0:
+        is_hopeless = self._schedule and self._progress.rate_scale < _LEAST_RATE_SCALE
+        if self._steps_left == 0 or is_hopeless:
             raise KifumillError(f"{cause}, and that was not published: lower learner.learning_rate")
         self._report.message = (
             f"{cause}: back to step {self._progress.step}, "

@@ -2,7 +2,8 @@
 
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.replay.window import window_size
-from trainer.backends.schedule import learning_rate
+from kifumill_core.run.training_files import Schedule
+from trainer.backends.schedule import annealed_share, learning_rate
 from trainer.learner.checkpoints import LearnerProgress
 from trainer.learner.feeds.feed import FeedState
 
@@ -24,17 +25,35 @@ def allowed_steps(
     return int(state.tokens // settings.batch_size)
 
 
-def rate_at(settings: LearnerSettings, progress: LearnerProgress, step: int) -> float:
-    """The schedule's rate, made gentle for weights that were trained before this optimiser began.
+def rate_at(
+    settings: LearnerSettings,
+    progress: LearnerProgress,
+    step: int,
+    schedule: Schedule | None = None,
+) -> float:
+    """The step's learning rate. A job of epochs anneals from the rate of its first step."""
+    if schedule is None:
+        return _usual_rate(settings, progress, step, step - progress.began)
+    warming = step - max(progress.began, schedule.warm_step)
+    samples = progress.samples + (step - progress.step) * settings.batch_size
+    share = annealed_share(schedule.epochs_done(samples) / schedule.epochs)
+    return share * _usual_rate(settings, progress, schedule.first_step, warming)
 
-    Adam's first steps move every weight by the whole rate, and a run's first games are few.
+
+def _usual_rate(
+    settings: LearnerSettings, progress: LearnerProgress, step: int, warming: int
+) -> float:
+    """The rate of `step`, after `warming` steps of its warm-up.
+
+    It is gentle for weights that were trained before this optimiser began: Adam's first steps move
+    every weight by the whole rate, and a run's first games are few.
     """
     if not progress.from_model:
-        return progress.rate_scale * learning_rate(settings, step, progress.began)
+        return progress.rate_scale * learning_rate(settings, step, began=step - warming)
     rate = learning_rate(settings, step, began=step - settings.warmup_steps)  # as if it were warm
     if progress.descent and progress.descent.fine_tuning:
         rate = min(rate, settings.fine_tuning_rate)
-    warmth = min(1, (step - progress.began + 1) / max(1, settings.fine_tuning_warmup_steps))
+    warmth = min(1, (warming + 1) / max(1, settings.fine_tuning_warmup_steps))
     return progress.rate_scale * warmth * rate
 
 

@@ -1,12 +1,22 @@
 """`train` remembers its files."""
 
+import errno
 import shutil
 from pathlib import Path
 
 import pytest
 
+from kifumill_core.run import training_files
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.training_files import TrainingFiles, choose_files, trying_files
+from kifumill_core.run.training_files import (
+    FITTED_SCALE,
+    Data,
+    Goal,
+    TrainingFiles,
+    choose_files,
+    read_job,
+    trying_files,
+)
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 from tests.delivery import SAMPLES
@@ -61,3 +71,24 @@ def test_the_stored_sample_opens_and_a_file_that_is_gone_is_named(run, monkeypat
         train(run)
     monkeypatch.setattr(Path, "exists", lambda _: True)
     assert choose_files(run, [], None, True, True) == (["/data/a.psv", "/data/b.hcpe3"], 600)
+
+
+def test_the_stored_job_of_epochs_opens_and_a_live_learner_ends_it(run, monkeypatch):
+    (run.path / "history").mkdir()
+    shutil.copy(SAMPLES / "training-files-2.json", run.training_files)
+    goal, schedule = read_job(run)
+    assert goal == Goal(Data("0123456789abcdef"), 3) and schedule.warm_step == 50
+    assert (schedule.epochs_done(2140), schedule.steps_left(2140, 32)) == (1.5, 47)
+    with trying_files(run, GAMES):
+        assert read_job(run) == (None, None)
+    monkeypatch.setattr(Path, "exists", lambda _: True)
+    assert choose_files(run, [], None, True, False) == (["/data/a.psv"], FITTED_SCALE)
+
+
+def test_epochs_that_cannot_be_recorded_are_refused(run, monkeypatch):
+    def write_to_a_full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(training_files, "write_stored", write_to_a_full_disk)
+    with pytest.raises(KifumillError, match="is full"), trying_files(run, GAMES, Goal(Data(), 1)):
+        pytest.fail("it would train without end")

@@ -21,8 +21,10 @@ from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.network.encoded import Encoded
 from kifumill_core.replay.samples import Samples, concatenate, encode, game_samples, take
 from kifumill_core.replay.teacher_files import open_teacher_files
+from kifumill_core.run.training_files import FITTED_SCALE
 from kifumill_core.system.errors import KifumillError
 from trainer.learner.feeds.feed import Feed, FeedState, Share
+from trainer.learner.feeds.scales import open_at_fitted_scales
 from trainer.learner.feeds.split import Split
 from trainer.learner.prefetch import Prefetcher
 
@@ -30,6 +32,10 @@ _STRETCH_BLOCKS = 2048
 """For each rank: 131,072 records of hcpe or PSV."""
 _RECENT_SAMPLES = 8192
 """Kept in the window, on which a checkpoint's health is judged."""
+_SURVEYED_BLOCKS = 1 << 22
+"""The most for which it is looked up at the start whether they are held out."""
+_COUNTED_BLOCKS = 8192
+"""The most that are read to find the size of an epoch."""
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 log = logging.getLogger(__name__)
@@ -40,7 +46,7 @@ class TeacherData(NamedTuple):
 
     paths: list[Path]
     scale: float | None = None
-    """None gives each file its own."""
+    """None gives each file its own, and `FITTED_SCALE` the one that fits its results."""
 
 
 class FileFeed(Feed):
@@ -57,10 +63,16 @@ class FileFeed(Feed):
     ) -> None:
         self._seed = seed
         super().__init__(settings, state, share, _RECENT_SAMPLES * share.ranks)
-        self._files = open_teacher_files(data.paths, data.scale)
+        if data.scale == FITTED_SCALE:
+            self._files = open_at_fitted_scales(data.paths, announce=share.rank == 0)
+        else:
+            self._files = open_teacher_files(data.paths, data.scale)
+        known_files = len(state.files)
         self._split = Split(self._files, settings.held_out, state, earlier_positions)
         self._firsts = np.cumsum([0, *(file.blocks for file in self._files)])
         self._blocks = blocks = int(self._firsts[-1])
+        if 0 < known_files < len(state.files):  # a new file is learned whole in the next epoch
+            state.blocks_read += -state.blocks_read % blocks
         self._stride = next(
             n for n in count(int(blocks * _GOLDEN_RATIO)) if math.gcd(n, blocks) == 1
         )
@@ -87,6 +99,16 @@ class FileFeed(Feed):
         self._dealt += rows
         mirrored = rng.random(rows) < 0.5 * self._settings.mirror
         return encode(take(self._pool, np.arange(self._dealt - rows, self._dealt)), mirrored)
+
+    def epoch_samples(self) -> int:
+        """How many an epoch trains on. In large files, it is estimated from an even spread."""
+        surveyed = self._in_strides(0, min(self._blocks, _SURVEYED_BLOCKS))
+        is_held_out = self._split.is_held_out(surveyed)
+        trained = surveyed if is_held_out.all() else surveyed[~is_held_out]
+        counted = trained[:_COUNTED_BLOCKS]
+        parts = np.array_split(counted, math.ceil(len(counted) / _STRETCH_BLOCKS))
+        per_block = sum(self._read(part).rows for part in parts) / len(counted)
+        return round(per_block * self._blocks * len(trained) / len(surveyed))
 
     def _refill(self) -> None:
         self._state.blocks_read, samples = self._coming.next()
@@ -115,7 +137,7 @@ class FileFeed(Feed):
         raise KifumillError("the files have no positions to learn from: give others")
 
     def _fill_held_out(self) -> None:
-        blocks = self._in_strides(0, min(self._blocks, 1 << 22))
+        blocks = self._in_strides(0, min(self._blocks, _SURVEYED_BLOCKS))
         if self._split.is_held_out(blocks).all():
             log.warning("all of the data fell to validation, so none is held out")
             self._split.hold_out_at_most(0.0)

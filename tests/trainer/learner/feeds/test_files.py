@@ -132,3 +132,16 @@ def test_a_checkpoint_that_lists_no_files_keeps_its_split_wherever_a_new_file_go
     found = held_out_blocks(given, state, earlier_positions=2 * RECORDS)
     assert found[:place] + found[place + 1 :] == earlier
     assert held_out_blocks(paths[1::-1], state) == earlier[::-1]
+
+
+def test_an_epochs_size_is_what_is_trained_on_before_anything_comes_again(paths):
+    settings = tiny_config(held_out=0.25).learner
+    feed = FileFeed(TeacherData(paths), settings, FeedState(), Share(), seed=0)
+    held_out = sum(map(len, held_out_blocks(paths, FeedState())))
+    assert feed.epoch_samples() == 3 * RECORDS - 4 * held_out < 3 * RECORDS
+
+
+def test_a_new_file_begins_an_epoch(paths):
+    state = FeedState()
+    drawn(paths[:1], 48, state)
+    assert Counter(drawn(paths[1:2], RECORDS, state)[0]) == Counter(stored(paths[1]))
