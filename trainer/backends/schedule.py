@@ -1,11 +1,11 @@
 """What changes from step to step, the same on every back end."""
 
-import math
-
 from kifumill_core.config.learning import LearnerSettings
 
 _AVERAGED_SHARE = 0.1
 """The average spans at most this share of the steps so far, so that it never lags far."""
+_ANNEALING_SHARE = 0.3
+"""The last part of a job of epochs, over which the rate falls in a straight line to 0."""
 
 
 def learning_rate(settings: LearnerSettings, step: int, began: int = 0) -> float:
@@ -16,8 +16,8 @@ def learning_rate(settings: LearnerSettings, step: int, began: int = 0) -> float
 
 
 def annealed_share(done: float) -> float:
-    """Half a cosine: the share of the rate that is left when this share of a job is done."""
-    return (1 + math.cos(math.pi * min(1, max(0, done)))) / 2
+    """The share of the rate that is left when this share of a job is done. It holds, then falls."""
+    return min(1, max(0, 1 - done) / _ANNEALING_SHARE)
 
 
 def average_share(settings: LearnerSettings, steps: int) -> float:

@@ -66,6 +66,8 @@ class Learner:
         A job of epochs takes no step past their end.
         """
         self._steps_asked = steps
+        if steps is None:  # learning from games as they arrive has no end to anneal to
+            self._schedule = None
         if self._steps_left == 0 and not self._is_published():
             self._next_steps()  # which sets up the network, so that its model can be offered
         self._learn_to_the_end()

@@ -9,18 +9,22 @@ import time
 import numpy as np
 import pytest
 
+from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.formats.scores import to_values
 from kifumill_core.formats.teacher.positions import HCPE_FORMAT
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
+from kifumill_core.run.models import Descent
 from kifumill_core.run.rollbacks import roll_back
-from kifumill_core.run.training_files import read_job
+from kifumill_core.run.training_files import Data, Schedule, read_job
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
 from tests.kifumill.cli.test_learn import invoke
 from tests.learning import needs_chainer, run_with_games, teacher_file
+from trainer.learner.checkpoints import LearnerProgress
 from trainer.learner.feeds.archive import ArchiveFeed
 from trainer.learner.feeds.files import FileFeed
+from trainer.learner.pacing import rate_at
 from trainer.learner.publisher import Publisher
 from trainer.learner.rank import Rank
 from trainer.learner.validation import DivergenceError, Validator
@@ -38,7 +42,7 @@ SETTINGS = [
 def curve(steps, first=0, peak=0.004):
     """Of a job of so many steps, with a warm-up of two from its step `first`."""
     return [
-        peak * min(1, (step - first + 1) / 2) * (1 + math.cos(math.pi * step / steps)) / 2
+        peak * min(1, (step - first + 1) / 2) * min(1, (1 - step / steps) / 0.3)
         for step in range(first, steps)
     ]
 
@@ -48,6 +52,8 @@ def train(tmp_path, monkeypatch):
     """Gives the rates of a `train` in `run`. An epoch of a.hcpe or b.hcpe has five steps."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("trainer.learner.saver.try_model", lambda *_, **__: None)
+    monkeypatch.setattr("trainer.learner.running.check_locks", lambda _: None)
+    monkeypatch.setattr("kifumill.launch.learner.compile_ahead", lambda *_, **__: None)
     for seed, name in enumerate(["a.hcpe", "b.hcpe"]):
         teacher_file(tmp_path / name, [random_game(2 * seed + n, 40) for n in range(2)])
     rates, train_spell = [], Rank.train
@@ -81,11 +87,11 @@ def test_a_job_keeps_to_its_curve_through_a_stop_a_kill_and_a_rollback(train, mo
         patch.setattr(Rank, "train", stopped_spell)
         assert train("--data a.hcpe --epochs 4") == whole[:1]
     assert "stopped before the epochs were done" in train.printed
-    assert train("--steps 10") == whole[1:11]
-    RunFolder.open("run").checkpoint(11).unlink()  # as after a kill, which leaves that of step 10
-    assert train("--data a.hcpe --epochs 4 --steps 4") == whole[10:14]
-    roll_back(RunFolder.open("run"), 2)
-    assert train() == whole[14:] and published_steps()[-1] == 20
+    assert train("--steps 15") == whole[1:16]
+    RunFolder.open("run").checkpoint(16).unlink()  # as after a kill, which leaves that of step 15
+    assert train("--data a.hcpe --epochs 4 --steps 2") == whole[15:17]
+    roll_back(RunFolder.open("run"), 1 + published_steps().index(15))
+    assert train() == whole[17:] and published_steps()[-1] == 20
 
 
 def test_a_finished_job_trains_no_more_until_it_has_more_epochs_or_other_data(train):
@@ -121,12 +127,14 @@ def test_diverged_steps_are_taken_again_but_not_for_ever(train, monkeypatch):
     assert published_steps() == [5]
 
 
-def test_fine_tuning_anneals_from_its_own_rate(train):
-    train("--data a.hcpe --steps 1")
-    shutil.move("run", "first")
-    start = "--set learner.start_from=first/models/000001.onnx"
-    gentle = "--set learner.fine_tuning_rate=0.0001"
-    assert train(f"--data a.hcpe --epochs 1 {start} {gentle}") == curve(5, peak=0.0001)
+def test_fine_tuning_anneals_from_its_own_rate():
+    settings = LearnerSettings(batch_size=16, fine_tuning_warmup_steps=2)
+    progress = LearnerProgress(
+        lineage="", network=NetworkSettings(), descent=Descent(fine_tuning=True), from_model=True
+    )
+    schedule = Schedule(2, Data(), epoch_samples=80, first_sample=0, first_step=0, warm_step=0)
+    rates = [rate_at(settings, progress, step, schedule) for step in range(10)]
+    assert rates == pytest.approx(curve(10, peak=settings.fine_tuning_rate))
 
 
 def test_an_epoch_of_games_is_their_training_samples(train, tmp_path, monkeypatch):
