@@ -64,6 +64,7 @@ BUDGETS = {
     f"evaluator gpu.toml {FUSED} {ATTENTION}": Budget(1, 1, 236),
     f"evaluator gpu.toml {CHAINER}": Budget(129, 1),
     f"evaluator cluster.toml {CHAINER}": Budget(221, 1),
+    f"evaluator gpu.toml {CHAINER} {ATTENTION}": Budget(331, 1),
     f"swap gpu.toml {ONNX}": Budget(302, 302),
     f"swap cluster.toml {ONNX}": Budget(503, 512),
     f"swap cluster.toml {FUSED}": Budget(1, 3, 156),
