@@ -148,7 +148,12 @@ def parse_model(data: Model) -> tuple[onnx.ModelProto, ModelSpec]:
             )
     spec = _layout(model.graph)
     _freeze_weights(model)
-    widen(model)
+    try:
+        widen(model)
+    except UnicodeError:
+        raise KifumillError(
+            "the names of the model's tensors are damaged: export it again"
+        ) from None
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT and not is_external(tensor):
             check_weight(tensor)

@@ -63,7 +63,9 @@ def _drop_idle_casts(graph: onnx.GraphProto) -> None:
     renamed: dict[str, str] = {}
 
     def final(name: str) -> str:
-        return final(renamed[name]) if name in renamed else name
+        while name in renamed:
+            name = renamed[name]
+        return name
 
     for index, node in reversed(list(enumerate(graph.node))):
         if not _is_cast_to_float(node) or node.input[0] not in floats:

@@ -157,3 +157,20 @@ def test_what_cannot_take_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(model_file, "MAX_LARGE_BYTES", 60_000)
     with pytest.raises(KifumillError, match="over the limit of 60,000: give a smaller one"):
         read_any_model(path)
+
+
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external data")
+@pytest.mark.parametrize("side", [True, False])
+def test_a_damaged_graph_gives_a_clean_error(tmp_path, side):
+    path = saved(tmp_path, converted_to_fp16(source()), side)
+    sound, random, refused = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
+    letters = np.flatnonzero(np.convolve(sound < 128, np.ones(12), "same") == 12)  # not weights
+    for _ in range(40):
+        damaged = sound.copy()
+        damaged[random.choice(letters, 2)] = random.integers(0, 256, 2)
+        damaged.tofile(path)
+        try:
+            read_any_model(path)
+        except KifumillError:
+            refused += 1
+    assert refused > 20
