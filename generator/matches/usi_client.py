@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from generator.matches.last_words import LastWords
 from generator.matches.referee import MatchGame, MoveQueue, NoMove, Reply
-from kifumill_core.formats.scores import CERTAIN, to_values
+from kifumill_core.formats.scores import CERTAIN, LONGEST_MATE, to_values
 from kifumill_core.formats.text.usi_lines import format_usi_line
 from kifumill_core.records.values import MATE
 from kifumill_core.shogi.notation import move_from_usi
@@ -26,7 +26,6 @@ from kifumill_core.system.errors import KifumillError
 START_SECONDS = 300.0
 """Some engines compile kernels or build a TensorRT engine before `readyok`."""
 MOST_FAILURES_IN_A_ROW = 10
-_LONGEST_MATE = 246  # in plies: YaneuraOu takes a lower score for no mate
 
 _FLAG_OR_NUMBER = re.compile(r"--?\w[\w-]*(?:=\d+)?|\d+")
 _SCORE = re.compile(r"\bscore\s+(?:cp\s+([-+]?\d{1,12})|mate\s+([-+]?))")
@@ -124,7 +123,7 @@ class ScoreNotes:
 def _whole_score(centipawns: str | None, sign: str, plies: str) -> int:
     if centipawns:
         return max(1 - CERTAIN, min(int(centipawns), CERTAIN - 1))
-    score = MATE - min(int(plies or 0), _LONGEST_MATE)
+    score = MATE - min(int(plies or 0), LONGEST_MATE)
     return -score if sign == "-" else score
 
 

@@ -37,7 +37,7 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
     ] = msgspec.field(default_factory=list)
     seed: Annotated[int, doc("Seed of the first, random weights.", ge=0)] = 0
     first_model: Annotated[
-        str, doc("An ONNX model in dlshogi's layout to start a run with. Empty: random weights.")
+        str, doc("An ONNX model to start a run with. Empty: random weights.")
     ] = ""
     module: Annotated[
         str,

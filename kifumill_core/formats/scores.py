@@ -24,7 +24,7 @@ PSV_SCALE = 600.0
 """The custom of YaneuraOu's formats."""
 CERTAIN = 30000
 """What dlshogi writes for a mate. Larger scores are mates too, and no smaller one is."""
-_LONGEST_MATE = 246  # in plies: YaneuraOu takes a lower score for no mate
+LONGEST_MATE = 246  # in plies: YaneuraOu takes a lower score for no mate
 _SCALES = (1, 10_000)
 
 Scores = NDArray[np.int16]
@@ -95,7 +95,7 @@ def yaneuraou_mates(game: Game) -> Scores:
     plies_left = np.arange(len(game), 0, -1)
     # The side that mates is to move when an odd number of plies is left.
     came_true = (game.ending == "mate") & ((plies_left % 2 == 1) == (game.search_values > 0.5))
-    played = MATE - np.where(came_true, np.minimum(plies_left, _LONGEST_MATE), 0)
+    played = MATE - np.where(came_true, np.minimum(plies_left, LONGEST_MATE), 0)
     if (exact := game.exact_scores) is None:
         return played.astype(np.int16)
     had_distance = (np.abs(exact) >= LEAST_MATE) & (np.abs(exact) <= MATE)

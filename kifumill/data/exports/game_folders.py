@@ -16,11 +16,11 @@ LIST_FORMAT = 1
 
 
 class ExportedFiles(msgspec.Struct):
-    """The files that an export of a run has put into a folder."""
+    """The files that an export or a conversion has put into a folder."""
 
     format: int
     run: str
-    """Its id."""
+    """The id of the run, or a digest of the files, that they were made from."""
     digests: list[str]
     """Of the files' contents."""
 
@@ -85,7 +85,7 @@ def _digest(data: bytes) -> str:
 
 def _not_ours(folder: Path, name: str) -> KifumillError:
     return KifumillError(
-        f"{folder / name} is not known to be an unchanged export of this run, and would be lost: "
+        f"{folder / name} was changed or has another source, and would be lost: "
         "choose another name, or move the folder away"
     )
 

@@ -76,7 +76,7 @@ def _build_alone(sources: Sequence[Path], folder: Path) -> Index:
     with lock:
         if index := _read(folder):
             return index
-        origin = os.fsencode(f"{socket.gethostname()}\n{sources[0].resolve()}")
+        origin = os.fsencode(f"{_builder()}\n{sources[0].resolve()}")
         _prune(folder, origin)
         (folder / "origin").write_bytes(origin)
         try:
@@ -97,16 +97,20 @@ def _build(sources: Sequence[Path], folder: Path) -> Index:
     return index
 
 
-def _prune(newcomer: Path, origin: bytes) -> None:
-    """Delete indexes that are long unused, and this machine's whose file has changed or gone.
+def _builder() -> str:
+    return f"{socket.gethostname()}, format {INDEX_FORMAT}"
 
-    Another machine's may be of a file that only it can see.
+
+def _prune(newcomer: Path, origin: bytes) -> None:
+    """Delete indexes that are long unused, and our own whose file has changed or gone.
+
+    Another machine's may be of a file that only it can see, and another release's may be in use.
     """
     for folder in set(newcomer.parent.iterdir()) - {newcomer}:
         with suppress(OSError):
             theirs = (folder / "origin").read_bytes()
-            host, _, path = os.fsdecode(theirs).partition("\n")
-            is_gone = host == socket.gethostname() and not Path(path).exists()
+            builder, _, path = os.fsdecode(theirs).partition("\n")
+            is_gone = builder == _builder() and not Path(path).exists()
             if (
                 theirs == origin
                 or is_gone

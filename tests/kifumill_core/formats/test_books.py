@@ -176,6 +176,14 @@ def test_a_large_file_of_another_format_is_refused_at_once(tmp_path, large):
         OpeningBook(tmp_path / "x.hcp")
 
 
+def test_releases_that_share_a_cache_keep_each_others_indexes(tmp_path, cache, monkeypatch):
+    path = write_book(tmp_path / "x.sfen", SFENS[:400])
+    OpeningBook(path)
+    monkeypatch.setattr(index_cache, "INDEX_FORMAT", indexing.INDEX_FORMAT + 1)
+    OpeningBook(path)
+    assert len(list(cache.glob("*/records"))) == 2
+
+
 def test_text_is_indexed_once_and_again_if_it_or_its_index_changes(tmp_path, cache, monkeypatch):
     builds, write = [], index_cache.write_index
     monkeypatch.setattr(index_cache, "write_index", lambda *a: builds.append(a) or write(*a))
