@@ -41,6 +41,7 @@ def policy_loss(model, config, batch):
     return -(batch.policy()[rows, labels] * log_chances).sum() / size
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_the_held_out_policy_loss_falls_below_the_first_models(tmp_path):
     config, run, games = load_config(None, SETTINGS.split()), RunFolder.create(tmp_path), []

@@ -106,6 +106,7 @@ def test_saved_games_that_cannot_be_loaded_are_not_taken_for_damaged(tmp_path, m
         assert ids(spool.load_unfinished()) == [game(0).id] and not any(tmp_path.glob("damaged*"))
 
 
+@pytest.mark.slow
 def test_a_game_reaches_the_disk_unasked(spool):
     spool.add(game(0))
     assert wait_for(lambda: spooled_ids(spool.folder)) == [game(0).id]
@@ -143,6 +144,7 @@ def test_a_save_that_races_with_a_finish_leaves_the_game_out(spool, tmp_path):
         assert unfinished_after_a_kill(spool, tmp_path / str(attempt))[0] == [game(1).id]
 
 
+@pytest.mark.slow
 def test_a_full_disk_blocks_play_and_loses_nothing(spool, monkeypatch):
     with full_disk(monkeypatch):
         spool.add(game(0))

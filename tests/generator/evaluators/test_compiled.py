@@ -161,6 +161,7 @@ def test_by_default_the_kernels_take_just_what_they_can(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("has_vnni", "blocks", "library"), [(False, 6, "Numba"), (True, 4, "Numba"), (True, 6, "ONNX")]
 )

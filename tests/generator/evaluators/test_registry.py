@@ -242,6 +242,7 @@ def test_an_evaluator_in_fp32_leaves_tf32_to_the_learner(cpu_as_gpu, monkeypatch
     assert backends == [(0, False, "fp32")] * (backend == "chainer")  # cuDNN would use TF32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "settings"),
     [
@@ -284,6 +285,7 @@ def test_the_settings_take_just_the_pairs_that_the_table_has_on_some_device(name
         EvaluatorSettings(backend=name, precision=precision)
 
 
+@pytest.mark.slow
 def test_a_model_that_the_child_refuses_is_named_once(caplog):
     with pytest.raises(KifumillError, match=r"^not an ONNX model"):
         open_evaluator(bytes(3 << 20), EvaluatorSettings(), -1, 16, beside_play=True)

@@ -59,6 +59,7 @@ def leaves():
     return trial_leaves((), 37, seed=9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(
     "form",

@@ -34,6 +34,7 @@ def labels(evaluator=None, simulations=0, settings=(), gpu=-1, size=37):
     return joined
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("simulations", [0, 12])
 @pytest.mark.parametrize(
     "options",

@@ -56,6 +56,7 @@ def test_a_pair_shares_its_opening_and_a_seed_repeats_the_match():
     assert games == courses(StandIn(1), StandIn(2)) != courses(StandIn(1), StandIn(2), seed=2)
 
 
+@pytest.mark.slow
 def test_swapping_the_sides_mirrors_the_score():
     config = load_config(None, ["search.simulations=4"])
     score = play_match(StandIn(1), StandIn(2), config, 12, 3)

@@ -45,6 +45,7 @@ def test_sequential_halving_spends_exactly_its_budget():
     assert root_visits(forest) == [49, 49, 21, 21, *[9] * 4, *[3] * 8]
 
 
+@pytest.mark.slow
 def test_with_level_values_moves_are_drawn_from_the_policy():
     def evaluate(leaves, rows):
         leaves.logits[:600], leaves.values[0] = -30, 0.5

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
@@ -55,6 +56,7 @@ def test_batches_fill_with_leaves_that_differ_and_the_budget_is_exact():
     assert_sound_tree(tree.trees)
 
 
+@pytest.mark.slow
 def test_proofs_and_the_kept_tree_stay_sound_through_endgames():
     tree, kept = LoneTree(SETTINGS, 1 << 26, 1 << 20, 3, 64), 0
     for sfen in [each for each in ROOTS[:400] if Position(each).in_check()][:10]:

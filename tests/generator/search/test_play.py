@@ -181,6 +181,7 @@ def test_fast_moves_get_the_small_budget_and_no_policy_target():
     assert kinds == {(True, 20, True), (False, 4, False)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "simulations", "signature"),
     [("gumbel", 32, "d0707e94f83e70fa"), ("puct", 100, "0ba88e122466223e")],

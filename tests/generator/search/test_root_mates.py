@@ -38,6 +38,7 @@ def hard():
     return next(iter(roots_with(OUT_OF_NODES, 300_000, 40)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["gumbel", "puct"])
 def test_a_long_mate_is_played_to_its_end_even_by_a_side_that_may_resign(mates, algorithm):
     for sfen, nodes in mates.items():

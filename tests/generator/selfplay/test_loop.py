@@ -166,6 +166,7 @@ def test_a_model_is_swapped_in_mid_game_and_each_move_names_its_own():
     assert all((np.diff(game.models) >= 0).all() for game in finished)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [("values", np.nan), ("values", 1.5), ("logits", np.inf)])
 def test_a_bad_answer_never_reaches_a_game(fault):
     play, finished = start(games=40)

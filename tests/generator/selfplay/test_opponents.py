@@ -103,6 +103,7 @@ def test_hcpe3_says_which_side_the_engine_had_and_reads_it_back(start, colour, b
     assert player_names(found.game()).index("USI engine") == byte - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_share_meets_the_engine_and_the_rest_are_played_as_without_it(start, threads):
     never_resign = {"false_resignations": 0}
@@ -127,6 +128,7 @@ def test_batches_stay_full_while_an_engine_thinks_for_ever(start):
     assert sum(bool(engine_side(game)) for game in play.unfinished()) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["crash", "hang", "5e5e", "win"])
 def test_a_failure_costs_one_game_and_is_counted(start, fault, caplog):
     limit = 1.5 if fault == "hang" else 60
@@ -144,6 +146,7 @@ def test_an_engine_that_resigns_loses(start):
     assert summarise_play(games).engine_points == summarise_play(games).engine_games > 0
 
 
+@pytest.mark.slow
 def test_an_engine_that_keeps_failing_leaves_its_games_to_self_play_and_is_tried_again(
     start, monkeypatch
 ):
@@ -184,6 +187,7 @@ def test_nobody_resigns_against_an_engine_and_the_tuner_ignores_those_games(star
     assert not any(map(engine_side, resigned + learned))
 
 
+@pytest.mark.slow
 def test_saved_games_go_on_against_their_engine_or_are_counted_if_it_is_gone(start):
     settings = {"max_plies": 40, "limit_from_root": True}
     whole = {game.id: game.moves for game in finish(*start(games=8, selfplay=settings))}

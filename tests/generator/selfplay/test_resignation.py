@@ -36,6 +36,7 @@ def test_the_first_side_below_the_threshold_resigns_and_a_draw_makes_it_wrong():
     assert resignations(played_out(values, "white", START_SFEN.replace(" b ", " w ")))[1][at(0.1)]
 
 
+@pytest.mark.slow
 def test_the_tuned_threshold_keeps_false_resignations_under_the_limit():
     rng, tuner, counts = np.random.default_rng(0), Resignation(0.08), np.zeros(2)
     for _ in range(800):

@@ -60,6 +60,7 @@ def by_cshogi(session, sfen, moves=()):
     return value.item(), {move: weight / total for move, weight in weights.items()}
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_models_own_answers_for_each_form_of_position(engine, model):
     session, position = onnxruntime.InferenceSession(model), Position()
     asked = [(sfen, (sfen,)) for sfen in SFENS[:100]]
@@ -106,6 +107,7 @@ def test_a_bad_position_is_named_after_the_answers_before_it(engine):
         engine.search(SFENS, 0)
 
 
+@pytest.mark.slow
 def test_after_an_interrupt_answers_are_in_step_and_from_the_same_model_and_settings(
     engine, monkeypatch
 ):
@@ -120,6 +122,7 @@ def test_after_an_interrupt_answers_are_in_step_and_from_the_same_model_and_sett
     assert engine._simulations == 9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_gets_its_own_answers_and_leaves_the_parents_engine_alone(engine):
     def ask(sfens):
@@ -141,6 +144,7 @@ def test_a_fork_gets_its_own_answers_and_leaves_the_parents_engine_alone(engine)
     assert (fork.exitcode, ask(SFENS[:60]), engine._service) == (0, wanted, service)
 
 
+@pytest.mark.slow
 def test_a_missing_model_is_one_line_and_leaves_no_process(tmp_path):
     before = psutil.Process().children()
     with pytest.raises(KifumillError, match=r"absent\.onnx"):
@@ -169,6 +173,7 @@ threading.Thread(target=notebook_cell).start()
 """
 
 
+@pytest.mark.slow
 def test_both_work_off_the_main_thread_beside_a_users_own_modules(model, tmp_path, pytestconfig):
     for name in ("generator", "trainer"):
         (tmp_path / f"{name}.py").write_text("OWNER = 'user'\n")

@@ -62,6 +62,7 @@ def arena(*arguments):
     return json.loads(invoke(*arguments, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_a_runs_latest_model_plays_and_the_games_are_saved():
     run = RunFolder.create("run")
     for seed in range(2):
@@ -87,6 +88,7 @@ def test_matches_that_start_in_one_second_keep_their_games_apart(monkeypatch):
     assert [len(list(kifumill.read_games(folder))) for folder in saved] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine_is_a", [False, True])
 def test_games_against_an_engine_export_with_targets_scores_and_sides(engine_is_a):
     Path("m.onnx").write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 0))
@@ -105,6 +107,7 @@ def test_games_against_an_engine_export_with_targets_scores_and_sides(engine_is_
             assert bool(game.policy(ply)) == (ply not in theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "limit", "discarded", "fouls"),
     [("crash", "60", 1, 0), ("hang", "3", 1, 0), ("win", "60", 0, 1), ("5e5d", "60", 0, 1)],
@@ -115,6 +118,7 @@ def test_a_crash_or_hang_is_discarded_and_a_foul_loses(fault, limit, discarded, 
     assert result["games"] == len(list(kifumill.read_games(result["saved"]))) == 4 - discarded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -143,6 +147,7 @@ def test_the_text_says_that_a_sweep_is_a_bound():
     assert "\nElo: -166 or less (95%). A lost every game" in lost
 
 
+@pytest.mark.slow
 def test_an_sprt_ends_the_match_at_its_verdict():
     result = invoke("random", faulty("resign"), "--sprt", "-50", "50", "--json")
     summary = json.loads(result.stdout)
@@ -165,6 +170,7 @@ def test_help_names_the_whole_ladder():
     assert all(name in engine._SIDES for name in LADDER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rung", ["fairy-300", "gps-1"])
 def test_the_ladder_beats_a_random_mover(rung):
     try:

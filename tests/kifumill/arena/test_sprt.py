@@ -30,6 +30,7 @@ def simulate(sprt, elo, black_edge, draw_rate, matches):
     return accepted / matches, length / matches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("black_edge", "draw_rate"), [(0, 0), (0.25, 0.05)])
 def test_errors_come_at_about_the_stated_rates(black_edge, draw_rate):
     sprt = Sprt(0, 100, alpha=0.05, beta=0.2)

@@ -62,6 +62,7 @@ def lacks(monkeypatch):
     return missing
 
 
+@pytest.mark.slow
 @needs_torch
 def test_every_evaluator_and_learner_is_proved_and_timed(tmp_path):
     status, report = check(tmp_path, "evaluator", "learner")
@@ -183,12 +184,14 @@ def test_the_gauge_reads_the_memory_and_load_of_its_own_gpu(monkeypatch):
     assert gauge.Gauge(0).memory_mb() is None
 
 
+@pytest.mark.slow
 def test_a_real_run_is_watched_and_stopped(tmp_path):
     trial = play_alone(Order(Config(), None, ["selfplay.max_plies=10"], -1, (), 0.01, 3), tmp_path)
     assert trial.device.endswith(("int16", "int8")) and trial.evals_per_second > 0
     assert trial.games > 0 and 0 < trial.device_busy <= 1
 
 
+@pytest.mark.slow
 def test_a_real_relabel_and_match_name_their_evaluators(tmp_path):
     order = Order(Config(), None, (), -1, (), 0.01, 1)
     found = commands.relabel(order, tmp_path)

@@ -64,6 +64,7 @@ def test_the_smallest_batch_near_the_peak_is_advised_with_threads_to_feed_it():
     assert (advice.threads, advice.threads_needed) == (3, 8)
 
 
+@pytest.mark.slow
 def test_every_case_on_the_cpu_is_measured_and_saved(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "in_own_process", lambda function, *rest: function(*rest))
     small = "--set", "network.blocks=1", "--set", "network.channels=8"

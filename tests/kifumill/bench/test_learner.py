@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from kifumill.cli import app
@@ -24,6 +25,7 @@ def test_bench_learner_names_what_it_measured():
     assert found == {"device": device, "blocks": 1, "channels": 8, "threads": 1, "batch_size": 4}
 
 
+@pytest.mark.slow
 def test_bench_replay_times_both_windows_and_a_step():
     found = bench("replay --small=100 --large=20000 --batch-size=2 --seconds=0")
     assert (found["small_window"], found["large_window"]) == (100, 20_000)
@@ -35,6 +37,7 @@ def test_bench_window_fills_the_window_that_was_asked_for():
     assert 19_000 < found["samples"] < 22_000 and found["samples_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_a_simulated_device_that_the_games_cannot_feed_shows_as_idle():
     """800 positions a second allow 400 samples, and the device would take 4,000."""
     settings = "--set=learner.samples_per_position=0.5 --set=learner.min_window=500"

@@ -51,6 +51,7 @@ def test_search_starts_from_the_openings(tmp_path):
     assert 0 < result["moves_per_leaf"] <= 8
 
 
+@pytest.mark.slow
 def test_feed_swaps_models_and_keeps_batches_full():
     result = bench("feed", "--seconds", "1", settings=[*SMALL, "network.blocks=1"])
     assert result["model_swaps"] >= 1
@@ -66,6 +67,7 @@ def test_the_simulated_device_hides_its_copies_only_behind_another_batch(in_flig
     assert device.usage(16.5, 165) == pytest.approx((busy, pause), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_worker_spools_its_games():
     tiny = ["network.blocks=1", "network.channels=8", "search.simulations=1"]
     result = bench("worker", "--seconds", "0.5", settings=[*SMALL, *tiny, "selfplay.max_plies=2"])

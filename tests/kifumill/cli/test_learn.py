@@ -52,6 +52,7 @@ def games():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["hcpe", "hcpe3"])
 def test_accuracy_counts_best_legal_moves_and_values_on_the_results_side(
     tmp_path, games, extension
@@ -79,6 +80,7 @@ def test_accuracy_counts_best_legal_moves_and_values_on_the_results_side(
     assert found["policy_accuracy"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
     [pytest.param("chainer", marks=needs_chainer), pytest.param("torch", marks=needs_torch)],

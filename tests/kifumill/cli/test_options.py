@@ -26,6 +26,7 @@ def test_the_version_is_the_installed_one():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"kifumill {kifumill.__version__}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [(), *COMMANDS], ids=" ".join)
 def test_help_answers_to_h_and_gives_flags_no_type(words):
     result = CliRunner().invoke(app, [*words, "-h"])

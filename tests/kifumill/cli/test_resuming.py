@@ -40,6 +40,7 @@ def kifumill(tmp_path, monkeypatch):
         signal.signal(number, handler)
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_train_goes_on_with_its_files_and_settings_but_not_its_gpus(kifumill, tmp_path):
     often = "--set learner.publish_steps=1 --set learner.keep_checkpoints=50"
@@ -52,6 +53,7 @@ def test_train_goes_on_with_its_files_and_settings_but_not_its_gpus(kifumill, tm
     assert load_config(run.config).learner.gpus == []
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_the_summary_compares_with_the_model_that_the_run_started_from(kifumill, tmp_path):
     (tmp_path / "strong.onnx").write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 5))

@@ -75,6 +75,7 @@ def test_a_file_cut_anywhere_is_truncated_and_not_damaged(extension):
         assert (game.moves, type(fault), fault.place) == (GAMES[0].moves, Truncation, "record 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", [".hcpe3", ".pack"])
 @pytest.mark.parametrize(
     "harm",

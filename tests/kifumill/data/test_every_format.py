@@ -129,6 +129,7 @@ def stored(folder, extension, packing, data):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "extension"), PAIRS)
 def test_a_sound_file_gives_every_position(tmp_path, command, extension):
     for packing in PACKINGS:
@@ -136,6 +137,7 @@ def test_a_sound_file_gives_every_position(tmp_path, command, extension):
         assert COMMANDS[command](path) == POSITIONS, packing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "extension"), PAIRS)
 def test_a_damaged_record_and_a_cut_one_cost_only_themselves_and_are_reported(
     tmp_path, caplog, command, extension

@@ -177,6 +177,7 @@ def test_sfen_is_a_position_line_a_game(tmp_path, games):
     assert lines[-1].startswith(f"position sfen {SIX_PIECE_HANDICAP} moves ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out.hcpe3", "out.csa", "out.kif", "out.kifu"])
 def test_whole_games_come_back_through_import(tmp_path, games, name):
     _, back = import_into(tmp_path / "back", exported(tmp_path, games[:-1], name)[0])

@@ -249,6 +249,7 @@ def test_screening_agrees_with_the_rules_on_where_a_pawn_lance_or_knight_may_sta
         assert (judge(HCP, packed, moves).verdicts[0] == SOUND) == (fault is None), sfens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "extension"), [(write_csa, "csa"), (write_kifu, "kifu"), (write_sfen, "sfen")]
 )

@@ -24,6 +24,7 @@ SAMPLES = Path(__file__).parents[2] / "data" / "formats"
 MENDED = "Mended the score scale of 1 file"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["psv", "pack", "hcpe", "hcpe3", "csa"])
 def test_a_second_import_mends_the_scale_and_adds_nothing(kifumill, extension):
     path = scored_file(Path(f"x.{extension}"), SCORES)
@@ -104,6 +105,7 @@ def test_a_mark_mends_a_default_but_not_the_users_scale(kifumill):
         assert stored_values(run) == chances(SCORES, scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", ["import-1", "import-2"])
 @pytest.mark.parametrize("name", ["cut.psv", "a.hcpe3", "a.csa"])
 def test_a_file_that_an_earlier_release_imported_is_mended(kifumill, sample, name):

@@ -96,6 +96,7 @@ def test_one_import_reads_each_file_at_its_own_scale_or_its_marks(kifumill, tmp_
             assert values[4 * index :][:4] == chances(SCORES, scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["psv", "pack", "hcpe", "hcpe3"])
 def test_a_large_score_comes_back_as_it_was(kifumill, extension):
     kifumill(f"import {scored_file(Path(f'x.{extension}'), LARGE)} --dir new")
@@ -109,6 +110,7 @@ def test_a_large_score_comes_back_as_it_was(kifumill, extension):
     assert kifumill("verify new")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 290, 10_000])
 @pytest.mark.parametrize("source", ["psv", "csa"])
 def test_no_scale_or_format_makes_a_mate_of_another_score(kifumill, source, scale):

@@ -70,6 +70,7 @@ def large(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_every_record_is_kept_whole_and_only_the_seed_decides_the_order(large, tmp_path):
     def shuffled(**options):
         shuffle(Shuffle([large], tmp_path / "out.psv", **options))
@@ -98,6 +99,7 @@ def test_a_records_place_says_nothing_of_where_it_or_its_neighbour_was(large, tm
         assert 270 < chi_square < 470  # 361 degrees of freedom
 
 
+@pytest.mark.slow
 def test_each_order_of_three_records_is_as_likely(tmp_path, monkeypatch):
     monkeypatch.setattr(WorkFolder, "save", lambda *_: None)  # its fsyncs would take seconds
     file, orders = save(tmp_path / "a.psv", played("psv", [0])[:3]), Counter()
@@ -107,6 +109,7 @@ def test_each_order_of_three_records_is_as_likely(tmp_path, monkeypatch):
     assert len(orders) == 6 and 30 <= min(orders.values()) <= max(orders.values()) <= 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LAYOUTS)
 @pytest.mark.parametrize("test_kind", LAYOUTS)
 def test_each_filter_drops_what_cshogi_would_and_counts_it(tmp_path, kind, test_kind):
@@ -192,6 +195,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("step", "calls"), [("draw_keys", 9), ("gather", 14), ("replace", 0)])
 def test_a_killed_shuffle_goes_on_to_the_same_result(
@@ -229,6 +233,7 @@ def test_a_killed_shuffle_goes_on_to_the_same_result(
     assert [each.read_bytes() for each in job.pieces()] == [e.read_bytes() for e in whole.pieces()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["options", "bucket"])
 def test_what_cannot_be_gone_on_from_is_started_afresh(
     large, tmp_path, monkeypatch, caplog, change

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.learning import needs_torch
 
 STAND_INS = {
@@ -23,6 +25,7 @@ STAND_INS = {
 }
 
 
+@pytest.mark.slow
 @needs_torch
 def test_the_ranks_are_told_to_stop_and_torchrun_sets_them_no_deadline(pytestconfig, tmp_path):
     for name, text in STAND_INS.items():

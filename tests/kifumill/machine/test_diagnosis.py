@@ -18,6 +18,7 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(own_process, "in_own_process", lambda function, *rest: function(*rest))
 
 
+@pytest.mark.slow
 def test_every_part_is_reported_and_the_cpus_back_ends_agree():
     status, findings = doctor("--gpu", "-1")
     assert status == 0

@@ -65,6 +65,7 @@ def test_on_any_graph_the_fit_is_the_likeliest_and_its_intervals_are_the_dense_i
     assert [rating.games for rating in ratings[1:]] == (24 * np.abs(signs).sum(0)).tolist()
 
 
+@pytest.mark.slow
 def test_rating_resumes_and_its_anchors_outlive_retention(run):
     run.model(1).with_suffix(".keep").touch()  # the user's
     rate_run(run, CONFIG, -1, 2, threading.Event())

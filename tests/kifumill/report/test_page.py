@@ -63,6 +63,7 @@ def test_an_imported_position_has_a_page_without_openings(run):
     assert "Common openings" not in text
 
 
+@pytest.mark.slow
 def test_a_full_page_is_self_contained_and_its_names_stay_text(run):
     store(run, [replace(random_game(seed, 12), worker=HOSTILE) for seed in range(30)])
     serve(run, contact(HOSTILE, ago=99))
@@ -133,6 +134,7 @@ def pieces(html):
         yield count + (letter.lower() if "down" in classes else letter)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_reaches_cshogis_position(run, tmp_path):
     game = random_game(3, 200, HANDICAP)

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 FIRST_MOVES = """
 from generator.evaluators.standin import StandIn
 from kifumill.usi.search import Request, UsiSearch, read_position
@@ -18,5 +20,6 @@ print(*kernels_in_use - loaded)
 """
 
 
+@pytest.mark.slow
 def test_no_kernel_is_left_to_compile_on_the_clock():
     assert subprocess.check_output([sys.executable, "-c", FIRST_MOVES], text=True) == "\n"

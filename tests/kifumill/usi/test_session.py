@@ -67,6 +67,7 @@ def assert_playable(position, heard):
     return board
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("go", ["nodes 1", "nodes 300", "byoyomi 200", "btime 0 wtime 0"])
 @pytest.mark.parametrize(
     "position", ["startpos", "startpos moves 7g7f 3c3d 8h2b+ 3a2b B*5e", REPEATED + " 7g7f"]
@@ -162,11 +163,13 @@ def test_multipv_gives_that_many_lines_best_first(ask, go):
         assert_playable("startpos", [line, f"bestmove {move}"])
 
 
+@pytest.mark.slow
 def test_a_move_that_is_settled_leaves_time_on_the_clock(ask):
     heard = ask("position startpos", "go btime 0 binc 3150 searchmoves 7g7f")
     assert figure(heard[-2], "time") < 2700
 
 
+@pytest.mark.slow
 def test_bench_usi_counts_the_leaves_of_both():
     sizes = ["--set", "worker.batch_size=16", "--set", "worker.games=48"]
     result = CliRunner().invoke(app, ["bench", "usi", "--json", "--seconds", "0.1", *sizes])
@@ -175,6 +178,7 @@ def test_bench_usi_counts_the_leaves_of_both():
         assert 0 < figures[name] < 1.2 * figures["device_evals_per_second"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("go", "end"), [("infinite", "stop"), ("ponder byoyomi 10", "ponderhit")])
 def test_an_open_ended_search_answers_only_when_told(ask, go, end):
     heard = ask(f"position {MATE_IN_3}", f"go {go}", until="info depth")
@@ -227,6 +231,7 @@ def test_usiok_waits_for_no_heavy_library(model):
     assert "onnx" not in result.stderr
 
 
+@pytest.mark.slow
 def test_cshogis_runner_plays_whole_games_against_fairy_stockfish(model, tmp_path):
     try:
         (fairy,) = find_side("fairy-300", Config()).engine.command

@@ -144,6 +144,7 @@ def test_archives_and_folders_give_their_files_in_order_and_name_the_rest(tmp_pa
     assert "passed over files of other kinds: 1 .db, 1 .txt" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_huge_file_is_opened_without_being_read(tmp_path, cache, caplog):
     """A sparse 32 GB, in which only the head, the spot checks and the last root are positions."""
     count, (root,) = 2**30, packed(".hcp", SFENS[:1])

@@ -323,6 +323,7 @@ GAMES = st.builds(
 SPELLERS = {".ki2": as_ki2, ".jkf": as_jkf, ".csa": as_aobazero}
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(GAMES)
 def test_games_that_other_libraries_spell_read_back(game):
@@ -334,6 +335,7 @@ def test_games_that_other_libraries_spell_read_back(game):
     assert read[".csa"].search_values.tolist() == values(*game.search_values)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.integers(0, 9), st.sampled_from(list(SPELLERS)), st.data())
 def test_a_damaged_record_gives_faults_or_legal_games(seed, extension, data):

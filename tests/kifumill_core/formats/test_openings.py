@@ -109,6 +109,7 @@ def test_finished_games_are_no_openings(tmp_path, caplog):
             load_openings(path)
 
 
+@pytest.mark.slow
 @needs_public_data
 @pytest.mark.parametrize("name", ["even.sfen", "two-piece-handicap.sfen"])
 def test_real_openings_load_as_cshogi_reads_them(name):

@@ -53,6 +53,7 @@ def compiled(process):
     return sorted({*ALL, "triple"}.intersection(names))
 
 
+@pytest.mark.slow
 def test_one_of_many_starters_compiles_and_a_torn_cache_heals(tmp_path):
     processes = [start(tmp_path) for _ in range(3)]
     assert sorted(map(compiled, processes)) == [[], [], ALL]
@@ -62,6 +63,7 @@ def test_one_of_many_starters_compiles_and_a_torn_cache_heals(tmp_path):
     assert compiled(start(tmp_path)) == []
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_is_read_and_what_it_lacks_goes_to_the_users(tmp_path):
     assert compiled(start(tmp_path)) == ALL
     subprocess.run(["chmod", "-R", "a-w", tmp_path / "cache"], check=True)

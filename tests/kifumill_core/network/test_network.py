@@ -54,6 +54,7 @@ def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, di
     assert settings_of(weights) == settings
 
 
+@pytest.mark.slow
 @needs_chainer
 @pytest.mark.parametrize("backend", ["chainer", pytest.param("torch", marks=needs_torch)])
 def test_one_more_head_is_trained_reported_exported_and_played(tmp_path, add_head, backend):
@@ -78,6 +79,7 @@ def test_one_more_head_is_trained_reported_exported_and_played(tmp_path, add_hea
     assert drift(by_onnx, by_chainer).largest < 1e-4
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_training_heads_are_learned_and_saved_but_are_in_no_model(tmp_path):
     run = run_with_games(tmp_path)
@@ -95,6 +97,7 @@ def test_training_heads_are_learned_and_saved_but_are_in_no_model(tmp_path):
     assert layers[0] - layers[1] == {"soft", "material"}
 
 
+@pytest.mark.slow
 @needs_chainer
 def test_models_and_checkpoints_from_before_a_new_head_still_open(tmp_path, add_head):
     model, run = random_model(TINY, 0), run_with_games(tmp_path)

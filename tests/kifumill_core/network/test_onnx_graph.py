@@ -48,6 +48,7 @@ def test_a_random_model_is_valid_seeded_and_nearly_indifferent():
     assert abs(values - 0.5).max() < 0.1
 
 
+@pytest.mark.slow
 def test_a_random_model_needs_no_chainer():
     script = "import sys, kifumill_core.network.initial; sys.exit('chainer' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

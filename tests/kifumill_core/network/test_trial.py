@@ -13,6 +13,7 @@ from kifumill_core.system.errors import KifumillError
 from tests.models import crashing_model, foreign_model, needs_x86
 
 
+@pytest.mark.slow
 @needs_x86
 def test_a_crash_of_the_runtime_becomes_one_line(tmp_path):
     (tmp_path / "m.onnx").write_bytes(crashing_model())

@@ -51,6 +51,7 @@ def any_game(draw):
     )
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(any_game(), min_size=1, max_size=3))
 def test_games_come_back_exactly(some):

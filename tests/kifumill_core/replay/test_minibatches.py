@@ -184,6 +184,7 @@ def test_an_empty_run_yields_nothing(tmp_path):
     assert list(kifumill.batches(RunFolder.create(tmp_path).path, remainder="pad")) == []
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_run(tmp_path):
     games, writer = [random_game(seed) for seed in range(8)], GameWriter(RunFolder.create(tmp_path))
     peaks = []

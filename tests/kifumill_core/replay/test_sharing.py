@@ -42,6 +42,7 @@ def test_each_worker_of_a_data_loader_gives_its_own_share(run, tmp_path):
     assert values(data_loader(lambda: kifumill.batches(paths))) == values(kifumill.batches(paths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drawn", [0, 2])
 def test_workers_share_a_pass_that_was_made_before_they_were(run, drawn):
     made = kifumill.batches(run, 16, seed=None)

@@ -16,6 +16,7 @@ from tests.games import random_game
 from tests.learning import contents
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(1, 30), st.lists(st.integers(0, 40), min_size=1, max_size=8))
 def test_the_window_holds_the_newest_samples_with_their_own_targets(capacity, sizes):
@@ -50,6 +51,7 @@ def test_draws_cover_the_newest_samples_up_to_the_limit(mirror, views):
     assert len(np.unique(batch.features, axis=0)) == 10 * views
 
 
+@pytest.mark.slow
 def test_a_large_window_takes_its_memory_at_the_start():
     """In a new process, which has no freed memory to use again."""
     script = """if True:
@@ -67,6 +69,7 @@ def test_the_window_takes_everything_at_first_then_grows_ever_more_slowly():
     assert sizes == [0, 600, 1000, 3133, 12_663, 50_000]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(1, 30), st.lists(st.integers(-12, 12), min_size=1, max_size=8))
 def test_older_samples_fill_the_room_that_is_left_and_go_first(capacity, sizes):

@@ -30,6 +30,7 @@ def run(tmp_path):
     return RunFolder.create(tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [-3600, 3600])
 def test_a_collector_with_another_clock_is_seen_to_serve(run, monkeypatch, lag):
     clock = SimpleNamespace(time=lambda: time.time() - lag, monotonic=time.monotonic)
@@ -42,6 +43,7 @@ def test_a_collector_with_another_clock_is_seen_to_serve(run, monkeypatch, lag):
     assert sight_collector(run).state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_suspended_writer_pauses_the_collector_and_does_not_silence_it(run, monkeypatch):
     monkeypatch.setattr(collector_protocol, "_LOCKED_OUT_SECONDS", 0)
     with serving(run) as address, worker(run, address) as (spool, uplink):

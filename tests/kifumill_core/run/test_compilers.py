@@ -75,6 +75,7 @@ def doers(folder, part):
     return [int(path.name.split("-")[1]) for path in folder.glob(f"{part}-*")]
 
 
+@pytest.mark.slow
 def test_commands_that_start_at_once_share_the_cores_and_do_each_part_once(start, tmp_path):
     commands = [start("left", "right", "last") for _ in range(3)]  # the first two must overlap
     assert "0 of 3 parts" in "".join(map(said, commands))
@@ -87,6 +88,7 @@ def test_commands_that_start_at_once_share_the_cores_and_do_each_part_once(start
     assert "0 of 1 parts" in said(start("last")) and index.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_a_stop_does_not_wait_and_leaves_no_child(start, tmp_path, how):
     command = start("endless")
@@ -103,6 +105,7 @@ def test_a_stop_does_not_wait_and_leaves_no_child(start, tmp_path, how):
     wait_for(is_gone)
 
 
+@pytest.mark.slow
 def test_the_command_itself_compiles_what_a_dead_child_left(start, tmp_path):
     command = start("fatal_to_a_child")
     assert "a compiling process failed: Killed" in said(command)

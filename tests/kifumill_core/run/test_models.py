@@ -57,6 +57,7 @@ def test_a_learner_cannot_replace_a_model_that_it_has_not_seen(run):
     assert latest(run) == b"newcomer"
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_the_models_and_mends_the_link(run):
     assert ensure_first_model(run, Config(network=TINY)) == 0
     assert model_record(run, 0).origin == "random"
@@ -65,6 +66,7 @@ def test_a_restart_keeps_the_models_and_mends_the_link(run):
     assert latest(run) == b"written just before a kill"
 
 
+@pytest.mark.slow
 def test_a_users_model_can_be_the_first(run, tmp_path):
     (tmp_path / "mine.onnx").write_bytes(random_model(TINY, 5))
     config = Config(network=NetworkSettings(first_model=str(tmp_path / "mine.onnx")))
@@ -72,6 +74,7 @@ def test_a_users_model_can_be_the_first(run, tmp_path):
     assert (latest(run), model_record(run, 0).origin) == (random_model(TINY, 5), "user")
 
 
+@pytest.mark.slow
 def test_a_bad_first_model_leaves_the_run_without_one(run, tmp_path):
     (tmp_path / "bad.onnx").write_bytes(b"not a model")
     with pytest.raises(KifumillError, match=r"bad\.onnx"):
@@ -99,6 +102,7 @@ def test_the_stored_sample_of_a_record_still_loads(run):
     assert model_record(run, 5).origin == "user"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_hashes", [True, False])
 def test_a_cut_newest_model_gives_way_to_the_last_sound_one(run, caplog, has_hashes):
     models = [random_model(TINY, seed) for seed in range(3)]
@@ -128,6 +132,7 @@ def test_a_model_that_there_is_no_memory_to_try_is_not_set_aside(run, monkeypatc
     assert run.generations() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_rollback_whose_copy_is_cut_does_not_bring_back_the_model_that_it_left(run):
     for model in (b"good", b"bad"):
         publish_model(run, model, "learner")
@@ -143,6 +148,7 @@ def test_the_stored_sample_of_a_rollbacks_record_still_loads(run):
     assert (record.restores, record.descent.name) == (3, "mine.onnx")
 
 
+@pytest.mark.slow
 def test_a_run_whose_only_model_is_cut_names_it(run):
     ensure_first_model(run, Config(network=TINY))
     os.truncate(run.model(0), 0)

@@ -28,6 +28,7 @@ def planes(board, hand_planes):
     return inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_random_games_agree_on_moves_sfen_and_planes(seed):
     rng = random.Random(seed)

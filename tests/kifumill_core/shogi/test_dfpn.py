@@ -45,6 +45,7 @@ def long_mates():
     return [each for each in positions if not each.outcome() and not each.find_mate(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plies", [1, 2, 3, 5])
 def test_within_a_depth_it_agrees_with_the_exact_search(plies):
     search = MateSearch(plies, 100_000)
@@ -53,6 +54,7 @@ def test_within_a_depth_it_agrees_with_the_exact_search(plies):
         assert solve(search, position) == expected, position.sfen()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plies", [9, 31])
 def test_every_long_mate_holds_against_every_defence(long_mates, plies):
     search, mates = MateSearch(plies, 2000), 0
@@ -127,6 +129,7 @@ def test_the_confirmation_can_fail(long_mates):
     assert not is_proven(search, Position(), 31, {})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PUBLIC_MATES.is_dir(), reason="the public mate problems are not here")
 def test_public_problems():
     files = [str(PUBLIC_MATES / f"mate-{plies}-ply.sfen") for plies in (7, 9, 11)]
@@ -136,6 +139,7 @@ def test_public_problems():
     assert result["no_mate"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plies", [7, 11])
 def test_a_position_met_again_at_the_last_ply_is_not_searched_beyond_it(plies):
     search = MateSearch(plies, 5000)

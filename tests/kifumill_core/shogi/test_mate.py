@@ -41,6 +41,7 @@ def wild_positions(count):
         yield position
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plies", "count"), [(1, 3000), (3, 1500), (5, 250)])
 def test_search_is_exact(plies, count):
     mates = 0

@@ -22,6 +22,7 @@ def after(moves, *arguments, **options):
     return position
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_rule_case(case):
     position = after(case.get("moves", []), case["sfen"])

@@ -65,6 +65,7 @@ def delete_the_newest(run, _):
         shards.shard_path(run, number).unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_games", [0, 1, 8])
 @pytest.mark.parametrize(
     ("harm", "storage", "gone"),

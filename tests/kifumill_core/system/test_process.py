@@ -46,10 +46,12 @@ def ask(order, **options):
     return ask_child("test_process", order, b"\1\2\3\4", np.ndarray, variables=FINDS_US, **options)
 
 
+@pytest.mark.slow
 def test_a_result_comes_back_apart_from_what_the_child_prints():
     assert ask("work").tolist() == [[1, 2], [3, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "seconds", "kind", "message"),
     [
@@ -64,6 +66,7 @@ def test_a_failure_says_what_kind_it_is(order, seconds, kind, message):
     assert (caught.type, str(caught.value)) == (kind, message)
 
 
+@pytest.mark.slow
 def test_a_child_that_holds_the_gil_dies_with_its_parent_and_so_do_its_own(tmp_path):
     (note := tmp_path / "pids").touch()
     child = ChildProcess("test_process", variables=FINDS_US)

@@ -109,6 +109,7 @@ def test_only_matrices_decay(start):
     np.testing.assert_array_equal(training.state().weights["hidden/b"], weights["hidden/b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("average_steps", "share"), [(0, 1), (2, 1 / 2), (1000, 1 / 4)])
 def test_the_average_follows_the_weights_and_spans_little_of_a_short_run(
     start, average_steps, share

@@ -27,6 +27,7 @@ def test_auto_is_chainer_unless_pytorch_is_needed(settings, facts, framework):
     assert load_config(None, settings).learner.framework(**facts) == framework
 
 
+@pytest.mark.slow
 def test_a_foreign_network_does_not_ask_for_chainer(tmp_path, monkeypatch):
     (path := tmp_path / "m.onnx").write_bytes(foreign_model().SerializeToString())
     monkeypatch.setattr(install, "chainer_installed", lambda: False)

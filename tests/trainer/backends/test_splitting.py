@@ -34,6 +34,7 @@ def started(backend):
     return start(rough_weights(), LearnerSettings(backend=backend, batch_size=64, clip_norm=1e6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_a_step_in_pieces_is_the_mean_of_theirs_and_failed_tries_leave_nothing(
     backend, in_backward, monkeypatch, caplog
@@ -56,6 +57,7 @@ def test_a_step_in_pieces_is_the_mean_of_theirs_and_failed_tries_leave_nothing(
     assert caplog.text.count("split into") == caplog.text.count("split into 4 pieces") == 1
 
 
+@pytest.mark.slow
 def test_validation_in_pieces_gives_the_same_answers(backend, monkeypatch):
     weights, minibatches = rough_weights(), [encoded(random_game(0, n)) for n in (63, 5)]
 
@@ -99,6 +101,7 @@ def test_a_network_that_will_never_fit_is_refused_before_any_game(
         run_learner(run_with_games(tmp_path, []), config, -1, stop)
 
 
+@pytest.mark.slow
 def test_the_trial_step_leaves_no_trace_in_a_new_or_a_resumed_run(backend, tmp_path, monkeypatch):
     def learned(name):
         run = run_with_games(tmp_path / name)

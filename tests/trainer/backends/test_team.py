@@ -36,6 +36,7 @@ def take_a_step(address, rank):
         return state, team.add_up(state.weights["stem/W"].astype(np.float64))
 
 
+@pytest.mark.slow
 @needs_torch
 def test_both_ranks_step_by_the_mean_of_their_gradients(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -55,6 +55,7 @@ def test_the_losses_are_chainers_over_20_steps(minibatches, network):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(CHAINER, TORCH), (TORCH, CHAINER)])
 def test_either_goes_on_from_the_others_state(minibatches, first, second):
     original, other = start(rough_weights(RECURRENT), first), start(rough_weights(), second)
@@ -67,6 +68,7 @@ def test_either_goes_on_from_the_others_state(minibatches, first, second):
         np.testing.assert_allclose(other.state().averages[name], array, atol=3e-4, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_run_may_change_its_back_end_at_every_start(tmp_path):
     run = run_with_games(tmp_path)
     for starts, (backend, name) in enumerate([("torch", "PyTorch"), ("chainer", "Chainer")] * 2, 1):

@@ -81,6 +81,7 @@ def test_a_backlog_waits_while_its_spool_is_hidden(run, tmp_path, caplog):
     assert (stored_ids(run), losses(run)) == (ids(games(0, 21)), (0, 0))
 
 
+@pytest.mark.slow
 def test_a_batch_that_vanishes_is_counted_and_is_stored_if_it_comes_back(run, tmp_path):
     folder = tmp_path / "spool"
     with Spool(folder, run.id, PLAIN) as spool:
@@ -98,6 +99,7 @@ def test_a_batch_that_vanishes_is_counted_and_is_stored_if_it_comes_back(run, tm
     assert (sorted(stored_ids(run)), losses(run)) == (sorted(ids(games(0, 3))), (0, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backup_has_the_spool", [False, True])
 def test_a_worker_whose_spool_is_restored_with_the_run_loses_no_unacknowledged_game(
     run, tmp_path, monkeypatch, backup_has_the_spool
@@ -142,6 +144,7 @@ def test_another_spool_that_takes_our_place_keeps_its_saved_games(run, tmp_path)
         assert ids(spool.load_unfinished()) == [game(1).id, game(0).id]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [PLAIN, KEEPING])
 def test_a_run_restored_under_its_trainer_counts_its_losses_or_gets_them_again(
     run, tmp_path, settings
@@ -267,6 +270,7 @@ def test_a_model_that_is_slow_to_read_delays_no_ack(run, monkeypatch):
             released.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("soft", "hard"), [(128, 4096), (128, 128)])
 def test_a_crowd_beyond_the_descriptor_limit_does_not_stop_those_connected(
     run, tmp_path, monkeypatch, soft, hard

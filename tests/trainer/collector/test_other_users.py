@@ -78,6 +78,7 @@ def relay(user, address, port=0):
             child.kill()
 
 
+@pytest.mark.slow
 def test_another_user_gets_no_model_and_adds_no_game(run, stranger, caplog):
     with (
         serving(run) as address,

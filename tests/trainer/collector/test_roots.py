@@ -74,6 +74,7 @@ class SimulatedWorker:
         return self.feed.is_exhausted and not (self.playing or self.outbox)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_each_root_gives_one_game_through_loss_repeats_and_kills(run, book, seed):
     rng, writer, handout = random.Random(seed), GameWriter(run), RootHandout(run, book, once=True)

@@ -80,6 +80,7 @@ def refusal(run, address, settings=PLAIN):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
     config = Config(search=SearchSettings(simulations=7))
     openings = (parse_position("position startpos moves 7g7f"),) * 2000
@@ -108,6 +109,7 @@ def test_games_go_up_and_settings_openings_and_models_come_down(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_worker_may_start_first_and_follows_its_trainer_to_another_port(run, tmp_path):
     stranger = RunFolder.create(tmp_path / "stranger")
     with worker(run, run.path) as (spool, uplink):
@@ -217,6 +219,7 @@ def test_keys_that_are_out_of_reach_are_not_taken_for_deleted(tmp_path):
     assert not listed.callback("", key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer_keys", "worker_keys", "reason"),
     [
@@ -277,6 +280,7 @@ def test_the_ingest_benchmark_counts_what_was_stored():
     assert result.policy_moves_per_position > 20
 
 
+@pytest.mark.slow
 def test_a_model_is_downloaded_once_for_each_simulated_node():
     options = ["--workers", "24", "--nodes", "4", "--model-mb", "2", "--seconds", "0"]
     command = [sys.executable, SCRIPTS / "many_workers.py", *options]
@@ -284,6 +288,7 @@ def test_a_model_is_downloaded_once_for_each_simulated_node():
     assert (int(result["downloads"]), result["lost"], result["stored_twice"]) == (4, 0, 0)
 
 
+@pytest.mark.slow
 def test_256_workers_are_all_served_in_flat_memory():
     command = [sys.executable, SCRIPTS / "many_workers.py", "--seconds", "3"]
     finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)

@@ -81,6 +81,7 @@ def assert_goes_on_from(model, backend):
     return measured, first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_our_own_model_is_trained_from_just_what_it_answers(backend):
     measured, first = assert_goes_on_from(our_model(ENTERING), backend)
@@ -90,6 +91,7 @@ def test_our_own_model_is_trained_from_just_what_it_answers(backend):
     np.testing.assert_allclose(measured[:2], original[:2], rtol=1e-4)  # a model's two heads
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize(
     ("style", "options"),
@@ -105,6 +107,7 @@ def test_each_of_dlshogis_layouts_is_trained_from_just_what_it_answers(style, op
     assert_goes_on_from(exported(style, **options), "torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreign", [False, pytest.param(True, marks=needs_torch)])
 def test_a_run_begins_with_the_model_follows_it_at_once_and_resumes_without_it(tmp_path, foreign):
     model = foreign_model().SerializeToString() if foreign else our_model()
@@ -124,6 +127,7 @@ def test_a_run_begins_with_the_model_follows_it_at_once_and_resumes_without_it(t
         assert train(run, 1).device.startswith("PyTorch")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_also_the_first_model_must_be_beaten(tmp_path):
     (path := tmp_path / "mine.onnx").write_bytes(our_model(TINY))
     run = run_with_games(tmp_path / "run")
@@ -131,6 +135,7 @@ def test_a_model_that_is_also_the_first_model_must_be_beaten(tmp_path):
     assert run.generations() == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "backend", "message"),
     [
@@ -158,6 +163,7 @@ def test_a_network_with_the_entering_king_planes_reads_them_on_every_back_end(ev
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blocks", "channels"), [(3, 8), (4, 8), (3, 40), (6, 24)])
 def test_a_grown_network_answers_as_before_and_all_of_it_learns(blocks, channels):
     small = rough_weights(ENTERING)
@@ -173,6 +179,7 @@ def test_a_grown_network_answers_as_before_and_all_of_it_learns(blocks, channels
     assert all((trained[name] != large[name]).mean() > 0.9 for name in large if "block" in name)
 
 
+@pytest.mark.slow
 def test_a_run_grows_on_schedule_and_the_larger_network_takes_over_when_it_wins(tmp_path):
     run, scores = run_with_games(tmp_path / "run"), [0.5, 0.9]
     network = msgspec.structs.replace(TINY, growth=[[7, 2, 16]])

@@ -52,6 +52,7 @@ def test_the_newest_comes_back_and_old_ones_are_deleted(run):
     assert sorted(int(path.stem) for path in run.checkpoints.iterdir()) == [10, 200]
 
 
+@pytest.mark.slow
 def test_damage_anywhere_is_harmless_or_gives_way_to_the_checkpoint_before(run):
     older, newer = save(run, 1), save(run, 2)
     path = run.checkpoints / "000000000002.npz"

@@ -145,6 +145,7 @@ def test_a_first_model_that_comes_too_late_is_refused(run, mine):
         config_for("run", run.path, None, [f"network.first_model={mine}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["damaged", "missing"])
 @pytest.mark.parametrize("began_with_a_model", [False, True])
 def test_without_checkpoints_the_learner_goes_on_from_its_newest_model(

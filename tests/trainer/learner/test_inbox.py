@@ -37,6 +37,7 @@ def published(run):
     return [run.model(generation).read_bytes() for generation in run.generations()]
 
 
+@pytest.mark.slow
 def test_models_are_served_once_each_oldest_first_even_across_a_restart(run):
     models = [random_model(TINY, seed) for seed in range(3)]
     for age, name in enumerate(["z.onnx", "A.ONNX"]):
@@ -55,6 +56,7 @@ def test_models_are_served_once_each_oldest_first_even_across_a_restart(run):
     assert (source.name, source.sha256) == ("A.ONNX", hashlib.sha256(models[1]).hexdigest())
 
 
+@pytest.mark.slow
 def test_a_half_written_model_is_ignored_until_it_is_whole(run, caplog):
     model, inbox = random_model(TINY, 0), Inbox(run, keep_models=0)
     for length in (0, len(model) // 2, len(model) - 6, len(model) - 1):
@@ -69,6 +71,7 @@ def test_a_half_written_model_is_ignored_until_it_is_whole(run, caplog):
     assert published(run) == [model]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side_file", ["new.onnx.data", "weights.bin"])
 def test_a_model_waits_for_the_whole_of_its_side_file(run, side_file):
     model, inbox = random_model(TINY, 0), Inbox(run, keep_models=0)
@@ -85,6 +88,7 @@ def test_a_model_waits_for_the_whole_of_its_side_file(run, side_file):
     ]
 
 
+@pytest.mark.slow
 def test_the_watcher_outlasts_a_full_disk(run, monkeypatch):
     failures = [OSError(errno.ENOSPC, "No space left on device")] * 2
 
@@ -115,6 +119,7 @@ def test_the_stored_sample_of_what_was_served_still_loads(run):
     assert published(run) == []
 
 
+@pytest.mark.slow
 @needs_x86
 def test_a_model_that_crashes_the_runtime_is_refused_and_the_next_is_served(run, caplog):
     (run.inbox / "crash.onnx").write_bytes(crashing_model())
@@ -124,6 +129,7 @@ def test_a_model_that_crashes_the_runtime_is_refused_and_the_next_is_served(run,
     assert caplog.text.count("crash.onnx: the model crashed ONNX Runtime") == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_is_cut_under_a_live_trainer_is_replaced(run):
     for seed in range(2):
         publish_model(run, random_model(TINY, seed), "learner")

@@ -91,6 +91,7 @@ def live_learner(run, match=None, **changes):
         learning.result()
 
 
+@pytest.mark.slow
 def test_train_publishes_on_schedule_and_at_the_end_and_resumes(run, either_way):
     report = train(run, 12)
     assert (report.step, report.samples, report.state) == (12, 192, "stopped")
@@ -118,6 +119,7 @@ def test_models_come_often_at_first_and_at_a_bounded_gap_later():
     ]
 
 
+@pytest.mark.slow
 def test_a_live_learner_trains_only_as_games_arrive_and_publishes_when_stopped(run):
     changes = {"held_out": 0, "samples_per_position": 0.5, "publish_steps": 8}
     with live_learner(run, **changes) as reaches:
@@ -133,6 +135,7 @@ def test_a_live_learner_trains_only_as_games_arrive_and_publishes_when_stopped(r
     assert read_learner_report(run).step == 13
 
 
+@pytest.mark.slow
 def test_an_idle_learner_still_saves_on_time(run):
     changes = {"held_out": 0, "samples_per_position": 0.1, "checkpoint_seconds": 1.5}
     with live_learner(run, **changes) as reaches:
@@ -147,6 +150,7 @@ def test_another_network_size_is_refused_with_the_fix(run):
         run_learner(run, config, -1, threading.Event(), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "poison"), [("stem/W", np.nan), ("value/variance", np.inf), ("policy/W", 1000.0)]
 )
@@ -172,6 +176,7 @@ def test_diverged_weights_are_neither_published_nor_saved(
         assert all(abs(array).max() < 10 for array in weights.values())
 
 
+@pytest.mark.slow
 def test_train_fails_if_it_ends_diverged_and_recovers_if_given_time(run):
     with pytest.raises(KifumillError, match=r"diverged .* lower learner\.learning_rate"):
         train(run, 5, learning_rate=100)
@@ -181,6 +186,7 @@ def test_train_fails_if_it_ends_diverged_and_recovers_if_given_time(run):
     assert read_learner_report(run).divergences > 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_pauses_the_learner_until_there_is_space(run, either_way, monkeypatch):
     full, fsync = threading.Event(), files.os.fsync
 
@@ -201,6 +207,7 @@ def test_a_full_disk_pauses_the_learner_until_there_is_space(run, either_way, mo
                 reaches(lambda report: len(run.generations()) > 2 and not report.message)
 
 
+@pytest.mark.slow
 def test_beside_a_gpu_training_goes_on_during_a_save_and_back_if_its_model_fails(
     run, as_on_a_gpu, monkeypatch
 ):
@@ -221,6 +228,7 @@ def test_beside_a_gpu_training_goes_on_during_a_save_and_back_if_its_model_fails
     assert load_checkpoint(run).progress.divergences == 1
 
 
+@pytest.mark.slow
 def test_a_users_model_stays_until_it_is_beaten(run):
     theirs, scores, matches = random_model(TINY, 7), [0.2, 0.55, 0.6], []
     publish_model(run, theirs, "user")
@@ -237,6 +245,7 @@ def test_a_users_model_stays_until_it_is_beaten(run):
     assert model_record(run, 1).origin == "learner"
 
 
+@pytest.mark.slow
 def test_training_goes_on_during_a_match_and_its_winner_is_published(run):
     publish_model(run, random_model(TINY, 7), "user")
     may_end, played = threading.Event(), []
@@ -260,6 +269,7 @@ def test_training_goes_on_during_a_match_and_its_winner_is_published(run):
     ]  # the second at the stop
 
 
+@pytest.mark.slow
 def test_a_train_that_is_stopped_publishes_its_last_steps(run, either_way, monkeypatch):
     stop, train_spell = threading.Event(), Rank.train
     monkeypatch.setattr(Rank, "train", lambda *arguments: stop.set() or train_spell(*arguments))
@@ -268,6 +278,7 @@ def test_a_train_that_is_stopped_publishes_its_last_steps(run, either_way, monke
     assert run.model(1).read_bytes() == to_onnx(fold_norms(load_checkpoint(run).averages))
 
 
+@pytest.mark.slow
 def test_a_new_network_must_beat_the_runs_model(run):
     train(run, 2)
     shutil.rmtree(run.checkpoints)
@@ -277,6 +288,7 @@ def test_a_new_network_must_beat_the_runs_model(run):
     check_model((run.checkpoints / "challenger.onnx").read_bytes())
 
 
+@pytest.mark.slow
 def test_no_memory_to_try_a_model_is_no_divergence_and_costs_no_steps(run, monkeypatch):
     def killed(model, beside_work):
         raise ChildCrashError("Killed")
@@ -287,6 +299,7 @@ def test_no_memory_to_try_a_model_is_no_divergence_and_costs_no_steps(run, monke
     assert (run.saved_step(), read_learner_report(run).divergences) == (2, 0)
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(run):
     settings = ["network.blocks=1", "network.channels=8", "learner.batch_size=4"]
     settings += ["learner.publish_steps=1", "learner.max_publish_steps=1", "learner.keep_models=0"]
@@ -311,6 +324,7 @@ def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(ru
     assert not [*run.path.glob("*/.*.tmp"), *run.checkpoints.glob("*.damaged")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["checkpoints", "models", "status", "history"])
 def test_train_goes_on_after_a_folder_was_moved_away(run, tmp_path, folder):
     train(run, 5)

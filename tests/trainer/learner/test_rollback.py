@@ -40,6 +40,7 @@ def assert_goes_on_from(run, generation, and_not):
     assert 0 < difference(wanted, newest(run)) < 0.3 * difference(left, newest(run))
 
 
+@pytest.mark.slow
 def test_the_command_serves_the_model_and_retention_keeps_all_that_it_left(run):
     train(run, 15)
     _pin_only(run, [2])
@@ -52,6 +53,7 @@ def test_the_command_serves_the_model_and_retention_keeps_all_that_it_left(run):
     assert before <= {path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_kept_checkpoint_goes_on_exactly_and_a_rollback_can_be_undone(run):
     train(run, 15)
     checkpoints = {each: read_checkpoint(run.checkpoint(5 * each)) for each in (1, 3)}
@@ -63,6 +65,7 @@ def test_a_kept_checkpoint_goes_on_exactly_and_a_rollback_can_be_undone(run):
         np.testing.assert_array_equal(now.weights["stem/W"], earlier.weights["stem/W"])
 
 
+@pytest.mark.slow
 def test_without_its_checkpoint_the_learner_takes_the_model_and_does_so_once(run):
     train(run, 15, keep_checkpoints=1, learning_rate=0.03)
     roll_back(run, 1)
@@ -72,6 +75,7 @@ def test_without_its_checkpoint_the_learner_takes_the_model_and_does_so_once(run
     assert load_checkpoint(run).state().step == 2
 
 
+@pytest.mark.slow
 def test_a_live_learner_drops_the_model_under_way_and_keeps_its_steps(run, monkeypatch):
     train(run, 10)
     stop, train_spell, spells = threading.Event(), Rank.train, []
@@ -98,6 +102,7 @@ def test_the_winner_of_a_match_that_a_rollback_overtook_is_not_published(run):
     assert (run.generations(), newest(run)) == ([0, 1, 2], random_model(TINY, 1))
 
 
+@pytest.mark.slow
 def test_a_grown_network_grows_again_from_the_earlier_model_and_must_beat_it(run):
     network = msgspec.structs.replace(TINY, growth=[[7, 2, 16]])
     train(run, 10, network, lambda *_: 1.0, keep_checkpoints=1, learning_rate=0.03)
@@ -109,6 +114,7 @@ def test_a_grown_network_grows_again_from_the_earlier_model_and_must_beat_it(run
     assert_goes_on_from(run, 1, and_not=2)
 
 
+@pytest.mark.slow
 def test_an_inbox_does_not_serve_its_model_again_and_a_users_model_is_fine_tuned(run):
     train(run, 5)
     inbox = Inbox(run, 0)
@@ -133,6 +139,7 @@ def test_our_learner_must_beat_another_programs_network(run):
     assert (run.generations()[-1], len(matches)) == (restored, 1)
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_learner_of_another_programs_network_goes_back_too(run, tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(foreign_model().SerializeToString())

@@ -91,6 +91,7 @@ def in_a_new_process(model=MODEL, settings=AUTO, gpu=0, batch_size=16):
     return verdicts.choose(model, settings, gpu, batch_size).backend
 
 
+@pytest.mark.slow
 def test_the_fastest_that_is_right_wins_and_the_wrong_and_the_crashing_are_named(
     monkeypatch, tmp_path, caplog
 ):

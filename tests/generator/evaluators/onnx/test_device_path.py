@@ -138,6 +138,7 @@ def test_a_model_that_fp16_spoils_gets_a_session_in_tf32(sessions):
     assert evaluator.fallback.startswith("runs in tf32, not fp16")
 
 
+@pytest.mark.slow
 def test_play_goes_on_during_a_build():
     model, leaves = foreign_model(), sample_leaves(4)
     evaluator, built, batches = bound(model, 4), threading.Event(), 0
@@ -151,6 +152,7 @@ def test_play_goes_on_during_a_build():
     assert built.is_set() and batches > 3
 
 
+@pytest.mark.slow
 def test_a_failed_build_gives_its_cause():
     with pytest.raises(KifumillError, match=r"build failed \(this build .* has no Imaginary"):
         build_in_child(wrapped(foreign_model(), 4).SerializeToString(), [("Imaginary", {})])

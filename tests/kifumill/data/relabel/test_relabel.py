@@ -191,6 +191,7 @@ def test_damaged_hcpe3_games(tmp_path, caplog):
     assert run(saved(tmp_path, "b.hcpe3", data)).counts.unread_bytes == 84
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["psv", "hcpe", "hcpe3"])
 def test_flipped_bits_never_reach_a_kernel(kind, tmp_path):
     rng = np.random.default_rng(1)
@@ -220,6 +221,7 @@ def test_parts_share_a_file_and_the_last_one_finishes_it(as_hcpe3, tmp_path, mon
     assert left == {name, "mark.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_hcpe3", [False, True])
 @pytest.mark.parametrize("name", ["a.psv", "a.psv.xz", "a.hcpe3"])
 def test_work_goes_on_from_the_last_save(name, as_hcpe3, tmp_path, monkeypatch):
@@ -249,6 +251,7 @@ def test_a_finished_output_is_skipped_until_anything_about_it_changes(tmp_path):
         assert [run(source, **options).skipped, run(source, **options).skipped] == [0, 1]
 
 
+@pytest.mark.slow
 def test_several_models_give_their_mean_and_another_model_starts_afresh(nets, tmp_path):
     source = saved(tmp_path, "a.psv", records("psv"))
     job = Relabel([source], tmp_path / "out", CONFIG)
@@ -297,6 +300,7 @@ def test_the_stored_samples_still_read():
     assert typed_json.decode(sample, type=PieceProgress).written == 1200
 
 
+@pytest.mark.slow
 def test_the_command_uses_a_process_for_each_device_and_goes_on_after_a_kill(nets, tmp_path):
     for name in "abcd":
         saved(tmp_path, f"{name}.psv", np.tile(records("psv"), 10))
@@ -324,6 +328,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_the_benchmark_evaluates_every_position_that_it_counts(nets, monkeypatch):
     network = Failing(10**9)
     monkeypatch.setattr(bench, "StandIn", lambda: network)

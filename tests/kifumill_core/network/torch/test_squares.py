@@ -33,6 +33,7 @@ def how(side):
     return [1, 1], [side // 2] * 2, [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "outputs", "side", "skip", "relu"),
     [(32, 192, 3, (9, 9), True), (48, 24, 1, (1, 1), False), (16, 136, 1, None, True)],
@@ -51,6 +52,7 @@ def test_fp16_agrees_with_the_twin_and_keeps_nan(inputs, outputs, side, skip, re
     torch.testing.assert_close(found, wanted, rtol=2e-3, atol=2e-3, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bulk", [False, True])
 def test_int8_agrees_with_the_twin(monkeypatch, bulk):
     monkeypatch.setattr("kifumill_core.network.torch.squares.copies_in_bulk", lambda device: bulk)
