@@ -13,7 +13,8 @@ CUDA ?= 12 13
 STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
 NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX tomli-w
-KERNEL_TESTS := tests/kifumill_core/shogi tests/generator/search tests/fuzz
+# The longest comes first, so that it does not run alone at the end.
+KERNEL_TESTS := tests/fuzz tests/kifumill_core/shogi tests/generator/search
 JOBS ?= 2
 # A process that has run out of tests takes some from another, so that all end together.
 PYTEST := "$(BIN)/pytest" -q -n $(JOBS) --dist worksteal

@@ -46,6 +46,7 @@ def test_a_seed_draws_the_roots_that_it_drew_in_the_first_release(run, tmp_path)
     assert sorted(map(SFENS.index, starts(run))) == [6, 11, 14, 16, 41, 44]
 
 
+@pytest.mark.slow
 def test_parts_and_restarts_use_each_root_once_and_give_the_games_of_one_job(run, tmp_path):
     book = write_book(tmp_path / "x.sfen", SFENS[:100])
     assert generate(run, book, ONCE, SHORT, seed=1, part=(1, 3), games=10).roots_left == 23

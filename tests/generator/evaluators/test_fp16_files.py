@@ -51,6 +51,7 @@ def halved(form):
     return FORMS[form](onnx.load_from_string(ours())).SerializeToString()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("backend", "precision"), BACK_ENDS)
 def test_every_evaluator_answers_as_for_the_original(form, backend, precision):

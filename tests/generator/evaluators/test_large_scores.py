@@ -70,6 +70,7 @@ def assert_gives(evaluator, score):
     assert np.abs(scores - score).max() <= 3  # the logit's own rounding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
 def test_onnx_runtime_takes_the_sigmoid_off_the_device(backend, ending):

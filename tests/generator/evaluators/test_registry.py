@@ -204,6 +204,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(onnx_gpu, "BoundEvaluator", lambda s, _, name: BoundEvaluator(s, -1, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_gpu_runs_in_fp16_by_default(cpu_as_gpu, form, leaves):
     model = foreign_model(**form)

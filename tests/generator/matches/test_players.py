@@ -64,6 +64,7 @@ def test_swapping_the_sides_mirrors_the_score():
     assert play_match(StandIn(2), StandIn(1), config, 12, 3) == pytest.approx(1 - score)
 
 
+@pytest.mark.slow
 def test_search_beats_a_random_mover_in_legal_games():
     config = load_config(None, ["search.simulations=32"])
     played = run(ModelPlayer(StandIn(), config, 12), RandomPlayer(), draw_openings(12, 1, 320))
@@ -73,6 +74,7 @@ def test_search_beats_a_random_mover_in_legal_games():
         assert_legal(each.game)
 
 
+@pytest.mark.slow
 def test_a_game_that_takes_over_a_slot_is_searched_with_its_own_history():
     games = [
         courses(StandIn(1), StandIn(2), replace(CONFIG, worker=replace(CONFIG.worker, games=slots)))

@@ -101,6 +101,7 @@ def test_games_end_by_each_rule():
         check_game(game)
 
 
+@pytest.mark.slow
 @both_searches
 @pytest.mark.parametrize("sfen", [MOST_MOVES, flipped(MOST_MOVES), ROOTS[0]])
 def test_the_widest_trees_fit(algorithm, sfen):

@@ -157,6 +157,7 @@ def test_the_policy_temperature_divides_the_logits_at_every_node(algorithm):
     assert not np.array_equal(warm, search(started(**options)).policy)
 
 
+@pytest.mark.slow
 def test_a_drawn_move_follows_the_temperature_and_the_cutoff():
     def draws(**options):
         settings = {"simulations": 30, "dirichlet_weight": 0.0, **BARE, **options}

@@ -76,6 +76,7 @@ def content(game):
     return game.moves, game.policy_codes.tolist(), game.policy_weights.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opening", ["startpos", f"sfen {WHITE_TO_MOVE} moves 3c3d 2g2f"])
 def test_our_moves_carry_targets_and_the_engines_its_scores(start, opening):
     root = parse_position(opening)
@@ -202,6 +203,7 @@ def test_saved_games_go_on_against_their_engine_or_are_counted_if_it_is_gone(sta
     assert play.stats().opponents.discarded == len(saved)
 
 
+@pytest.mark.slow
 def test_a_snapshot_in_mid_play_misses_no_game(start):
     play, games = start(share=0.5, games=60)
     seen = set()

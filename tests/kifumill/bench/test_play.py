@@ -21,6 +21,7 @@ def bench(*words, settings=SMALL):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "seconds_counted"), [(1, 1000), (2, 0.3)])
 def test_search_is_puct_800_and_counts_by_the_right_clock(monkeypatch, threads, seconds_counted):
     """One thread is timed by the CPU, which here claims 1,000 s. More are timed by the wall."""

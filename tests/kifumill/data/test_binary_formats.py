@@ -136,6 +136,7 @@ def test_a_file_of_zeros_is_refused_without_being_read(kifumill, tmp_path, caplo
     assert len(caplog.messages) == 1 and "bytes that are all zero" in caplog.text
 
 
+@pytest.mark.slow
 @settings(max_examples=120, deadline=None)
 @given(
     extension=st.sampled_from(list(BINARY_WRITERS)),

@@ -351,7 +351,11 @@ def test_kif_files_of_another_run_or_of_the_user_are_never_replaced(kifumill, tm
     assert kifumill("export other out.kif")[0] == 0
     before = contents(folder)
     status, said = kifumill("export run out.kif")
-    assert (status, "000001.kif is not known" in said, contents(folder)) == (2, True, before)
+    assert (status, "000001.kif was changed or has another" in said, contents(folder)) == (
+        2,
+        True,
+        before,
+    )
     with (folder / "000003.kif").open("ab") as file:
         file.write(b"*my comment\n")
     before = contents(folder)

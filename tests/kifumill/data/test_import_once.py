@@ -115,6 +115,7 @@ def test_files_that_a_stored_run_imported_are_known_and_may_grow(tmp_path, sampl
         assert new == (whole if sample == "import-1" else grown), path.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", WRITERS)
 @pytest.mark.parametrize("later", [10, 12], ids=["the same file", "grown meanwhile"])
 def test_a_killed_import_goes_on_where_it_stopped(

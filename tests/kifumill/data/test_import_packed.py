@@ -62,6 +62,7 @@ def test_an_archive_with_no_game_fails(kifumill, tmp_path):
     assert (status, "1 .jpg" in said) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["x.psv.gz", "x.psv.xz", "x.tar.gz"])
 def test_an_unfinished_download_gives_what_it_has_and_the_rest_later(
     kifumill, tmp_path, caplog, name

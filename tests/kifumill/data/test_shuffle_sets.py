@@ -117,6 +117,7 @@ def test_average_keeps_mates_and_large_scores(tmp_path, scores, mean):
     assert [(each.score, each.move) for each in positions_in(out)] == [(mean, "7g7f")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [".hcpe3", ".hcpe", ".psv", "gaps"])
 def test_validation_takes_whole_games_but_for_the_positions_that_others_have(
     tmp_path, small, source

@@ -198,6 +198,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path):
     assert peaks[2] < 1.3 * peaks[1]
 
 
+@pytest.mark.slow
 def test_only_the_core_package_is_loaded(run):
     script = (
         "import sys, kifumill; next(kifumill.batches(sys.argv[1])); "

@@ -94,6 +94,7 @@ def test_a_second_start_from_is_refused_even_under_the_same_name(run, mine, bega
     assert_refused_unrecorded(run, "cannot start from .*another --dir", start_from=str(other))
 
 
+@pytest.mark.slow
 def test_the_same_start_from_goes_on_when_moved_or_overwritten_and_can_grow(run, mine, caplog):
     train(run, 1, start_from=mine)
     train(run, 1, start_from=str(shutil.copy(mine, run.path / "copy.onnx")))

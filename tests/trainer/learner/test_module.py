@@ -106,6 +106,7 @@ def test_a_run_of_our_own_network_takes_up_a_module_only_as_a_new_one(run, tmp_p
     assert load_checkpoint(run).progress.step == 2 and run.generations() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "optimiser_steps"), [(3, 6), (1, 1)])
 def test_a_rollback_is_exact_with_or_without_its_checkpoint(run, kept, optimiser_steps):
     train(run, 15, keep_checkpoints=kept)
@@ -138,6 +139,7 @@ def test_the_collector_serves_no_model_until_the_learner_has_made_the_modules(ru
     assert len(served) == 1
 
 
+@pytest.mark.slow
 def test_weights_refuses_a_model_that_no_module_made(run, tmp_path):
     ensure_first_model(run, tiny_config())
     with pytest.raises(KifumillError, match="was not made by a network"):

@@ -74,6 +74,7 @@ def test_the_positions_score_is_the_best_lines_latest_exact_one(lines, score):
     assert notes.position_score == score
 
 
+@pytest.mark.slow
 def test_a_pool_copies_the_scores_exactly_and_another_limit_starts_afresh():
     options = "--set", "worker.opponent_processes=2", "--score-scale", "361", "--gpus", "3"
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,5,6,7"

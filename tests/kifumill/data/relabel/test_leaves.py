@@ -237,6 +237,7 @@ def only_output(folder):
     return path.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_parts_threads_and_a_failure_change_nothing(options, tmp_path, monkeypatch, request):
     source = saved(tmp_path, "a.psv", ours("psv"))

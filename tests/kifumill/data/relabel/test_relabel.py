@@ -81,6 +81,7 @@ def score_column(array):
     return array[array.dtype.names[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["psv", "hcpe"])
 def test_only_the_scores_change_and_mate_scores_stay(kind, nets, tmp_path):
     before = records(kind)
