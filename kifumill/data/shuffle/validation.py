@@ -13,8 +13,10 @@ from kifumill_core.formats.teacher.plies import Flags, Plies
 from kifumill_core.formats.teacher.records import PositionFormat, Records
 from kifumill_core.jit import kernel
 
-_NEAR_SQUARES = 8  # four moves change no more
-_NEAR_PLIES = 8
+# Neighbours may be the quiescence leaves of two different lines of captures. Boards from the
+# middle of different games are nearly always farther apart than this.
+_NEAR_SQUARES = 20
+_NEAR_PLIES = 32
 _LONGEST_GAME = 1024
 
 
@@ -24,7 +26,10 @@ def held_out(share: float, seed: int, block: Block) -> Flags:
     A game's last position decides, so the copies of a game, or of a lone position, stay together.
     """
     content = block.content
-    begins = content.begins_game if isinstance(content, Plies) else _game_beginnings(*content)
+    if isinstance(content, Plies):
+        begins = _joined_beginnings(block.codec, content)
+    else:
+        begins = _game_beginnings(*content)
     lasts = np.flatnonzero(np.roll(begins, -1))
     chosen = position_keys(block.identities[lasts], ~seed) < share * POSITIVE
     return chosen.repeat(np.diff(lasts, prepend=-1))
@@ -34,6 +39,15 @@ def last_game(known: PositionFormat, records: Records) -> int:
     """The index at which the last game begins, or at which one that is too long is cut."""
     tail = records[-_LONGEST_GAME:]
     return len(records) - len(tail) + int(np.flatnonzero(_game_beginnings(known, tail))[-1])
+
+
+def _joined_beginnings(codec: Codec, plies: Plies) -> Flags:
+    """Single positions become games of one move in hcpe3, so a row of those may be one game."""
+    is_alone = plies.begins_game & np.roll(plies.begins_game, -1)
+    if not is_alone.any():
+        return plies.begins_game
+    _clear_near(codec, plies.positions, new_hands(), is_far := np.ones_like(is_alone))
+    return np.where(is_alone & np.roll(is_alone, 1), is_far, plies.begins_game)
 
 
 def _game_beginnings(known: PositionFormat, records: Records) -> Flags:

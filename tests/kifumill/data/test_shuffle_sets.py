@@ -142,6 +142,18 @@ def test_validation_takes_whole_games_but_for_the_positions_that_others_have(
     assert 9 <= len(chosen) <= 27 and counts["validation"] == len(held_out)
 
 
+@pytest.mark.parametrize("name", ["a.psv", "a.hcpe3"])
+def test_validation_finds_games_in_records_that_are_far_apart_or_games_of_one_move(tmp_path, name):
+    """Neighbours are nine plies apart, as quiescence leaves can be."""
+    records = np.fromfile(written(file := tmp_path / "whole.psv", GAMES[:30]), PSV)
+    records[np.isin(records["ply"], (21, 30))].tofile(file)
+    convert(Request([file], source := tmp_path / name))
+    shuffle(job := Shuffle([source], tmp_path / "b.psv", validation=0.5, seed=1))
+    held_out = {each.sfen for each in positions_in(job.outputs()[1])}
+    games = np.reshape([each.sfen in held_out for each in positions_in(file)], (30, 2))
+    assert (games[:, 0] == games[:, 1]).all() and 5 < games[:, 0].sum() < 25
+
+
 def test_validation_of_a_shuffled_file_keeps_its_share_though_each_position_comes_thrice(tmp_path):
     records = np.tile(np.fromfile(written(file := tmp_path / "a.hcpe"), HCPE), 3)
     records = records[np.tile(np.arange(len(records) // 3) % 30 > 12, 3)]
