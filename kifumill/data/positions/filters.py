@@ -102,7 +102,7 @@ class Sieve:
         if request.has_ply_range:
             numbers = block.plies.numbers
             highest = np.inf if request.max_ply is None else request.max_ply
-            yield "no_ply", ~block.plies.is_numbered
+            yield "no_ply", ~block.plies.is_numbered | (numbers == 0)
             yield "beyond_plies", (numbers < (request.min_ply or 0)) | (numbers > highest)
         if request.only_entering_king:
             yield "no_entered_king", ~entered_rows(block.positions)

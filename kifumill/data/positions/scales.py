@@ -13,6 +13,7 @@ from kifumill.data.positions.kinds import Kind
 from kifumill.data.positions.request import Request
 from kifumill.data.positions.sources import Source
 from kifumill.data.stamps import shown
+from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.formats.scores import CERTAIN
 from kifumill_core.formats.teacher.scale_marks import marked_scale
 from kifumill_core.system.errors import KifumillError
@@ -66,6 +67,9 @@ def settle_scales(
         factors = [
             1.0 if is_same_scale(scale, own) else scale / own for own in map(scale_of, sources)
         ]
+        for source, factor in zip(sources, factors, strict=True):
+            if factor != 1:
+                _require_own_mark(request.out, source.path)
         return Scales(scale, _mark(scale, target), factors)
     trusts_unmarked &= all(source.kind == target for source in scored) and any(marks.values())
     compared = [source for source in scored if marks[source.path] or not trusts_unmarked]
@@ -81,6 +85,15 @@ def settle_scales(
         _warn_of_unmarked(marks, scale, request.out)
         return Scales(target.scale, None, copied)
     return Scales(scale, scale if marks and all(marks.values()) else _mark(scale, target), copied)
+
+
+def _require_own_mark(out: Path, rescaled_input: Path) -> None:
+    """A mark also holds for a compressed file of its name, which would then be misread."""
+    if is_packed(rescaled_input) and rescaled_input.with_suffix("").resolve() == out.resolve():
+        raise KifumillError(
+            f"{shown(out)} would share its mark with {shown(rescaled_input)}, whose scores have "
+            "another scale: choose another name for --out"
+        )
 
 
 def _mark(scale: float, target: Kind) -> float | None:

@@ -265,6 +265,23 @@ def test_move_numbers_of_hcpe3_count_only_from_the_usual_start(tmp_path):
     ]
 
 
+def test_a_move_number_of_0_is_within_no_range(tmp_path):
+    records = np.fromfile(file := written(tmp_path / "a.psv"), PSV)
+    records["ply"][-3:] = 0
+    records.tofile(file)
+    counts = counts_of("convert", file, "--out", tmp_path / "b.psv", "--max-ply", 9999)
+    assert (counts["no_ply"], counts["written"]) == (3, len(records) - 3)
+
+
+def test_a_compressed_input_does_not_get_the_mark_of_its_rescaled_output(tmp_path):
+    data = as_bytes(BINARY_WRITERS[".psv"], GAMES[7:9])
+    (file := tmp_path / "a.psv.gz").write_bytes(gzip.compress(data))
+    with pytest.raises(KifumillError, match="would share its mark"):
+        converted(file, "a.psv", score_scale=300)
+    assert marked_scale(file) is None
+    assert converted(file, "a.psv", score_scale=600).read_bytes() == data
+
+
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
