@@ -36,7 +36,9 @@ def with_scales(outputs: Sequence[Output], given: float | None) -> list[Output]:
 def _with_scale(output: Output, given: float | None) -> Output:
     scale = old = given or output.format.scale
     if output.recipe.reads_old_scores:
-        old = marked_scale(output.source) or given or output.source_format.scale
+        # An engine's scores are copied, so with one the given scale is the engine's alone.
+        assumed = given if output.recipe.engine is None else None
+        old = marked_scale(output.source) or assumed or output.source_format.scale
     recipe = replace(output.recipe, score_scale=scale, old_scale=None if old == scale else old)
     return replace(output, recipe=recipe)
 

@@ -89,6 +89,12 @@ def test_a_pool_copies_the_scores_exactly_and_another_limit_starts_afresh():
     assert asked()[-1][2] == "depth 2"
 
 
+def test_the_engines_scale_is_not_taken_for_that_of_the_old_scores():
+    relabel(model(), "--score-scale", "300", "--blend", "0.5")
+    wanted = 0.5 * np.array(WANTED) + 0.5 * BEFORE["score"] * 300 / 600
+    assert made()["score"].tolist() == np.rint(wanted).tolist()
+
+
 def test_games_leaves_and_mates(tmp_path):
     data, sfens = hcpe3_games(2, 5)
     relabel(model(), file=saved(tmp_path, "g.hcpe3", data).name)
