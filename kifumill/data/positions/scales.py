@@ -1,9 +1,7 @@
 """The score scale of each input, and the one that the output has and is marked with."""
 
-import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +10,9 @@ from numpy.typing import NDArray
 from kifumill.data.positions.kinds import Kind
 from kifumill.data.positions.request import Request
 from kifumill.data.positions.sources import Source
-from kifumill.data.stamps import shown
-from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.formats.scores import CERTAIN
-from kifumill_core.formats.teacher.scale_marks import marked_scale
+from kifumill_core.formats.teacher.scale_marks import marked_scale, require_own_mark
 from kifumill_core.system.errors import KifumillError
-
-log = logging.getLogger(__name__)
 
 
 class Scales(NamedTuple):
@@ -44,13 +38,8 @@ def rescaled(scores: NDArray[np.floating | np.integer], factor: float) -> NDArra
     return np.rint(np.where(np.abs(numbers) >= CERTAIN, numbers, scaled)).astype(np.float32)
 
 
-def settle_scales(
-    request: Request, sources: Sequence[Source], target: Kind, trusts_unmarked: bool = False
-) -> Scales:
-    """Refuses to copy scores of different scales into one file.
-
-    With `trusts_unmarked`, files of the output's own format that have no mark may be at any scale.
-    """
+def settle_scales(request: Request, sources: Sequence[Source], target: Kind) -> Scales:
+    """Refuses to copy scores of different scales into one file."""
     copied = [1.0] * len(sources)
     scored = [source for source in sources if source.kind.has_labels]
     if not target.has_labels:
@@ -69,41 +58,18 @@ def settle_scales(
         ]
         for source, factor in zip(sources, factors, strict=True):
             if factor != 1:
-                _require_own_mark(request.out, source.path)
+                require_own_mark(request.out, source.path)
         return Scales(scale, _mark(scale, target), factors)
-    trusts_unmarked &= all(source.kind == target for source in scored) and any(marks.values())
-    compared = [source for source in scored if marks[source.path] or not trusts_unmarked]
-    scale = scale_of(compared[0]) if compared else target.scale
-    for source in compared:
+    scale = scale_of(scored[0]) if scored else target.scale
+    for source in scored:
         if not is_same_scale(scale_of(source), scale):
             raise KifumillError(
-                f"{compared[0].label} has scores at a scale of {scale:g}, and {source.label} at "
+                f"{scored[0].label} has scores at a scale of {scale:g}, and {source.label} at "
                 f"{scale_of(source):g}: give --score-scale {target.scale:g} to bring them to one, "
                 "or --input-scale if they have one already"
             )
-    if len(compared) < len(scored) and not is_same_scale(scale, target.scale):
-        _warn_of_unmarked(marks, scale, request.out)
-        return Scales(target.scale, None, copied)
     return Scales(scale, scale if marks and all(marks.values()) else _mark(scale, target), copied)
-
-
-def _require_own_mark(out: Path, rescaled_input: Path) -> None:
-    """A mark also holds for a compressed file of its name, which would then be misread."""
-    if is_packed(rescaled_input) and rescaled_input.with_suffix("").resolve() == out.resolve():
-        raise KifumillError(
-            f"{shown(out)} would share its mark with {shown(rescaled_input)}, whose scores have "
-            "another scale: choose another name for --out"
-        )
 
 
 def _mark(scale: float, target: Kind) -> float | None:
     return None if is_same_scale(scale, target.scale) else scale
-
-
-def _warn_of_unmarked(marks: dict[Path, float | None], scale: float, out: Path) -> None:
-    marked, unmarked = (next(p for p in marks if bool(marks[p]) == has) for has in (True, False))
-    log.warning(
-        "%s has scores at a scale of %g, but the scale of %s is not known, so %s is marked "
-        "with none: give --score-scale when you read it",
-        *(shown(marked), scale, shown(unmarked), shown(out)),
-    )

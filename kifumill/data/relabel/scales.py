@@ -7,8 +7,14 @@ from msgspec.structs import replace
 
 from kifumill.data.relabel.outputs import Output, read_mark
 from kifumill.data.stamps import shown
+from kifumill_core.formats.packing.archives import is_packed
 from kifumill_core.formats.scores import PSV_SCALE, SCALE
-from kifumill_core.formats.teacher.scale_marks import STATE_FOLDER, marked_scale
+from kifumill_core.formats.teacher.scale_marks import (
+    STATE_FOLDER,
+    marked_scale,
+    require_own_mark,
+    scale_of,
+)
 from kifumill_core.formats.teacher.table import default_scale
 
 log = logging.getLogger(__name__)
@@ -30,6 +36,9 @@ def with_scales(outputs: Sequence[Output], given: float | None) -> list[Output]:
                 *(shown(outputs[0].folder), SCALE, PSV_SCALE),
             )
         return list(outputs)
+    for output in scaled:
+        if is_packed(output.source) and output.recipe.score_scale != scale_of(output.source):
+            require_own_mark(output.path, output.source)
     return scaled
 
 

@@ -36,7 +36,7 @@ def shuffle(job: Shuffle, bar: ProgressBar = no_bar) -> Outcome:
     with bar("Counting") as on_progress:
         sources = survey(job.files, BINARY_KINDS, True, on_progress)
         without = survey(job.without, KINDS, True, on_progress)
-    scales = settle_scales(job, sources, job.target, trusts_unmarked=True)
+    scales = settle_scales(job, sources, job.target)
     reading = Reading(job.target, scales, lambda each: each.kind == job.target, job.skip_captures)
     require_answerable(job, sources)
     require_true_moves(sources, reading)

@@ -20,6 +20,7 @@ import msgspec
 
 from kifumill_core.formats.packing.archives import content_extension, is_packed
 from kifumill_core.formats.teacher.table import default_scale
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import as_text
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
@@ -69,6 +70,18 @@ def marked_scale(path: Path) -> float | None:
                     mark.recipe.score_scale,
                 )
     return None
+
+
+def require_own_mark(out: Path, source: Path) -> None:
+    """Call it if `out` gets another scale than its `source` has.
+
+    A mark also holds for a compressed file of its name, which would then be misread.
+    """
+    if is_packed(source) and source.with_suffix("").resolve() == out.resolve():
+        raise KifumillError(
+            f"{as_text(str(out))} would share its mark with {as_text(str(source))}, whose scores "
+            "have another scale: choose another name for --out"
+        )
 
 
 def mark_path(folder: Path, name: str | os.PathLike[str]) -> Path:

@@ -98,8 +98,9 @@ def test_the_scale_of_relabelled_files_is_carried_along_and_not_mixed(source, tm
     assert list(map(marked_scale, job.pieces())) == [465, 465]
     shuffle(Shuffle(job.pieces(), out))
     assert marked_scale(out) == 465
-    with pytest.raises(KifumillError, match=r"at a scale of 465, and .* at 600"):
-        shuffle(Shuffle([one, two], out))
+    for other in (two, source):  # the latter has no mark
+        with pytest.raises(KifumillError, match=r"at a scale of 465, and .* at 600"):
+            shuffle(Shuffle([one, other], out))
     shuffle(Shuffle([source], out))
     assert marked_scale(out) is None
 

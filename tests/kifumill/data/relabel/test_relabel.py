@@ -1,5 +1,6 @@
 """Relabelling, against what cshogi and a bare ONNX Runtime session make of the same files."""
 
+import gzip
 import json
 import lzma
 import struct
@@ -262,6 +263,13 @@ def test_several_models_give_their_mean_and_another_model_starts_afresh(nets, tm
     np.testing.assert_allclose(
         after, scores_of((nets[0].values() + nets[1].values()) / 2, 600), atol=0.51
     )
+
+
+def test_an_output_does_not_give_its_scale_to_a_compressed_input_of_its_name(tmp_path):
+    (source := tmp_path / "a.psv.gz").write_bytes(gzip.compress(records("psv")[:3].tobytes()))
+    with pytest.raises(KifumillError, match="would share its mark"):
+        relabel_with(Relabel([source], tmp_path, CONFIG, score_scale=400), StandIn())
+    assert relabel_with(Relabel([source], tmp_path, CONFIG), StandIn()).finished == 1
 
 
 def test_a_folder_keeps_its_layout_and_an_empty_file_stays_empty(tmp_path):
