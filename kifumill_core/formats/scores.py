@@ -40,6 +40,13 @@ def given_scale(scale: float | None, option: str = "--score-scale") -> float | N
     return scale
 
 
+def rescaled(scores: NDArray[np.floating | np.integer], factor: float) -> NDArray[np.float32]:
+    """Whole scores. A mate keeps its distance, nothing else becomes one, and NaN stays NaN."""
+    numbers = scores.astype(np.float64)
+    scaled = (numbers * factor).clip(1 - CERTAIN, CERTAIN - 1)
+    return np.rint(np.where(np.abs(numbers) >= CERTAIN, numbers, scaled)).astype(np.float32)
+
+
 def to_values(scores: ArrayLike, scale: float = SCALE) -> Values:
     """Chances to win, in the shape of `scores`. Only a mate gives 1 or 0. NaN stays NaN."""
     return from_logits(_logits(np.asarray(scores, np.float64), scale))

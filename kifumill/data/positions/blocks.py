@@ -15,11 +15,12 @@ import numpy as np
 
 from kifumill.data.positions.identity import identities_of
 from kifumill.data.positions.kinds import Kind
-from kifumill.data.positions.scales import Scales, rescaled
+from kifumill.data.positions.scales import Scales
 from kifumill.data.positions.sources import Source
 from kifumill.data.positions.text_games import kifu_plies
 from kifumill_core.formats.imported import MinorFault
 from kifumill_core.formats.packing.archives import Member, UnreadableError
+from kifumill_core.formats.scores import rescaled
 from kifumill_core.formats.teacher.base import Remainder
 from kifumill_core.formats.teacher.files import MemberFinder
 from kifumill_core.formats.teacher.game_files import GameFormat

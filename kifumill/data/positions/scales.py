@@ -4,13 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kifumill.data.positions.kinds import Kind
 from kifumill.data.positions.request import Request
 from kifumill.data.positions.sources import Source
-from kifumill_core.formats.scores import CERTAIN
 from kifumill_core.formats.teacher.scale_marks import marked_scale, require_own_mark
 from kifumill_core.system.errors import KifumillError
 
@@ -29,13 +25,6 @@ class Scales(NamedTuple):
 def is_same_scale(first: float, second: float) -> bool:
     """756 and 756.09 are one scale."""
     return math.isclose(first, second, rel_tol=1e-3)
-
-
-def rescaled(scores: NDArray[np.floating | np.integer], factor: float) -> NDArray[np.float32]:
-    """Whole scores. A mate keeps its distance, nothing else becomes one, and NaN stays NaN."""
-    numbers = scores.astype(np.float64)
-    scaled = (numbers * factor).clip(1 - CERTAIN, CERTAIN - 1)
-    return np.rint(np.where(np.abs(numbers) >= CERTAIN, numbers, scaled)).astype(np.float32)
 
 
 def settle_scales(request: Request, sources: Sequence[Source], target: Kind) -> Scales:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill.data.positions.kinds import Kind
-from kifumill.data.positions.scales import rescaled
 from kifumill_core.formats.imported import CLAIMS, ImportedGame
-from kifumill_core.formats.scores import to_scores
+from kifumill_core.formats.scores import rescaled, to_scores
 from kifumill_core.formats.teacher import hcpe3
 from kifumill_core.formats.teacher.huffman import HCP, Codec, encode_positions
 from kifumill_core.formats.teacher.plies import WINNER_BITS, Plies, played_visits

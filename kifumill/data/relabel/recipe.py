@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from generator.labelling.blocks import Labels
-from kifumill_core.formats.scores import CERTAIN, Scores, to_scores
+from kifumill_core.formats.scores import CERTAIN, Scores, rescaled, to_scores
 from kifumill_core.formats.teacher.base import TeacherFormat
 from kifumill_core.records.values import LEAST_MATE, MATE
 
@@ -94,8 +94,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
         """Old scores at the output's scale. Mates stay as they are."""
         if self.old_scale is None:
             return old
-        scaled = np.rint(self._old_factor * old).clip(1 - CERTAIN, CERTAIN - 1).astype(np.int16)
-        return np.where(is_mate(old), old, scaled)
+        return rescaled(old, self._old_factor).astype(np.int16)
 
     @property
     def _old_factor(self) -> float:
