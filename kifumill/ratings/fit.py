@@ -1,51 +1,79 @@
-"""Bradley-Terry ratings from all of a run's matches at once.
+"""Bradley-Terry ratings from all of a run's or a tournament's matches at once.
 
-A model meets only a few anchors, so the matches form a sparse graph. Eliminating the newest model
-first adds almost no edges to it, and the whole fit takes time in proportion to the matches.
+A run's model meets only a few anchors, so its matches form a sparse graph. Eliminating the newest
+model first adds almost no edges to it, and the whole fit takes time in proportion to the matches.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
 from kifumill.ratings.history import Match, Rating
 
-_VIRTUAL_DRAWS = 0.5
-"""Added to each match, so that a clean sweep has a finite rating."""
+VIRTUAL_DRAWS = 0.5
+"""Added to a match, so that a clean sweep has a finite rating."""
 _MOST_STEPS = 200
+
+
+class Meeting(NamedTuple):
+    """All the games between two players, who are numbered from 0."""
+
+    player: int
+    opponent: int
+    score: float
+    """Of `player`, from 0 to 1."""
+    effective_games: float
+
+
+class EloFit:
+    """The likeliest `elos` of the players. Player 0 has 0, and meetings link all to it."""
+
+    def __init__(
+        self, players: int, meetings: Sequence[Meeting], virtual_draws: float = VIRTUAL_DRAWS
+    ) -> None:
+        ours, theirs, scores, games = map(np.array, zip(*meetings, strict=True))
+        points, trials = games * scores + virtual_draws / 2, games + virtual_draws
+        logits = np.zeros(players)
+        for _ in range(_MOST_STEPS):  # Newton's method, with no match's odds moved by more than e
+            expected = 1 / (1 + np.exp(logits[theirs] - logits[ours]))
+            information = _Information(players, ours, theirs, trials * expected * (1 - expected))
+            surplus = points - trials * expected
+            step = information.solve(
+                np.bincount(ours, surplus, players) - np.bincount(theirs, surplus, players)
+            )
+            largest = np.abs(step[ours] - step[theirs]).max()
+            logits += step / max(1.0, largest)
+            if largest < 1e-6:
+                break
+        self.elos, self._information = ELO_PER_LOGIT * logits, information
+
+    def margins(self) -> np.ndarray:
+        """Half the width of each player's 95% interval, for its distance from player 0."""
+        return Z_95 * ELO_PER_LOGIT * np.sqrt(self._information.variances())
+
+    def margin(self, weights: np.ndarray) -> float:
+        """The same for `weights @ elos`, such as the difference between two players."""
+        return Z_95 * ELO_PER_LOGIT * math.sqrt(weights @ self._information.solve(weights))
 
 
 def fit_ratings(matches: Sequence[Match], times: Mapping[int, float]) -> tuple[Rating, ...]:
     """`times` has each model's generation. The oldest is 0 Elo, and matches link all to it."""
     generations = sorted(times)
     index = {generation: number for number, generation in enumerate(generations)}
-    ours = np.array([index[match.generation] for match in matches])
-    theirs = np.array([index[match.anchor] for match in matches])
-    trials = np.array([match.effective_games for match in matches], float)
-    points = trials * [match.score for match in matches] + _VIRTUAL_DRAWS / 2
-    trials += _VIRTUAL_DRAWS
-
-    def by_model(side: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-        return np.bincount(side, amounts, len(generations))
-
-    logits = np.zeros(len(generations))
-    for _ in range(_MOST_STEPS):  # Newton's method, with no match's odds moved by more than e
-        expected = 1 / (1 + np.exp(logits[theirs] - logits[ours]))
-        information = _Information(len(logits), ours, theirs, trials * expected * (1 - expected))
-        surplus = points - trials * expected
-        step = information.solve(by_model(ours, surplus) - by_model(theirs, surplus))
-        largest = np.abs(step[ours] - step[theirs]).max()
-        logits += step / max(1.0, largest)
-        if largest < 1e-6:
-            break
-    played = np.array([match.games for match in matches])
-    games = by_model(ours, played) + by_model(theirs, played)
-    elos = (ELO_PER_LOGIT * logits).tolist()
-    margins = (Z_95 * ELO_PER_LOGIT * np.sqrt(information.variances())).tolist()
+    meetings, games = [], dict.fromkeys(generations, 0)
+    for match in matches:
+        ours, theirs = index[match.generation], index[match.anchor]
+        meetings.append(Meeting(ours, theirs, match.score, match.effective_games))
+        games[match.generation] += match.games
+        games[match.anchor] += match.games
+    fit = EloFit(len(generations), meetings)
+    figures = zip(generations, fit.elos.tolist(), fit.margins().tolist(), strict=True)
     return tuple(
-        Rating(generation, times[generation], elo, elo - margin, elo + margin, int(count))
-        for generation, elo, margin, count in zip(generations, elos, margins, games, strict=True)
+        Rating(generation, times[generation], elo, elo - margin, elo + margin, games[generation])
+        for generation, elo, margin in figures
     )
 
 
