@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kifumill.ratings.history import History, Rating, write_history
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
+from kifumill_core.run.ratings import History, Rating, write_history
 from kifumill_core.run.reports.collector import (
     CollectorReport,
     WorkerContact,

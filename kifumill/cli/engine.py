@@ -141,10 +141,10 @@ def rate(
     as_json: AsJson = False,
 ) -> None:
     """Rate a run's models against its earlier ones, and print its Elo curve."""
-    from kifumill.ratings.history import read_ratings
     from kifumill.ratings.rater import rate_run
     from kifumill_core.config.loading import load_config
     from kifumill_core.run.folder import RunFolder
+    from kifumill_core.run.ratings import read_ratings
     from kifumill_core.system.logs import start_logging
 
     start_logging()

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from kifumill.monitor.events import EventFolder, Scalars
 from kifumill.monitor.latest import latest_models
 from kifumill.monitor.overview import Overview
-from kifumill.ratings.history import Rating, read_ratings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
+from kifumill_core.run.ratings import Rating, read_ratings
 from kifumill_core.system.files import is_locked
 from kifumill_core.system.logs import warn_once
 from kifumill_core.system.threads import repeating

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from kifumill.ratings.history import Rating, read_ratings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
+from kifumill_core.run.ratings import Rating, read_ratings
 from kifumill_core.system.errors import KifumillError
 
 _TAIL_BYTES = 2048

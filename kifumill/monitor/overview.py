@@ -14,8 +14,8 @@ from kifumill.monitor.recent import RECENT_GAMES, RecentPlay, summarise_play
 from kifumill.monitor.sampling import recent_games
 from kifumill.monitor.settings import SettingChange, setting_changes
 from kifumill.monitor.status import RunStatus, read_status
-from kifumill.ratings.history import Rating
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.ratings import Rating
 from kifumill_core.run.settings_history import SettingsHistory, Values, read_settings_history
 from kifumill_core.store.reader import known_losses
 from kifumill_core.system.errors import KifumillError

@@ -13,10 +13,10 @@ from generator.matches.model_match import games_in_play, match_batch_size, model
 from kifumill.arena.elo import estimate_match
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.fit import fit_ratings
-from kifumill.ratings.history import History, Match, read_history, write_history
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.memory import match_needs
+from kifumill_core.run.ratings import History, Match, read_history, write_history
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.memory import require_memory
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
-from kifumill.ratings.history import Match, Rating
+from kifumill_core.run.ratings import Match, Rating
 
 VIRTUAL_DRAWS = 0.5
 """Added to a match, so that a clean sweep has a finite rating."""

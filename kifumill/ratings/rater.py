@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from kifumill.ratings.device_time import DeviceTime
-from kifumill.ratings.history import read_ratings
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.ratings import read_ratings
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 

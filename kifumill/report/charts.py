@@ -17,11 +17,11 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from kifumill.monitor.sampling import evenly
-from kifumill.ratings.history import read_ratings
 from kifumill_core.formats.scale_fit import ScoreTable
 from kifumill_core.formats.scores import to_values
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
+from kifumill_core.run.ratings import read_ratings
 from kifumill_core.run.throughput import Throughput
 
 Size = tuple[float, float]

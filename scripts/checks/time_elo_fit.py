@@ -5,8 +5,8 @@ import random
 import time
 
 from kifumill.ratings.fit import fit_ratings
-from kifumill.ratings.history import Match
 from kifumill_core.config.rating import RatingSettings
+from kifumill_core.run.ratings import Match
 
 
 def made_up_matches(models: int, settings: RatingSettings) -> list[Match]:

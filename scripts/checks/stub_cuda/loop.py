@@ -11,9 +11,9 @@ from paths import ANY_ANSWERS, CONFIGS
 
 from generator.evaluators.choice.trial import CHILD as TRIAL
 from kifumill.monitor.status import read_status
-from kifumill.ratings.history import read_ratings
 from kifumill_core.jit.cache import cache_root
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.ratings import read_ratings
 
 SHORT_RUN = """
     search.simulations=2 selfplay.max_plies=12 learner.start_positions=4096 learner.publish_steps=3

@@ -7,13 +7,13 @@ import pytest
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
 from kifumill.ratings.fit import fit_ratings
-from kifumill.ratings.history import Match, read_history, read_ratings
 from kifumill.ratings.rater import Pace, rate_run, run_rater
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.config.loading import load_config
 from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import prune_models, publish_model
+from kifumill_core.run.ratings import Match, read_history, read_ratings
 from kifumill_core.system.errors import KifumillError
 
 SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "ratings-1.json"
