@@ -36,7 +36,7 @@ from trainer.learner.publisher import publishing_gap
 from trainer.learner.rank import Rank
 from trainer.learner.running import run_learner
 
-pytestmark = needs_chainer
+pytestmark = [needs_chainer, pytest.mark.usefixtures("few_health_samples")]
 
 
 @pytest.fixture
@@ -301,7 +301,7 @@ def test_no_memory_to_try_a_model_is_no_divergence_and_costs_no_steps(run, monke
 
 @pytest.mark.slow
 def test_kill_9_at_any_moment_leaves_whole_files_and_the_same_command_goes_on(run):
-    settings = ["network.blocks=1", "network.channels=8", "learner.batch_size=4"]
+    settings = ["network.blocks=1", "network.channels=8", "learner.batch_size=64"]
     settings += ["learner.publish_steps=1", "learner.max_publish_steps=1", "learner.keep_models=0"]
     command = [sys.executable, "-m", "kifumill", "train", "--dir", run.path]
     command += [f"--set={setting}" for setting in settings]
