@@ -123,11 +123,14 @@ def referee(
     max_plies: int,
     seed: int,
     go_on: Callable[[], bool] = lambda: True,
+    only: Sequence[int] | None = None,
 ) -> Generator[Played, None, None]:
     """Yield games as they end. Pair k starts from opening k, and side A is Black in its first game.
 
     `sides` holds A's players and B's. Play waits while `go_on` blocks, and ends if it gives False.
+    `only` has the numbers of the games to play, if some of the match is played at another time.
     """
+    numbers = range(games) if only is None else only
     replies: SimpleQueue[Reply | Exception] = SimpleQueue()
     closed = threading.Event()
     queues = [MoveQueue(replies, closed) for _ in sides]
@@ -141,9 +144,10 @@ def referee(
     try:
         started = ended = 0
         free_slots = list(reversed(range(at_once)))
-        while ended < games and go_on():
-            if started < games and free_slots:
-                game = _new_game(started, free_slots.pop(), openings[started // 2], max_plies, seed)
+        while ended < len(numbers) and go_on():
+            if started < len(numbers) and free_slots:
+                number = numbers[started]
+                game = _new_game(number, free_slots.pop(), openings[number // 2], max_plies, seed)
                 started, played = started + 1, _by_the_rules(game)
             elif reply := _next_reply(replies):
                 game, played = reply.game, _apply(reply)

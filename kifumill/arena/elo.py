@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from generator.matches.referee import Played
@@ -46,13 +46,22 @@ def estimate(clusters: Sequence[Sequence[float]]) -> Estimate:
 
 
 def estimate_match(scored: Sequence[Played]) -> Estimate:
-    """A pair is one cluster. So are pairs that repeat each other, since they tell nothing new."""
+    """From the games that have a result."""
+    return estimate_pairs((played.number, course(played), played.score) for played in scored)
+
+
+def estimate_pairs(games: Iterable[tuple[int, Hashable, float]]) -> Estimate:
+    """From each game's number, course and score.
+
+    A pair is one cluster. So are pairs that repeat each other, since they tell nothing new.
+    """
     pairs = defaultdict(list)
-    for played in sorted(scored, key=lambda played: played.number):
-        pairs[played.number // 2].append(played)
+    for number, way, score in sorted(games, key=lambda game: game[0]):
+        pairs[number // 2].append((way, score))
     clusters: defaultdict[object, list[float]] = defaultdict(list)
     for pair in pairs.values():
-        clusters[tuple(map(course, pair))] += (played.score for played in pair)
+        ways, scores = zip(*pair, strict=True)
+        clusters[ways] += scores
     return estimate(list(clusters.values()))
 
 

@@ -9,6 +9,8 @@ from generator.matches.engines import LADDER, find_engine, is_engine
 from generator.matches.referee import MoveQueue, Reply
 from generator.matches.usi_client import EngineSpec
 from kifumill_core.config import Config
+from kifumill_core.network.onnx.model_file import Model, model_sha256
+from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.run.models import find_model
 from kifumill_core.system.errors import KifumillError
 
@@ -21,6 +23,18 @@ class Side:
     config: Config
     model: Path | None = None
     engine: EngineSpec | None = None
+    sha256: str = ""
+    """The model's `model_sha256`, if it has been checked already and must not have changed."""
+
+    def read_model(self) -> Model:
+        """Checked, for an evaluator."""
+        assert self.model
+        if self.sha256 and model_sha256(whole := self.model.read_bytes()) == self.sha256:
+            return whole
+        model, _ = read_model_to_play(self.model)
+        if self.sha256 and model_sha256(model) != self.sha256:
+            raise KifumillError(f"{self.model} has changed since it was checked: restore it")
+        return model
 
 
 class RandomPlayer:
@@ -30,6 +44,11 @@ class RandomPlayer:
         while game := queue.take():
             draws = random.Random(game.seed + len(game.position.move_codes))
             queue.replies.put(Reply(game, draws.choice(game.position.legal_codes())))
+
+
+def looks_like_side(name: str) -> bool:
+    """Whether an argument in a config's place is more likely one more player."""
+    return is_engine(name) or name == "random" or name.endswith(".onnx") or Path(name).is_dir()
 
 
 def find_side(name: str, config: Config, go: str = "", options: Sequence[str] = ()) -> Side:

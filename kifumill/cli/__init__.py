@@ -20,6 +20,7 @@ from kifumill.cli import (
     rollback,
     shuffle,
     store,
+    tournament,
     watch,
     weights,
 )
@@ -52,6 +53,7 @@ for module in (
     relabel,
     shuffle,
     engine,
+    tournament,
     machine,
 ):
     app.add_typer(module.commands)

@@ -5,22 +5,29 @@ import secrets
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
+from kifumill.cli.match_options import (
+    GAMES,
+    SIDES,
+    EngineProcesses,
+    MatchOpenings,
+    MoveSeconds,
+    RandomPlies,
+    Seed,
+    Simulations,
+    number,
+)
 from kifumill.cli.options import AsJson, ConfigFile, Gpu, Overrides, RunArgument
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals, stop_on_signals
 
 commands = typer.Typer()
 
-_GAMES, _MOST_SPRT_GAMES = 100, 10_000
-_SIDES = (
-    "An ONNX file, a run folder, random, usi:COMMAND, fairy-skill-minus20, fairy-skill0, "
-    "fairy-300, fairy-1000, gps-1, gps-2 or gps-3."
-)
+_MOST_SPRT_GAMES = 10_000
 SideOverrides = Annotated[
     list[str] | None, typer.Option(metavar="SECTION.KEY=VALUE", help="--set for one side.")
 ]
@@ -30,24 +37,16 @@ EngineOptions = Annotated[
 Go = Annotated[str, typer.Option(metavar="LIMIT", help="That engine's limit, as in 'nodes 1000'.")]
 
 
-def _number(description: str, least: int = 1, most: int | None = None) -> Any:
-    return typer.Option(metavar="N", min=least, max=most, help=description)
-
-
-def _new_match_folder() -> Path:
-    """The jobs of an array start in the same second, and each must keep its games to itself."""
-    return Path("runs", f"arena-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
-
-
-@commands.command()
+@commands.command(context_settings={"allow_extra_args": True})
 def arena(
-    a: Annotated[str, typer.Argument(metavar="A", help=_SIDES)],
+    context: typer.Context,
+    a: Annotated[str, typer.Argument(metavar="A", help=SIDES)],
     b: Annotated[str, typer.Argument(metavar="B", help="Its opponent, likewise.")],
     config_file: ConfigFile = None,
     games: Annotated[
         int | None,
-        _number(
-            f"Games to play, in pairs with colours swapped. Default: {_GAMES}, "
+        number(
+            f"Games to play, in pairs with colours swapped. Default: {GAMES}, "
             f"or with --sprt at most {_MOST_SPRT_GAMES:,}.",
             most=10**6,
         ),
@@ -62,19 +61,10 @@ def arena(
     beta: Annotated[
         float, typer.Option(metavar="P", help="--sprt's chance of accepting ELO0 if ELO1 is true.")
     ] = 0.05,
-    simulations: Annotated[int | None, _number("Short for --set search.simulations=N.")] = None,
-    openings: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="SFEN or USI lines, HCP, hcpe, PSV, a .db or .ybb book, CSA or KIF.",
-        ),
-    ] = None,
-    random_plies: Annotated[
-        int | None,
-        _number("Random moves that end each opening. Default: 4, or 0 with a file.", 0, 2048),
-    ] = None,
-    seed: Annotated[int | None, _number("The same seed gives the same openings.", 0)] = None,
+    simulations: Simulations = None,
+    openings: MatchOpenings = None,
+    random_plies: RandomPlies = None,
+    seed: Seed = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For the games. Default: runs/arena-TIME-ID.")
     ] = None,
@@ -86,26 +76,26 @@ def arena(
     option_b: EngineOptions = None,
     go_a: Go = "",
     go_b: Go = "",
-    engine_processes: Annotated[int, _number("Copies of each engine that run at once.")] = 1,
-    move_seconds: Annotated[
-        int, _number("An engine that takes longer over a move has hung.", most=10**6)
-    ] = 60,
+    engine_processes: EngineProcesses = 1,
+    move_seconds: MoveSeconds = 60,
     as_json: AsJson = False,
 ) -> None:
     """Play a match, and give A's score and Elo."""
     exit_on_signals(INTERRUPTED)
     from generator.matches.openings import RANDOM_PLIES
-    from kifumill.arena.contest import Contest, play_contest
-    from kifumill.arena.sides import find_side
+    from kifumill.arena.contest import Contest, new_match_folder, play_contest
+    from kifumill.arena.sides import find_side, looks_like_side
     from kifumill.arena.sprt import Sprt, SprtTally
     from kifumill.arena.summary import describe, summarise, was_interrupted
     from kifumill_core.config.loading import load_config
     from kifumill_core.formats.books.openings import load_openings
     from kifumill_core.system.logs import start_logging
 
+    if context.args or (config_file and looks_like_side(str(config_file))):
+        raise KifumillError("arena plays two sides: for three or more, use `kifumill tournament`")
     start_logging()
     tally = SprtTally(Sprt(*sprt, alpha, beta)) if sprt else None
-    games = games or (_MOST_SPRT_GAMES if sprt else _GAMES)
+    games = games or (_MOST_SPRT_GAMES if sprt else GAMES)
     shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
     seed = secrets.randbits(32) if seed is None else seed
     contest = Contest(
@@ -114,7 +104,7 @@ def arena(
         config=load_config(config_file, shared),
         games=games,
         seed=seed,
-        folder=save or _new_match_folder(),
+        folder=save or new_match_folder("arena"),
         book=load_openings(openings, (games + 1) // 2, seed) if openings else (),
         random_plies=(0 if openings else RANDOM_PLIES) if random_plies is None else random_plies,
         gpu=gpu,
@@ -135,7 +125,7 @@ def arena(
 def rate(
     folder: RunArgument,
     config_file: ConfigFile = None,
-    models: Annotated[int, _number("Models to have rated, evenly spaced up to the newest.")] = 10,
+    models: Annotated[int, number("Models to have rated, evenly spaced up to the newest.")] = 10,
     gpu: Gpu = -1,
     overrides: Overrides = None,
     as_json: AsJson = False,

@@ -166,8 +166,14 @@ def test_an_sprt_that_runs_out_of_games_says_so():
     assert "has not decided between +0 and +5 Elo after 2 pairs" in result.stdout
 
 
+@pytest.mark.parametrize("more", [["c.onnx"], ["."], ["gps-1"], ["usi:./x"], ["random", "random"]])
+def test_a_third_player_is_sent_to_the_tournament(more):
+    with pytest.raises(KifumillError, match="use `kifumill tournament`"):
+        invoke("random", "random", *more)
+
+
 def test_help_names_the_whole_ladder():
-    assert all(name in engine._SIDES for name in LADDER)
+    assert all(name in engine.SIDES for name in LADDER)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Round robins of the arena's matches, with one Elo fit."""
