@@ -99,7 +99,6 @@ class _Schedule:
         self._total = len(tournament.contests()) * tournament.state.games
         self._done = self._total - sum(len(contest.only or ()) for contest in contests)
         log.info("%d of the %d games are still to be played", self._total - self._done, self._total)
-        show(self._done, self._total)
 
     def take(self) -> Contest | None:
         """The next match of two players that are in working order."""

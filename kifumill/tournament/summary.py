@@ -133,6 +133,8 @@ def _figure(player: Figures, key: str, blank: str) -> tuple[str, str]:
         return blank, blank
     if low is None:
         bounds = "unbounded" if high is None else f"{high:+z.0f} or less"
+    elif low == high:  # the player that is 0 by itself
+        bounds = ""
     else:
         bounds = f"{low:+z.0f} or more" if high is None else f"{low:+z.0f} to {high:+z.0f}"
     return f"{elo:+z.0f}", bounds
