@@ -69,11 +69,12 @@ def resigned(games):
 
 @pytest.mark.slow
 def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
-    first, again, other = (games_of(seed=seed, games=250, selfplay=DEFAULTS) for seed in (1, 1, 2))
+    first, again = (games_of(games=250, selfplay=DEFAULTS) for _ in range(2))
     assert content(first) == content(again)
     assert resigned(first) > 10
+    other = games_of(seed=2, games=250, selfplay={"max_plies": 12})
     assert len({game.id for game in first + other}) == 500
-    assert len({tuple(game.moves) for game in first + other}) == 500
+    assert len({tuple(game.moves[:12]) for game in first + other}) == 500
 
 
 @pytest.mark.slow

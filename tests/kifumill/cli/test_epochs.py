@@ -29,7 +29,7 @@ from trainer.learner.publisher import Publisher
 from trainer.learner.rank import Rank
 from trainer.learner.validation import DivergenceError, Validator
 
-pytestmark = [needs_chainer, pytest.mark.slow]
+pytestmark = [needs_chainer, pytest.mark.slow, pytest.mark.usefixtures("few_health_samples")]
 
 SETTINGS = [
     *("network.blocks=1", "network.channels=8", "monitor.tensorboard=false"),

@@ -29,6 +29,7 @@ from tests.learning import (
 )
 from tests.models import plain_answers
 
+pytestmark = pytest.mark.usefixtures("few_health_samples")
 TINY = ["network.blocks=1", "network.channels=8", "learner.batch_size=32", "learner.warmup_steps=2"]
 
 

@@ -21,6 +21,7 @@ from tests.games import random_game
 from tests.learning import needs_chainer, teacher_file
 from trainer.learner.loop import Learner
 
+pytestmark = pytest.mark.usefixtures("few_health_samples")
 TINY = """
     --set network.blocks=1 --set network.channels=8 --set learner.batch_size=8
     --set learner.validation_samples=8 --set monitor.tensorboard=false

@@ -39,7 +39,7 @@ from trainer.backends.registry import open_backend
 from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.running import run_learner
 
-pytestmark = needs_chainer
+pytestmark = [needs_chainer, pytest.mark.usefixtures("few_health_samples")]
 BACKENDS = ["chainer", pytest.param("torch", marks=needs_torch)]
 ENTERING = NetworkSettings(blocks=3, channels=8, history_units=4, entering_king=True)
 
