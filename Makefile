@@ -14,7 +14,9 @@ STUB_VENV ?= .venv-stub
 NODE_PYTHON ?= 3.12
 NODE_PACKAGES ?= chardet cuda-pathfinder msgspec pyzmq zstandard tensorboardX tomli-w
 # The longest comes first, so that it does not run alone at the end.
-KERNEL_TESTS := tests/fuzz tests/kifumill_core/shogi tests/generator/search
+BOUNDS_ONLY_TESTS := tests/fuzz tests/kifumill_core/shogi
+# The search's tests run in both passes, since they hold the signature of the code that users run.
+KERNEL_TESTS := $(BOUNDS_ONLY_TESTS) tests/generator/search
 JOBS ?= 2
 # A process that has run out of tests takes some from another, so that all end together.
 PYTEST := "$(BIN)/pytest" -q -n $(JOBS) --dist worksteal
@@ -37,10 +39,10 @@ run: setup  ## Play and learn on the CPU for three minutes, in runs/demo
 quick: $(VENV)/.tools setup  ## Run the tests that are not marked slow
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test: test-plain test-bounds  ## Run all the tests, then the kernels' again with bounds checks
+test: test-plain test-bounds  ## Run all the tests, the kernels' with bounds checks
 
 test-plain: $(VENV)/.tools setup  ## Only the first pass of `make test`
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(or $(ARGS),$(BOUNDS_ONLY_TESTS:%=--ignore=%))
 
 test-bounds: $(VENV)/.tools setup  ## Only its second pass, with bounds checks
 	NUMBA_BOUNDSCHECK=1 $(PYTEST) $(or $(ARGS),$(KERNEL_TESTS))
