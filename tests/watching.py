@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from kifumill_core.records.game import unsearched_game
+from kifumill_core.run.decisions import Decision, add_decision
 from kifumill_core.run.learner_history import PublishedModel, append_learner_history
-from kifumill_core.run.ratings import History, Rating, write_history
+from kifumill_core.run.models import Course
+from kifumill_core.run.ratings import Doubling, History, Rating, write_history
 from kifumill_core.run.reports.collector import (
     CollectorReport,
     WorkerContact,
@@ -54,10 +56,43 @@ def publish(run, generation, ago=0.0, positions=0):
     append_learner_history(run, entry)
 
 
-def rate(run, *elos):
+def doubling(elo, generation=1, positions=1000, step=100, margin=35):
+    return Doubling(
+        generation=generation,
+        positions=positions,
+        step=step,
+        earlier=0,
+        earlier_positions=positions // 2,
+        elo=elo,
+        low=elo - margin,
+        high=elo + margin,
+        games=400,
+    )
+
+
+def decide(run, action, positions=1000, lineage=""):
+    """The models of `publish` have no record, and so an empty lineage."""
+    decision = Decision(
+        time=1.0,
+        action=action,
+        cause=doubling(20),
+        wanted=50,
+        generation=1,
+        step=100,
+        positions=positions,
+        lineage=lineage,
+        blocks=3,
+        channels=48,
+        course=Course(rate_share=0.4),
+    )
+    add_decision(run, decision)
+
+
+def rate(run, *elos, gain=None):
     ratings = [Rating(n, 1.0 + n, elo, elo - 50, elo + 50, 40) for n, elo in enumerate(elos)]
+    gains = () if gain is None else (doubling(gain),)
     (run.path / "history").mkdir(exist_ok=True)
-    write_history(run, History(1, ratings=tuple(ratings)))
+    write_history(run, History(ratings=tuple(ratings), doublings=gains))
 
 
 def sketch(number, winner="black", start=START_SFEN, model=0):

@@ -1,13 +1,13 @@
 """A match between two models at equal search, as gating and ratings play it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from generator.evaluators.interface import Evaluator
 from generator.matches.model_player import ModelPlayer
 from generator.matches.openings import RANDOM_PLIES, draw_openings
-from generator.matches.referee import Played, referee
+from generator.matches.referee import Played, Player, referee
 from kifumill_core.config import Config
 
 _BATCHES_IN_PLAY = 8
@@ -27,9 +27,17 @@ def model_games(
     a: Evaluator, b: Evaluator, config: Config, games: int, seed: int, go_on: Callable[[], bool]
 ) -> Iterator[Played]:
     """Paired games at equal search. The two evaluators run at the same time."""
+    players = [ModelPlayer(evaluator, config, games_in_play(config, games)) for evaluator in (a, b)]
+    return paired_games(players, config, games, seed, go_on)
+
+
+def paired_games(
+    players: Sequence[Player], config: Config, games: int, seed: int, go_on: Callable[[], bool]
+) -> Iterator[Played]:
+    """Between two players, from random openings. A model's player needs `games_in_play` slots."""
     at_once, max_plies = games_in_play(config, games), config.selfplay.max_plies
     return referee(
-        [[ModelPlayer(evaluator, config, at_once)] for evaluator in (a, b)],
+        [[player] for player in players],
         draw_openings(games, seed, max_plies, random_plies=RANDOM_PLIES),
         games=games,
         at_once=at_once,

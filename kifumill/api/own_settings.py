@@ -87,7 +87,12 @@ def config_for(
 
 
 def _with_set(values: Values, named: Values) -> Values:
-    """A rate that is given by `--set` is meant for this run, even if the run is fine-tuning."""
+    """A size or a rate that is given by `--set` is meant for this run.
+
+    So the network keeps that size, and the rate holds even if the run is fine-tuning.
+    """
+    if named.keys() & {"network.blocks", "network.channels"}:
+        values = values | {"steering.sizes": []}
     if not (values | named).get("learner.start_from"):
         return values | named
     implied = {twin: named[key] for key, twin in _WHILE_FINE_TUNING.items() if key in named}
@@ -98,6 +103,8 @@ def _own_values(run: RunFolder, named: Values) -> tuple[SettingsHistory, Values]
     history, values = settings_in_force(run)
     if not values and run.generations():
         values = _shown_values(run, named)
+    elif not values:  # it has not begun
+        values = read_config_file(default_config_path())
     if unknown := next((key for key in values if key not in SETTINGS), None):
         raise KifumillError(
             f"{run.path} has the setting {brief(unknown)!r}, which this kifumill does not know: "

@@ -134,20 +134,25 @@ def rate(
     from kifumill.ratings.rater import rate_run
     from kifumill_core.config.loading import load_config
     from kifumill_core.run.folder import RunFolder
-    from kifumill_core.run.ratings import read_ratings
+    from kifumill_core.run.ratings import read_history
     from kifumill_core.system.logs import start_logging
 
     start_logging()
     run, stop = RunFolder.open(folder), stop_on_signals()
     rate_run(run, load_config(config_file, overrides), gpu, models, stop)
-    ratings = read_ratings(run)
+    history = read_history(run)
     if as_json:
-        print(msgspec.json.encode({"ratings": ratings}).decode())
+        curve = {"ratings": history.ratings, "doublings": history.doublings, "zero": history.zero}
+        print(msgspec.json.encode(curve).decode())
     else:
         print("model     Elo      95% interval   games")
-        for each in ratings:
+        for each in history.ratings:
             interval = f"{each.low:+7.0f} to {each.high:+6.0f}"
             print(f"{each.generation:5} {each.elo:+7.0f} {interval} {each.games:7}")
+        if history.zero:
+            print(f"{history.zero} has 0 Elo")
+        if history.doublings:
+            print(history.doublings[-1])
     if stop.is_set():
         raise typer.Exit(INTERRUPTED)
 

@@ -16,6 +16,7 @@ from kifumill.launch.progress import RunDisplay
 from kifumill.launch.recording import recorded_start
 from kifumill.launch.supervisor import STOP_SECONDS, Child
 from kifumill.machine.install import require_chainer, require_learner
+from kifumill.ratings.rater import check_engine
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.lock_check import Witness, check_locks
@@ -102,6 +103,8 @@ def _check(plan: Plan) -> None:
         from kifumill_core.formats.books.openings import book_of
 
         book_of(config.selfplay)  # which leaves its index for the collector
+    if config.rating.share > 0:
+        check_engine(config.rating)
     for gpu in set(plan.worker_gpus) - {-1}:
         from generator.evaluators.registry import check_device
 

@@ -1,5 +1,6 @@
 """The warnings of `kifumill status`. Each rule is given its facts, and reads no file or clock."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal
@@ -9,6 +10,8 @@ import msgspec
 from kifumill.arena.wilson import wilson_interval
 from kifumill.monitor.recent import RecentPlay
 from kifumill.monitor.status import RunStatus
+from kifumill_core.run.decisions import Decision
+from kifumill_core.run.ratings import Doubling
 from kifumill_core.run.reports.collector import WorkerContact
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.store.extent import Loss
@@ -25,6 +28,7 @@ Kind = Literal[
     "precision",
     "opponent",
     "learner_behind",
+    "plateau",
     "repeated_games",
     "lopsided",
 ]
@@ -32,7 +36,8 @@ Kind = Literal[
 STALE_SECONDS = 300.0
 """Time enough to fetch a model and build a TensorRT engine for it."""
 OVERDUE_GAPS = 5
-BEHIND_SECONDS = 30.0
+LEAST_SAMPLES_PER_POSITION = math.log(2)
+"""Samples are drawn at random, so with fewer, most positions are never drawn."""
 MOST_REPEATS = 0.05
 FAIR_SHARES = (0.4, 0.6)
 _Z = 3.29  # 99.9%, since whoever watches a run tests it again and again
@@ -162,16 +167,36 @@ def overdue_model(status: RunStatus, age: float, published_at: Sequence[int]) ->
 
 
 def learner_behind(status: RunStatus) -> Iterator[Alarm]:
-    """Games arrive faster than the learner trains on them."""
+    """Games arrive so much faster than the learner trains that most are wasted."""
     learner = status.learner
-    if learner is None or learner.state in _IDLE or learner.samples_per_second <= 0:
+    if learner is None or learner.state in _IDLE:
         return
-    seconds = learner.backlog / learner.samples_per_second
-    if seconds > BEHIND_SECONDS and learner.backlog > learner.window / 2:
+    samples = learner.samples_per_position
+    if samples < min(LEAST_SAMPLES_PER_POSITION, learner.wanted_per_position / 2):
         yield Alarm(
             "learner_behind",
-            f"the learner is {learner.backlog:,} samples ({brief_time(seconds)}) behind the games: "
-            "give it a faster device, or lower learner.samples_per_position",
+            f"the learner is behind the games, and never trains on {math.exp(-samples):.0%} of "
+            "their positions: give it more or faster devices, or raise search.simulations",
+        )
+
+
+def is_growing(status: RunStatus, in_force: Decision | None) -> bool:
+    """Whether a grown network has yet to take over, and has had less than a doubling to do so.
+
+    No model is due meanwhile, and the smaller one plays faster than the larger one learns.
+    """
+    if in_force is None or in_force.action != "grow":
+        return False
+    return status.positions < 2 * in_force.positions
+
+
+def plateau(doubling: Doubling | None, in_force: Decision | None) -> Iterator[Alarm]:
+    """The run gains too little, and steering has no action left."""
+    if doubling and in_force and in_force.action == "warn" and doubling.elo < in_force.wanted:
+        yield Alarm(
+            "plateau",
+            f"the run has nearly stopped improving, with {doubling}: "
+            "give it a larger network, as with steering.sizes, or end it",
         )
 
 

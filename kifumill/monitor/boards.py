@@ -1,4 +1,4 @@
-"""What a run shows in TensorBoard: RUN/tensorboard/{play,learner,elo}."""
+"""What a run shows in TensorBoard: RUN/tensorboard/{play,learner,elo,gain,steering}."""
 
 import logging
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from kifumill.monitor.events import EventFolder, Scalars
 from kifumill.monitor.latest import latest_models
 from kifumill.monitor.overview import Overview
+from kifumill_core.run.decisions import Decision
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
-from kifumill_core.run.ratings import Rating, read_ratings
+from kifumill_core.run.ratings import History, Rating, read_history
 from kifumill_core.system.files import is_locked
 from kifumill_core.system.logs import warn_once
 from kifumill_core.system.threads import repeating
@@ -24,21 +25,26 @@ class Boards:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._play, self._learner, self._elo = (
-            EventFolder(run.path / "tensorboard" / name) for name in ("play", "learner", "elo")
+        self._play, self._learner, self._elo, self._gain, self._steering = (
+            EventFolder(run.path / "tensorboard" / name)
+            for name in ("play", "learner", "elo", "gain", "steering")
         )
         self._shown: object = None
 
     def record(self, overview: Overview, running_seconds: float) -> None:
         """Add a reading at `running_seconds` into the run, and any new model or rating."""
         self._play.append([Scalars(overview.time, round(running_seconds), _play(overview))])
-        if (state := (latest_models(self._run), overview.elo)) != self._shown:
-            self._show_curves()
+        state = latest_models(self._run), overview.elo, overview.doubling, overview.decisions
+        if state != self._shown:
+            self._show_curves(overview.decisions)
             self._shown = state
 
-    def _show_curves(self) -> None:
+    def _show_curves(self, decisions: list[Decision]) -> None:
+        history = read_history(self._run)
         self._learner.show(_learner_curve(self._run))
-        self._elo.show([_elo(rating) for rating in read_ratings(self._run)])
+        self._elo.show([_elo(rating) for rating in history.ratings])
+        self._gain.show(_gains(history))
+        self._steering.show([_decided(decision) for decision in decisions])
 
 
 @contextmanager
@@ -67,6 +73,27 @@ def _learner_curve(run: RunFolder) -> list[Scalars]:
 def _elo(rating: Rating) -> Scalars:
     values = {"elo/rating": rating.elo, "elo/low": rating.low, "elo/high": rating.high}
     return Scalars(rating.time, rating.generation, values)
+
+
+def _gains(history: History) -> list[Scalars]:
+    times = {rating.generation: rating.time for rating in history.ratings}
+    return [
+        Scalars(
+            times[each.generation],
+            each.generation,
+            {"doubling/elo": each.elo, "doubling/low": each.low, "doubling/high": each.high},
+        )
+        for each in history.doublings
+    ]
+
+
+def _decided(decision: Decision) -> Scalars:
+    values = {
+        "steering/blocks": decision.blocks,
+        "steering/channels": decision.channels,
+        "steering/rate_share": decision.course.rate_share,
+    }
+    return Scalars(decision.time, decision.generation, values)
 
 
 def _play(overview: Overview) -> dict[str, float]:

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kifumill.monitor.alarms import Kind
 from kifumill.monitor.overview import Overview
+from kifumill_core.run.decisions import Action
 from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.text import printable
@@ -50,6 +51,7 @@ class Endpoint:
             if value is not None:
                 yield GaugeMetricFamily(f"kifumill_{name}", meaning, value)
         yield from _worker_metrics(overview)
+        yield _decision_counts(overview)
         raised = Counter(alarm.kind for alarm in overview.warnings)
         warnings = GaugeMetricFamily("kifumill_warning", "1 while it is raised.", labels=["kind"])
         for kind in get_args(Kind):
@@ -72,7 +74,13 @@ def _gauges(overview: Overview) -> dict[str, tuple[str, float | None]]:
         "disk_free_bytes": ("Room left on the run's disk.", overview.disk.free_bytes),
         "elo": ("Of the last model that was rated.", overview.elo.elo if overview.elo else None),
     }
+    if doubling := overview.doubling:
+        gauges["doubling_elo"] = "Gained in the last doubling of games.", doubling.elo
+        gauges["doubling_elo_low"] = "The low end of its 95% interval.", doubling.low
+        gauges["doubling_elo_high"] = "The high end of its 95% interval.", doubling.high
     if learner := overview.learner:
+        samples = learner.samples_per_position if learner.wanted_per_position else None
+        gauges["learner_samples_per_position"] = "The training that new positions get.", samples
         gauges["learner_step"] = "Minibatches trained on.", learner.step
         gauges["learner_backlog_samples"] = "Samples still to train on.", learner.backlog
         for data, losses in (("training", learner.training), ("held_out", learner.held_out)):
@@ -80,6 +88,14 @@ def _gauges(overview: Overview) -> dict[str, tuple[str, float | None]]:
                 gauges[f"{data}_policy_loss"] = "Cross-entropy in nats.", losses.policy
                 gauges[f"{data}_value_loss"] = "Cross-entropy in nats.", losses.value
     return gauges
+
+
+def _decision_counts(overview: Overview) -> Metric:
+    made = Counter(decision.action for decision in overview.decisions)
+    counts = CounterMetricFamily("kifumill_decisions", "Made by steering.", labels=["action"])
+    for action in get_args(Action):
+        counts.add_metric([action], made[action])
+    return counts
 
 
 def _worker_metrics(overview: Overview) -> Iterator[Metric]:

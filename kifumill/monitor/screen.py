@@ -17,6 +17,7 @@ from kifumill_core.run.reports.worker import PLAYING
 from kifumill_core.system.text import printable
 
 LISTED_WORKERS = 16
+LISTED_DECISIONS = 4
 _FIGURES_WIDTH = 58
 
 
@@ -51,10 +52,7 @@ def _title(run: RunFolder, *notes: str) -> Text:
 
 
 def _summary(overview: Overview) -> Table:
-    rows = overview.trainer_rows()
-    if (rating := overview.elo) is not None:
-        interval = f"95% interval {rating.low:+.0f} to {rating.high:+.0f}"
-        rows.append(("Elo", f"{rating.elo:+.0f} for model {rating.generation} ({interval})"))
+    rows = overview.trainer_rows() + _strength_rows(overview)
     if overview.recent.games:
         rows.append(("latest", str(overview.recent)))
     rows.append(("disk", str(overview.disk)))
@@ -69,6 +67,22 @@ def _summary(overview: Overview) -> Table:
     for alarm in overview.warnings:
         table.add_row("warning", Text(printable(alarm.message)), style="yellow")
     return table
+
+
+def _strength_rows(overview: Overview) -> list[tuple[str, str]]:
+    rows = []
+    if (rating := overview.elo) is not None:
+        against = f" against {overview.elo_zero}" if overview.elo_zero else ""
+        interval = f"95% interval {rating.low:+.0f} to {rating.high:+.0f}"
+        model = f"model {rating.generation}{against}"
+        rows.append(("Elo", f"{rating.elo:+.0f} for {model} ({interval})"))
+    if overview.doubling is not None:
+        rows.append(("gain", str(overview.doubling)))
+    for decision in overview.decisions[-LISTED_DECISIONS:]:
+        rows.append(("steering", f"at model {decision.generation}: {decision}"))
+    if overview.awaits_grown_network:
+        rows.append(("", f"model {overview.generation} plays until the grown network beats it"))
+    return rows
 
 
 def _worker_table(overview: Overview, most: int, width: int) -> list[RenderableType]:

@@ -154,7 +154,10 @@ def as_lines(rows: list[tuple[str, str]]) -> str:
 
 def _learner_rows(learner: LearnerReport) -> list[tuple[str, str]]:
     state = f"{learner.state} ({learner.message})" if learner.message else learner.state
-    rows = [("learner", f"{state}, step {learner.step:,}, window {learner.window:,} positions")]
+    text = f"{state}, step {learner.step:,}, window {learner.window:,} positions"
+    if learner.wanted_per_position:
+        text += f", {learner.samples_per_position:.1f} samples each"
+    rows = [("learner", text)]
     if learner.training is not None:
         held_out = f"; held out: {learner.held_out_text}" if learner.held_out else ""
         rows.append(("loss", f"{learner.training}{held_out}"))

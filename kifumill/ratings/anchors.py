@@ -1,29 +1,43 @@
-"""Rates one model against the anchors: earlier models that are pinned against retention."""
+"""Plays the matches that rate one model. Its opponents are pinned against retention."""
 
 import functools
 import logging
 import secrets
+import threading
 from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import open_evaluator
-from generator.matches.model_match import games_in_play, match_batch_size, model_games
-from kifumill.arena.elo import estimate_match
+from generator.matches.engines import find_engine
+from generator.matches.model_match import games_in_play, match_batch_size, paired_games
+from generator.matches.model_player import ModelPlayer
+from generator.matches.referee import Player
+from generator.matches.usi_client import EnginePlayer
+from kifumill.arena.elo import Estimate, estimate_match
+from kifumill.ratings.curve import with_curve
 from kifumill.ratings.device_time import DeviceTime
-from kifumill.ratings.fit import fit_ratings
+from kifumill.ratings.pairing import Age, Pairing
 from kifumill_core.config import Config
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.memory import match_needs
-from kifumill_core.run.ratings import History, Match, read_history, write_history
+from kifumill_core.run.ratings import EngineMatch, History, read_history, write_history
+from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.memory import require_memory
 
 _OUR_PIN = b"ratings\n"
 """What a pin of ours holds, to tell it from a user's."""
+_ENGINE_MOVE_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
+
+
+class _StoppedError(Exception):
+    """`go_on` has ended a match."""
 
 
 def rate_model(
@@ -34,70 +48,127 @@ def rate_model(
     go_on: Callable[[], bool],
     device_time: DeviceTime | None = None,
 ) -> None:
-    """Add a model to the curve, unless `go_on` ends its matches. Hold the ratings' lock."""
-    history = read_history(run)
-    if not history.anchors:
-        history = replace(history, anchors=(run.generations()[0],))
-    _pin_only(run, {*history.anchors, generation})
-    anchors = _opponents(run, history, generation)[-config.rating.anchors :]
-    times = {rating.generation: rating.time for rating in history.ratings}
-    times = {each: run.model(each).stat().st_mtime for each in (*anchors, generation)} | times
-    matches = _play(run, config, gpu, generation, anchors, go_on, device_time or DeviceTime())
-    if not matches:
-        return
-    if matches[-1].score >= config.rating.anchor_score:
-        history = replace(history, anchors=tuple(sorted({*history.anchors, generation})))
-    history = replace(history, matches=(*history.matches, *matches))
-    history = replace(history, ratings=fit_ratings(history.matches, times))
-    write_history(run, history)
-    _pin_only(run, history.anchors)
-    rating = next(each for each in history.ratings if each.generation == generation)
-    log.info(
-        "model %d: %+.0f Elo (%+.0f to %+.0f)", generation, rating.elo, rating.low, rating.high
-    )
+    """Play the matches that a model lacks, until `go_on` ends one. Hold the ratings' lock."""
+    rating = _ModelRating(run, config, gpu, generation, go_on, device_time or DeviceTime())
+    with suppress(_StoppedError):
+        rating.play_anchors()
+        rating.play_doubling()
+        rating.play_engine()
+        rating.unpin()
 
 
-def _opponents(run: RunFolder, history: History, generation: int) -> list[int]:
-    kept = [anchor for anchor in history.anchors if run.model(anchor).exists()]
-    if not kept:
-        raise KifumillError(
-            f"the models that ratings are anchored to are gone from {run.models}: "
-            "restore them, or delete history/ratings.json to start a new curve"
+class _ModelRating:
+    """Each `play_` method plays its games if they are due, and stores the result."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        config: Config,
+        gpu: int,
+        generation: int,
+        go_on: Callable[[], bool],
+        device_time: DeviceTime,
+    ) -> None:
+        search = replace(config.search, simulations=config.rating.simulations)
+        self._run, self._config, self._settings = run, replace(config, search=search), config.rating
+        self._gpu, self._generation = gpu, generation
+        self._go_on, self._device_time = go_on, device_time
+        kept, history = run.generations(), read_history(run)
+        learned = {
+            each.generation: Age(each.positions, each.step) for each in read_learner_history(run)
+        }
+        if generation == kept[-1] and generation not in learned:
+            noted = {generation: read_totals(run).positions} | history.positions
+            history = replace(history, positions=noted)
+        ages = {each: Age(positions, 0) for each, positions in history.positions.items()} | learned
+        ages = {each: age for each, age in ages.items() if age.positions}
+        self._history = replace(history, anchors=history.anchors or (kept[0],))
+        self._pairing = Pairing(generation, ages, set(kept), config.rating)
+
+    def play_anchors(self) -> None:
+        history, pairing, games = self._history, self._pairing, self._settings.games
+        if any(rating.generation == self._generation for rating in history.ratings):
+            return
+        if not (anchors := pairing.anchors(history)):
+            raise KifumillError(
+                f"the models that ratings are anchored to are gone from {self._run.models}: "
+                "restore them, or delete history/ratings.json to start a new curve"
+            )
+        self._store(pairing.with_anchor_matches(history, self._against_models(anchors, games)))
+        self._log_rating()
+
+    def play_doubling(self) -> None:
+        history, pairing, most = self._history, self._pairing, self._settings.doubling_games
+        half = pairing.half(history) if most and pairing.is_doubling_due(history) else None
+        if half is not None:
+            result = self._against_models([half], pairing.games(most))[half]
+            self._store(pairing.with_doubling(history, half, result))
+            log.info("%s", *set(self._history.doublings) - set(history.doublings))
+
+    def play_engine(self) -> None:
+        history, settings = self._history, self._settings
+        if not (settings.engine and self._pairing.is_engine_due(history)):
+            return
+        spec, games = find_engine(settings.engine), self._pairing.games(settings.engine_games)
+        ours = self._open(self._generation, games)
+        with closing(EnginePlayer(spec, _ENGINE_MOVE_SECONDS, threading.Event())) as engine:
+            result = self._play(ours, engine, games)
+        match = EngineMatch(self._generation, settings.engine, *result, settings.simulations)
+        self._store(replace(history, engine_matches=(*history.engine_matches, match)))
+        log.info(
+            "model %d scored %.0f%% in %d games against %s",
+            *(match.generation, 100 * match.score, match.games, match.engine),
         )
-    return [anchor for anchor in kept if anchor < generation] or kept[:1]
 
+    def unpin(self) -> None:
+        """Leave all but the anchors to retention."""
+        _pin_only(self._run, self._history.anchors)
 
-def _play(
-    run: RunFolder,
-    config: Config,
-    gpu: int,
-    generation: int,
-    anchors: list[int],
-    go_on: Callable[[], bool],
-    device_time: DeviceTime,
-) -> list[Match]:
-    games, simulations = config.rating.games, config.rating.simulations
-    config = replace(config, search=replace(config.search, simulations=simulations))
+    def _against_models(self, opponents: Collection[int], games: int) -> dict[int, Estimate]:
+        _pin_only(self._run, {*self._history.anchors, self._generation, *opponents})
+        ours = self._open(self._generation, games)
+        return {
+            each: self._play(ours, self._player(self._open(each, games), games), games)
+            for each in opponents
+        }
 
-    require_memory(match_needs([config, config], games_in_play(config, games)))
-
-    def evaluator(generation: int) -> Evaluator:
-        model = run.model(generation).read_bytes()
-        size = match_batch_size(config, games)
-        load = functools.partial(open_evaluator, model, config.evaluator, gpu, size)
-        try:
-            return device_time.open(load) if gpu >= 0 else load()
-        except KifumillError as error:
-            raise KifumillError(f"{run.model(generation)}: {error}") from None
-
-    ours, matches = evaluator(generation), []
-    for anchor in anchors:
-        seed = secrets.randbits(63)
-        played = list(model_games(ours, evaluator(anchor), config, games, seed, go_on))
+    def _play(self, ours: Evaluator, opponent: Player, games: int) -> Estimate:
+        sides, seed = (self._player(ours, games), opponent), secrets.randbits(63)
+        played = list(paired_games(sides, self._config, games, seed, self._go_on))
         if len(played) < games:
-            return []
-        matches.append(Match(generation, anchor, *estimate_match(played), simulations))
-    return matches
+            raise _StoppedError
+        if not (scored := [each for each in played if each.game.has_result]):
+            raise KifumillError(f"{self._settings.engine} failed in every game: install it again")
+        return estimate_match(scored)
+
+    def _player(self, evaluator: Evaluator, games: int) -> ModelPlayer:
+        return ModelPlayer(evaluator, self._config, games_in_play(self._config, games))
+
+    def _open(self, generation: int, games: int) -> Evaluator:
+        config, path = self._config, self._run.model(generation)
+        require_memory(match_needs([config, config], games_in_play(config, games)))
+        size = match_batch_size(config, games)
+        load = functools.partial(
+            open_evaluator, path.read_bytes(), config.evaluator, self._gpu, size
+        )
+        try:
+            return self._device_time.open(load) if self._gpu >= 0 else load()
+        except KifumillError as error:
+            raise KifumillError(f"{path}: {error}") from None
+
+    def _store(self, history: History) -> None:
+        times = {rating.generation: rating.time for rating in history.ratings}
+        players = {each for match in history.matches for each in (match.generation, match.anchor)}
+        times |= {each: self._run.model(each).stat().st_mtime for each in players - times.keys()}
+        self._history = with_curve(history, times)
+        write_history(self._run, self._history)
+
+    def _log_rating(self) -> None:
+        rating = next(n for n in self._history.ratings if n.generation == self._generation)
+        log.info(
+            "model %d: %+.0f Elo (%+.0f to %+.0f)",
+            *(rating.generation, rating.elo, rating.low, rating.high),
+        )
 
 
 def _pin_only(run: RunFolder, generations: Collection[int]) -> None:

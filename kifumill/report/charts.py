@@ -16,16 +16,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from kifumill.monitor.latest import known_decisions
 from kifumill.monitor.sampling import evenly
 from kifumill_core.formats.scale_fit import ScoreTable
 from kifumill_core.formats.scores import to_values
+from kifumill_core.run.decisions import Decision
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import PublishedModel
-from kifumill_core.run.ratings import read_ratings
+from kifumill_core.run.ratings import Doubling, History, read_history
 from kifumill_core.run.throughput import Throughput
 
 Size = tuple[float, float]
-SMALL, MEDIUM, LARGE = (3.7, 2.7), (5.0, 2.9), (7.0, 3.4)
+SMALL, MEDIUM, LARGE = (3.7, 2.7), (5.0, 2.9), (7.0, 4.6)
 """In inches."""
 
 _BLUE, _ORANGE, _FAINT, _RULE = "#27608f", "#d9822b", "#666d78", "#e4e1da"
@@ -36,25 +38,73 @@ _BIN_WIDTHS = [1, 2, 4, 10, 20, 50, 100, 200, 500, 1000, 2000]
 """Even where they can be, since Black's and White's moves and wins would otherwise draw a comb."""
 _TAIL = 0.01  # of a spread at either end, which may lie too far out to be drawn in its place
 _SCORE_STEP = 200
+_HIGHEST_GAIN = 400
 
 
 def elo_chart(run: str | os.PathLike[str] | RunFolder, size: Size = LARGE) -> str:
     """A run's Elo by generation, with 95% intervals, as SVG text. Empty if no model is rated.
 
+    Below it is what each doubling of games gained. Steering's decisions are marked on both.
     `run` is the run's folder, and `size` is the chart's width and height in inches.
     """
     folder = run if isinstance(run, RunFolder) else RunFolder.open(run)
-    if not (curve := evenly(read_ratings(folder), _MOST_POINTS)):
+    if not (history := read_history(folder)).ratings:
         return ""
-    generations = [point.generation for point in curve]
-    low, high = [point.low for point in curve], [point.high for point in curve]
-    with _axes(size, "model", "Elo") as axes:
-        axes.fill_between(generations, low, high, color=_BLUE, alpha=0.15, linewidth=0)
-        if len(curve) <= _MARKED_POINTS:
-            axes.vlines(generations, low, high, color=_BLUE, alpha=0.5, linewidth=1)
-        _line(axes, generations, [point.elo for point in curve], _BLUE)
+    with _axes(size, "model", f"Elo against {history.zero}" if history.zero else "Elo") as axes:
+        _draw_curve(axes, history)
+        panels = [axes]
+        if history.doublings:
+            panels.append(_panel_below(axes, "Elo for a doubling"))
+            _draw_doublings(panels[-1], history.doublings)
+        _mark_decisions(panels, known_decisions(folder))
         _count_across(axes)
         return _svg(axes)
+
+
+def _draw_curve(axes: Axes, history: History) -> None:
+    """The line follows the anchors, which have played the most games. Other models are dots."""
+    anchors = {*history.anchors, history.ratings[-1].generation}
+    curve = [each for each in history.ratings if each.generation in anchors or not history.anchors]
+    curve = evenly(curve, _MOST_POINTS)
+    generations = [point.generation for point in curve]
+    low, high = [point.low for point in curve], [point.high for point in curve]
+    axes.fill_between(generations, low, high, color=_BLUE, alpha=0.15, linewidth=0)
+    dots = evenly(history.ratings, _MOST_POINTS)
+    across, upwards = [dot.generation for dot in dots], [dot.elo for dot in dots]
+    axes.scatter(across, upwards, 5, color=_BLUE, alpha=0.4, linewidth=0)
+    _line(axes, generations, [point.elo for point in curve], _BLUE)
+    if history.zero:
+        axes.axhline(0, color=_FAINT, linewidth=0.8)
+
+
+def _draw_doublings(axes: Axes, doublings: Sequence[Doubling]) -> None:
+    """A young run's gains would dwarf those that matter, so arrows stand for them."""
+    top = max(_HIGHEST_GAIN, 1.1 * doublings[-1].high)
+    shown = [each for each in doublings if each.elo <= top]
+    across, low = [each.generation for each in shown], [each.low for each in shown]
+    axes.vlines(across, low, [each.high for each in shown], color=_BLUE, alpha=0.5, linewidth=1)
+    axes.scatter(across, [each.elo for each in shown], 14, color=_BLUE, linewidth=0)
+    above = [each.generation for each in doublings if each.elo > top]
+    axes.scatter(above, [top] * len(above), 16, _BLUE, marker="^", linewidth=0, clip_on=False)
+    axes.axhline(0, color=_FAINT, linewidth=0.8)
+    axes.set_ylim(max(-top, min(0, *low)) - top / 20, top)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+
+
+def _mark_decisions(panels: Sequence[Axes], decisions: Sequence[Decision]) -> None:
+    for decision in decisions:
+        for panel in panels:
+            panel.axvline(decision.generation, color=_ORANGE, linewidth=1, linestyle="--")
+        panels[0].annotate(
+            decision.deed,
+            (decision.generation, 0),
+            (-2, 4),
+            xycoords=("data", "axes fraction"),
+            textcoords="offset points",
+            color=_ORANGE,
+            rotation=90,
+            horizontalalignment="right",
+        )
 
 
 def loss_chart(history: Sequence[PublishedModel], head: Literal["policy", "value"]) -> str:
@@ -180,13 +230,28 @@ def _axes(size: Size, across: str, upwards: str) -> Iterator[Axes]:
         matplotlib.rcParams["font.sans-serif"] = ["DejaVu Sans"]
         matplotlib.rc("svg", fonttype="none", hashsalt="kifumill")
         axes = Figure(figsize=size, layout="constrained").add_subplot(axisbelow=True)
-        axes.set_xlabel(across, color=_FAINT)
-        axes.set_ylabel(upwards, color=_FAINT)
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.spines["bottom"].set_color(_FAINT)
-        axes.tick_params(colors=_FAINT, left=False)
-        axes.grid(axis="y", color=_RULE)
+        _dress(axes, across, upwards)
         yield axes
+
+
+def _panel_below(axes: Axes, upwards: str) -> Axes:
+    """A lower panel in the same figure, which takes over the labels of the shared axis."""
+    figure = axes.figure
+    grid = figure.add_gridspec(2, height_ratios=(3, 2))
+    axes.set_subplotspec(grid[0])
+    panel = figure.add_subplot(grid[1], sharex=axes, axisbelow=True)
+    _dress(panel, axes.get_xlabel(), upwards)
+    axes.label_outer()
+    return panel
+
+
+def _dress(axes: Axes, across: str, upwards: str) -> None:
+    axes.set_xlabel(across, color=_FAINT)
+    axes.set_ylabel(upwards, color=_FAINT)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(_FAINT)
+    axes.tick_params(colors=_FAINT, left=False)
+    axes.grid(axis="y", color=_RULE)
 
 
 def _line(axes: Axes, x: Sequence[int], y: Sequence[float], colour: str, name: str = "") -> None:

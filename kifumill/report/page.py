@@ -33,6 +33,7 @@ from kifumill_core.system.text import printable
 
 SAMPLED_GAMES = 4000
 _EXHIBIT_POOL = 100
+_ELO_SIZE = (5.0, 4.2)
 _LISTED = 8
 _LISTED_CHANGES = 200
 _SIGN = b'<p class="note">kifumill run, as of '
@@ -77,7 +78,7 @@ def render_report(run: RunFolder, sampled_games: int = SAMPLED_GAMES) -> str:
 def _charts(run: RunFolder, throughput: Throughput, counts: GameStatistics) -> dict[str, Markup]:
     history = read_learner_history(run)
     drawn = {
-        "elo": charts.elo_chart(run, charts.SMALL),
+        "elo": charts.elo_chart(run, _ELO_SIZE),
         "policy": charts.loss_chart(history, "policy"),
         "value": charts.loss_chart(history, "value"),
         "accuracy": charts.accuracy_chart(history),

@@ -9,6 +9,7 @@ from kifumill_core.config.monitor import MonitorSettings
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.config.rating import RatingSettings
 from kifumill_core.config.section import Section
+from kifumill_core.config.steering import SteeringSettings
 from kifumill_core.config.worker import WorkerSettings
 
 
@@ -23,5 +24,6 @@ class Config(Section, frozen=True, kw_only=True):
     storage: StorageSettings = msgspec.field(default_factory=StorageSettings)
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
     learner: LearnerSettings = msgspec.field(default_factory=LearnerSettings)
+    steering: SteeringSettings = msgspec.field(default_factory=SteeringSettings)
     monitor: MonitorSettings = msgspec.field(default_factory=MonitorSettings)
     rating: RatingSettings = msgspec.field(default_factory=RatingSettings)

@@ -9,7 +9,7 @@ from kifumill_core.config.section import Section, doc
 from kifumill_core.system.errors import KifumillError
 
 SHARED_GPU = -2
-_MOST_BLOCKS, _MOST_CHANNELS = 80, 1024
+MOST_BLOCKS, MOST_CHANNELS = 80, 1024
 _Stage = Annotated[list[int], msgspec.Meta(min_length=3, max_length=3)]
 
 
@@ -20,8 +20,8 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
         Literal["residual", "attention"],
         doc("The kind of block. attention: every square also looks at all the others."),
     ] = "residual"
-    blocks: Annotated[int, doc("Blocks in the trunk.", ge=1, le=_MOST_BLOCKS)] = 2
-    channels: Annotated[int, doc("Channels in each block.", ge=4, le=_MOST_CHANNELS)] = 32
+    blocks: Annotated[int, doc("Blocks in the trunk.", ge=1, le=MOST_BLOCKS)] = 2
+    channels: Annotated[int, doc("Channels in each block.", ge=4, le=MOST_CHANNELS)] = 32
     global_pooling: Annotated[
         bool, doc("Every second block also sees the mean of each channel over the board.")
     ] = True
@@ -52,11 +52,11 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
         before = [0, self.blocks, self.channels]
         for stage in self.growth:
             step, blocks, channels = stage
-            fits = before[1] <= blocks <= _MOST_BLOCKS and before[2] <= channels <= _MOST_CHANNELS
+            fits = before[1] <= blocks <= MOST_BLOCKS and before[2] <= channels <= MOST_CHANNELS
             if not (fits and step > before[0]):
                 raise ValueError(
                     f"growth has {stage} after {before}: as [step, blocks, channels], each must "
-                    f"come later, be no smaller, and be at most {_MOST_BLOCKS}x{_MOST_CHANNELS}"
+                    f"come later, be no smaller, and be at most {MOST_BLOCKS}x{MOST_CHANNELS}"
                 )
             before = stage
 

@@ -73,6 +73,7 @@ class RunFolder:
 
     settings_history = _Inside("history/settings.json")
     ratings = _Inside("history/ratings.json")
+    decisions = _Inside("history/decisions.json")
     throughput = _Inside("history/throughput.json")
     training_files = _Inside("history/data.json")
 

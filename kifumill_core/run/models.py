@@ -36,6 +36,21 @@ _NO_VERDICT = re.compile(r"MemoryError|bad_alloc|Cannot allocate|Killed|did not 
 log = logging.getLogger(__name__)
 
 
+class Course(msgspec.Struct, frozen=True, kw_only=True):
+    """Where steering has brought a network. A model's record keeps it, for going back."""
+
+    since: int = 0
+    """The run's positions when the network last grew, went back or had its rate cut."""
+    steps_back: int = 0
+    """How far growth has set back the schedule of the learning rate."""
+    first_match_step: int = 0
+    """Before this step, a grown network does not challenge the model that plays."""
+    cuts: int = 0
+    """Of the rate, at the present size."""
+    rate_share: float = 1.0
+    """What those have left of it."""
+
+
 class Descent(msgspec.Struct, frozen=True):
     """How a learner's network began. Its checkpoints and its models' records hold this."""
 
@@ -44,9 +59,10 @@ class Descent(msgspec.Struct, frozen=True):
     path: str = ""
     sha256: str = ""
     overruled: dict[str, int | bool | str] = {}
-    """The shape that the settings gave, if the network took its shape from a model instead."""
+    """The shape that the settings gave, if a model or steering gave the network another."""
     fine_tuning: bool = False
     """Whether its weights came from the user, so that `learner.fine_tuning_rate` holds."""
+    course: Course = Course()
 
 
 class ModelRecord(msgspec.Struct, frozen=True):

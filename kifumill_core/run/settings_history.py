@@ -34,7 +34,7 @@ Values = dict[str, Value]
 MODULE_KEYS = ("network.module", "network.module_arguments")
 """What the learner imports and calls. An argument can name code too, as in dlshogi's factory."""
 
-_LEARNING = ("network.", "learner.")
+_LEARNING = ("network.", "learner.", "steering.")
 _SECTIONS_USED = {
     "generate": ("search.", "selfplay.", "worker.", "evaluator.", "storage."),
     "train": _LEARNING,

@@ -197,7 +197,7 @@ class SplittingBackend:
             fix = (
                 "train a smaller model"
                 if self._graph
-                else "lower network.blocks, network.channels or the sizes in network.growth"
+                else "lower network.blocks, network.channels, network.growth or steering.sizes"
             )
             rows = math.ceil(self._rows / self._pieces)
             piece = f", even at {rows} samples at once" * (self._pieces > 1)

@@ -17,8 +17,9 @@ from kifumill_core.network.weights import Weights
 from kifumill_core.replay.window import Window
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
-from kifumill_core.run.models import model_record
+from kifumill_core.run.models import Course, model_record
 from kifumill_core.run.rollbacks import checkpoints_at
+from kifumill_core.store.reader import read_totals
 from trainer.backends.module_models import layout_difference, weights_in
 from trainer.learner.checkpoints import Checkpoint, LearnerProgress, read_checkpoint
 from trainer.learner.descent import shape_of
@@ -42,7 +43,7 @@ def adopted(
     weights, graph = model.trainable(features, relative)
     if relative:
         weights = relative | weights
-    elif model.network and not (progress.descent and progress.descent.fine_tuning):
+    elif model.network and not progress.is_fine_tuning:
         weights = random_weights(model.network, progress.network.seed) | weights
     return Checkpoint(progress, weights, {}, weights, graph, baseline=weights)
 
@@ -57,12 +58,16 @@ def rolled_back(
     record, now = model_record(run, generation), present.progress
     assert record.restores is not None and now.descent
     is_fine_tuning = record.origin == "user" or bool(record.descent and record.descent.fine_tuning)
+    course = record.descent.course if record.descent else Course()
     progress = msgspec.structs.replace(
         now,
         lineage=record.lineage,
         kin="",
         descent=msgspec.structs.replace(
-            now.descent, overruled=shape_of(config.network), fine_tuning=is_fine_tuning
+            now.descent,
+            overruled=shape_of(config.network),
+            fine_tuning=is_fine_tuning,
+            course=msgspec.structs.replace(course, since=read_totals(run).positions),
         ),
         baseline=f"model {record.restores}",
         offered_step=now.step,

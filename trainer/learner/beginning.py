@@ -16,9 +16,11 @@ from kifumill_core.network.onnx.trial import Source, read_user_model
 from kifumill_core.network.onnx.unfolding import StartingModel
 from kifumill_core.network.weights import Weights
 from kifumill_core.replay.window import Window
+from kifumill_core.run.decisions import Decision
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.models import (
+    Course,
     Descent,
     FirstModel,
     model_damage,
@@ -46,6 +48,7 @@ from trainer.learner.descent import (
     shape_of,
     start_has_changed,
 )
+from trainer.learner.steering import sizes_ahead
 
 _TRIAL_CALIBRATION_ROWS = 32
 
@@ -81,21 +84,29 @@ class Beginning:
         """For a new run's workers, if only the learner can make it. Ask before `checkpoint`."""
         return None
 
-    def announce(self) -> None:
+    def _steered_sizes(self, is_live: bool) -> list[NetworkSettings]:
+        return sizes_ahead(self._config, self.progress) if is_live and not self.is_foreign else []
+
+    def announce(self, is_live: bool) -> None:
         """Log whatever about this beginning the settings do not say."""
         if self._warning:
             log.warning("%s", self._warning)
-        if self.progress.descent and self.progress.descent.fine_tuning:
+        if sizes := self._steered_sizes(is_live):
+            names = ", then ".join(f"{size.blocks}x{size.channels}" for size in sizes)
+            log.info("as its gain falls, the network will grow to %s: see steering.sizes", names)
+        if self.progress.is_fine_tuning:
             settings = self._config.learner
             log.info(
                 "fine-tuning, at a rate of at most %g: learner.fine_tuning_rate limits it",
                 min(settings.fine_tuning_rate, settings.learning_rate),
             )
 
-    def trial_checkpoints(self, features: np.ndarray) -> Iterator[Checkpoint]:
-        """One of the largest size that the network will grow to, and one of its size now."""
+    def trial_checkpoints(self, is_live: bool, features: np.ndarray) -> Iterator[Checkpoint]:
+        """One of the largest size that the network may grow to, and one of its size now."""
         progress = self.progress
-        if largest := self._network.larger_at(sys.maxsize, progress.network):
+        steered = self._steered_sizes(is_live)
+        scheduled = self._network.larger_at(sys.maxsize, progress.network)
+        if largest := steered[-1] if steered else scheduled:
             yield _untrained(LearnerProgress(lineage="", network=largest))
         if self._saved:
             yield self._saved
@@ -255,14 +266,15 @@ def _untrained(progress: LearnerProgress) -> Checkpoint:
     return Checkpoint(progress, weights, {}, weights)
 
 
-def grown_checkpoint(checkpoint: Checkpoint, network: NetworkSettings) -> Checkpoint:
-    """The checkpoint's model at the size that `network.growth` now asks for.
+def grown_checkpoint(checkpoint: Checkpoint, larger: NetworkSettings, course: Course) -> Checkpoint:
+    """The checkpoint's model at a larger size, and on a new course.
 
     It answers as the smaller one does. Its lineage is new, so it must win a match to take over.
     """
     progress = checkpoint.progress
-    larger = network.larger_at(progress.step, progress.network)
-    assert larger
+    descent = msgspec.structs.replace(
+        progress.descent or Descent(), fine_tuning=False, course=course
+    )
     log.info(
         "step %d: the network grows from %dx%d to %dx%d, and takes over when it wins",
         *(progress.step, progress.network.blocks, progress.network.channels),
@@ -274,12 +286,25 @@ def grown_checkpoint(checkpoint: Checkpoint, network: NetworkSettings) -> Checkp
         lineage=new_lineage(),
         kin="",
         network=larger,
-        descent=progress.descent and msgspec.structs.replace(progress.descent, fine_tuning=False),
+        descent=descent,
         began=progress.step,
         from_model=False,
     )
     baseline = checkpoint.baseline and grown_weights(checkpoint.baseline, larger)
     return Checkpoint(grown, weights, {}, weights, baseline=baseline)
+
+
+def following(decision: Decision, checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """What takes the checkpoint's place once a decision of steering is followed."""
+    replace, progress = msgspec.structs.replace, checkpoint.progress
+    descent = replace(progress.descent or Descent(), course=decision.course)
+    if decision.action != "grow":
+        return checkpoint._replace(progress=replace(progress, descent=descent))
+    # With `overruled`, the same settings go on to describe the larger network.
+    progress = replace(progress, descent=replace(descent, overruled=shape_of(config.network)))
+    larger = replace(progress.network, blocks=decision.blocks, channels=decision.channels)
+    grown = grown_checkpoint(checkpoint._replace(progress=progress), larger, decision.course)
+    return grown._replace(progress=replace(grown.progress, from_model=True))  # a slow warm-up
 
 
 def baseline_weights(checkpoint: Checkpoint) -> Weights:

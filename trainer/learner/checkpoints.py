@@ -23,7 +23,7 @@ from kifumill_core.config import Config
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.weights import Weights
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.models import Descent
+from kifumill_core.run.models import Course, Descent
 from kifumill_core.run.reports.learner import Accuracy, Losses
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import write_atomic
@@ -73,6 +73,14 @@ class LearnerProgress(msgspec.Struct, kw_only=True):
     held_out: Losses | None = None
     held_out_positions: int = 0
     test: Accuracy | None = None
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        return bool(self.descent and self.descent.fine_tuning)
+
+    @property
+    def course(self) -> Course:
+        return self.descent.course if self.descent else Course()
 
 
 class Checkpoint(NamedTuple):

@@ -10,19 +10,24 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
+from kifumill_core.config.learning import NetworkSettings
+from kifumill_core.run.decisions import add_decision
 from kifumill_core.run.learner_history import PublishedModel, read_learner_history
+from kifumill_core.run.models import Course
 from kifumill_core.run.rollbacks import Rollbacks, keep_checkpoints
+from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
 from trainer.backends.protocol import LossSums, no_losses
 from trainer.learner.adoption import rolled_back
-from trainer.learner.beginning import Beginning, baseline_weights, grown_checkpoint
+from trainer.learner.beginning import Beginning, baseline_weights, following, grown_checkpoint
 from trainer.learner.checkpoints import Checkpoint
 from trainer.learner.epochs import schedule_for
-from trainer.learner.pacing import allowed_steps, rate_at, spell_steps
+from trainer.learner.pacing import Allowance, rate_at, spell_steps
 from trainer.learner.process import LearnerProcess
 from trainer.learner.publisher import publishing_gap
 from trainer.learner.rank import Rank
 from trainer.learner.saver import Saver
+from trainer.learner.steering import decision_due, steers
 from trainer.learner.validation import DivergenceError, Validator, mean_losses
 
 _IDLE_SECONDS = 0.1
@@ -58,6 +63,9 @@ class Learner:
         self._schedule = schedule_for(process, rank.feed, self._progress)
         self._next_checkpoint = time.monotonic() + config.learner.checkpoint_seconds
         self._recent_losses: LossSums = no_losses()
+        self._allowance = Allowance(config.learner)
+        self._is_steering_due = True
+        """The gains are looked at before the first step, and after each model."""
         self._show_progress()
 
     def learn(self, steps: int | None) -> None:
@@ -80,6 +88,10 @@ class Learner:
             return self._steps_asked
         to_the_end = self._schedule.steps_left(self._progress.samples, self._settings.batch_size)
         return min(self._steps_asked, to_the_end)
+
+    @property
+    def _must_steer(self) -> bool:
+        return self._is_steering_due and self._steps_asked is None and steers(self._config)
 
     def _is_over(self) -> bool:
         return self._stop.is_set() or self._steps_left == 0
@@ -113,8 +125,11 @@ class Learner:
             self._wait()
         elif self._steps_to_model() <= 0:
             self._checkpoint(with_model=True)
-        elif self._network.larger_at(self._progress.step, self._progress.network):
-            self._grow()
+            self._is_steering_due = True
+        elif larger := self._network.larger_at(self._progress.step, self._progress.network):
+            self._grow_on_schedule(larger)
+        elif self._must_steer:
+            self._steer()
         elif time.monotonic() > self._next_checkpoint and self._has_unsaved_steps():
             self._checkpoint()
         elif steps <= 0:
@@ -125,7 +140,8 @@ class Learner:
         census, progress, settings = self._rank.take_census(), self._progress, self._settings
         self._report.window = census.window
         positions = self._rank.feed.run_positions
-        allowed = allowed_steps(progress.feed, settings, census.new_samples, positions)
+        speed = self._report.samples_per_second
+        allowed = self._allowance.steps(progress.feed, census.new_samples, positions, speed)
         if not census.is_ready or self._stop.is_set():
             return 0
         if not self._good.weights:
@@ -133,7 +149,7 @@ class Learner:
         if (restored := self._rollbacks.pending(self._progress.rollbacks)) is not None:
             self._roll_back(restored)
             progress = self._progress
-        if self._network.larger_at(progress.step, progress.network):
+        if self._network.larger_at(progress.step, progress.network) or self._must_steer:
             return 0
         limits = [spell_steps(settings, self._report.samples_per_second), self._steps_to_model()]
         limits += [
@@ -221,10 +237,24 @@ class Learner:
             test=progress.test,
         )
 
-    def _grow(self) -> None:
+    def _grow_on_schedule(self, larger: NetworkSettings) -> None:
         self._checkpoint()
         self._collect(wait=True)
-        self._take_up(grown_checkpoint(self._good, self._network))
+        since, steps_back = read_totals(self._run).positions, self._progress.course.steps_back
+        course = Course(since=since, steps_back=steps_back)
+        self._take_up(grown_checkpoint(self._good, larger, course))
+
+    def _steer(self) -> None:
+        """Save all that has been learned, then store the decision that is due, then follow it."""
+        self._is_steering_due = False
+        if due := decision_due(self._run, self._config, self._progress, bool(self._good.graph)):
+            decision, is_new = due
+            self._checkpoint()
+            self._collect(wait=True)
+            if is_new:
+                self._process.with_space(add_decision, self._run, decision)
+            log.info("step %d: %s", self._progress.step, decision)
+            self._take_up(following(decision, self._good, self._config))
 
     def _roll_back(self, restored: int) -> None:
         """Follow `kifumill rollback`, once all that has been learned is saved for good."""
@@ -275,6 +305,9 @@ class Learner:
         report, progress = self._report, self._progress
         report.step, report.samples = progress.step, progress.samples
         report.backlog, report.divergences = int(progress.feed.tokens), progress.divergences
+        if self._steps_asked is None:
+            report.samples_per_position = self._allowance.samples_per_position
+            report.wanted_per_position = self._settings.samples_per_position
         report.first_training, report.training = progress.first_training, progress.training
         report.first_held_out, report.held_out = progress.first_held_out, progress.held_out
         report.baseline = progress.baseline or "untrained"

@@ -1,5 +1,7 @@
 """How many steps to take next, and at what rate. There are no clocks here."""
 
+import math
+
 from kifumill_core.config.learning import LearnerSettings
 from kifumill_core.replay.window import window_size
 from kifumill_core.run.training_files import Schedule
@@ -9,20 +11,35 @@ from trainer.learner.feeds.feed import FeedState
 
 SPELL_SECONDS = 1.0
 """Training between two looks at the losses, the new games and the signal to stop."""
+BACKLOG_SECONDS = 20.0
 
 
-def allowed_steps(
-    state: FeedState, settings: LearnerSettings, new_samples: int, run_positions: int
-) -> int:
-    """Add tokens for new samples, and give the steps that the tokens now allow.
+class Allowance:
+    """Turns new samples into training, at `learner.samples_per_position` or as fast as it can go.
 
-    A learner that is behind saves up no more than a full window would allow.
+    Samples that arrive while there is `BACKLOG_SECONDS` of training to do allow no more. So a slow
+    learner sees each position less often, and nothing piles up.
     """
-    rate = settings.samples_per_position
-    if new_samples:
-        most = max(rate * window_size(settings, run_positions), settings.batch_size)
-        state.tokens = min(state.tokens + rate * new_samples, most)
-    return int(state.tokens // settings.batch_size)
+
+    def __init__(self, settings: LearnerSettings) -> None:
+        self._settings = settings
+        self.samples_per_position = settings.samples_per_position
+        """What new positions have really allowed, over about the last window of them."""
+
+    def steps(
+        self, state: FeedState, new_samples: int, run_positions: int, samples_per_second: float
+    ) -> int:
+        """Add tokens for new samples, and give the steps that they allow. 0 is an unknown speed."""
+        settings, before = self._settings, state.tokens
+        rate, batch = settings.samples_per_position, settings.batch_size
+        if new_samples:
+            window = max(1, window_size(settings, run_positions))
+            if not samples_per_second or before < max(BACKLOG_SECONDS * samples_per_second, batch):
+                state.tokens = min(before + rate * new_samples, max(rate * window, batch))
+            allowed = max(0, state.tokens - before) / min(new_samples, window)
+            weight = 1 - math.exp(-new_samples / window)
+            self.samples_per_position += weight * (min(allowed, rate) - self.samples_per_position)
+        return int(state.tokens // batch)
 
 
 def rate_at(
@@ -48,13 +65,15 @@ def _usual_rate(
     It is gentle for weights that were trained before this optimiser began: Adam's first steps move
     every weight by the whole rate, and a run's first games are few.
     """
+    step -= progress.course.steps_back
+    scale = progress.rate_scale * progress.course.rate_share
     if not progress.from_model:
-        return progress.rate_scale * learning_rate(settings, step, began=step - warming)
+        return scale * learning_rate(settings, step, began=step - warming)
     rate = learning_rate(settings, step, began=step - settings.warmup_steps)  # as if it were warm
-    if progress.descent and progress.descent.fine_tuning:
+    if progress.is_fine_tuning:
         rate = min(rate, settings.fine_tuning_rate)
     warmth = min(1, (warming + 1) / max(1, settings.fine_tuning_warmup_steps))
-    return progress.rate_scale * warmth * rate
+    return scale * warmth * rate
 
 
 def spell_steps(settings: LearnerSettings, samples_per_second: float) -> int:

@@ -86,7 +86,9 @@ class Publisher:
             return
         self._with_space(self._keep_challenger, candidate.model)
         _log_entry(candidate.entry, "not published")
-        is_due = not self._stop.is_set() and (last or time.monotonic() >= self._next_match)
+        is_warm = candidate.progress.step >= candidate.progress.course.first_match_step
+        is_rested = time.monotonic() >= self._next_match
+        is_due = not self._stop.is_set() and (last or (is_warm and is_rested))
         if self._match and is_due and not self._playing:
             verdict = self._thread.submit(self._wins, self._match, candidate.model, incumbent)
             self._playing = candidate, incumbent, verdict

@@ -110,11 +110,12 @@ def _lead(task: _Task, match: GatingMatch | None) -> None:
             saver = Saver(process, backend, publisher)
             learner = Learner(process, rank, beginning, saver)
             if isinstance(backend, SplittingBackend):  # any other has no device to try
-                lead_trial(backend, team, config.learner.batch_size, beginning.trial_checkpoints)
+                trials = partial(beginning.trial_checkpoints, steps is None)
+                lead_trial(backend, team, config.learner.batch_size, trials)
             if steps is not None:  # a live learner's settings are recorded by its launcher
                 remember_settings(run, config, "train", read_totals(run).games)
             log.info("learning with %s, from step %d", report.device, beginning.progress.step)
-            beginning.announce()
+            beginning.announce(steps is None)
             with rank.working(), closing(saver), publisher.open():
                 learner.learn(steps)
     except StoppedWhileFullError:

@@ -75,6 +75,10 @@ class LearnerReport(msgspec.Struct, kw_only=True):
     """Positions that minibatches are drawn from."""
     backlog: int = 0
     """Samples that new positions have paid for and that are not yet trained on."""
+    samples_per_position: float = 0.0
+    """The training that recent positions have had or will have. 0 unless the learner is live."""
+    wanted_per_position: float = 0.0
+    """What the settings allow of that."""
     divergences: int = 0
     first_training: Losses | None = None
     training: Losses | None = None

@@ -182,6 +182,15 @@ def test_a_run_of_the_first_release_goes_on_with_the_network_of_its_checkpoint(r
     assert run.checkpoint(6).exists()
 
 
+def test_a_network_grows_only_under_a_config_that_says_so(run):
+    def sizes(*overrides, config=CPU):
+        return config_for("run", run.path, config, overrides).steering.sizes
+
+    assert sizes() and not sizes("network.channels=48")
+    assert sizes("network.channels=48", "steering.sizes=[[4, 64]]") == [[4, 64]]
+    assert not sizes(config=SAMPLES / "config-1.toml")
+
+
 def test_a_setting_of_a_later_release_is_not_dropped(run):
     start(run, "run")
     path = run.path / "history/settings.json"

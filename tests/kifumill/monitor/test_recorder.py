@@ -72,13 +72,14 @@ def test_a_resumed_run_goes_on_with_its_history_and_repeats_no_point(run):
     serve(run, contact("a"))
     for generation in (1, 2):
         publish(run, generation)
-        rate(run, 0, 100 * generation)
+        rate(run, 0, 100 * generation, gain=90)
         Recorder(run, MonitorSettings()).record(10)
     boards = run.path / "tensorboard"
     assert read_throughput(run).workers == {"a": [1000, 1000]}
     assert scalars(boards / "play", "play/positions_per_second") == [(10, 100), (20, 100)]
     assert scalars(boards / "learner", "policy_loss/held_out") == [(100, 3.25), (200, 3.0)]
     assert scalars(boards / "elo", "elo/rating") == [(0, 0), (1, 200)]
+    assert scalars(boards / "gain", "doubling/elo") == [(1, 90)]
 
 
 def test_event_files_keep_the_newest_within_their_bound(tmp_path):

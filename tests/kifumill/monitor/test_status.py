@@ -14,7 +14,7 @@ from kifumill_core.config.delivery import StorageSettings
 from kifumill_core.store.shards import list_shards, shard_path
 from kifumill_core.store.writer import GameWriter
 from tests.games import random_game
-from tests.watching import HOSTILE, contact, publish, rate, serve, store
+from tests.watching import HOSTILE, contact, decide, publish, rate, serve, store
 
 
 def status(run, *options):
@@ -43,6 +43,16 @@ def test_text_and_json_both_have_workers_elo_and_warnings(run):
     assert "+312 for model 1" in text and "no word for 10 min from node2/0" in text
     assert text.splitlines()[-1].split()[:2] == ["node1/0", "1,234"]
     assert state["elo"]["elo"] == 312 and state["warnings"][0]["kind"] == "silent_worker"
+
+
+def test_text_and_json_both_have_the_last_doubling_and_the_decisions(run):
+    publish(run, 1)
+    rate(run, 0, 312, gain=115)
+    decide(run, "grow")
+    text, state = " ".join(status(run).split()), json.loads(status(run, "--json"))
+    assert "+115 Elo in the last doubling of games (95% interval +80 to +150" in text
+    assert "at model 1: grown to 3x48" in text and "until the grown network beats it" in text
+    assert (state["doubling"]["low"], state["decisions"][0]["action"]) == (80, "grow")
 
 
 def test_a_name_is_neither_markup_nor_an_escape_sequence(run):

@@ -9,7 +9,7 @@ from kifumill.monitor.recent import RecentPlay, summarise_play
 from kifumill_core.records.game import NO_MODEL
 from kifumill_core.run.reports.learner import LearnerReport, write_learner_report
 from tests.games import random_game
-from tests.watching import contact, publish, serve, sketch, store
+from tests.watching import contact, decide, publish, rate, serve, sketch, store
 
 HANDICAP = "lnsgkgsnl/9/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"
 
@@ -69,18 +69,48 @@ def test_a_model_is_overdue_when_games_come_and_it_does_not(run, ago, gap, playi
 
 
 @pytest.mark.parametrize(
-    ("backlog", "speed", "state", "expected"),
+    ("samples", "wanted", "state", "expected"),
     [
-        (80_000, 1000, "training", ["learner_behind"]),
-        (80_000, 10_000, "training", []),
-        (5000, 10, "training", []),
-        (80_000, 0, "loading", []),
-        (80_000, 1000, "stopped", []),
+        (0.35, 4, "training", ["learner_behind"]),
+        (1.0, 4, "training", []),
+        (0.25, 0.25, "training", []),
+        (0, 0, "loading", []),
+        (0.35, 4, "stopped", []),
     ],
 )
-def test_a_learner_is_behind_when_it_owes_much_work(run, backlog, speed, state, expected):
-    report = LearnerReport(state=state, backlog=backlog, window=20_000, samples_per_second=speed)
+def test_a_learner_is_behind_when_it_wastes_most_positions(run, samples, wanted, state, expected):
+    report = LearnerReport(state=state, samples_per_position=samples, wanted_per_position=wanted)
     write_learner_report(run, report)
+    assert kinds(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("grown_at", "expected"), [(150, []), (100, ["stale_models", "learner_behind"])]
+)
+def test_a_grown_network_has_one_doubling_to_take_over(run, grown_at, expected):
+    store(run, [random_game(seed, 20) for seed in range(10)])
+    publish(run, 1, 1000, positions=10)
+    publish(run, 2, 900, positions=20)
+    serve(run, contact("a", generation=2))
+    report = LearnerReport(state="training", samples_per_position=0.3, wanted_per_position=4)
+    write_learner_report(run, report)
+    decide(run, "grow", grown_at)
+    assert kinds(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("action", "gain", "lineage", "expected"),
+    [
+        ("warn", 20, "", ["plateau"]),
+        ("warn", 80, "", []),
+        ("warn", 20, "an earlier network's", []),
+        ("cut_rate", 20, "", []),
+    ],
+)
+def test_a_plateau_is_a_warning_once_no_action_is_left(run, action, gain, lineage, expected):
+    publish(run, 1)
+    rate(run, 0, 100, gain=gain)
+    decide(run, action, lineage=lineage)
     assert kinds(run) == expected
 
 

@@ -2,10 +2,12 @@ import shutil
 import threading
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
+from kifumill.ratings.anchors import rate_model
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.rater import Pace, rate_run, run_rater
 from kifumill_core.config.learning import NetworkSettings
@@ -15,6 +17,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import prune_models, publish_model
 from kifumill_core.run.ratings import Match, read_history, read_ratings
 from kifumill_core.system.errors import KifumillError
+from tests.watching import publish
 
 SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "ratings-1.json"
 # Games this short are all drawn, which is enough to become an anchor here.
@@ -70,16 +73,39 @@ def test_rating_resumes_and_its_anchors_outlive_retention(run):
     run.model(1).with_suffix(".keep").touch()  # the user's
     rate_run(run, CONFIG, -1, 2, threading.Event())
     history = read_history(run)
-    assert [(match.generation, match.anchor) for match in history.matches] == [
-        (2, 0),
-        (4, 0),
-        (4, 2),
-    ]
+    assert [(match.generation, match.anchor) for match in history.matches] == [(2, 0), (4, 0)]
     rate_run(run, load_config(None, QUICK), -1, 4, threading.Event())
-    assert read_history(run).matches[:3] == history.matches
+    assert read_history(run).matches[:2] == history.matches
     assert [rating.generation for rating in read_ratings(run)] == [0, 1, 2, 3, 4]
     prune_models(run, keep=1)
+    assert run.generations() == [0, 1, 4]
+
+
+def test_the_model_of_half_the_positions_is_kept_and_played(run):
+    for generation, positions in enumerate((1000, 1400, 1420, 2000), 1):
+        publish(run, generation, positions=positions)
+    config = load_config(None, QUICK)
+    for generation in (1, 2, 3):
+        rate_model(run, config, -1, generation, lambda: True)
+    prune_models(run, keep=1)
     assert run.generations() == [0, 1, 2, 4]
+    for _ in range(2):
+        rate_run(run, config, -1, 1, threading.Event())
+    (gain,) = read_history(run).doublings
+    assert (gain.generation, gain.earlier, gain.step, gain.elo) == (4, 1, 400, 0)
+
+
+def test_a_rated_run_can_be_anchored_to_an_engine(run, monkeypatch):
+    rate_run(run, CONFIG, -1, 1, threading.Event())
+    config = load_config(None, [*QUICK, "rating.engine=fairy-300", "rating.engine_games=2"])
+    with monkeypatch.context() as patch, pytest.raises(KifumillError, match="apt install"):
+        patch.setattr(shutil, "which", lambda *_, **__: None)
+        rate_run(run, config, -1, 1, threading.Event())
+    if not shutil.which("fairy-stockfish", path="/usr/games"):
+        pytest.skip("apt install fairy-stockfish")
+    rate_run(run, config, -1, 1, threading.Event())
+    history = read_history(run)
+    assert (history.zero, [each.games for each in history.engine_matches]) == ("fairy-300", [2])
 
 
 def test_the_rater_rates_the_newest_model_until_stopped(run):
@@ -108,13 +134,20 @@ def test_the_pace_waits_out_time_that_is_not_yet_earned():
     assert clocks.wall == pytest.approx(160)
 
 
+def test_format_2_opens(run):
+    run.ratings.parent.mkdir(exist_ok=True)
+    shutil.copy(SAMPLE.with_name("ratings-2.json"), run.ratings)
+    assert msgspec.json.encode(history := read_history(run)) == run.ratings.read_bytes().strip()
+    assert history.doublings and history.engine_matches and history.zero
+
+
 def test_format_1_opens_and_others_are_refused(run):
     run.ratings.parent.mkdir(exist_ok=True)
     shutil.copy(SAMPLE, run.ratings)
     history = read_history(run)
     assert (history.anchors, history.matches) == ((0, 3), (Match(3, 0, 0.75, 24, 20.0, 16),))
     assert [rating.elo for rating in history.ratings] == [0, 185.2]
-    for text, message in (('{"format": 2}', "upgrade"), ('{"format', "damaged")):
+    for text, message in (('{"format": 3}', "upgrade"), ('{"format', "damaged")):
         run.ratings.write_text(text)
         with pytest.raises(KifumillError, match=message):
             read_ratings(run)

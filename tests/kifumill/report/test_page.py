@@ -24,7 +24,7 @@ from kifumill_core.run.throughput import Throughput, write_throughput
 from kifumill_core.shogi.notation import START_SFEN, move_from_usi
 from kifumill_core.system.errors import KifumillError
 from tests.games import random_game
-from tests.watching import HOSTILE, contact, publish, rate, serve, store
+from tests.watching import HOSTILE, contact, decide, publish, rate, serve, store
 
 HANDICAP = "lnsgkgsnl/9/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"
 
@@ -113,6 +113,16 @@ def test_the_elo_chart_stands_alone(run):
     rate(run, 0, 250, 400)
     root = ElementTree.fromstring(elo_chart(run))
     assert {"Elo", "model", "400"} <= {text.strip() for text in root.itertext()}
+
+
+def test_the_chart_and_the_page_have_the_gains_and_each_decision(run):
+    rate(run, 0, 250, gain=115)
+    for action in ("grow", "cut_rate"):
+        decide(run, action)
+    texts = {text.strip() for text in ElementTree.fromstring(elo_chart(run)).itertext()}
+    assert {"Elo for a doubling", "grown to 3x48", "rate cut to 40%"} <= texts
+    page = render_report(run)
+    assert "+80 to +150" in page and page.count("grown to 3x48") == 2
 
 
 @pytest.mark.parametrize("out", ["run.json", "models", "run.json/page.html"])

@@ -21,8 +21,9 @@ def test_shipped_configs_load(name):
     assert load_config(ROOT / "configs" / f"{name}.toml").worker.batch_size >= 256
 
 
-def test_the_built_in_config_is_the_cpu_file_and_holds_the_defaults():
-    assert load_config() == load_config(ROOT / "configs" / "cpu.toml") == Config()
+def test_the_built_in_config_is_the_cpu_file_and_holds_the_defaults_but_for_growing():
+    assert load_config() == load_config(ROOT / "configs" / "cpu.toml")
+    assert load_config(None, ["steering.sizes=[]", "learner.max_window=500_000"]) == Config()
 
 
 def test_the_reference_matches_the_settings():

@@ -18,7 +18,7 @@ from trainer.learner.feeds import feed as feed_module
 from trainer.learner.feeds import live
 from trainer.learner.feeds.feed import FeedState, Share
 from trainer.learner.feeds.live import LiveFeed
-from trainer.learner.pacing import allowed_steps
+from trainer.learner.pacing import Allowance
 
 
 def new_feed(run, state=None, share=Share(), **changes):  # noqa: B008
@@ -65,7 +65,8 @@ def test_each_sample_counts_as_new_once_even_across_a_restart(tmp_path):
 
 def test_a_learner_that_is_behind_saves_up_no_more_than_a_full_window_allows():
     settings, state = tiny_config(max_window=64, samples_per_position=2).learner, FeedState()
-    assert [allowed_steps(state, settings, new, 10**6) for new in (7, 1, 0, 10**6)] == [0, 1, 1, 8]
+    steps = [Allowance(settings).steps(state, new, 10**6, 0) for new in (7, 1, 0, 10**6)]
+    assert steps == [0, 1, 1, 8]
 
 
 def test_the_value_horizon_reaches_the_window(tmp_path):
