@@ -29,8 +29,10 @@ class Side:
     def read_model(self) -> Model:
         """Checked, for an evaluator."""
         assert self.model
-        if self.sha256 and model_sha256(whole := self.model.read_bytes()) == self.sha256:
-            return whole
+        if self.sha256 and self.model.is_file():
+            whole = self.model.read_bytes()
+            if model_sha256(whole) == self.sha256:
+                return whole
         model, _ = read_model_to_play(self.model)
         if self.sha256 and model_sha256(model) != self.sha256:
             raise KifumillError(f"{self.model} has changed since it was checked: restore it")
