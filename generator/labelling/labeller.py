@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from generator.search.driver import Driver, drive_here
 from generator.selfplay.threads import with_measured_threads
 from kifumill_core.config import Config
 from kifumill_core.config.loading import load_config
+from kifumill_core.config.worker import WorkerSettings
 from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.run.memory import play_needs
 from kifumill_core.system.memory import require_memory
@@ -46,6 +48,46 @@ def open_models(models: Sequence[Model], config: Config, gpu: int) -> Evaluator:
     return members[0] if len(members) == 1 else Ensemble(members)
 
 
+class Layout(NamedTuple):
+    """How one device's work is spread over threads and groups."""
+
+    threads: int
+    threaded: bool
+    """False for a lone thread on the CPU, which evaluates its own leaves."""
+    groups: int
+    """Of each thread."""
+    rows: int
+    """Searches in each group."""
+    cache_bytes: int
+    """Of each thread."""
+
+
+def searches_at_once(worker: WorkerSettings, gpu: int) -> int:
+    """On one device. Beside the batches that are on it, one is being filled and one emptied."""
+    return worker.games or worker.batch_size * (IN_FLIGHT + 2 if _is_threaded(worker, gpu) else 1)
+
+
+def search_layout(evaluator: Evaluator, config: Config, simulations: int, gpu: int) -> Layout:
+    """With enough threads to feed the evaluator. Raises KifumillError if the trees cannot fit."""
+    search = replace(config.search, simulations=simulations)
+    worker = with_measured_threads(config.worker, search, config.selfplay, evaluator, gpu)
+    layout = _layout(worker, gpu)
+    searches = layout.threads * layout.groups * layout.rows
+    require_memory(play_needs(searches, search, worker.cache_mb))
+    return layout
+
+
+def _is_threaded(worker: WorkerSettings, gpu: int) -> bool:
+    return gpu >= 0 or worker.threads > 1
+
+
+def _layout(worker: WorkerSettings, gpu: int) -> Layout:
+    threads, threaded = worker.threads, _is_threaded(worker, gpu)
+    groups = max(2, (IN_FLIGHT + 2) // threads) if threaded else 1
+    rows = max(1, searches_at_once(worker, gpu) // (groups * threads))
+    return Layout(threads, threaded, groups, rows, (worker.cache_mb << 20) // threads)
+
+
 class Labeller:
     """Labels by a search of `simulations`, or with 0 by the network alone.
 
@@ -54,31 +96,25 @@ class Labeller:
     """
 
     def __init__(self, evaluator: Evaluator, config: Config, simulations: int, gpu: int) -> None:
-        search = replace(config.search, simulations=simulations or 1)
         if simulations:
-            worker = with_measured_threads(config.worker, search, config.selfplay, evaluator, gpu)
+            layout = search_layout(evaluator, config, simulations, gpu)
         else:
-            worker = config.worker.at_most(gpu, cores=_NETWORK_THREADS + 1)
-        self._evaluator, self._batch_size = evaluator, worker.batch_size
-        self._threaded = gpu >= 0 or worker.threads > 1
-        # Beside the batches that are on the device, one is being filled and one emptied.
-        in_play = worker.batch_size * (IN_FLIGHT + 2 if self._threaded else 1)
-        groups = max(2, (IN_FLIGHT + 2) // worker.threads) if self._threaded else 1
+            layout = _layout(config.worker.at_most(gpu, cores=_NETWORK_THREADS + 1), gpu)
+        self._evaluator, self._batch_size = evaluator, config.worker.batch_size
+        threads, self._threaded, groups, rows, cache_bytes = layout
         self._clients: Sequence[NetworkLabeller | SearchLabeller]
         if simulations:
-            rows = max(1, (worker.games or in_play) // (groups * worker.threads))
-            require_memory(play_needs(groups * rows * worker.threads, search, worker.cache_mb))
-            cache_bytes = (worker.cache_mb << 20) // worker.threads
+            search = replace(config.search, simulations=simulations)
             self._clients = [
-                SearchLabeller(groups, rows, search, cache_bytes) for _ in range(worker.threads)
+                SearchLabeller(groups, rows, search, cache_bytes) for _ in range(threads)
             ]
             self.block_size = rows
             """How many positions a block should have."""
         else:
-            rows = worker.batch_size * (
-                1 if self._threaded else -(-_LEAST_GROUP // worker.batch_size)
+            rows = self._batch_size * (
+                1 if self._threaded else -(-_LEAST_GROUP // self._batch_size)
             )
-            self._clients = [NetworkLabeller(groups, rows) for _ in range(worker.threads)]
+            self._clients = [NetworkLabeller(groups, rows) for _ in range(threads)]
             self.block_size = rows * (_BLOCK_GROUPS if self._threaded else _LONE_BLOCK_GROUPS)
 
     def label(self, blocks: Iterable[Block]) -> None:

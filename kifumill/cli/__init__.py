@@ -8,6 +8,7 @@ import typer
 
 import kifumill
 from kifumill.cli import (
+    book,
     convert,
     data,
     engine,
@@ -52,6 +53,7 @@ for module in (
     inspect,
     relabel,
     shuffle,
+    book,
     engine,
     tournament,
     machine,

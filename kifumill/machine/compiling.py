@@ -6,6 +6,7 @@ from generator.evaluators.compiling import use_cpu_evaluators, use_device_buffer
 from generator.matches.compiling import use_match
 from generator.search.compiling import use_forest
 from generator.selfplay.compiling import use_self_play
+from kifumill.data.book.compiling import use_book
 from kifumill.data.convert import job as convert
 from kifumill.data.inspect import job as inspect
 from kifumill.data.relabel.compiling import (
@@ -33,6 +34,7 @@ ALL_PARTS: list[Part] = [
     minibatches.compile_kernels,
     use_engine,
     use_relabelling_by_search,
+    use_book,
     use_match,
     use_leaves_and_children,
     rules.use_long_mates,

@@ -32,7 +32,7 @@ _HAND_ENTRY = re.compile("[0-9]*[^0-9]")
 _HAND_ORDER = "RBGSNLPrbgsnlp"
 _EMPTY_COLUMNS = re.compile(r"\S+ \S+ (?: \S*|\S+ ) \S*")
 """ShogiHome 1.20 leaves a column empty where others write `none`."""
-_NUMBER = re.compile(r"[-+]?[0-9]{1,19}")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
 _PROGRESS_ENTRIES = 4096
 
 
