@@ -4,6 +4,7 @@ import time
 
 from msgspec.structs import replace
 
+from generator.evaluators.interface import Evaluator
 from generator.evaluators.lineup import Lineup
 from generator.evaluators.standin import StandIn
 from generator.search.driver import Group, drive_here
@@ -19,8 +20,8 @@ _RANDOM_PLIES = 100
 class TimedPlay:
     """Self-play that stops by the clock, and counts the leaves that it sends."""
 
-    def __init__(self, games: GameSlots) -> None:
-        self.games, self.groups, self._lineup = games, games.groups, Lineup(StandIn())
+    def __init__(self, games: GameSlots, evaluator: Evaluator | None = None) -> None:
+        self.games, self.groups, self._lineup = games, games.groups, Lineup(evaluator or StandIn())
         self._until, self._leaves, self._moves = 0.0, 0, 0
         for slot in range(games.groups[-1].end):
             games.fill(slot)

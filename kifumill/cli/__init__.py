@@ -25,6 +25,7 @@ from kifumill.cli import (
     watch,
     weights,
 )
+from kifumill.cli.bench import book as bench_book
 from kifumill.cli.bench import data as bench_data
 from kifumill.cli.bench import devices as bench_devices
 from kifumill.cli.bench import learn as bench_learn
@@ -61,7 +62,7 @@ for module in (
     app.add_typer(module.commands)
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
-for module in (bench_play, bench_learn, bench_data, bench_devices):
+for module in (bench_play, bench_learn, bench_data, bench_book, bench_devices):
     bench.add_typer(module.commands)
 app.add_typer(bench, name="bench")
 

@@ -1,7 +1,7 @@
 """Measure the worker and the collector against their baselines. Run it on an idle machine.
 
 python scripts/checks/speed_targets.py [search] [scaling] [feed] [swap] [ingest] [relabel]
-    [shuffle] [convert] [mate] [importing] [exporting] [window] [keep_up] [memory] [start]
+    [shuffle] [convert] [book] [mate] [importing] [exporting] [window] [keep_up] [memory] [start]
 
 The contenders of a ratio take turns, each in a new process, and the median of seven rounds counts.
 """
@@ -120,6 +120,11 @@ def convert() -> None:
     compare("yardstick", {"yardstick": yardstick} | psv)
 
 
+def book() -> None:
+    written = {"book": lambda: figure("positions_per_cpu_second", "bench", "book", "--json")}
+    compare("yardstick", {"yardstick": yardstick} | written)
+
+
 def mate() -> None:
     """$MATES names files of SFENs, with spaces between. cshogi's DfPn gets the same limits."""
     import cshogi
@@ -201,6 +206,7 @@ if __name__ == "__main__":
             relabel,
             shuffle,
             convert,
+            book,
             mate,
             importing,
             exporting,

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from generator.evaluators.interface import Evaluator
-from generator.labelling.labeller import open_models
+from generator.evaluators.registry import open_evaluator
 from generator.labelling.move_values import Answers, MoveValuer, Questions
 from kifumill_core.config import Config
 from kifumill_core.network.onnx.model_file import Model
@@ -29,7 +29,8 @@ class DeviceOrder(msgspec.Struct):
     gpu: int
 
     def open(self) -> Evaluator:
-        evaluator = open_models([self.model], self.config, self.gpu)
+        settings, batch_size = self.config.evaluator, self.config.worker.batch_size
+        evaluator = open_evaluator(self.model, settings, self.gpu, batch_size)
         log.info("searching with %s", evaluator.description)
         return evaluator
 
@@ -41,9 +42,9 @@ class Devices:
         self._askers: list[Callable[[Questions], None]] = []
         self._news, self._ends = SimpleQueue[Answers | Exception](), ExitStack()
 
-    def add_here(self, open_evaluator: Callable[[], Evaluator], config: Config, gpu: int) -> None:
+    def add_here(self, load: Callable[[], Evaluator], config: Config, gpu: int) -> None:
         valuer = MoveValuer()
-        self._start(lambda: valuer.serve(open_evaluator(), config, gpu, self._news.put))
+        self._start(lambda: valuer.serve(load(), config, gpu, self._news.put))
         self._ends.callback(valuer.close)
         self._askers.append(valuer.ask)
 

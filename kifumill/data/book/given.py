@@ -117,7 +117,7 @@ class _Reader:
             return name + bytes([IMPOSSIBLE])
 
     def enter(self, graph: BookGraph) -> tuple[Given, NDArray[np.int32]]:
-        """Add the entries. Gives the rest, with the moves in the file's order, and their parents."""
+        """Add the entries. Gives the rest, and the parents of its moves."""
         plies = np.array(self.plies)
         found = graph.add_entries(np.frombuffer(self._boards, BOARD), plies)
         self._boards = bytearray()

@@ -76,7 +76,7 @@ class Growth:
         stop: threading.Event,
         show: OnProgress,
     ) -> None:
-        """Go on until there are so many `positions`, no line is left to follow, or `stop` is set."""
+        """Go on until there are so many `positions`, no line is left, or `stop` is set."""
         while not stop.is_set():
             older = self._older
             wanted = positions - self.positions - (0 if older.is_stored else len(older.entries))
