@@ -41,22 +41,22 @@ Numbers = NDArray[np.int64]
 class Questions(NamedTuple):
     """n possible positions. Each is searched as if no move had led to it."""
 
-    numbers: Numbers
-    """(n,): the asker's own, which come back with the answers."""
+    first: int
+    """The asker's own number for the first of them, which comes back with the answers."""
     boards: NDArray[np.uint8]
     """(n, 96): the bytes of each `Board`."""
     move_numbers: Numbers
     """(n,): as in their SFENs."""
 
-    def part(self, rows: slice) -> "Questions":
+    def part(self, start: int, end: int) -> "Questions":
         """A view of some of them."""
-        return Questions(self.numbers[rows], self.boards[rows], self.move_numbers[rows])
+        return Questions(self.first + start, self.boards[start:end], self.move_numbers[start:end])
 
 
 class Answers(NamedTuple):
-    """For n questions, in any order. The width is `search.considered_moves`."""
+    """In step with all n of some `Questions`. The width is `search.considered_moves`."""
 
-    numbers: Numbers
+    first: int
     codes: MoveList
     """(n, width): the search's choice, then the most visited others, then zeros.
 
@@ -96,45 +96,64 @@ def _take_best_branch(tree: Tree) -> int:
 
 
 @kernel
-def _take_answers(trees: Trees, slots: Numbers, codes: MoveList, values: Floats) -> None:
-    """Free the slots, which are done. `codes` comes as zeros."""
-    for row in range(len(slots)):
-        tree = tree_at(trees, slots[row])
-        slot, root = tree.slot, tree.nodes[ROOT]
-        slot.phase, values[row, 0] = IDLE, slot.value
-        if slot.verdict != PLAYING:
-            continue
-        if slot.proven:
-            codes[row, 0] = oriented(slot.move, root.board.turn)
-            continue
-        for column in range(min(root.branch_count, codes.shape[1])):
-            branch = _take_best_branch(tree)
-            child = tree.nodes[tree.children[branch]]
-            least = _LEAST_CHANCE if child.proof == OPEN else 0.0
-            codes[row, column] = oriented(child.move, root.board.turn)
-            values[row, column] = min(max(np.float64(tree.means[branch]), least), 1 - least)
+def _take_answer(trees: Trees, index: int, codes: MoveList, values: Floats) -> None:
+    """Free a slot that is done, and fill one row of `Answers`, which comes as zeros."""
+    tree = tree_at(trees, index)
+    slot, root = tree.slot, tree.nodes[ROOT]
+    slot.phase, values[0] = IDLE, slot.value
+    if slot.verdict != PLAYING:
+        return
+    if slot.proven:
+        codes[0] = oriented(slot.move, root.board.turn)
+        return
+    for column in range(min(root.branch_count, len(codes))):
+        branch = _take_best_branch(tree)
+        child = tree.nodes[tree.children[branch]]
+        least = _LEAST_CHANCE if child.proof == OPEN else 0.0
+        codes[column] = oriented(child.move, root.board.turn)
+        values[column] = min(max(np.float64(tree.means[branch]), least), 1 - least)
+
+
+class _Sheet:
+    """Questions that were asked together, and their answers so far. The inbox guards the counts."""
+
+    def __init__(self, questions: Questions, width: int) -> None:
+        self.boards = questions.boards.view(BOARD).ravel()
+        self.move_numbers = questions.move_numbers
+        shape = len(self.boards), width
+        codes, values = np.zeros(shape, np.uint16), np.zeros(shape, np.float32)
+        self.answers = Answers(questions.first, codes, values)
+        self.begun = self.answered = 0
 
 
 class _Inbox:
-    """The questions that no search has begun."""
+    """The sheets with questions that no search has begun."""
 
     def __init__(self) -> None:
-        self._waiting, self._changed = deque[Questions](), threading.Condition()
+        self._waiting, self._changed = deque[_Sheet](), threading.Condition()
         self.is_closed = False
 
-    def put(self, questions: Questions) -> None:
+    def put(self, sheet: _Sheet) -> None:
         with self._changed:
-            self._waiting.append(questions)
+            self._waiting.append(sheet)
             self._changed.notify_all()
 
-    def take(self, most: int) -> Questions | None:
+    def take(self, most: int) -> tuple[_Sheet, int, int] | None:
+        """A sheet, and the start and the end of up to `most` of its rows."""
         with self._changed:
             if not self._waiting:
                 return None
-            first = self._waiting.popleft()
-            if len(first.numbers) > most:
-                self._waiting.appendleft(first.part(slice(most, None)))
-            return first.part(slice(most))
+            sheet = self._waiting[0]
+            start, sheet.begun = sheet.begun, min(sheet.begun + most, len(sheet.boards))
+            if sheet.begun == len(sheet.boards):
+                self._waiting.popleft()
+            return sheet, start, sheet.begun
+
+    def count_answer(self, sheet: _Sheet) -> bool:
+        """Whether it was the sheet's last."""
+        with self._changed:
+            sheet.answered += 1
+            return sheet.answered == len(sheet.boards)
 
     def wait(self) -> None:
         with self._changed:
@@ -155,10 +174,9 @@ class _Searcher:
         slots = layout.groups * layout.rows
         self.groups = split_slots(slots, layout.groups)
         self._forest = Forest(slots, at_full_strength(search), OPEN_PLIES, layout.cache_bytes)
-        self._inbox, self._tell, self._width = inbox, tell, search.considered_moves
-        self._numbers = np.zeros(slots, np.int64)
+        self._inbox, self._tell = inbox, tell
         self._free = {group.first: list(range(group.first, group.end)) for group in self.groups}
-        self._searching = 0
+        self._searching: dict[int, tuple[_Sheet, int]] = {}  # the sheet and its row, by slot
         self.away: Callable[[], AbstractContextManager[None]] = nullcontext
         """Tells the other threads that their batches need not wait for this one."""
 
@@ -170,46 +188,44 @@ class _Searcher:
 
     def step(self, group: Group, model: int, first_row: int) -> None:
         free = self._free[group.first]
-        while free and (questions := self._inbox.take(len(free))):
-            self._start(np.array([free.pop() for _ in questions.numbers]), questions)
+        while free and (taken := self._inbox.take(len(free))):
+            self._start(free, *taken)
         self._forest.step(group, model, first_row)
-        if finished := self._forest.finished(group):
-            self._answer(np.array(finished))
-            free += finished
+        for slot in self._forest.finished(group):
+            sheet, row = self._searching.pop(slot)
+            answers = sheet.answers
+            _take_answer(self._forest.trees, slot, answers.codes[row], answers.values[row])
+            free.append(slot)
+            if self._inbox.count_answer(sheet):
+                self._tell(answers)
 
-    def _start(self, slots: Numbers, questions: Questions) -> None:
-        forest, boards = self._forest, questions.boards.view(BOARD).ravel()
-        _start_searches(forest.trees, slots, boards, questions.move_numbers, forest.simulations)
-        self._numbers[slots] = questions.numbers
-        self._searching += len(slots)
-
-    def _answer(self, slots: Numbers) -> None:
-        shape = len(slots), self._width
-        codes, values = np.zeros(shape, np.uint16), np.zeros(shape, np.float32)
-        _take_answers(self._forest.trees, slots, codes, values)
-        self._searching -= len(slots)
-        self._tell(Answers(self._numbers[slots], codes, values))
+    def _start(self, free: list[int], sheet: _Sheet, start: int, end: int) -> None:
+        owners = {free.pop(): (sheet, row) for row in range(start, end)}
+        roots = sheet.boards[start:end], sheet.move_numbers[start:end]
+        _start_searches(
+            self._forest.trees, np.array(list(owners)), *roots, self._forest.simulations
+        )
+        self._searching |= owners
 
 
 class MoveValuer:
     """One device's searches, of `search.simulations` each and without noise."""
 
-    def __init__(self) -> None:
-        self._inbox = _Inbox()
+    def __init__(self, config: Config, gpu: int) -> None:
+        self._config, self._gpu, self._inbox = config, gpu, _Inbox()
 
     def ask(self, questions: Questions) -> None:
         """Returns at once. They wait until `serve` has room for them."""
-        self._inbox.put(questions)
+        self._inbox.put(_Sheet(questions, self._config.search.considered_moves))
 
     def close(self) -> None:
         """Make `serve` return soon. Searches that are under way are dropped."""
         self._inbox.close()
 
-    def serve(
-        self, evaluator: Evaluator, config: Config, gpu: int, tell: Callable[[Answers], None]
-    ) -> None:
+    def serve(self, evaluator: Evaluator, tell: Callable[[Answers], None]) -> None:
         """Search until it is closed. `tell` gets the answers, on the search threads."""
-        layout = search_layout(evaluator, config, config.search.simulations, gpu)
+        config = self._config
+        layout = search_layout(evaluator, config, config.search.simulations, self._gpu)
         search = replace(config.search, early_stop=False)  # the other moves' values count too
         clients = [_Searcher(layout, search, self._inbox, tell) for _ in range(layout.threads)]
         if not layout.threaded:

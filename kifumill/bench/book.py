@@ -36,7 +36,7 @@ from kifumill_core.system.progress import no_progress
 _ROUNDS = 5
 _MOVES = 8
 _BLOCK = 4096
-_MOST_MADE_UP_AT_ONCE = 100_000
+_MOST_MADE_UP_AT_ONCE = 50_000
 
 
 class WritingSpeed(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kifumill.cli.options import AsJson, EachGpu, Overrides, gpu_list, parse_gpus
-from kifumill_core.system.signals import INTERRUPTED, stop_on_signals
+from kifumill_core.system.signals import INTERRUPTED, exit_now, stop_on_signals
 
 if TYPE_CHECKING:
     from kifumill.data.book.job import BookOrder, Summary
@@ -76,7 +76,7 @@ def book(
     summary = make_book(order, stop_on_signals, progress_bar)
     print(json.dumps(summary._asdict()) if as_json else "\n".join(_describe(summary, order)))
     if summary.stopped:
-        raise typer.Exit(INTERRUPTED)
+        exit_now(INTERRUPTED)
 
 
 def _describe(summary: "Summary", order: "BookOrder") -> list[str]:

@@ -1,13 +1,22 @@
 """The text readers' part of fuzz.py: damaged records must give faults or legal games."""
 
+import atexit
 import io
 import json
 import random
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
+from kifumill.data.book.frontier import choose_next
+from kifumill.data.book.given import take_in
+from kifumill.data.book.graph import BookGraph
+from kifumill.data.book.roots import add_roots
+from kifumill.data.book.writing import BookText
 from kifumill.data.positions.kinds import KINDS
 from kifumill.data.positions.text_games import kifu_plies
+from kifumill_core.formats.books.book_moves import book_entries
 from kifumill_core.formats.scores import SCALE
 from kifumill_core.formats.teacher.huffman import HCP
 from kifumill_core.formats.text.kifu import Fault
@@ -106,10 +115,37 @@ def read(extension: str, data: bytes) -> None:
         raise KifumillError("damage")
 
 
+BOOK = """#YANEURAOU-DB2016 1.00
+sfen lnsgkgsnl/1r5b1/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL b - 1
+7g7f 3c3d 45 20 310 #本線
+2g2f none none none
+sfen lnsgkgsnl/1r5b1/ppppppppp/9/9/2P6/PP1PPPPPP/1B5R1/LNSGKGSNL w - 2
+//
+3c3d none -9 0 1
+sfen 4k4/9/4P4/9/9/9/9/9/4K4 b G2r2b3g4s4n4l17p 0
+G*5b resign 31999 1 1
+"""
+
+
+def read_book(path: Path, data: bytes) -> None:
+    """As `book --from`, through the kernels, and with every move written again."""
+    path.write_bytes(data)
+    given = take_in(path, graph := BookGraph())
+    written = b"".join(BookText(graph, given).blocks()).decode()
+    entries = list(book_entries(written.split("\n")))
+    assert not any(isinstance(each, Fault) for each in entries), "the written book is damaged"
+    assert sum(len(each.moves) for each in entries) == len(graph.moves), "a move was lost"
+    choose_next(graph, add_roots(graph, None), 4)
+
+
 def text_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callable[[bytes], None]]]:
     for extension, samples in SAMPLES.items():
         read(extension, "".join(samples).encode())  # or no damage would reach the later lines
-    return {
+    scratch = tempfile.TemporaryDirectory(prefix="kifumill-fuzz-")
+    atexit.register(scratch.cleanup)
+    read_given = partial(read_book, Path(scratch.name, "x.db"))
+    read_given(BOOK.encode())
+    return {"book --from": (partial(damaged, [BOOK], mutate), read_given)} | {
         extension: (partial(damaged, samples, mutate), partial(read, extension))
         for extension, samples in SAMPLES.items()
     }

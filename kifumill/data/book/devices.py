@@ -17,6 +17,8 @@ from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.system.process import ChildProcess, Parent, run_service
 
 _PATIENCE_SECONDS = 0.2
+_ENDING_SECONDS = 10.0
+"""A device that is still loading its model, which can take minutes, is not waited for longer."""
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +45,8 @@ class Devices:
         self._news, self._ends = SimpleQueue[Answers | Exception](), ExitStack()
 
     def add_here(self, load: Callable[[], Evaluator], config: Config, gpu: int) -> None:
-        valuer = MoveValuer()
-        self._start(lambda: valuer.serve(load(), config, gpu, self._news.put))
+        valuer = MoveValuer(config, gpu)
+        self._start(lambda: valuer.serve(load(), self._news.put))
         self._ends.callback(valuer.close)
         self._askers.append(valuer.ask)
 
@@ -67,13 +69,13 @@ class Devices:
                 self._news.put(error)
 
         (thread := threading.Thread(target=guarded, name="device", daemon=True)).start()
-        self._ends.callback(thread.join)
+        self._ends.callback(thread.join, _ENDING_SECONDS)
 
     def ask(self, questions: Questions) -> None:
-        size, count = len(questions.numbers), len(self._askers)
+        size, count = len(questions.boards), len(self._askers)
         for index, ask in enumerate(self._askers):
-            share = questions.part(slice(size * index // count, size * (index + 1) // count))
-            if len(share.numbers):
+            share = questions.part(size * index // count, size * (index + 1) // count)
+            if len(share.boards):
                 ask(share)
 
     def answers(self, stop: threading.Event) -> Answers | None:
@@ -107,14 +109,15 @@ def open_devices(config: Config, model: Model, gpus: Sequence[int]) -> Iterator[
 
 def _serve(parent: Parent) -> None:
     parent.die_together()
-    order, valuer = parent.receive(DeviceOrder), MoveValuer()
+    order = parent.receive(DeviceOrder)
+    valuer = MoveValuer(order.config, order.gpu)
 
     def listen() -> None:
         while True:
             valuer.ask(parent.receive(Questions))
 
     threading.Thread(target=listen, name="questions", daemon=True).start()
-    valuer.serve(order.open(), order.config, order.gpu, parent.send)
+    valuer.serve(order.open(), parent.send)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from kifumill.data.book.minimax import Scores, Solution, back_up, score_of
 from kifumill_core.formats.scores import CERTAIN
 from kifumill_core.jit import inline, kernel, signed
 
-PLY_TOLL = 10
-"""In centipawns. A move that is worse by 50 is followed five plies less far."""
+PLY_TOLL = 5
+"""In centipawns. A move that is worse by 50 is followed ten plies less far."""
 LEAD_PER_TOLL = 20
 """The toll rises by one for each so many centipawns of either side's lead."""
 _OUT_OF_REACH = np.iinfo(np.int32).max

@@ -21,9 +21,11 @@ from kifumill_core.formats.scores import CERTAIN, to_scores
 from kifumill_core.shogi.board import BOARD, NO_MOVE
 from kifumill_core.system.progress import OnProgress
 
-_LEAST_ROUND = 8
-_YOUNG_SHARE = 4
+_LEAST_ROUND = 24
+_YOUNG_SHARE = 8
 """A round adds at most one in so many, or a small book would be all breadth and no depth."""
+_SEARCHES_A_SLOT = 2
+"""In a round. Searches differ in length, and the next round must outlast this one's slowest."""
 
 
 @dataclass
@@ -34,6 +36,10 @@ class _Round:
     """Of its questions, which are numbered in a row."""
     unanswered: int = 0
     is_stored: bool = False
+
+
+def _count_positions(searches: Searches) -> int:
+    return int(np.count_nonzero(searches["codes"][:, 0]))
 
 
 class Growth:
@@ -54,7 +60,7 @@ class Growth:
         last = self._older.searches
         for block in stored:
             searches = np.concatenate([last, block])
-            self._rounds = searches["round"].max(initial=self._rounds)
+            self._rounds = int(searches["round"].max(initial=self._rounds))
             is_last = searches["round"] == self._rounds
             self._add(self._reopened(searches[~is_last]))
             last = searches[is_last]
@@ -64,7 +70,7 @@ class Growth:
         entries = self._graph.add_entries(searches["board"], searches["ply"])
         self._graph.entries["is_open"][entries] = False
         self._asked += len(entries)
-        self.positions += np.count_nonzero(searches["codes"][:, 0])
+        self.positions += _count_positions(searches)
         return _Round(entries, searches, self._asked - len(entries), is_stored=True)
 
     def run(
@@ -86,11 +92,11 @@ class Growth:
             while older.unanswered:
                 if (answers := devices.answers(stop)) is None:
                     return
-                self._note(answers, older, newer)
-                show(self.positions + len(older.entries) - older.unanswered, positions)
+                self._note(answers, older if answers.first < newer.first_number else newer)
             if len(older.entries) and not older.is_stored:
                 store(older.searches)
-                self.positions += np.count_nonzero(older.searches["codes"][:, 0])
+                self.positions += _count_positions(older.searches)
+            show(self.positions, positions)
             self._add(older)
             self._older = newer
 
@@ -101,7 +107,8 @@ class Growth:
 
     def _round_size(self, searches_at_once: int) -> int:
         """Choosing takes time in proportion to the book, so a large book has larger rounds."""
-        size = max(searches_at_once, len(self._graph.entries) // self._search.simulations)
+        worth_choosing = len(self._graph.entries) // self._search.simulations
+        size = max(_SEARCHES_A_SLOT * searches_at_once, worth_choosing)
         return min(size, max(_LEAST_ROUND, self._asked // _YOUNG_SHARE))
 
     def _begin(self, size: int, devices: Devices) -> _Round:
@@ -115,19 +122,17 @@ class Growth:
         first, self._asked = self._asked, self._asked + len(entries)
         boards = chosen["board"].copy().view(np.uint8).reshape(-1, BOARD.itemsize)
         move_numbers = np.maximum(chosen["ply"], 1).astype(np.int64)
-        devices.ask(Questions(np.arange(first, self._asked), boards, move_numbers))
+        devices.ask(Questions(first, boards, move_numbers))
         return _Round(entries, searches, first, len(entries))
 
-    def _note(self, answers: Answers, *rounds: _Round) -> None:
+    def _note(self, answers: Answers, asked: _Round) -> None:
         scores = to_scores(answers.values, self._scale)
         # A move that the search visited less may look better by chance than the one that it chose.
         scores[:, 1:] = np.minimum(scores[:, 1:], np.maximum(scores[:, :1] - 1, -CERTAIN))
-        for each in rounds:
-            rows = answers.numbers - each.first_number
-            is_its = (rows >= 0) & (rows < len(each.entries))
-            each.searches["codes"][rows[is_its]] = answers.codes[is_its]
-            each.searches["scores"][rows[is_its]] = scores[is_its]
-            each.unanswered -= np.count_nonzero(is_its)
+        start = answers.first - asked.first_number
+        searches = asked.searches[start : start + len(scores)]
+        searches["codes"], searches["scores"] = answers.codes, scores
+        asked.unanswered -= len(scores)
 
     def _add(self, done: _Round) -> None:
         codes, scores = done.searches["codes"], done.searches["scores"]

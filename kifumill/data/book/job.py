@@ -124,8 +124,8 @@ class _Job:
             model_sha256(self._model),
             asdict(at_full_strength(search)),
             order.score_scale,
-            order.given and file_sha256(order.given),
-            openings and openings.id,
+            file_sha256(order.given) if order.given else None,
+            openings.id if openings else None,
         )
         if earlier:
             _check_same(earlier.recipe, recipe, order.out)

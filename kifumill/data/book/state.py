@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from kifumill.data.output import sync_file
 from kifumill.data.stamps import shown
 from kifumill_core.shogi.board import BOARD
+from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.versioned_json import read_stored, write_stored
 
 PLAN_FORMAT = 1
@@ -76,7 +77,10 @@ class WorkFolder:
 
     def read_plan(self) -> Plan | None:
         remedy = "give the book as --from, and another name as --out"
-        return read_stored(self._plan, Plan, PLAN_FORMAT, remedy)
+        plan = read_stored(self._plan, Plan, PLAN_FORMAT, remedy)
+        if plan is None and self.has_searches():
+            raise KifumillError(f"{shown(self._plan)} is missing: {remedy}")
+        return plan
 
     def write_plan(self, plan: Plan) -> None:
         self.path.mkdir(exist_ok=True)

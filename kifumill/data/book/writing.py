@@ -120,6 +120,8 @@ class BookText:
 
 def _picked(comments: dict[int, str], keys: list[int]) -> dict[int, str]:
     """By place in `keys`."""
+    if not comments:
+        return {}
     return {place: comments[key] for place, key in enumerate(keys) if key in comments}
 
 
