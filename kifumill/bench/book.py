@@ -1,7 +1,6 @@
 """Opening books: backing up and writing a large one, and growing one against self-play."""
 
 import resource
-import statistics
 import tempfile
 import threading
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from generator.evaluators.interface import Evaluator
 from generator.evaluators.registry import open_evaluator
@@ -17,7 +17,7 @@ from generator.labelling.labeller import searches_at_once
 from generator.selfplay.slots import GameSlots
 from generator.selfplay.starts import GameStarter
 from generator.selfplay.timed_play import TimedPlay
-from kifumill.bench.timing import median_ratio, stopwatch
+from kifumill.bench.timing import stopwatch
 from kifumill.data.book.devices import Devices
 from kifumill.data.book.frontier import choose_next
 from kifumill.data.book.given import Given
@@ -33,7 +33,7 @@ from kifumill_core.network.onnx.model_file import Model
 from kifumill_core.shogi.leaves import Leaves
 from kifumill_core.system.progress import no_progress
 
-_ROUNDS = 5
+_TURN_SECONDS = 0.25
 _MOVES = 8
 _BLOCK = 4096
 _MOST_MADE_UP_AT_ONCE = 50_000
@@ -95,53 +95,57 @@ def bench_writing(positions: int) -> WritingSpeed:
 
 
 class GrowthSpeed(NamedTuple):
-    """Medians of several rounds, by the CPU time of the whole process."""
+    """The rates are by CPU time, which for the book is that of all its threads."""
 
     evaluator: str
     evals_per_second: float
     self_play_evals_per_second: float
     ratio: float
-    lowest_ratio: float
-    highest_ratio: float
     positions: int
-    """In the book at the end."""
 
 
-class _Counting(Evaluator):
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator, self.rows = evaluator, 0
+class _InTurns(Evaluator):
+    """Evaluates for a book, and every so often gives self-play a turn of the same length.
+
+    The machine's speed drifts, so only short turns give a steady ratio.
+    """
+
+    def __init__(self, evaluator: Evaluator, play: TimedPlay) -> None:
+        self._evaluator, self._play, self._next_turn = evaluator, play, 0.0
         self.description, self.reads_history = evaluator.description, evaluator.reads_history
+        self.rows, self.play_rows, self.play_seconds = 0, 0, 0.0
 
     def evaluate(self, leaves: Leaves, rows: int) -> None:
         self._evaluator.evaluate(leaves, rows)
         self.rows += rows
+        if time.perf_counter() >= self._next_turn:
+            began = time.thread_time()
+            self.play_rows += self._play.play(time.perf_counter() + _TURN_SECONDS)[0]
+            self.play_seconds += time.thread_time() - began
+            self._next_turn = time.perf_counter() + _TURN_SECONDS
 
 
 def bench_growth(config: Config, model: Model, positions: int) -> GrowthSpeed:
-    """One book grows to `positions` on the CPU, in turns with self-play of the same search."""
-    evaluator = _Counting(open_evaluator(model, config.evaluator, -1, config.worker.batch_size))
-    play, graph = _self_play(config, evaluator), BookGraph()
+    """A book grows from nothing on one thread of the CPU, against self-play of the same search."""
+    config = replace(config, worker=replace(config.worker, threads=1))
+    evaluator = open_evaluator(model, config.evaluator, -1, config.worker.batch_size)
+    turns = _InTurns(evaluator, _self_play(config, evaluator))
+    _grow(config, evaluator, 2)  # loads the kernels
+    began = time.process_time()
+    grown = _grow(config, turns, positions)
+    ours = turns.rows / (time.process_time() - began - turns.play_seconds)
+    theirs = turns.play_rows / turns.play_seconds
+    return GrowthSpeed(evaluator.description, ours, theirs, ours / theirs, grown)
+
+
+def _grow(config: Config, evaluator: Evaluator, positions: int) -> int:
+    graph, at_once = BookGraph(), searches_at_once(config.worker, -1)
     growth = Growth(graph, add_roots(graph, None), config.search, PSV_SCALE)
-    at_once, never = searches_at_once(config.worker, -1), threading.Event()
-    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch, closing(Devices()) as devices:
         (work := WorkFolder(Path(scratch, "book.db"))).path.mkdir()
         devices.add_here(lambda: evaluator, config, -1)
-        growth.run(1, devices, at_once, work.append, never, no_progress)  # loads the kernels
-        for turn in range(1, _ROUNDS + 1):
-            evaluator.rows, elapsed = 0, stopwatch()
-            goal = 1 + positions * turn // _ROUNDS
-            growth.run(goal, devices, at_once, work.append, never, no_progress)
-            wall, cpu = elapsed()
-            ours.append(evaluator.rows / cpu)
-            elapsed = stopwatch()
-            leaves, _ = play.play(time.perf_counter() + wall)
-            theirs.append(leaves / elapsed()[1])
-    ratios = np.divide(ours, theirs)
-    return GrowthSpeed(
-        *(evaluator.description, statistics.median(ours), statistics.median(theirs)),
-        *(median_ratio(ours, theirs), ratios.min(), ratios.max(), growth.positions),
-    )
+        growth.run(positions, devices, at_once, work.append, threading.Event(), no_progress)
+    return growth.positions
 
 
 def _self_play(config: Config, evaluator: Evaluator) -> TimedPlay:

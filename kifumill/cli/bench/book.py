@@ -38,7 +38,7 @@ def book_search(
         Path | None, typer.Option(metavar="M.onnx", help="Default: one with random weights.")
     ] = None,
     positions: Annotated[
-        int, typer.Option(min=5, max=10**6, metavar="N", help="To search in all.")
+        int, typer.Option(min=1, max=10**6, metavar="N", help="To search in all.")
     ] = 1000,
     simulations: Annotated[int, typer.Option(min=1, max=100_000, metavar="N")] = SIMULATIONS,
     as_json: AsJson = False,
@@ -57,7 +57,6 @@ def book_search(
     speed = bench_growth(config, data, positions)
     text = (
         f"{speed.evaluator}: {speed.evals_per_second:,.0f} evaluations/s, {speed.ratio:.1%} "
-        f"({speed.lowest_ratio:.1%} to {speed.highest_ratio:.1%}) of self-play's "
-        f"{speed.self_play_evals_per_second:,.0f}"
+        f"of self-play's {speed.self_play_evals_per_second:,.0f}"
     )
     show(speed, as_json, text)

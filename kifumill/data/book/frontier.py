@@ -34,13 +34,19 @@ def _cost_of(move: Move, scores: Scores) -> int:
 
 
 @kernel
-def _spread_costs(solution: Solution, costs: Costs, leaf_costs: Costs) -> None:
-    """Lower each entry's and each leaf's cost to that of its cheapest line. Mates are left out."""
+def _spread_costs(solution: Solution, costs: Costs, leaf_costs: Costs, passed_on: Costs) -> None:
+    """Lower each entry's and each leaf's cost to that of its cheapest line. Mates are left out.
+
+    `passed_on` has the cost that each entry last gave to its moves, and comes as out of reach.
+    """
     links, changed = solution.links, True
     while changed:
         changed = False
         for place in range(len(costs) - 1, -1, -1):
             entry = solution.order[place]
+            if costs[entry] == passed_on[entry]:
+                continue
+            passed_on[entry] = costs[entry]
             for index in range(links.firsts[entry], links.ends[entry]):
                 move = links.moves[index]
                 cost = signed(costs[entry]) + _cost_of(move, solution.scores)
@@ -56,8 +62,9 @@ def choose_next(graph: BookGraph, roots: Indices, most: int) -> Indices:
     graph.link()
     size = len(graph.entries)
     costs = np.full(size + len(graph.moves), _OUT_OF_REACH, np.int32)
+    passed_on = costs[:size].copy()
     costs[roots] = 0
-    _spread_costs(back_up(graph.entries, graph.moves), costs[:size], costs[size:])
+    _spread_costs(back_up(graph.entries, graph.moves), costs[:size], costs[size:], passed_on)
     costs[:size][~graph.entries["is_open"]] = _OUT_OF_REACH
     ends = _cheapest(costs, _SPARE_LINES * most)
 

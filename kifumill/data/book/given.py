@@ -153,12 +153,13 @@ def _merged(
         return parents, moves
     _, firsts, groups = np.unique(names, return_index=True, return_inverse=True)
     originals = firsts[groups]
-    for row in np.flatnonzero(originals != np.arange(len(names))):
+    for row in np.flatnonzero(originals != np.arange(len(names))).tolist():
         _absorb(moves, originals[row], row)
     kept = firsts[np.lexsort((firsts, parents[firsts]))]
     new_rows = np.zeros(len(names), np.int64)
     new_rows[kept] = np.arange(len(kept))
-    codes, ponders, scores, depths, counts = (column[kept] for column in moves[:-1])
+    codes, ponders = moves.codes[kept], moves.ponders[kept]
+    scores, depths, counts = moves.scores[kept], moves.depths[kept], moves.counts[kept]
     comments = _joined(moves.comments, new_rows[originals])
     return parents[kept], MoveColumns(codes, ponders, scores, depths, counts, comments)
 

@@ -48,7 +48,8 @@ class Move(Protocol):
 
 
 ENTRY, MOVE = record_dtype(Entry), record_dtype(Move)
-Entries = Moves = NDArray[Any]
+Entries = NDArray[Any]
+Moves = NDArray[Any]
 
 
 @inline

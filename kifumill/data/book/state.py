@@ -106,7 +106,7 @@ class WorkFolder:
             while data := file.read(_BLOCK * layout.itemsize):
                 searches = np.frombuffer(data, layout, len(data) // layout.itemsize)
                 is_sound = searches["checksum"] == _checksums(searches)
-                damaged += np.count_nonzero(~is_sound)
+                damaged += int(np.count_nonzero(~is_sound))
                 yield searches[is_sound]
         if damaged:
             log.warning("%s: left out damaged searches: %d", shown(self._searches), damaged)

@@ -46,7 +46,7 @@ class BookMove(NamedTuple):
     score: int | None = None
     """In centipawns, for the side that plays the move."""
     depth: int | None = None
-    count: int | None = None
+    count: int | None = None  # type: ignore[assignment]  # it hides `tuple.count`
     """How often it is played, beside the other moves. YaneuraOu takes a missing count for 1."""
     comment: str = ""
     """The comments on its line and below it, a line each, without their marks."""

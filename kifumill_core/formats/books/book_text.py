@@ -57,7 +57,8 @@ def _move_lines(moves: MoveColumns) -> list[str]:
         f"{move} {ponder} {score} {depth} {count}\n"
         for move, ponder, score, depth, count in zip(*map(list, columns), strict=True)
     ]
-    for row in np.flatnonzero(moves.counts == MISSING):  # ShogiHome takes no `none` for a count
+    # ShogiHome takes no `none` for a count.
+    for row in np.flatnonzero(moves.counts == MISSING).tolist():
         lines[row] = lines[row].removesuffix(" none\n") + "\n"
     for row, comment in moves.comments.items():
         lines[row] += _comment_lines(comment)

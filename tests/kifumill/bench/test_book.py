@@ -14,4 +14,4 @@ def test_the_made_up_book_has_the_size_asked_for_and_transpositions():
 def test_a_book_grows_in_turns_with_self_play():
     config = labelling_config(None, ["search.simulations=4", "evaluator.precision=fp32"], -1)
     speed = bench_growth(config, foreign_model(0).SerializeToString(), 10)
-    assert speed.positions == 11 and 0 < speed.lowest_ratio <= speed.ratio <= speed.highest_ratio
+    assert speed.positions == 10 and speed.evals_per_second > 0 < speed.self_play_evals_per_second
