@@ -293,6 +293,7 @@ class Worker:
             )
         if self.book:
             self.book.set_limit(assignment.selfplay.longest_game)
+            self.book.set_order(assignment.selfplay.opening_order)
         elif assignment.book:
             timer = RetryTimer(self.config.delivery.resend_seconds)
             names = self.spool.run_id, self.spool.id, assignment.book

@@ -88,7 +88,7 @@ def arena(
     from kifumill.arena.sprt import Sprt, SprtTally
     from kifumill.arena.summary import describe, summarise, was_interrupted
     from kifumill_core.config.loading import load_config
-    from kifumill_core.formats.books.openings import load_openings
+    from kifumill_core.formats.books.openings import match_openings
     from kifumill_core.system.logs import start_logging
 
     if context.args or (config_file and looks_like_side(str(config_file))):
@@ -98,14 +98,15 @@ def arena(
     games = games or (_MOST_SPRT_GAMES if sprt else GAMES)
     shared = [*(overrides or ()), *([f"search.simulations={simulations}"] if simulations else ())]
     seed = secrets.randbits(32) if seed is None else seed
+    config = load_config(config_file, shared)
     contest = Contest(
         a=find_side(a, load_config(config_file, shared + (set_a or [])), go_a, option_a or ()),
         b=find_side(b, load_config(config_file, shared + (set_b or [])), go_b, option_b or ()),
-        config=load_config(config_file, shared),
+        config=config,
         games=games,
         seed=seed,
         folder=save or new_match_folder("arena"),
-        book=load_openings(openings, (games + 1) // 2, seed) if openings else (),
+        book=match_openings(openings, (games + 1) // 2, seed, config.selfplay) if openings else (),
         random_plies=(0 if openings else RANDOM_PLIES) if random_plies is None else random_plies,
         gpu=gpu,
         engine_processes=engine_processes,
@@ -163,6 +164,9 @@ def usi(
         Path, typer.Option(metavar="M.onnx", help="A model, or a run folder for its latest.")
     ],
     config_file: ConfigFile = None,
+    book: Annotated[
+        Path | None, typer.Option(metavar="BOOK.db", help="Play from this YaneuraOu book.")
+    ] = None,
     gpu: Gpu = -1,
     overrides: Overrides = None,
 ) -> None:
@@ -173,5 +177,7 @@ def usi(
 
     if not model.exists():
         raise KifumillError(f"{model} does not exist: give an ONNX file or a run folder")
-    session = Session(model, load_config(config_file, overrides), gpu, write_line)
+    if book and not book.is_file():
+        raise KifumillError(f"{book} is no file: give a book in YaneuraOu's .db format")
+    session = Session(model, load_config(config_file, overrides), gpu, write_line, book)
     session.serve(read_commands(sys.stdin.buffer))

@@ -99,7 +99,7 @@ def _check(plan: Plan) -> None:
     if plan.worker_gpus and config.evaluator.backend == "chainer":
         require_chainer()
     # The rest is slow to import, and a restarted collector should serve at once.
-    if config.selfplay.openings or config.selfplay.opening_order == "once":
+    if config.selfplay.openings or config.selfplay.opening_order != "random":
         from kifumill_core.formats.books.openings import book_of
 
         book_of(config.selfplay)  # which leaves its index for the collector

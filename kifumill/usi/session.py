@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from kifumill.usi.limits import Limits, after_ponder_hit, has_clock, read_limits, read_mate_limits
-from kifumill.usi.options import Options
+from kifumill.usi.options import Options, engine_name
 from kifumill_core.config import Config
 from kifumill_core.system.errors import KifumillError, brief
 
 if TYPE_CHECKING:
+    from kifumill.usi.book import EngineBook
     from kifumill.usi.search import Request, UsiSearch
     from kifumill_core.shogi.position import Position
 
@@ -32,6 +33,8 @@ class _Go:
     limits: Limits
     request: "Request"
     turn: str
+    may_use_book: bool = True
+    """Analysis asks for the search's own opinion."""
     may_answer: threading.Event = field(default_factory=threading.Event)
 
     def start_clock(self, now: float) -> None:
@@ -43,8 +46,17 @@ class _Go:
 class Session:
     """One GUI's commands. `write` gets each line of the answers."""
 
-    def __init__(self, model: Path, config: Config, gpu: int, write: Callable[[str], None]) -> None:
-        self._options, self._config, self._gpu, self._write = Options(model), config, gpu, write
+    def __init__(
+        self,
+        model: Path,
+        config: Config,
+        gpu: int,
+        write: Callable[[str], None],
+        book: Path | None = None,
+    ) -> None:
+        self._options = Options(model, book)
+        self._config, self._gpu, self._write = config, gpu, write
+        self._book: EngineBook | None = None
         self._loaded_as: tuple[Path, int] | None = None  # the model and the batch size
         self._hash_mb = 0  # that the searcher was last given
         self._searcher: UsiSearch | None = None
@@ -53,7 +65,7 @@ class Session:
         self._writing = threading.Lock()
 
     def serve(self, lines: Iterable[str]) -> None:
-        """Until `quit` or the end of the input. A model that cannot be loaded is an error."""
+        """Until `quit` or the end of the input. A model or book that does not load is an error."""
         commands: dict[str, Callable[[list[str]], object]] = {
             "usi": self._introduce,
             "isready": self._get_ready,
@@ -82,7 +94,7 @@ class Session:
         self._tell(f"info string {text}")
 
     def _introduce(self, _: list[str]) -> None:
-        self._tell("id name kifumill")
+        self._tell(f"id name {engine_name(self._options.model)}")
         self._tell("id author kifumill")
         for line in self._options.offers():
             self._tell(line)
@@ -94,7 +106,27 @@ class Session:
 
     def _get_ready(self, _: list[str]) -> None:
         self._loaded()
+        self._open_book()
         self._tell("readyok")
+
+    def _open_book(self) -> None:
+        """The one that the options ask for. It is read again if its file has changed."""
+        from kifumill.usi.book import EngineBook
+
+        path = self._options.book
+        if not (path and self._options.checks["USI_OwnBook"]):
+            self._book = None
+        elif not (self._book and self._book.path == path and self._book.is_unchanged()):
+            with self._reporting_refusal():
+                self._book = EngineBook(path, self._remark)
+
+    @contextmanager
+    def _reporting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except (KifumillError, OSError) as error:
+            self._tell(f"info string {error}")  # a GUI shows no stderr
+            raise
 
     def _loaded(self) -> "UsiSearch":
         """The searcher that the options ask for. A search in progress keeps its own."""
@@ -109,7 +141,7 @@ class Session:
             return self._searcher
         if (size := tree_bytes(hash_mb)) < hash_mb << 20:
             self._tell(f"info string USI_Hash is cut to {size >> 20} MB")
-        try:
+        with self._reporting_refusal():
             if self._searcher and wanted == self._loaded_as:
                 self._searcher = self._searcher.resized(size)
             else:
@@ -117,9 +149,6 @@ class Session:
                 compile_ahead(engine_parts(self._gpu), tell=self._remark)
                 self._searcher = UsiSearch.load(model, self._config, self._gpu, wanted[1], size)
                 self._tell(f"info string {self._searcher.description}")
-        except (KifumillError, OSError) as error:
-            self._tell(f"info string {error}")  # a GUI shows no stderr
-            raise
         self._loaded_as, self._hash_mb = wanted, hash_mb
         return self._searcher
 
@@ -130,10 +159,13 @@ class Session:
         asked = time.monotonic()
         self._stop()
         searcher, position = self._loaded(), self._read_position()
+        if not self._book or self._book.path != self._options.book:
+            self._open_book()  # for a GUI that sets an option and sends no `isready`
         turn, margin = position.turn if position else "black", self._options.spins["TimeMargin"]
         limits = read_mate_limits(words) if "mate" in words else read_limits(words, turn, margin)
         self._name_ignored("go", limits)
         search = _Go(limits, self._request(limits, position), turn)
+        search.may_use_book = "infinite" not in words
         search.request.awaits_clock = "ponder" in words and not has_clock(words)
         if not limits.open_ended:
             search.start_clock(asked)
@@ -186,9 +218,21 @@ class Session:
         moves = ["resign"]
         with self._reporting_failure():
             if position:
-                moves = searcher.best_moves(position, search.request)
+                from_book = self._book_moves(position, search)
+                moves = from_book or searcher.best_moves(position, search.request)
         search.may_answer.wait()
-        self._tell(f"bestmove {' ponder '.join(moves) if self._options.ponders else moves[0]}")
+        ponders = self._options.checks["USI_Ponder"]
+        self._tell(f"bestmove {' ponder '.join(moves) if ponders else moves[0]}")
+
+    def _book_moves(self, position: "Position", search: _Go) -> list[str]:
+        book, options = self._book, self._options
+        if not (book and search.may_use_book and options.checks["USI_OwnBook"]):
+            return []
+        try:
+            return book.best_moves(position, options.book_rules(position.turn), search.request)
+        except (KifumillError, OSError) as error:  # which is no reason to resign
+            self._tell(f"info string playing without the book: {error}")
+            return []
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:

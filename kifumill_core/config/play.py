@@ -95,8 +95,8 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
         str, doc("A file of start positions, relative to the config. Empty: the usual start.")
     ] = ""
     opening_order: Annotated[
-        Literal["random", "once"],
-        doc("Draw start positions at random, or use each once in the run."),
+        Literal["random", "once", "likely"],
+        doc("Draw start positions at random, use each once, or draw a .db book's likely lines."),
     ] = "random"
     random_plies: Annotated[
         int,

@@ -21,6 +21,7 @@ import zstandard
 from kifumill.bench.games import dense_games
 from kifumill.data.imports.reading import parts_of
 from kifumill_core.formats.books import indexing, ybb
+from kifumill_core.formats.books.likely_lines import LikelyLines
 from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.formats.imported import NO_SKIP, Unread
 from kifumill_core.formats.packing.archives import members
@@ -132,6 +133,18 @@ def read_book(path: Path, checked_whole: int, data: bytes) -> None:
         path.unlink()
 
 
+def read_lines_of_book(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    try:
+        line = LikelyLines(path).draw(0.5, 320)
+    finally:
+        path.unlink()
+    position = Position(line.sfen)
+    for code in line.moves:
+        assert code in position.legal_codes(), "the book gave an illegal move"
+        position.push_code(code)
+
+
 def sample_records() -> dict[str, bytes]:
     """A few short games in each binary format, by its extension."""
     games = dense_games(3, plies=4)
@@ -164,4 +177,6 @@ def binary_cases(mutate: Mutate) -> dict[str, tuple[Callable[..., bytes], Callab
         path = Path(scratch.name, f"x{name}")
         read_book(path, checked_whole, data := samples[path.suffix])
         cases[name] = partial(mutate, data), partial(read_book, path, checked_whole)
+    read_lines_of_book(path := Path(scratch.name, "lines.db"), samples[".db"])
+    cases["lines of .db"] = partial(mutate, samples[".db"]), partial(read_lines_of_book, path)
     return cases

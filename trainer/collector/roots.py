@@ -29,7 +29,7 @@ def assign(config: Config, book: "OpeningBook | None") -> Assignment:
     """What workers are told: the settings, with the book's roots or with its id."""
     if book is None:
         return Assignment(config.search, config.selfplay)
-    if config.selfplay.opening_order == "once" or len(book) > SENT_WHOLE:
+    if config.selfplay.opening_order != "random" or len(book) > SENT_WHOLE:
         return Assignment(config.search, config.selfplay, book=book.id)
     openings = tuple(filter(None, map(book.get, range(len(book)))))
     return Assignment(config.search, config.selfplay, openings)

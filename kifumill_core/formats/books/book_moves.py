@@ -15,7 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kifumill_core.formats.packing.archives import content_extension, members
+from kifumill_core.formats.packing.archives import Member, content_extension, members
 from kifumill_core.formats.text.kifu import NO_MOVE, Fault, plain, quote
 from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.system.errors import KifumillError
@@ -72,15 +72,20 @@ def position_key(sfen: str) -> str:
     return f"{board} {turn} {_ordered_hands(hands)}"
 
 
+def book_members(path: Path) -> Iterator[Member]:
+    """The file itself, unpacked, or the `.db` files in an archive."""
+    for member in members(path):
+        is_book = member.extension == EXTENSION and member.name.lower() != "thumbs.db"
+        if is_book or content_extension(path) is not None:
+            yield member
+
+
 def read_book(path: Path, on_progress: OnProgress = no_progress) -> Iterator[BookEntry | Fault]:
     """The entries of a book, which may be compressed, or of all `.db` files in an archive.
 
     A fault's place names the file. `on_progress` is told bytes of the file on disk.
     """
-    for member in members(path):
-        is_book = member.extension == EXTENSION and member.name.lower() != "thumbs.db"
-        if not is_book and content_extension(path) is None:
-            continue
+    for member in book_members(path):
         size = path.stat().st_size
         for number, found in enumerate(book_entries(decode_lines(member.stream, member.label))):
             if number % _PROGRESS_ENTRIES == 0:

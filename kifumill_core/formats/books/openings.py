@@ -15,10 +15,11 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from kifumill_core.config.play import SelfPlaySettings
+from kifumill_core.config.play import LONGEST_GAME, SelfPlaySettings
 from kifumill_core.formats.books import indexing
 from kifumill_core.formats.books.in_place import is_read_in_place, open_in_place
 from kifumill_core.formats.books.index_cache import indexed
+from kifumill_core.formats.books.likely_lines import LikelyLines
 from kifumill_core.formats.books.roots import BadRootError, RootFile, play_line
 from kifumill_core.formats.packing.archives import content_extension, is_hidden
 from kifumill_core.formats.packing.folders import describe_kinds
@@ -51,6 +52,7 @@ class OpeningBook:
 
     def __init__(self, path: str | os.PathLike[str], max_plies: int | None = None) -> None:
         self.path = Path(path)
+        self._lines: LikelyLines | None = None
         self._passed_over, self._finished = Counter[str](), 0
         self._bad, self._first_faults = 0, list[str]()
         self._sections = list(self._open_sections())
@@ -77,6 +79,10 @@ class OpeningBook:
         if max_plies is not None:
             require_room(max(each.longest or 0 for each in self._sections), max_plies)
 
+    def set_order(self, order: str) -> None:
+        """Take `selfplay.opening_order`. With "likely", `draw` follows the moves of a .db book."""
+        self._lines = (self._lines or LikelyLines(self.path)) if order == "likely" else None
+
     def get(self, number: int) -> Opening | None:
         """A root, checked by the rules. None, with a count in `skipped`, if it cannot be played."""
         index = bisect_right(self._firsts, number) - 1
@@ -94,6 +100,8 @@ class OpeningBook:
 
     def draw(self, chance: float) -> Opening:
         """The root at `chance`, from 0 up to 1. If that cannot be played, it seeds another try."""
+        if self._lines:
+            return self._lines.draw(chance, self._max_plies or LONGEST_GAME)
         for _ in range(_MOST_REDRAWS):
             if opening := self.get(int(chance * len(self))):
                 return opening
@@ -183,10 +191,12 @@ class OpeningBook:
 def book_of(selfplay: SelfPlaySettings) -> OpeningBook | None:
     """The book that the settings name. None for the usual start."""
     if selfplay.openings:
-        return OpeningBook(selfplay.openings, selfplay.longest_game)
-    if selfplay.opening_order == "once":
+        book = OpeningBook(selfplay.openings, selfplay.longest_game)
+        book.set_order(selfplay.opening_order)
+        return book
+    if (order := selfplay.opening_order) != "random":
         raise KifumillError(
-            'selfplay.opening_order = "once" needs start positions: set selfplay.openings'
+            f'selfplay.opening_order = "{order}" needs start positions: set selfplay.openings'
         )
     return None
 
@@ -207,6 +217,13 @@ def load_openings(
     openings = [book.get(number) or book.draw(random.Random(number).random()) for number in numbers]
     book.log_skipped()
     return openings
+
+
+def match_openings(path: Path, pairs: int, seed: int, selfplay: SelfPlaySettings) -> list[Opening]:
+    """For a match of so many pairs of games: as `load_openings`, or else likely lines."""
+    if selfplay.opening_order == "likely":
+        return LikelyLines(path).sample(pairs, seed, selfplay.max_plies)
+    return load_openings(path, pairs, seed)
 
 
 def require_room(moves: int, max_plies: int) -> None:

@@ -1,10 +1,8 @@
 import io
 import json
-import queue
 import shlex
 import subprocess
 import sys
-import threading
 
 import cshogi
 import pytest
@@ -13,10 +11,8 @@ from typer.testing import CliRunner
 
 from kifumill.arena.sides import find_side
 from kifumill.cli import app
-from kifumill.usi.session import LONGEST_COMMAND, Session, read_commands
+from kifumill.usi.session import LONGEST_COMMAND, read_commands
 from kifumill_core.config import Config
-from kifumill_core.config.learning import NetworkSettings
-from kifumill_core.network.initial import random_model
 from kifumill_core.system.errors import KifumillError
 from tests.cases import CASES
 
@@ -26,34 +22,6 @@ DECLARABLE = "sfen RBGGSS+N+N+L/RBK6/9/9/9/9/9/9/7k1 b 2P 1"
 LONG_MATE = "sfen 8k/9/6G2/9/6R2/9/9/9/K8 b - 1"
 HARD = "sfen +R6nl/4ggks1/7p1/p1pp1p3/3n2p1p/PPP1PP3/3P5/1SGK3+n1/LN1R4L b 2BSL3Pgs2p 81"
 REPEATED = "startpos moves" + " 5i5h 5a5b 5h5i 5b5a" * 3
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("usi") / "a model.onnx"
-    path.write_bytes(random_model(NetworkSettings(blocks=1, channels=8), 1))
-    return path
-
-
-@pytest.fixture(scope="module")
-def ask(model):
-    commands, answers = queue.Queue(), queue.Queue()
-    session = Session(model, Config(), -1, answers.put)
-    thread = threading.Thread(target=session.serve, args=(iter(commands.get, None),), daemon=True)
-    thread.start()
-
-    def ask(*lines, until="bestmove"):
-        for line in lines:
-            commands.put(line)
-        heard = [answers.get(timeout=300)]
-        while not heard[-1].startswith(until):
-            heard.append(answers.get(timeout=300))
-        return heard
-
-    ask("usi", "isready", until="readyok")
-    yield ask
-    commands.put("quit")
-    thread.join()
 
 
 def assert_playable(position, heard):

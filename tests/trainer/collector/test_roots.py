@@ -12,14 +12,15 @@ from generator.selfplay.provenance import settings_text
 from kifumill_core.config import Config
 from kifumill_core.config.play import SelfPlaySettings
 from kifumill_core.formats.books import indexing
-from kifumill_core.formats.books.openings import OpeningBook
+from kifumill_core.formats.books.openings import OpeningBook, book_of
 from kifumill_core.records.game import unsearched_game
 from kifumill_core.run.folder import RunFolder
+from kifumill_core.shogi.notation import move_from_usi
 from kifumill_core.store.reader import read_games
 from kifumill_core.store.root_ledger import RootLedger
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.transport import wire
-from tests.books import MATED, SFENS, write_book
+from tests.books import MATED, SFENS, db_lines, write_book
 from tests.delivery import SAMPLES, full_disk
 from trainer.collector import roots
 from trainer.collector.roots import RootHandout, assign
@@ -138,3 +139,14 @@ def test_the_samples_of_format_1_open_whole(run):
     shutil.copytree(SAMPLES / "openings-1", run.path / "openings")
     ledger = RootLedger(run, "0123456789abcdef", (0, 20))
     assert (ledger.unused, ledger.leased(), ledger.take(5)) == (14, 3, [(5, 6), (10, 14)])
+
+
+def test_workers_get_the_likely_lines_of_even_a_small_book(run, tmp_path):
+    entries = {"startpos": ["7g7f none 0 1 5", "1g1f none 0 1 0"], "startpos moves 7g7f": ["3c3d"]}
+    path = write_book(tmp_path / "x.db", db_lines(entries))
+    selfplay = SelfPlaySettings(openings=str(path), opening_order="likely")
+    book = book_of(selfplay)
+    assert assign(Config(selfplay=selfplay), book).book == book.id
+    exchange(feed := new_feed(book, once=False), RootHandout(run, book, once=False))
+    lines = {feed.take(0).opening.moves for _ in range(4)}
+    assert lines == {(move_from_usi("7g7f"), move_from_usi("3c3d"))}
