@@ -5,7 +5,6 @@ import logging
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,10 +22,15 @@ from kifumill.data.positions.kinds import KINDS
 from kifumill.data.positions.outcome import Outcome, require_some_fit
 from kifumill.data.positions.request import Request
 from kifumill.data.positions.scales import settle_scales
-from kifumill.data.positions.sources import Source, require_unchanged, survey
+from kifumill.data.positions.sources import (
+    Source,
+    files_in,
+    require_out_apart,
+    require_unchanged,
+    survey,
+)
 from kifumill.data.positions.work_folder import ProgressBar, WorkFolder, cut_back, no_bar
 from kifumill.data.stamps import shown
-from kifumill_core.formats.packing.folders import describe_kinds, files_under
 from kifumill_core.formats.teacher.compiling import sample_files
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import OnProgress
@@ -62,11 +66,8 @@ def convert(request: Request, bar: ProgressBar = no_bar) -> Outcome:
         )
     may_be_folder = request.out.suffix.lower() in FOLDER_FORMATS
     request.require_free([request.out], may_be_folder)
-    given, request = request.files, replace(request, files=_files_in(request.files))
-    if any(path.resolve().is_relative_to(request.out.resolve()) for path in request.files):
-        raise KifumillError(
-            f"{shown(request.out)} is or holds an input: choose another name for --out"
-        )
+    given, request = request.files, replace(request, files=files_in(request.files, "convert"))
+    require_out_apart(request.out, request.files)
     with bar("Checking") as on_progress:
         sources = survey(request.files, KINDS, request.unique, on_progress)
         without = survey(request.without, KINDS, True, on_progress)
@@ -87,16 +88,6 @@ def convert(request: Request, bar: ProgressBar = no_bar) -> Outcome:
         publish(folder.piece(0), request.out, given, scales.mark)
         folder.remove()
     return Outcome(counts, target, scales)
-
-
-def _files_in(paths: Sequence[Path]) -> list[Path]:
-    """Each folder gives way to the files at any depth in it."""
-    files, others = list[Path](), Counter[str]()
-    for path in paths:
-        files += files_under(path, KINDS, others) if path.is_dir() else [path]
-    if others:
-        log.warning("passed over files that convert does not read: %s", describe_kinds(others))
-    return files
 
 
 class _Conversion:

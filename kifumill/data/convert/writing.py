@@ -13,7 +13,7 @@ from kifumill.data.positions.blocks import Block
 from kifumill.data.positions.kinds import KINDS
 from kifumill.data.positions.losses import count_losses
 from kifumill.data.positions.text_games import WRITTEN_TEXTS, text_records
-from kifumill_core.formats.teacher.plies import ONE_MOVE_GAMES, Flags, to_hcpe3, to_records
+from kifumill_core.formats.teacher.plies import ONE_MOVE_GAMES, Flags, Plies, to_hcpe3, to_records
 from kifumill_core.formats.teacher.scale_marks import set_scale
 from kifumill_core.system.files import sync_folder
 
@@ -41,13 +41,21 @@ def append_block(
         return
     plies = block.plies.only(kept)
     count_losses(block, plies, target, counts)
+    append_plies(file, plies, extension, block.source.path.name, counts)
+
+
+def append_plies(
+    file: BinaryIO, plies: Plies, extension: str, name: str, counts: Counter[str]
+) -> None:
+    """The positions must have the format's packing. The rest is as for `text_records`."""
+    target = TARGETS[extension]
     if target.single:
         file.write(target.single.rows(to_records(target.single, plies)).data)
     elif target.binary:
         records = to_records(ONE_MOVE_GAMES, plies)
         file.write(to_hcpe3(records, plies.visits, plies.begins_game).data)
     else:
-        for record in text_records(plies, extension, block.source.path.name, counts):
+        for record in text_records(plies, extension, name, counts):
             before = b"/\n" if extension == ".csa" and file.tell() else b""
             file.write(before + record + (_GAME_END if extension in FOLDER_FORMATS else b""))
 

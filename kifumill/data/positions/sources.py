@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kifumill.data.positions.kinds import Kind
+from kifumill.data.positions.kinds import KINDS, Kind
 from kifumill.data.stamps import Origin, shown
 from kifumill_core.formats.packing.archives import members
-from kifumill_core.formats.packing.folders import describe_kinds
+from kifumill_core.formats.packing.folders import describe_kinds, files_under
 from kifumill_core.formats.teacher.files import checked
 from kifumill_core.formats.teacher.game_files import GameBlock, GameFormat
 from kifumill_core.formats.teacher.huffman import HCP, POSITION_BYTES
@@ -66,6 +66,22 @@ class Source(NamedTuple):
 
     def changed(self) -> KifumillError:
         return KifumillError(f"{shown(self.path)} changed while it was read: run the command again")
+
+
+def files_in(paths: Sequence[Path], command: str) -> list[Path]:
+    """Each folder gives way to the files of positions or games at any depth in it."""
+    files, others = list[Path](), Counter[str]()
+    for path in paths:
+        files += files_under(path, KINDS, others) if path.is_dir() else [path]
+    if others:
+        log.warning("passed over files that %s does not read: %s", command, describe_kinds(others))
+    return files
+
+
+def require_out_apart(out: Path, files: Sequence[Path]) -> None:
+    """Refuse an output that would replace one of the `files`."""
+    if any(path.resolve().is_relative_to(out.resolve()) for path in files):
+        raise KifumillError(f"{shown(out)} is or holds an input: choose another name for --out")
 
 
 def survey(

@@ -21,7 +21,7 @@ from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import ProgressLines
 
-HALVING_SCORE = 30
+HALVING_SCORE = 20
 """Where counts say nothing, a move is half as likely for each so many centipawns that it loses."""
 _REMEMBERED_POSITIONS = 1 << 15
 _MOST_MISSES = 1000

@@ -18,7 +18,7 @@ from tests.books import SFENS, db_lines, write_book
 
 TREE = {
     "startpos": ["7g7f 3c3d 10 1 60", "2g2f none 50 1 40", "1g1f none 0 1 0"],
-    "startpos moves 7g7f": ["3c3d none 0 1 1", "8c8d none -30 1 1"],
+    "startpos moves 7g7f": ["3c3d none 0 1 1", "8c8d none -20 1 1"],
     "startpos moves 1g1f": ["3c3d none 0 1 1"],
 }
 HANDICAP = "lnsgkgsnl/9/ppppppppp/9/9/9/PPPPPPPPP/1B5R1/LNSGKGSNL w - 1"

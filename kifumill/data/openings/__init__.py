@@ -1,0 +1,1 @@
+"""`kifumill openings`: distinct, balanced start positions."""
