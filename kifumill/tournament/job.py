@@ -20,7 +20,7 @@ from kifumill.tournament.entries import Entry, strength_settings
 from kifumill.tournament.roster import Competitor, enter_players, keep_model
 from kifumill.tournament.state import STATE_FILE, STATE_FORMAT, State, read_state, write_state
 from kifumill_core.config import Config
-from kifumill_core.formats.books.openings import load_openings
+from kifumill_core.formats.books.openings import MATCH_SAMPLE, match_openings
 from kifumill_core.records.game import Opening
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_totals
@@ -108,8 +108,9 @@ def open_tournament(request: Request) -> Iterator[Tournament]:
     with _locked(folder) as lock:
         state = read_state(folder) or _new_state(request, folder)
         log.info("%s %s", "going on with" if state.entrants else "saving in", folder)
-        book = load_openings(request.openings, seed=state.seed) if request.openings else []
-        check_openings(book, request.config.selfplay.max_plies)
+        path, selfplay = request.openings, request.config.selfplay
+        book = match_openings(path, MATCH_SAMPLE, state.seed, selfplay) if path else []
+        check_openings(book, selfplay.max_plies)
         _hold_to_rules(request, book, state, folder)
         competitors = enter_players(request.entries, state, folder)
         for settings in {each.side.config.evaluator for each in competitors if each.side.model}:

@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 from generator.evaluators.registry import check_device
 from generator.labelling.labeller import searches_at_once
 from generator.search.settings import at_full_strength
+from kifumill.data.begun_model import choose_model
 from kifumill.data.book.compiling import book_parts
 from kifumill.data.book.devices import open_devices
 from kifumill.data.book.given import Given, take_in
@@ -32,7 +33,6 @@ from kifumill_core.formats.scores import PSV_SCALE
 from kifumill_core.network.onnx.model_file import model_sha256
 from kifumill_core.network.onnx.trial import read_model_to_play
 from kifumill_core.run.compilers import compile_ahead
-from kifumill_core.run.models import find_model
 from kifumill_core.shogi.notation import move_to_usi
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import file_sha256
@@ -115,7 +115,7 @@ class _Job:
         written = earlier.written if earlier else []
         _check_replaceable(order.out, written)
         earlier = earlier if work.has_searches() else None
-        model_file = _choose_model(order.model, earlier)
+        model_file = choose_model(order.model, earlier)
         self._model = read_model_to_play(model_file)[0]
         compile_ahead(book_parts(max(order.gpus)))
         openings = read_openings(order.openings) if order.openings else None
@@ -213,17 +213,6 @@ def _check_replaceable(out: Path, written: list[str]) -> list[str]:
             f"{shown(out)} {cause}: move it away, or give it as --from and another name as --out"
         )
     return found
-
-
-def _choose_model(model: Path, earlier: Plan | None) -> Path:
-    """A run folder stands for the model that the book began with, and otherwise for its latest."""
-    latest = find_model(model).resolve()
-    if earlier and earlier.model_given == os.fsencode(model.resolve()):
-        first = Path(os.fsdecode(earlier.model_file))
-        if first != latest and first.exists():
-            log.info("going on with %s, which this book began with", shown(first))
-            return first
-    return latest
 
 
 def _check_same(earlier: Recipe, now: Recipe, out: Path) -> None:

@@ -10,6 +10,7 @@ from kifumill.data.book.graph import UNPLAYABLE, UNSCORED, BookGraph, Entries, I
 from kifumill.data.book.minimax import back_up, best_lines
 from kifumill_core.formats.books.book_moves import HEADER
 from kifumill_core.formats.books.book_text import MoveColumns, format_entries
+from kifumill_core.formats.books.likely_lines import HALVING_LOSS
 from kifumill_core.shogi.board import NO_MOVE
 from kifumill_core.shogi.pieces import ENEMY, WHITE
 from kifumill_core.shogi.sfen import format_sfens
@@ -18,8 +19,6 @@ from kifumill_core.system.progress import OnProgress, no_progress
 SEARCH_DEPTH = 16
 """The depth of a move that only a search has scored. YaneuraOu by default ignores any less."""
 BEST_COUNT = 1000
-HALVING_LOSS = 20
-"""A move's count is half the best move's for each so many centipawns that it gives away."""
 _BLOCK = 8192
 
 

@@ -21,8 +21,8 @@ from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.progress import ProgressLines
 
-HALVING_SCORE = 20
-"""Where counts say nothing, a move is half as likely for each so many centipawns that it loses."""
+HALVING_LOSS = 20
+"""A move is half as likely as the best one for each so many centipawns that it gives away."""
 _REMEMBERED_POSITIONS = 1 << 15
 _MOST_MISSES = 1000
 """After so many draws in a row without a new line, a sample takes the book to have no more."""
@@ -45,7 +45,7 @@ def likelihoods(moves: Sequence[BookMove]) -> list[float]:
         return [1.0] * len(moves)
     best = max(scores)
     return [
-        0.0 if move.score is None else 2 ** ((move.score - best) / HALVING_SCORE) for move in moves
+        0.0 if move.score is None else 2 ** ((move.score - best) / HALVING_LOSS) for move in moves
     ]
 
 
@@ -92,10 +92,8 @@ class LikelyLines:
             misses = misses + 1 if end in lines else 0
             lines.setdefault(end, line)
         if len(lines) < count:
-            log.warning(
-                "%s has only %d likely lines, where %d are wanted, so they are used again",
-                *(self._book.path, len(lines), count),
-            )
+            message = "%s has only %d likely lines, so more pairs of games than that repeat them"
+            log.warning(message, self._book.path, len(lines))
         return list(lines.values())
 
     def _look_up(self, sfen: str) -> tuple[list[int], list[float]]:

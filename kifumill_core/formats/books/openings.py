@@ -27,6 +27,8 @@ from kifumill_core.records.game import Opening
 from kifumill_core.shogi.position import Position
 from kifumill_core.system.errors import KifumillError
 
+MATCH_SAMPLE = 10_000
+"""How many openings are taken from a large book, for games whose number is not yet known."""
 _SPOT_CHECKS = 16
 _MOST_REDRAWS = 10_000
 _MOST_OPEN_FILES = 64
@@ -207,7 +209,7 @@ def parse_position(line: str) -> Opening:
 
 
 def load_openings(
-    path: str | os.PathLike[str], sample: int = 10_000, seed: int = 0
+    path: str | os.PathLike[str], sample: int = MATCH_SAMPLE, seed: int = 0
 ) -> list[Opening]:
     """Every opening of a small book, in order. Of a large one, a `sample` chosen by `seed`."""
     book = OpeningBook(path)
