@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson, EachGpu, Overrides, gpu_list, parse_gpus
+from kifumill.cli.options import (
+    AsJson,
+    ConfigOption,
+    EachGpu,
+    Gpus,
+    Overrides,
+    gpu_list,
+    parse_gpus,
+)
 from kifumill_core.system.signals import INTERRUPTED, exit_now, stop_on_signals
 
 if TYPE_CHECKING:
@@ -47,13 +55,9 @@ def book(
         float,
         typer.Option(metavar="N", help="A score s means a chance of 1 / (1 + exp(-s / N))."),
     ] = 600.0,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="IDS", help="One process on each, as in 0,1. -1: the CPU.")
-    ] = None,
+    gpus: Gpus = None,
     gpu: EachGpu = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
-    ] = None,
+    config_file: ConfigOption = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:

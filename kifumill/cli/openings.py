@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kifumill.cli.options import AsJson, EachGpu, Overrides, gpu_list, parse_gpus
+from kifumill.cli.options import (
+    AsJson,
+    ConfigOption,
+    EachGpu,
+    Gpus,
+    Overrides,
+    gpu_list,
+    parse_gpus,
+)
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import INTERRUPTED, exit_on_signals
 
@@ -56,13 +64,9 @@ def openings(
         int | None,
         typer.Option(metavar="N", min=0, max=2**63 - 1, help="For the model's play."),
     ] = None,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="IDS", help="One process on each, as in 0,1. -1: the CPU.")
-    ] = None,
+    gpus: Gpus = None,
     gpu: EachGpu = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
-    ] = None,
+    config_file: ConfigOption = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:

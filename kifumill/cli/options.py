@@ -12,6 +12,9 @@ ConfigFile = Annotated[
     Path | None,
     typer.Argument(metavar="CONFIG", help="A TOML config. Default: the built-in one for a CPU."),
 ]
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
+]
 RunConfigFile = Annotated[
     Path | None,
     typer.Argument(
@@ -83,6 +86,9 @@ Part = Annotated[
     str, typer.Option("--part", metavar="I/N", help="Be job I of N that share the work, from 0.")
 ]
 Gpu = Annotated[int, one_gpu("A visible GPU's index; -1 is the CPU.")]
+Gpus = Annotated[
+    str | None, typer.Option(metavar="IDS", help="One process on each, as in 0,1. -1: the CPU.")
+]
 EachGpu = Annotated[
     list[str] | None, typer.Option("--gpu", metavar="ID", help="--gpus, one ID at a time.")
 ]

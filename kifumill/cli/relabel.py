@@ -10,7 +10,9 @@ import typer
 
 from kifumill.cli.options import (
     AsJson,
+    ConfigOption,
     EachGpu,
+    Gpus,
     Overrides,
     Part,
     ScoreScale,
@@ -87,14 +89,10 @@ def relabel(
     clip: Annotated[
         int, typer.Option(metavar="N", min=1, max=30_000, help="Keep new scores within -N to N.")
     ] = 30_000,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="IDS", help="One process on each, as in 0,1. -1: the CPU.")
-    ] = None,
+    gpus: Gpus = None,
     gpu: EachGpu = None,
     part: Part = "0/1",
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
-    ] = None,
+    config_file: ConfigOption = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
