@@ -107,7 +107,9 @@ def _describe(summary: "Summary", order: "OpeningsOrder") -> list[str]:
     lines = [f"Wrote {summary.written:,} openings to {shown(order.out)}."]
     if not summary.written:
         lines = ["Wrote nothing."]
-    source = f"{summary.records:,} records" if order.files else f"play with seed {summary.seed}"
+    source = f"play with seed {summary.seed}"
+    if order.files:
+        source = f"{summary.records:,} records that were read"
     lines.append(f"Tried {tally.tried:,} positions at ply {order.method.plies}, from {source}.")
     remarks = {
         f"Left out for a score beyond {order.max_score:,}": tally.unbalanced,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kifumill.data.book.devices import DeviceOrder
 from kifumill.data.openings.lines import Line, Verdict
@@ -11,9 +11,18 @@ from kifumill.data.openings.scout import Method, Scout
 from kifumill_core.system.process import ChildProcess, Parent, run_service
 
 Item = TypeVar("Item")
-_Task = tuple[list[str], list[Line]]
-"""Seeds to play from, and lines to judge."""
-_Result = tuple[list[Line], list[Verdict]]
+
+
+class _Task(NamedTuple):
+    seeds: list[str]
+    """To play from."""
+    lines: list[Line]
+    """To judge."""
+
+
+class _Result(NamedTuple):
+    lines: list[Line]
+    verdicts: list[Verdict]
 
 
 class Team:
@@ -23,11 +32,11 @@ class Team:
         self._children = children
 
     def play(self, seeds: Sequence[str]) -> list[Line]:
-        results = self._ask([(share, []) for share in self._shares(seeds)])
+        results = self._ask([_Task(share, []) for share in self._shares(seeds)])
         return [line for lines, _ in results for line in lines]
 
     def judge(self, lines: Sequence[Line]) -> list[Verdict]:
-        results = self._ask([([], share) for share in self._shares(lines)])
+        results = self._ask([_Task([], share) for share in self._shares(lines)])
         return [verdict for _, verdicts in results for verdict in verdicts]
 
     def _shares(self, items: Sequence[Item]) -> list[list[Item]]:
@@ -62,7 +71,7 @@ def _serve(parent: Parent) -> None:
     scout = _open_scout(*parent.receive(tuple[DeviceOrder, Method]))
     while True:
         seeds, lines = parent.receive(_Task)
-        parent.send((scout.play(seeds), scout.judge(lines)))
+        parent.send(_Result(scout.play(seeds), scout.judge(lines)))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ class BookLookup:
     def _entries_like(self, sfen: str) -> Iterator[BookEntry]:
         """Those with the same board. Their sides and hands may differ."""
         wanted = _board_hash(sfen.encode())
-        first, end = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
+        assert wanted is not None
+        first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
         for number in self._entries[first:end].tolist():
             start, stop = self._starts[number : number + 2].tolist()
             lines = self._file.read(start, min(stop - start, _LONGEST_ENTRY)).splitlines()
