@@ -30,7 +30,7 @@ from scripts.checks.harness import TINY, Command, status_of
 from tests.docs.pages import ROOT, shell_commands
 from tests.learning import needs_chainer
 
-pytestmark = [needs_chainer, pytest.mark.slow]
+pytestmark = [needs_chainer, pytest.mark.slow, pytest.mark.usefixtures("few_health_samples")]
 MOST = 4
 MAKEFILE = (ROOT / "Makefile").read_text()
 

@@ -57,6 +57,7 @@ def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, di
 @pytest.mark.slow
 @needs_chainer
 @pytest.mark.parametrize("backend", ["chainer", pytest.param("torch", marks=needs_torch)])
+@pytest.mark.usefixtures("few_health_samples")
 def test_one_more_head_is_trained_reported_exported_and_played(tmp_path, add_head, backend):
     add_head()
     run = run_with_games(tmp_path)

@@ -102,6 +102,7 @@ def test_a_network_that_will_never_fit_is_refused_before_any_game(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_health_samples")
 def test_the_trial_step_leaves_no_trace_in_a_new_or_a_resumed_run(backend, tmp_path, monkeypatch):
     def learned(name):
         run = run_with_games(tmp_path / name)

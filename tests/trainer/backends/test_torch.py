@@ -26,7 +26,7 @@ from tests.learning import (
 from trainer.backends.schedule import learning_rate
 from trainer.learner.running import run_learner
 
-pytestmark = [needs_chainer, needs_torch]
+pytestmark = [needs_chainer, needs_torch, pytest.mark.usefixtures("few_health_samples")]
 CHAINER, TORCH = LearnerSettings(), LearnerSettings(backend="torch")
 
 
