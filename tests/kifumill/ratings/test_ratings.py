@@ -81,6 +81,7 @@ def test_rating_resumes_and_its_anchors_outlive_retention(run):
     assert run.generations() == [0, 1, 4]
 
 
+@pytest.mark.slow
 def test_the_model_of_half_the_positions_is_kept_and_played(run):
     for generation, positions in enumerate((1000, 1400, 1420, 2000), 1):
         publish(run, generation, positions=positions)
@@ -95,6 +96,7 @@ def test_the_model_of_half_the_positions_is_kept_and_played(run):
     assert (gain.generation, gain.earlier, gain.step, gain.elo) == (4, 1, 400, 0)
 
 
+@pytest.mark.slow
 def test_a_rated_run_can_be_anchored_to_an_engine(run, monkeypatch):
     rate_run(run, CONFIG, -1, 1, threading.Event())
     config = load_config(None, [*QUICK, "rating.engine=fairy-300", "rating.engine_games=2"])
