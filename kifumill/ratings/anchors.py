@@ -115,9 +115,10 @@ class _ModelRating:
             result = self._play(ours, engine, games)
         match = EngineMatch(self._generation, settings.engine, *result, settings.simulations)
         self._store(replace(history, engine_matches=(*history.engine_matches, match)))
+        sweep = "" if 0 < match.score < 1 else ": a sweep cannot anchor the curve"
         log.info(
-            "model %d scored %.0f%% in %d games against %s",
-            *(match.generation, 100 * match.score, match.games, match.engine),
+            "model %d scored %.0f%% in %d games against %s%s",
+            *(match.generation, 100 * match.score, match.games, match.engine, sweep),
         )
 
     def unpin(self) -> None:

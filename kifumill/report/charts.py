@@ -104,6 +104,7 @@ def _mark_decisions(panels: Sequence[Axes], decisions: Sequence[Decision]) -> No
             color=_ORANGE,
             rotation=90,
             horizontalalignment="right",
+            bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5},
         )
 
 
@@ -127,7 +128,7 @@ def _curves_by_step(upwards: str, **curves: dict[int, float]) -> str:
     """Two curves, each named by its keyword. Empty if neither has a point."""
     if not any(curves.values()):
         return ""
-    with _axes(SMALL, "step", upwards) as axes:
+    with _axes(MEDIUM, "step", upwards) as axes:
         for (name, curve), colour in zip(curves.items(), (_BLUE, _ORANGE), strict=True):
             if curve:
                 _line(axes, list(curve), list(curve.values()), colour, name)
