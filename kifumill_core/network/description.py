@@ -14,6 +14,7 @@ from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.layers import (
     BOARD,
     HEAD_CHANNELS,
+    HEAD_PARTS,
     SQUARES,
     Attention,
     Convolution,
@@ -204,11 +205,12 @@ def _attention_block(settings: NetworkSettings, block: int, source: str) -> list
     network can grow wider with the same answers.
     """
     width, name, gamma = settings.channels, f"block{block}", _branch_gamma(settings)
-    attention = Attention(f"{name}attention", f"{name}qkv", heads=-(-width // HEAD_CHANNELS))
+    attention = Attention(f"{name}attention", f"{name}parts", heads=-(-width // HEAD_CHANNELS))
     inner, mix = attention.outputs, f"{name}mix"
+    parts = HEAD_PARTS * inner
     first, second = _residual_block(settings, block, mix)
     return [
-        Convolution(attention.source, source, width, 3 * inner, 1, _QUERY_GAMMA, relu=False),
+        Convolution(attention.source, source, width, parts, 1, _QUERY_GAMMA, relu=False),
         attention,
         Convolution(mix, attention.name, inner, width, 1, gamma, skip=source, relu=False),
         first,

@@ -17,7 +17,9 @@ SQUARES = 81
 BOARD = "input1"
 """The name by which a layer reads the position's planes."""
 HEAD_CHANNELS = 16
-"""The size of an attention head's queries, keys and values. A wider network has more heads."""
+"""The size of each part of an attention head. A wider network has more heads."""
+HEAD_PARTS = 4
+"""What a head reads of each square, in this order: a query, a key, a value and a gate."""
 OFFSETS = 17 * 17
 """The ways from one square to another: -8 to 8 files, by -8 to 8 ranks."""
 _PLACES = np.add.outer(17 * np.arange(9), np.arange(9)).ravel()
@@ -72,10 +74,11 @@ class SquareBias(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """A board to a board: for each head, softmax(queries keys^T + bias) values, over the squares.
+    """A board to a board: for each head, sigmoid(gates) softmax(queries keys^T + bias) values.
 
-    The source's channels are (heads, 3, `HEAD_CHANNELS`): each head's queries, keys and values. The
-    only weights are `b`, of (`OFFSETS`, heads): the bias, by the offset from query to key.
+    The softmax is over the squares, and each square's gates scale what it has gathered. The
+    source's channels are (heads, `HEAD_PARTS`, `HEAD_CHANNELS`). The only weights are `b`, of
+    (`OFFSETS`, heads): the bias, by the offset from query to key.
     """
 
     name: str

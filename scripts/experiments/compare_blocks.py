@@ -62,7 +62,7 @@ def equal_attention(residual: NetworkSettings) -> NetworkSettings:
         )
 
     depths = range(residual.blocks, 2 * residual.blocks + 1)
-    widths = range(max(4, residual.channels // 4 * 4 - 16), residual.channels + 17, 4)
+    widths = range(max(4, residual.channels // 2 * 2 - 16), residual.channels + 17, 2)
     shapes = itertools.product(depths, widths)
     networks = (NetworkSettings(block="attention", blocks=b, channels=c) for b, c in shapes)
     return min(networks, key=distance)

@@ -19,6 +19,7 @@ from kifumill_core.network.description import Network, network_of
 from kifumill_core.network.layers import (
     BOARD,
     HEAD_CHANNELS,
+    HEAD_PARTS,
     OFFSET_BETWEEN,
     SQUARES,
     Attention,
@@ -195,15 +196,18 @@ class _Graph:
 
     def _attention(self, layer: Attention, source: str, biases: str) -> str:
         node, name = self._node, layer.name
-        heads = self._reshape(f"{name}_heads", source, layer.heads, 3 * HEAD_CHANNELS, SQUARES)
-        queries, keys, values = parts = [f"{name}_{part}" for part in ("q", "k", "v")]
+        head_shape = HEAD_PARTS * HEAD_CHANNELS, SQUARES
+        heads = self._reshape(f"{name}_heads", source, layer.heads, *head_shape)
+        queries, keys, values, gates = parts = [f"{name}_{part}" for part in "qkvg"]
         self.nodes.append(helper.make_node("Split", [heads], parts, f"{name}_split", axis=2))
         logits = node("MatMul", f"{name}_logits", self._transpose(queries), keys)
         bias = node("Gather", f"{name}_bias", biases, self._offsets, axis=1)
         logits = node("Add", f"{name}_biased", logits, bias)
         chances = node("Softmax", f"{name}_chances", logits, axis=-1)
         mixed = node("MatMul", f"{name}_mixed", chances, self._transpose(values))
-        return self._reshape(name, self._transpose(mixed), layer.outputs, 9, 9)
+        shares = node("Sigmoid", f"{name}_shares", gates)
+        gated = node("Mul", f"{name}_gated", self._transpose(mixed), shares)
+        return self._reshape(name, gated, layer.outputs, 9, 9)
 
     def _transpose(self, heads: str) -> str:
         return self._node("Transpose", f"{heads}_turned", heads, perm=[0, 1, 3, 2])

@@ -11,6 +11,7 @@ from kifumill_core.network.description import Network
 from kifumill_core.network.layers import (
     BOARD,
     HEAD_CHANNELS,
+    HEAD_PARTS,
     OFFSET_BETWEEN,
     SQUARES,
     Attention,
@@ -85,11 +86,11 @@ def _offsets_on(device: torch.device) -> Tensor:
 
 def _attention(board: Tensor, biases: Tensor) -> Tensor:
     rows, heads = len(board), biases.shape[1]
-    squares = board.permute(0, 2, 3, 1).reshape(rows, SQUARES, heads, 3, HEAD_CHANNELS)
-    queries, keys, values = (part.transpose(1, 2) for part in squares.unbind(3))
+    squares = board.permute(0, 2, 3, 1).reshape(rows, SQUARES, heads, HEAD_PARTS, HEAD_CHANNELS)
+    queries, keys, values, gates = (part.transpose(1, 2) for part in squares.unbind(3))
     bias = biases.T.index_select(1, _offsets_on(board.device)).view(1, heads, SQUARES, SQUARES)
     mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
-    return mixed.transpose(1, 2).reshape(rows, 9, 9, -1).permute(0, 3, 1, 2)
+    return (mixed * gates.sigmoid()).transpose(1, 2).reshape(rows, 9, 9, -1).permute(0, 3, 1, 2)
 
 
 def _rows(layer: Planes | Dense, weights: Tensors, made: Tensors) -> Tensor:

@@ -59,20 +59,21 @@ def attend(*inputs):
 @needs_chainer
 def test_the_layer_follows_its_definition():
     rng = np.random.default_rng(0)
-    parts, biases = rng.standard_normal((81, 2, 3, 16)), rng.standard_normal((17, 17, 2))
+    parts, biases = rng.standard_normal((81, 2, 4, 16)), rng.standard_normal((17, 17, 2))
     found = attend(parts.reshape(1, 81, -1), biases.reshape(-1, 2)).array.reshape(81, 2, 16)
     files, ranks = np.divmod(np.arange(81), 9)
     for square, head in itertools.product(range(81), range(2)):
-        queries, keys, values = parts[:, head].swapaxes(0, 1)
+        queries, keys, values, gates = parts[:, head].swapaxes(0, 1)
         bias = biases[files - files[square] + 8, ranks - ranks[square] + 8, head]
         shares = np.exp(keys @ queries[square] + bias)
-        np.testing.assert_allclose(found[square, head], shares @ values / shares.sum(), atol=1e-9)
+        wanted = shares @ values / shares.sum() / (1 + np.exp(-gates[square]))
+        np.testing.assert_allclose(found[square, head], wanted, atol=1e-9)
 
 
 @needs_chainer
 def test_the_layers_gradients_are_its_finite_differences():
     rng = np.random.default_rng(0)
-    inputs = 0.5 * rng.standard_normal((2, 81, 96)), rng.standard_normal((289, 2))
+    inputs = 0.5 * rng.standard_normal((2, 81, 128)), rng.standard_normal((289, 2))
     variables = [import_chainer().Variable(array) for array in inputs]
     output = attend(*variables)
     output.grad = output_grad = rng.standard_normal(output.shape)
@@ -131,7 +132,7 @@ def test_the_kernels_decline_it_and_onnx_runtime_plays_by_default(model):
 def test_fp16_stays_near_fp32_with_logits_whose_exponentials_it_cannot_hold(
     weights, minibatch, sharpness
 ):
-    sharp = weights | {"block0qkv/gamma": sharpness * weights["block0qkv/gamma"]}
+    sharp = weights | {"block0parts/gamma": sharpness * weights["block0parts/gamma"]}
     exact, halved = (
         ResNet(fold_norms(sharp), device)(minibatch.features[:2])["policy"].array
         for device in (ChainerDevice(cudnn=True), ChainerDevice(cudnn=True, precision="fp16"))
@@ -173,5 +174,5 @@ def test_its_arithmetic_is_counted():
         flops_a_position(NetworkSettings(block=block, blocks=3, channels=64))
         for block in ("residual", "attention")
     )
-    a_square = (3 + 1 + 9 + 1) * 64 * 64 + 2 * 81 * 64
+    a_square = (4 + 1 + 9 + 1) * 64 * 64 + 2 * 81 * 64
     assert attention - residual == 2 * 81 * 3 * (a_square - 18 * 64 * 64)
