@@ -1,5 +1,6 @@
 """A network's arrays back to back in one buffer, so that one operation can update them all."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,9 @@ class FlatLayout:
         self._shapes = {name: weights[name].shape for name in sorted(sorted(weights), key=_group)}
         self.learned = [name for name in self._shapes if not name.endswith(STATISTICS)]
         """The names of the matrices and the vectors, in order."""
+        sizes = [math.prod(shape) for shape in self._shapes.values()]
+        stretches = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        self._places = dict(zip(self._shapes, itertools.starmap(slice, stretches), strict=True))
         matrices, vectors = (
             sum(array.size for name, array in weights.items() if _group(name) == group)
             for group in (0, 1)
@@ -34,8 +38,9 @@ class FlatLayout:
 
     def split(self, flat: Any) -> dict[str, Any]:
         """Views by name, of as many arrays as `flat` holds."""
-        views, start = {}, 0
-        for name, shape in self._shapes.items():
-            if start < len(flat):
-                views[name] = flat[start : (start := start + math.prod(shape))].reshape(shape)
-        return views
+        held = (name for name, place in self._places.items() if place.start < len(flat))
+        return {name: self.view(flat, name) for name in held}
+
+    def view(self, flat: Any, name: str) -> Any:
+        """One array of `flat`, in its own shape."""
+        return flat[self._places[name]].reshape(self._shapes[name])

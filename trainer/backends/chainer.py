@@ -17,6 +17,7 @@ from kifumill_core.network.description import HEADS
 from kifumill_core.network.encoded import Encoded
 from kifumill_core.network.layers import Head, SoftmaxLoss
 from kifumill_core.network.weights import Weights, fold_norms
+from trainer.backends.muon import muon_groups, muon_step
 from trainer.backends.protocol import ILLEGAL_LOGIT, MOMENTS, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.splitting import own_share
@@ -89,6 +90,7 @@ class ChainerTraining:
             link.matrices.update_rule.hyperparam.weight_decay_rate = self._settings.weight_decay
             self._optimizer.t = state.step
             self._restore_moments(state)
+        self._muon_groups = muon_groups(state)
 
     def find_gradient(self, pieces: Sequence[Encoded]) -> Any:
         xp, rows = self._device.xp, sum(piece.rows for piece in pieces)
@@ -117,7 +119,10 @@ class ChainerTraining:
     def update(self, rate: float) -> None:
         with self._device.active():
             self._optimizer.eta = rate
+            before = [self._stack(self._network.flat, group) for group in self._muon_groups]
             self._optimizer.update()
+            for group, weights in zip(self._muon_groups, before, strict=True):
+                self._take_muon_step(group, weights, rate)
             self._average()
 
     def read_losses(self, steps: Sequence[Any]) -> list[LossSums]:
@@ -207,6 +212,18 @@ class ChainerTraining:
             unused = parameter.grad is None  # as the LSTM is when no sample has a history
             parts.append((xp.zeros_like(parameter.array) if unused else parameter.grad).ravel())
         xp.concatenate(parts, out=self._gradient)
+
+    def _stack(self, flat: Any, names: list[str]) -> Any:
+        arrays = [self._layout.view(flat, name) for name in names]
+        return self._device.xp.stack(arrays).reshape(len(names), -1, arrays[0].shape[-1])
+
+    def _take_muon_step(self, names: list[str], before: Any, rate: float) -> None:
+        moments = self._parts[0][0].update_rule.state["m"]
+        momentum, gradient = self._stack(moments, names), self._stack(self._gradient, names)
+        after = muon_step(before, momentum, gradient, rate, self._settings.weight_decay)
+        for name, matrix in zip(names, after, strict=True):
+            weight = self._layout.view(self._network.flat, name)
+            weight[...] = matrix.reshape(weight.shape)
 
     def _average(self) -> None:
         if (share := average_share(self._settings, self._optimizer.t)) == 1:

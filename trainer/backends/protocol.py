@@ -55,7 +55,7 @@ class Backend(Protocol):
         """Go on from a state that any back end gave. Its arrays are left as they are."""
 
     def step(self, minibatch: Encoded, rate: float) -> Any:
-        """Take one step of AdamW. Gives the losses from before it, for `read_losses`."""
+        """Take one step of the optimiser. Gives the losses from before it, for `read_losses`."""
 
     def read_losses(self, steps: Sequence[Any]) -> list[LossSums]:
         """What some steps gave, in one transfer. It waits for the last of them to end."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from kifumill_core.network.description import HEADS
 from kifumill_core.network.encoded import Choices, Encoded
 from kifumill_core.network.layers import Head, SoftmaxLoss
 from kifumill_core.network.weights import Weights
+from trainer.backends.muon import muon_groups, muon_step
 from trainer.backends.protocol import ILLEGAL_LOGIT, Answers, LossSums, State, no_losses
 from trainer.backends.schedule import average_share
 from trainer.backends.torch.device import TorchDevice, to_host
@@ -38,6 +40,11 @@ def _move(means: list[Tensor], tensors: list[Tensor], share: float) -> None:
             mean.copy_(tensor)
     if floats := [index for index, mean in enumerate(means) if mean.is_floating_point()]:
         torch._foreach_lerp_([means[i] for i in floats], [tensors[i] for i in floats], share)
+
+
+@torch.no_grad()
+def _stack(tensors: list[Any]) -> Tensor:
+    return torch.stack(tensors).flatten(1, -2)
 
 
 def _placed_like(tensor: Tensor, array: np.ndarray) -> Tensor:
@@ -94,6 +101,9 @@ class TorchTraining:
         tensors = network.tensors().items()
         self._averages = {name: _placed_like(each, state.averages[name]) for name, each in tensors}
         self._optimizer = self._new_optimizer(state)
+        self._muon_groups = [
+            [network.learned[name] for name in each] for each in muon_groups(state)
+        ]
         self._earlier_statistics = [tensor.clone() for tensor in self._statistics()]
         self._shared_gradient = self._new_shared_gradient() if ranks > 1 else None
 
@@ -126,7 +136,10 @@ class TorchTraining:
         for group in self._optimizer.param_groups:
             # Chainer adds epsilon before it corrects the second moment's bias, and PyTorch after.
             group.update(lr=rate, eps=_EPSILON / math.sqrt(1 - _BETAS[1] ** self._steps))
+        before = [_stack(group) for group in self._muon_groups]
         self._optimizer.step()
+        for group, matrices in zip(self._muon_groups, before, strict=True):
+            self._take_muon_step(group, matrices, rate)
         averages, weights = list(self._averages.values()), list(self._network.tensors().values())
         _move(averages, weights, average_share(settings, self._steps))
 
@@ -163,6 +176,12 @@ class TorchTraining:
             (torch.stack(weighted).sum() / minibatch_rows).backward()
         with torch.no_grad():
             return self._sums(losses, counts)
+
+    def _take_muon_step(self, weights: list[Tensor], before: Tensor, rate: float) -> None:
+        momentum = _stack([self._optimizer.state[weight][_MOMENTS["m"]] for weight in weights])
+        gradient = _stack([weight.grad for weight in weights])
+        after = muon_step(before, momentum, gradient, rate, self._settings.weight_decay)
+        _copy(weights, list(after.reshape(-1, *weights[0].shape)))
 
     def _clear_gradient(self) -> None:
         if self._shared_gradient is None:
