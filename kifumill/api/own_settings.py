@@ -24,7 +24,7 @@ from kifumill_core.run.command_lines import (
     refuse_others_module,
     vouched_for,
 )
-from kifumill_core.run.folder import RunFolder
+from kifumill_core.run.folder import RunFolder, numbered
 from kifumill_core.run.retention import RETENTION_KEYS, refuse_deletions
 from kifumill_core.run.settings_history import (
     Command,
@@ -37,6 +37,7 @@ from kifumill_core.run.settings_history import (
 )
 from kifumill_core.system.errors import KifumillError, brief
 
+_BLOCK = "network.block"
 _FOR_ONE_START = ("delivery.insecure",)
 """Not taken from the run: `insecure` is meant for one address, and a start may bind another."""
 _READ_AT_EVERY_START = ("selfplay.openings", "learner.test_file", "delivery.keys")
@@ -64,6 +65,8 @@ def config_for(
         history, values = _own_values(run, named)
     else:
         history, values = read_settings_history(run), read_config_file(config_file)
+        if _BLOCK not in named and not _is_stored_in(run, config_file):
+            values = _with_own_block(run, history, values)
     values = _with_set(values, named)
     config = config_from(values)
     if decides(command, OPPONENT, config, history) and _is_stored_in(run, config_file):
@@ -97,6 +100,16 @@ def _with_set(values: Values, named: Values) -> Values:
         return values | named
     implied = {twin: named[key] for key, twin in _WHILE_FINE_TUNING.items() if key in named}
     return values | implied | named
+
+
+def _with_own_block(run: RunFolder, history: SettingsHistory, values: Values) -> Values:
+    """A config's kind of block is for new networks, so one config serves runs of both kinds."""
+    default = Config().network.block
+    own = history.in_force().get(_BLOCK, default)
+    if not numbered(run.checkpoints, ".npz") or values.get(_BLOCK, default) == own:
+        return values
+    log.warning("%s keeps its %s network: the config's %s is for new runs", run.path, own, _BLOCK)
+    return values | {_BLOCK: own}
 
 
 def _own_values(run: RunFolder, named: Values) -> tuple[SettingsHistory, Values]:

@@ -18,7 +18,7 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
 
     block: Annotated[
         Literal["residual", "attention"],
-        doc("The kind of block. attention: every square also looks at all the others."),
+        doc("For a new network. attention: every square also looks at all the others."),
     ] = "residual"
     blocks: Annotated[int, doc("Blocks in the trunk.", ge=1, le=MOST_BLOCKS)] = 2
     channels: Annotated[int, doc("Channels in each block.", ge=4, le=MOST_CHANNELS)] = 32

@@ -20,8 +20,7 @@ from kifumill_core.system.errors import KifumillError
 
 FP32_TOLERANCE = 1e-3
 """Rounding grows with depth. A wrong kernel is out by far more."""
-_ATTENTION = NetworkSettings(block="attention")
-_SMALL_NETWORKS = NetworkSettings(history_units=16), _ATTENTION
+_SMALL_NETWORKS = NetworkSettings(history_units=16), NetworkSettings(block="attention")
 """For comparing training with the CPU's. Together they have every kind of layer."""
 
 
@@ -42,25 +41,28 @@ def reference_threads() -> int:
 
 
 def evaluate(
-    order: Order, case: Case, with_attention: bool
+    order: Order, case: Case, with_other_block: bool
 ) -> tuple[Answers, dict[int, float], str]:
-    """The answers to one batch, the evaluations a second by batch size, and `_attention_fault`."""
+    """The answers to one batch, the evaluations a second by batch size, and `_other_fault`."""
     model, rows = lively_model(order.config.network), order.config.worker.batch_size
     evaluator = case.open(model, rows)
     answers = answer(evaluator, trial_leaves((), rows, seed=2))
     rates = {rows: evaluation_speed(evaluator, rows, order.seconds)}
     for size in sorted(set(order.batch_sizes) - {rows}):
         rates[size] = evaluation_speed(case.open(model, size), size, order.seconds)
-    return answers, rates, _attention_fault(case) if with_attention else ""
+    return answers, rates, _other_fault(order, case) if with_other_block else ""
 
 
-def _attention_fault(case: Case) -> str:
-    """Why a small attention network does not answer as on the CPU. Empty if it does."""
+def _other_fault(order: Order, case: Case) -> str:
+    """Why a small network of the other kind of block answers unlike the CPU. Empty if alike."""
+    is_residual = order.config.network.block == "residual"
+    other = NetworkSettings(block="attention" if is_residual else "residual")
     try:
-        loss = drift_from_cpu(case, lively_model(_ATTENTION))
+        loss = drift_from_cpu(case, lively_model(other))
+        fault = "" if agrees(case, loss, FP32_TOLERANCE) else f"it differs from the CPU ({loss})"
     except KifumillError as error:
-        return str(error)
-    return "" if agrees(case, loss, FP32_TOLERANCE) else f"it differs from the CPU ({loss})"
+        fault = str(error)
+    return fault and f"with a small {other.block} network, {fault}"
 
 
 def cpu_answers(order: Order) -> Answers:

@@ -140,8 +140,8 @@ class Cases:
         order, report = self._order, self.report
         each_size = 2 * order.seconds + _BUILD_SECONDS * (case.backend == "tensorrt")
         bound = _START_SECONDS + each_size + len(order.batch_sizes) * (each_size + 15)
-        with_attention = case in self._usual and _is_quick_and_in_floats(case)
-        answers, rates, fault = self._processes.run(bound, back_ends.evaluate, case, with_attention)
+        with_both = case in self._usual and _is_quick_and_in_floats(case)
+        answers, rates, fault = self._processes.run(bound, back_ends.evaluate, case, with_both)
         loss = drift(self._references[_ANSWERS].result(), answers)
         kl, value_error, largest = (n if math.isfinite(n) else None for n in loss)
         rate, peak = rates[order.config.worker.batch_size], report.peak_tflops.get(case.precision)
@@ -153,7 +153,7 @@ class Cases:
             raise KifumillError(f"it differs from the CPU by up to {loss.largest:.2g} ({loss})")
         self._rates[case] = rates
         if fault:
-            raise KifumillError(f"with an attention network, {fault}")
+            raise KifumillError(fault)
 
     def _learn(self, case: Case, name: str, settings: LearnerSettings) -> None:
         bound = 1.5 * _START_SECONDS + 2 * self._order.seconds  # CuPy compiles each kernel

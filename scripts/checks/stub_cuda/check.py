@@ -35,18 +35,16 @@ TRITON, FUSED, PLAIN = (
     for kind in ("triton", "fused", "plain")
 )
 LSTM, TF32 = "network.history_units=64", "evaluator.precision=tf32"
-ATTENTION = "network.block=attention"
+RESIDUAL, ATTENTION = "network.block=residual", "network.block=attention"
 MOST_AT_ONCE = 4
 
-BUDGETS = {
+RESIDUAL_BUDGETS = {
     "learner gpu.toml learner.backend=chainer": Budget(714, 0, gigabytes=5),
     "learner cluster.toml learner.backend=chainer": Budget(1200, 0, gigabytes=11),
     f"learner gpu.toml learner.backend=chainer {LSTM}": Budget(1572, 0, gigabytes=5),
     "learner gpu.toml learner.backend=torch": Budget(523, 0, gigabytes=2.5),
     "learner cluster.toml learner.backend=torch": Budget(851, 0, gigabytes=5),
     f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1301, 0, gigabytes=2.5),
-    f"learner gpu.toml learner.backend=chainer {ATTENTION}": Budget(1257, 0, gigabytes=15),
-    f"learner gpu.toml learner.backend=torch {ATTENTION}": Budget(926, 0, gigabytes=6),
     f"evaluator gpu.toml {ONNX}": Budget(86, 2),
     f"evaluator cluster.toml {ONNX}": Budget(141, 2),
     f"evaluator gpu.toml {ONNX} {TF32}": Budget(103, 2),
@@ -59,15 +57,25 @@ BUDGETS = {
     f"evaluator cluster.toml {FUSED}": Budget(1, 1, 156),
     f"evaluator gpu.toml {FUSED} {TF32}": Budget(1, 1, 93),
     f"evaluator gpu.toml {FUSED} {LSTM}": Budget(1, 1, 304),
-    f"evaluator gpu.toml {ONNX} {ATTENTION}": Budget(177, 2),
-    f"evaluator gpu.toml {TRITON} {ATTENTION}": Budget(1, 1, 157),
-    f"evaluator gpu.toml {FUSED} {ATTENTION}": Budget(1, 1, 236),
     f"evaluator gpu.toml {CHAINER}": Budget(129, 1),
     f"evaluator cluster.toml {CHAINER}": Budget(221, 1),
-    f"evaluator gpu.toml {CHAINER} {ATTENTION}": Budget(331, 1),
     f"swap gpu.toml {ONNX}": Budget(302, 302),
     f"swap cluster.toml {ONNX}": Budget(503, 512),
     f"swap cluster.toml {FUSED}": Budget(1, 3, 156),
+}
+ATTENTION_BUDGETS = {
+    "learner gpu.toml learner.backend=chainer": Budget(1474, 0, gigabytes=16.5),
+    "learner cluster.toml learner.backend=chainer": Budget(2536, 0, gigabytes=39),
+    "learner gpu.toml learner.backend=torch": Budget(1105, 0, gigabytes=7.5),
+    f"evaluator gpu.toml {ONNX}": Budget(197, 2),
+    f"evaluator gpu.toml {TRITON}": Budget(1, 1, 177),
+    f"evaluator gpu.toml {FUSED}": Budget(1, 1, 256),
+    f"evaluator gpu.toml {CHAINER}": Budget(351, 1),
+}
+BUDGETS = {
+    f"{name} {block}": budget
+    for block, budgets in ((RESIDUAL, RESIDUAL_BUDGETS), (ATTENTION, ATTENTION_BUDGETS))
+    for name, budget in budgets.items()
 }
 CHECKS: dict[str, Check] = {
     **{name: partial(within_budget, budget) for name, budget in BUDGETS.items()},

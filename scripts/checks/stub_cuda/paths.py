@@ -23,7 +23,7 @@ from run import HERE
 
 from kifumill_core.config.loading import load_config
 from kifumill_core.network.description import describe
-from kifumill_core.network.layers import Convolution
+from kifumill_core.network.layers import Attention, Convolution, Layer
 from kifumill_core.run.folder import RunFolder
 
 CONFIGS = HERE.parents[2] / "configs"
@@ -54,11 +54,13 @@ def within_budget(budget: Budget, name: str, environment: Environment, scratch: 
     if not name.startswith("swap"):
         require(not count(step + graph, "copy .* pageable"), "it copies from or to pageable memory")
     if name.startswith("evaluator"):
-        require(not count(step, "launch .*half.*OP_Sigmoid"), "it takes the sigmoid in fp16")
+        gates = sum(isinstance(layer, Attention) for layer in _layers(name))
+        sigmoids = count(step, "launch .*half.*OP_Sigmoid")
+        require(sigmoids <= gates, "it takes the value's sigmoid in fp16")
     if name.startswith("evaluator") and "convolutions=fused" in name:
         # cuDNN's ReLU turns NaN into 0, so the convolutions' inputs must be summed to find one.
         sums, layers = count(graph, "launch .*reduce_kernel"), count(graph, "launch convolution")
-        layers -= _convolutions_without_relu(name)
+        layers -= sum(isinstance(each, Convolution) and not each.relu for each in _layers(name))
         require(2 * sums > layers, f"{sums} sums watch {layers} convolutions for an overflow")
     found = Budget(
         count(step, "launch"),
@@ -121,10 +123,9 @@ def refuses(name: str, environment: Environment, scratch: Path) -> str:
     return lines[0]
 
 
-def _convolutions_without_relu(name: str) -> int:
+def _layers(name: str) -> list[Layer]:
     _, config, *settings = name.split()
-    layers = describe(load_config(CONFIGS / config, settings).network).layers
-    return sum(isinstance(layer, Convolution) and not layer.relu for layer in layers)
+    return describe(load_config(CONFIGS / config, settings).network).layers
 
 
 def _probe(name: str, environment: Environment) -> tuple[Trace, subprocess.CompletedProcess[str]]:

@@ -83,7 +83,7 @@ def test_other_networks_agree_too(make, leaves):
     assert_agrees(model := make(), leaves, answer(opened(model), leaves))
 
 
-def test_the_network_of_gpu_toml_agrees_and_is_one_call_for_each_convolution():
+def test_a_large_residual_network_agrees_and_is_one_call_for_each_convolution():
     model = random_model(NetworkSettings(blocks=10, channels=192), seed=0)
     leaves = trial_leaves((), 4, seed=0)
     assert drift(plain_answers(model, leaves), answer(opened(model, -1, 4), leaves)).largest < 1e-4

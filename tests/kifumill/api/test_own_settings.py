@@ -292,3 +292,22 @@ def test_generate_refuses_a_first_model_that_comes_too_late(run):
     ensure_first_model(run, start(run, "generate"))
     with pytest.raises(KifumillError, match="has models already"):
         config_for("generate", run.path, None, ["network.first_model=late.onnx"])
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_run_that_has_learned_keeps_its_kind_of_block_under_any_config(run, caplog, is_recorded):
+    def block(*overrides):
+        return config_for("run", run.path, CPU.with_name("gpu.toml"), overrides).network.block
+
+    if is_recorded:
+        start(run, "run", config=CPU)
+    assert block() == "attention"
+    fill(run)
+    assert block() == "residual" and "keeps its residual network" in caplog.text
+    assert block("network.block=attention") == "attention"  # which the learner then refuses
+
+
+def test_an_attention_run_stays_one_under_a_config_that_names_no_block(run):
+    start(run, "train", "network.block=attention", config=CPU)
+    fill(run)
+    assert start(run, "run", config=CPU).network.block == "attention"

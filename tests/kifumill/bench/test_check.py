@@ -87,7 +87,7 @@ def test_wrong_attention_fails_an_evaluator_but_keeps_its_speed(tmp_path, monkey
     monkeypatch.setattr(back_ends, "drift_from_cpu", lambda *_: Drift(0.1, 0.1, 0.5))
     status, report = check(tmp_path, "fp32 onnx")
     assert (status, len(report.speeds)) == (1, 1)
-    assert "with an attention network, it differs from the CPU" in report.failures[0]
+    assert "with a small attention network, it differs from the CPU" in report.failures[0]
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1.005, 0), (1.02, 1), (np.nan, 1)])
