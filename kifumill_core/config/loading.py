@@ -33,7 +33,7 @@ _LONGEST_PATH = 4096
 
 # tomllib does all the parsing. This only finds what lies outside quotes beforehand: tomllib and
 # tomlkit both refuse a full-width space there, and tomllib has no limit on nesting or on a key.
-_TEXT_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#.*)""")
+_TEXT_OR_COMMENT = re.compile(r"""("(?>(?:\\.|[^"\\\n])*)"?|'[^'\n]*+'?|#.*)""")
 _WIDE_SPACE = re.compile(rf"{_TEXT_OR_COMMENT.pattern}|[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 
 

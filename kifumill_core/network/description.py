@@ -152,11 +152,16 @@ def network_of(weights: Mapping[str, np.ndarray]) -> Network:
     return describe(settings, [h for h in HEADS if f"{h.layers(trunk)[-1].name}/W" in weights])
 
 
+def has_attention(weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether these weights, which may be any network's, are those of our attention network."""
+    return "block0attention/b" in weights
+
+
 def settings_of(weights: Mapping[str, np.ndarray]) -> NetworkSettings:
     """The sizes of a network, from its weights: folded or not, in our order of axes or ONNX's."""
     channels = weights["stem/W"].size // (9 * BOARD_PLANES)
     return NetworkSettings(
-        block="attention" if "block0attention/b" in weights else "residual",
+        block="attention" if has_attention(weights) else "residual",
         blocks=next(block for block in count() if f"block{block}a/W" not in weights),
         channels=channels,
         entering_king=weights["hand/W"].size == ENTERING_KING_HAND_PLANES * channels,

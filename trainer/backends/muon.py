@@ -7,7 +7,7 @@ for all the weights, and then puts `muon_step` in its place for the matrices of 
 
 from typing import Any
 
-from kifumill_core.network.description import describe, settings_of
+from kifumill_core.network.description import has_attention, network_of
 from kifumill_core.network.layers import Convolution
 from trainer.backends.protocol import State
 
@@ -24,10 +24,10 @@ _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 
 def muon_groups(state: State) -> list[list[str]]:
     """The weights that Muon trains, grouped by shape, so that a group takes one set of calls."""
-    if state.graph or (settings := settings_of(state.weights)).block != "attention":
+    if state.graph or not has_attention(state.weights):
         return []
     groups: dict[tuple[int, ...], list[str]] = {}
-    for layer in describe(settings).layers:
+    for layer in network_of(state.weights).layers:
         if isinstance(layer, Convolution) and layer.name.startswith("block"):
             groups.setdefault(layer.shape, []).append(f"{layer.name}/W")
     return list(groups.values())

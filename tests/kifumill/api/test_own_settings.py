@@ -25,6 +25,7 @@ from trainer.learner.checkpoints import load_checkpoint
 from trainer.learner.descent import shape_of
 
 CPU = default_config_path()
+GPU = Path(__file__).parents[3] / "configs" / "gpu.toml"
 KEEPING = ("learner.keep_checkpoints=200", "learner.keep_models=0")
 ENGINE = "selfplay.opponent=usi:/opt/engine --fast"
 
@@ -297,7 +298,7 @@ def test_generate_refuses_a_first_model_that_comes_too_late(run):
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_a_run_that_has_learned_keeps_its_kind_of_block_under_any_config(run, caplog, is_recorded):
     def block(*overrides):
-        return config_for("run", run.path, CPU.with_name("gpu.toml"), overrides).network.block
+        return config_for("run", run.path, GPU, overrides).network.block
 
     if is_recorded:
         start(run, "run", config=CPU)

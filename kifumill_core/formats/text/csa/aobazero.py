@@ -18,9 +18,10 @@ MOVE_LIMIT = 513
 
 _KINDS = {name: kind for kind, name in enumerate(PIECE_NAMES)}
 _OPENING = re.compile(r"'(?:[vr]=-?\d|\d+,\d{4}[A-Z])")
+# An atomic group, since in Python 3.11.2 a group with `*+` also swallows a last, partial match.
 _COMMENT = re.compile(
     r"'(?:v=(?P<value>-?0(?:\.\d*)?|1(?:\.0*)?)(?:,|$))?(?:r=[-.\d]+(?:,|$))?"
-    r"(?:\d+(?P<visits>(?:,\d{4}[A-Z]{2},\d{1,9}[A-Za-z]?)*+),?)?"
+    r"(?:\d+(?P<visits>(?>(?:,\d{4}[A-Z]{2},\d{1,9}[A-Za-z]?)*)),?)?"
 )
 _VISIT = re.compile(r",(..)(..)(..),(\d+)")
 

@@ -26,7 +26,7 @@ from kifumill_core.system.errors import KifumillError
 _PIECE = "|".join(PIECE_NAMES[1:])
 _MOVE = re.compile(rf"([+-])(00|[1-9][1-9])([1-9][1-9])({_PIECE})")
 _ROW = re.compile(rf"P([1-9])((?:\s*(?:\*|[+-](?:{_PIECE}))){{9}})")
-_PLACEMENTS = re.compile(rf"P([I+-])((?:(?:00|[1-9][1-9])(?:{_PIECE}|AL))*+)")
+_PLACEMENTS = re.compile(rf"P([I+-])((?>(?:(?:00|[1-9][1-9])(?:{_PIECE}|AL))*))")
 _TIME_OR_VERSION = re.compile(r"[TV]-?[\d.]*")
 # `Key:Value`, BEGIN and END come from the servers' protocol, and I+ and I- from 81Dojo.
 _HEADER = re.compile(r"\$|[NI][+-]|[A-Z][A-Za-z_]+[+-]?:|(?:BEGIN|END) ")

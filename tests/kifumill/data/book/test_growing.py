@@ -165,7 +165,9 @@ def test_a_book_goes_on_only_as_it_began():
 def test_a_run_folder_stands_for_the_model_that_the_book_began_with(monkeypatch):
     for name in ("1.onnx", "2.onnx"):
         Path(name).write_text(name)
-        monkeypatch.setattr(job, "find_model", lambda run, name=name: Path(name))
+        monkeypatch.setattr(
+            "kifumill.data.begun_model.find_model", lambda run, name=name: Path(name)
+        )
         assert grow(int(name[0]), model="run").searched_now == 1
 
 
