@@ -5,8 +5,8 @@ import logging
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,12 +20,13 @@ from kifumill.tournament.entries import Entry, strength_settings
 from kifumill.tournament.roster import Competitor, enter_players, keep_model
 from kifumill.tournament.state import STATE_FILE, STATE_FORMAT, State, read_state, write_state
 from kifumill_core.config import Config
-from kifumill_core.formats.books.openings import MATCH_SAMPLE, match_openings
+from kifumill_core.formats.books.likely_lines import LikelyLines
+from kifumill_core.formats.books.openings import load_openings
 from kifumill_core.records.game import Opening
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.store.reader import read_totals
 from kifumill_core.system.errors import KifumillError
-from kifumill_core.system.files import is_locked, try_lock
+from kifumill_core.system.files import file_sha256, is_locked, try_lock
 
 _LOCK = ".tournament.lock"
 _LOCK_PATIENCE = 0.5
@@ -56,7 +57,8 @@ class Request:
             (each.given, strength_settings(each.config), each.go, each.options)
             for each in self.entries
         ]
-        arguments = players, self.games, self.seed, str(self.openings), self.random_plies
+        openings = str(self.openings), self.config.selfplay.opening_order
+        arguments = players, self.games, self.seed, openings, self.random_plies
         return _digest(ascii(arguments).encode())
 
 
@@ -69,6 +71,8 @@ class Tournament:
     state: State
     competitors: Sequence[Competitor]
     book: Sequence[Opening]
+    lines: LikelyLines | None
+    """In place of `book`, if the matches follow a book's moves."""
     lock: BinaryIO
 
     def contests(self) -> list[Contest]:
@@ -81,6 +85,22 @@ class Tournament:
         ]
         pairs = sorted(combinations(present, 2), key=lambda pair: pair[1][0] - pair[0][0])
         return [self._contest(*one, *other) for one, other in pairs]
+
+    def with_lines(self, contest: Contest) -> Iterator[Contest]:
+        """A match's unplayed games, with their likely lines if it follows a book's moves.
+
+        A match draws just as many as it needs, since it would play the rare lines of a larger
+        stock as often as the main ones. It shuffles them, so each stage has its own.
+        """
+        if not self.lines:
+            yield contest
+            return
+        for first, end in pairwise([0, *self.state.stages]):
+            if only := [number for number in contest.only or () if first <= number // 2 < end]:
+                lines = self.lines.sample(end, contest.seed, contest.config.selfplay.max_plies)
+                start = first % len(lines)
+                book = [*lines[start:], *lines[:start]][: end - first]
+                yield replace(contest, book=book, only=only)
 
     def _contest(self, first: int, a: Side, second: int, b: Side) -> Contest:
         """Each match has its own openings, since the fit takes the matches to be independent."""
@@ -108,10 +128,8 @@ def open_tournament(request: Request) -> Iterator[Tournament]:
     with _locked(folder) as lock:
         state = read_state(folder) or _new_state(request, folder)
         log.info("%s %s", "going on with" if state.entrants else "saving in", folder)
-        path, selfplay = request.openings, request.config.selfplay
-        book = match_openings(path, MATCH_SAMPLE, state.seed, selfplay) if path else []
-        check_openings(book, selfplay.max_plies)
-        _hold_to_rules(request, book, state, folder)
+        book, lines, openings = _read_openings(request, state.seed)
+        _hold_to_rules(request, openings, state, folder)
         competitors = enter_players(request.entries, state, folder)
         for settings in {each.side.config.evaluator for each in competitors if each.side.model}:
             for gpu in set(request.gpus):
@@ -119,8 +137,22 @@ def open_tournament(request: Request) -> Iterator[Tournament]:
         run = RunFolder.create(folder)
         competitors = [keep_model(each, folder) for each in competitors]
         state.games, state.unfinished_command = request.games or state.games, request.digest()
+        if (pairs := (state.games + 1) // 2) > max(state.stages, default=0):
+            state.stages.append(pairs)
         write_state(folder, state)
-        yield Tournament(request, run, state, competitors, book, lock)
+        yield Tournament(request, run, state, competitors, book, lines, lock)
+
+
+def _read_openings(request: Request, seed: int) -> tuple[list[Opening], LikelyLines | None, str]:
+    """A tournament's `book` and `lines`, and a digest of whichever it has."""
+    path, selfplay = request.openings, request.config.selfplay
+    if path is None:
+        return [], None, ""
+    if selfplay.opening_order == "likely":
+        return [], LikelyLines(path), file_sha256(path)
+    book = load_openings(path, seed=seed)
+    check_openings(book, selfplay.max_plies)
+    return book, None, _digest(msgspec.json.encode(book))
 
 
 def _unfinished_folder(request: Request) -> Path | None:
@@ -165,11 +197,11 @@ def _new_state(request: Request, folder: Path) -> State:
     return State(STATE_FORMAT, seed, request.usual_games, rules={})
 
 
-def _hold_to_rules(request: Request, book: Sequence[Opening], state: State, folder: Path) -> None:
+def _hold_to_rules(request: Request, openings: str, state: State, folder: Path) -> None:
     """A new tournament takes the request's rules, and one that goes on must be given its own."""
     rules: dict[str, Any] = {
         "--seed": state.seed if request.seed is None else request.seed,
-        _OPENINGS: _digest(msgspec.json.encode(book)) if book else "",
+        _OPENINGS: openings,
         "--random-plies": request.random_plies,
         **strength_settings(request.config),
     }

@@ -45,7 +45,8 @@ def play_round_robin(tournament: Tournament, stop: threading.Event, show: OnProg
     began, run, state = time.monotonic(), tournament.run, tournament.state
     outcome = Outcome(read_results(run, state))
     if contests := _unplayed(tournament, outcome.results):
-        parts = _split(contests, len(tournament.request.gpus))
+        staged = [stage for contest in contests for stage in tournament.with_lines(contest)]
+        parts = _split(staged, len(tournament.request.gpus))
         _play(tournament, _Schedule(tournament, parts, outcome, show), stop)
         outcome.results = read_results(run, state)
     if not (left := _unplayed(tournament, outcome.results)):

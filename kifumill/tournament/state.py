@@ -68,6 +68,8 @@ class State(msgspec.Struct):
     """Games that ended before any move, which a shard cannot hold."""
     unfinished_command: str = ""
     """A digest of the latest command's arguments, until all of its games are scored."""
+    stages: list[int] = []
+    """The pairs of games in a match at first, and after each time that `games` was raised."""
 
 
 Results = dict[tuple[str, str], dict[int, Result]]

@@ -2,6 +2,7 @@ import json
 import shutil
 import threading
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,11 @@ from kifumill_core.formats.text.transcript import player_names
 from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import publish_model
-from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.notation import START_SFEN, move_to_usi
 from kifumill_core.store.writer import GameWriter
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
+from tests.books import db_lines, write_book
 from tests.delivery import SAMPLES
 
 # At `go` it exits if its argument is `crash` or the file `crash` is there. Otherwise it resigns.
@@ -211,6 +213,47 @@ def test_a_run_keeps_its_model_and_a_changed_file_enters_anew(monkeypatch, model
     summary = play("run", "m.onnx", *own, "--save", summary["saved"])
     assert set(by_name(summary, "games")) == {"run/000000.onnx algorithm=puct", "m.onnx#2"}
     assert opened == [models(seed) for seed in (0, 1, 0, 1, 0, 3)]
+
+
+@pytest.mark.slow
+def test_it_goes_on_after_a_model_file_is_deleted(monkeypatch, models):
+    run = RunFolder.create("run")
+    for seed in (0, 1):
+        publish_model(run, models(seed), "learner")
+    Path("m.onnx").write_bytes(models(2))
+    command = "run/models/000000.onnx", "random", "m.onnx", "--games", "2", "--save", "t"
+    kill_after(monkeypatch, 1, *command)
+    run.model(0).unlink()
+    Path("m.onnx").unlink()
+    assert "m.onnx does not exist" in str(invoke(*command).exception)
+
+    Path("m.onnx").write_bytes(models(2))
+    settle = device._settle
+    with monkeypatch.context() as patch:
+        delete = partial(Path("m.onnx").unlink, missing_ok=True)
+        patch.setattr(device, "_settle", lambda *game: delete() or settle(*game))
+        result = invoke(*command, "--json")
+    assert "m.onnx" in str(result.exception) and "go on with --save t" in str(result.exception)
+    games = by_name(json.loads(result.stdout), "games")
+    assert games == {"run/000000.onnx": 2, "random": 2, "m.onnx": 0}
+
+    Path("m.onnx").write_bytes(models(2))
+    assert play(*command)["games"] == len(stored("t")) == 6
+
+
+def test_likely_lines_come_by_their_counts_and_more_games_get_new_ones(caplog):
+    moves = ["7g7f", "2g2f", "5g5f", "1g1f", "9g9f", "3g3f"]
+    counts = [10**6, 10**6, 10**4, 10**4, 100, 100]
+    lines = [f"{move} none 0 1 {count}" for move, count in zip(moves, counts, strict=True)]
+    write_book(Path("book.db"), db_lines({"startpos": lines}))
+    book = "--openings", "book.db", "--set", "selfplay.opening_order=likely", "--seed", "1"
+    for games, played in ((3, moves[:2]), (8, moves[:4])):
+        play("random", "random", *book, "--games", str(games), "--save", "t")
+        firsts = Counter(move_to_usi(int(game.move_codes[0])) for game in kifumill.read_games("t"))
+        assert set(firsts) == set(played)
+    assert set(firsts.values()) == {2} and "likely lines" not in caplog.text
+    write_book(Path("book.db"), db_lines({"startpos": lines[1:]}))
+    assert "other openings" in str(invoke("random", "random", *book, "--save", "t").exception)
 
 
 @pytest.mark.slow
