@@ -16,6 +16,7 @@ from kifumill.data.relabel.compiling import (
 )
 from kifumill.data.shuffle import job as shuffle
 from kifumill.usi.compiling import use_engine
+from kifumill_core.formats.books import first_positions
 from kifumill_core.formats.books import lookup as book_lookup
 from kifumill_core.formats.teacher import compiling as teacher
 from kifumill_core.network.cpu import compiling as cpu
@@ -47,6 +48,7 @@ ALL_PARTS: list[Part] = [
     inspect.compile_kernels,
     rules.use_perft,
     book_lookup.compile_kernels,
+    first_positions.compile_kernels,
     use_device_buffers,
 ]
 """In the order in which they start. Self-play takes longest, so it is first. Then come the parts

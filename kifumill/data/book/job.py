@@ -228,7 +228,8 @@ def _check_same(earlier: Recipe, now: Recipe, out: Path) -> None:
     if changed := [words for words, differs in changes.items() if differs]:
         raise KifumillError(
             f"{shown(out)} was begun with {' and '.join(changed)}: give the same to go on, or "
-            f"another --out. To start again, delete it and {shown(WorkFolder(out).path)}"
+            "give it as --from and another name as --out. "
+            f"To start again, delete it and {shown(WorkFolder(out).path)}"
         )
 
 

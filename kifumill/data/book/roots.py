@@ -7,6 +7,7 @@ import numpy as np
 
 from kifumill.data.book.graph import IMPOSSIBLE, BookGraph, Indices
 from kifumill.data.stamps import shown
+from kifumill_core.formats.books.first_positions import first_positions
 from kifumill_core.formats.books.openings import OpeningBook
 from kifumill_core.shogi.board import BOARD
 from kifumill_core.shogi.notation import START_SFEN
@@ -52,8 +53,5 @@ def add_roots(graph: BookGraph, openings: Openings | None) -> Indices:
     if not is_possible.any() or (entries["board"] == start).any():
         return graph.add_entries(start, 1)
     graph.link()
-    is_root, children = is_possible.copy(), graph.moves["child"]
-    is_root[children[children >= 0]] = False
-    if not is_root.any():  # every position is on a cycle, or follows one
-        is_root = is_possible & (entries["ply"] == entries["ply"][is_possible].min())
-    return np.flatnonzero(is_root)
+    inner = graph.moves[graph.moves["child"] >= 0]
+    return first_positions(entries["ply"], is_possible, inner["parent"], inner["child"])

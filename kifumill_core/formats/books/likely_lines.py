@@ -2,9 +2,12 @@
 
 import logging
 import random
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
+
+import numpy as np
 
 from kifumill_core.formats.books.book_moves import (
     EXTENSION,
@@ -13,6 +16,7 @@ from kifumill_core.formats.books.book_moves import (
     position_key,
     read_book,
 )
+from kifumill_core.formats.books.first_positions import first_positions, keys_along
 from kifumill_core.formats.books.lookup import BookLookup
 from kifumill_core.formats.packing.archives import content_extension
 from kifumill_core.records.game import Opening
@@ -61,7 +65,8 @@ class LikelyLines:
         self._book = BookLookup(path)
         # Most lines share their first moves, which then cost next to nothing.
         self._choices = lru_cache(_REMEMBERED_POSITIONS)(self._look_up)
-        self._starts = [START_SFEN] if self._choices(START_SFEN)[0] else self._earliest_positions()
+        self._starts = [START_SFEN] if self._choices(START_SFEN)[0] else _own_starts(path)
+        self._has_warned = False
 
     def draw(self, chance: float, max_plies: int) -> Opening:
         """The line that `chance` seeds, which leaves half of a game's `max_plies` to be played.
@@ -91,7 +96,8 @@ class LikelyLines:
             end = position_key(reduce(_after, line.moves, line.sfen))
             misses = misses + 1 if end in lines else 0
             lines.setdefault(end, line)
-        if len(lines) < count:
+        if len(lines) < count and not self._has_warned:
+            self._has_warned = True
             message = "%s has only %d likely lines, so more pairs of games than that repeat them"
             log.warning(message, self._book.path, len(lines))
         return list(lines.values())
@@ -100,26 +106,41 @@ class LikelyLines:
         moves = self._book.moves(Position(sfen))
         return [move.code for move in moves], likelihoods(moves)
 
-    def _earliest_positions(self) -> list[str]:
-        """The positions with moves that have the lowest move number."""
-        path, lowest, starts = self._book.path, 0, list[str]()
-        for entry in read_book(path, ProgressLines(f"reading {path}")):
-            if not (isinstance(entry, BookEntry) and entry.moves):
-                continue
-            ply = max(entry.ply, 1)
-            if (not starts or ply <= lowest) and _is_playable(sfen := f"{entry.sfen} {ply}"):
-                if ply != lowest:
-                    lowest, starts = ply, []
-                starts.append(sfen)
-        if not starts:
-            raise KifumillError(
-                f'{path} has no moves to follow: set selfplay.opening_order = "random"'
-            )
-        log.info(
-            "%s lacks the usual start, so its lines begin at its %d positions of move %d",
-            *(path, len(starts), lowest),
-        )
-        return starts
+
+def _own_starts(path: Path) -> list[str]:
+    """The SFENs of the `first_positions` among those that have a legal move in the book."""
+    sfens, plies = list[str](), array("q")
+    keys, parents, targets = array("q"), array("q"), array("q")
+    for entry in read_book(path, ProgressLines(f"reading {path}")):
+        if isinstance(entry, BookEntry) and (found := _keys_of(entry)):
+            sfens.append(f"{entry.sfen} {max(entry.ply, 1)}")
+            plies.append(entry.ply)
+            keys.append(found[0])
+            parents.extend([len(sfens) - 1] * len(found[1:]))
+            targets.extend(found[1:])
+    if not sfens:
+        raise KifumillError(f'{path} has no moves to follow: set selfplay.opening_order = "random"')
+    # Of a position that comes twice, the entry with the lowest move number stands for both.
+    order = np.lexsort((plies, keys))
+    known, firsts, groups = np.unique(np.array(keys)[order], return_index=True, return_inverse=True)
+    entries, wanted = order[firsts], np.array(targets)
+    wanted[~np.isin(wanted, known)] ^= 1
+    stays = np.isin(wanted, known)
+    before = groups[np.argsort(order)][np.array(parents)[stays]]
+    after = known.searchsorted(wanted[stays])
+    starts = first_positions(np.array(plies)[entries], np.ones(len(known), bool), before, after)
+    log.info("%s lacks the usual start, so its lines begin at %d positions", path, len(starts))
+    return [sfens[entry] for entry in np.sort(entries[starts])]
+
+
+def _keys_of(entry: BookEntry) -> list[int]:
+    """Its own key, and the key after each legal move. Empty if it has no such move."""
+    try:
+        position = Position(f"{entry.sfen} 1")
+    except KifumillError:
+        return []
+    codes = {move.code for move in entry.moves}.intersection(position.legal_codes())
+    return keys_along(position, list(codes)) if codes else []
 
 
 @lru_cache(_REMEMBERED_POSITIONS)
@@ -128,10 +149,3 @@ def _after(sfen: str, code: int) -> str:
     position = Position(sfen)
     position.push_code(code)
     return "" if position.outcome() else position.sfen()
-
-
-def _is_playable(sfen: str) -> bool:
-    try:
-        return not Position(sfen).outcome()
-    except KifumillError:
-        return False

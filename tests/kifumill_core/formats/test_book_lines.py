@@ -130,7 +130,7 @@ def test_a_line_stops_short_of_a_repetition_a_mate_and_half_the_move_limit(tmp_p
     assert not lines_of(tmp_path, {"4k4/9/4P4/9/9/9/9/9/4K4 b G 1": ["G*5b"]}).draw(0, 320).moves
 
 
-def test_a_book_without_the_usual_start_begins_at_its_lowest_move_number(tmp_path):
+def test_a_book_without_the_usual_start_begins_where_no_move_leads(tmp_path):
     lines = lines_of(tmp_path, {f"{HANDICAP} moves 5a6b": ["7g7f"], HANDICAP: ["5a6b"]})
     assert {(line.sfen, usi(line)) for line in lines.sample(5, 0, 320)} == {(HANDICAP, "5a6b 7g7f")}
 

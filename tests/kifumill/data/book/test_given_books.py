@@ -3,6 +3,7 @@ from pathlib import Path
 import cshogi
 import pytest
 
+from kifumill_core.formats.books.likely_lines import LikelyLines
 from kifumill_core.system.errors import KifumillError
 from tests.kifumill.data.book.examples import START, after, grow, key, read, write
 from tests.kifumill.data.relabel.examples import MATED, SFENS
@@ -100,6 +101,18 @@ def test_a_book_without_the_start_position_grows_from_its_own_first():
     assert key(after("G*5b", mate_in_1)) == key(MATED)
     assert read() == {mate_in_1: [["G*5b", "none", 30000, 17, 1]]}
     assert (summary.searched, summary.main_line) == (0, ["G*5b"])
+
+
+def test_growth_and_likely_lines_begin_at_the_same_positions():
+    circling, later = after("7g7f 3c3d"), after("2g2f 8c8d 2f2e 8d8e")
+    swapped = "lnsgkgsnl/1r5b1/p1pppppp1/8p/1p5P1/9/PPPPPPP1P/1B5R1/LNSGKGSNL b - 6"
+    book = line_of("2h3h 8b7b 3h2h 7b8b", circling) | {later: ["9g9f none 0 1 1"]}
+    book[circling].append("1g1f none 0 1 1")
+    book[swapped] = ["7g7f none 0 1 1"]  # after 9g9f
+    given = write(book)
+    assert {line.sfen for line in LikelyLines(given).sample(9, 0, 320)} == {circling, later}
+    grow(2, given=given)
+    assert set(read()) - set(book) == {after("1g1f", circling), after("7g7f", swapped)}
 
 
 def test_a_book_that_does_not_count_moves_stays_so():
