@@ -130,6 +130,8 @@ def _shortfall(summary: "Summary", order: "OpeningsOrder") -> str:
             fix = "raise --max-score"
     elif summary.tally.tried:
         cause, fix = "the records have no more", "give more of them, or raise --max-score"
+    elif summary.damaged == summary.records:
+        cause, fix = "the files hold no sound record", "give others"
     else:
         cause, fix = f"no record has ply {order.method.plies}", "give another --plies"
     return f"{found}, as {cause}: {fix}"

@@ -145,6 +145,8 @@ def test_too_few_are_written_and_reported(order, kifumill):
     write_book(order.out.with_name("games.sfen"), [MATED])
     status, said = kifumill(f"{command} games.sfen")
     assert status == 1 and "no record has ply 24" in said and len(ends(order.out)) == found
+    write_book(order.out.with_name("games.sfen"), [])
+    assert "no sound record" in kifumill(f"{command} games.sfen")[1]
 
 
 def test_what_cannot_be_written_is_refused_before_any_work(order, tmp_path):
