@@ -17,7 +17,7 @@ from kifumill.cli.match_options import (
     Simulations,
     number,
 )
-from kifumill.cli.options import AsJson, EachGpu, gpu_list, parse_gpus
+from kifumill.cli.options import AsJson, ConfigOption, EachGpu, gpu_list, parse_gpus
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.signals import (
     INTERRUPTED,
@@ -63,9 +63,7 @@ def tournament(
         str | None, typer.Option(metavar="IDS", help="A match on each, as in 0,1. -1: the CPU.")
     ] = None,
     gpu: EachGpu = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")
-    ] = None,
+    config_file: ConfigOption = None,
     overrides: Annotated[
         list[str] | None, _for_players("--set", "SECTION.KEY=VALUE", "Override a setting.")
     ] = None,
