@@ -12,7 +12,7 @@ from kifumill_core.network.onnx.graph import from_onnx, is_exported_here
 from kifumill_core.network.onnx.intake import CheckedModel
 from kifumill_core.system.errors import KifumillError
 
-_VNNI_MOST_BYTES = 2 << 20
+_VNNI_MOST_BYTES = 1_900_000
 """With VNNI, ONNX Runtime's int8 gains on our kernels as models grow, and draws level at 4x64."""
 
 

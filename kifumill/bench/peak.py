@@ -12,7 +12,7 @@ from kifumill.bench.timing import calls_per_second
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.chainer.device import ChainerDevice, Precision
 from kifumill_core.network.description import HEADS, describe
-from kifumill_core.network.layers import SQUARES, Attention, Dense, SquareBias
+from kifumill_core.network.layers import SQUARES, Attention, Dense, Means, SquareBias
 from kifumill_core.shogi.leaves import HISTORY_PLIES
 from kifumill_core.system.cuda import torch_installed
 
@@ -30,7 +30,7 @@ def flops_a_position(network: NetworkSettings) -> int:
     for layer in describe(network, [head for head in HEADS if head.exported]).layers:
         if isinstance(layer, Attention):
             uses += 2 * SQUARES**2 * layer.outputs
-        elif not isinstance(layer, SquareBias):
+        elif not isinstance(layer, Means | SquareBias):
             uses += math.prod(layer.shape) * (1 if isinstance(layer, Dense) else SQUARES)
         if side := layer.side:
             uses += side.inputs * layer.outputs * (SQUARES if side.rows == "hands" else 1)

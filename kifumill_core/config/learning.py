@@ -25,6 +25,10 @@ class NetworkSettings(Section, frozen=True, kw_only=True):
     global_pooling: Annotated[
         bool, doc("Every second block also sees the mean of each channel over the board.")
     ] = True
+    value_head: Annotated[
+        Literal["pooled", "flat"],
+        doc("For a new network. Its value reads means over the board, or with flat each square."),
+    ] = "pooled"
     history_units: Annotated[
         int,
         doc("Size of an LSTM over the last 16 moves. 0: none, as dlshogi needs.", ge=0, le=1024),

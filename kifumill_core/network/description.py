@@ -21,6 +21,7 @@ from kifumill_core.network.layers import (
     Dense,
     Head,
     Layer,
+    Means,
     Planes,
     Side,
     SigmoidLoss,
@@ -53,11 +54,21 @@ def _hidden_units(trunk: Trunk) -> int:
 
 
 def _value_layers(trunk: Trunk) -> list[Layer]:
-    planes, units = max(2, trunk.channels // 8), _hidden_units(trunk)
-    side = trunk.history("history/value", 0.5)
+    """A pooled head has no weights for single squares, so it needs fewer games than a flat one."""
+    units, side = _hidden_units(trunk), trunk.history("history/value", 0.5)
+    if trunk.value_head == "pooled":
+        inputs = max(16, trunk.channels // 4)
+        reading: list[Layer] = [
+            Convolution("pooled", trunk.name, trunk.channels, inputs, size=1),
+            Means("means", "pooled", inputs),
+        ]
+    else:
+        planes = max(2, trunk.channels // 8)
+        inputs = planes * SQUARES
+        reading = [Convolution("value", trunk.name, trunk.channels, planes, size=1)]
     return [
-        Convolution("value", trunk.name, trunk.channels, planes, size=1),
-        Dense("hidden", "value", planes * SQUARES, units, side=side, relu=True),
+        *reading,
+        Dense("hidden", reading[-1].name, inputs, units, side=side, relu=True),
         Dense("outcome", "hidden", units, 1, _HEAD_GAIN),
     ]
 
@@ -103,7 +114,7 @@ class Network(NamedTuple):
 
     def is_board(self, source: str) -> bool:
         """Whether the layer of this name gives a board, and not rows."""
-        rows = [each.name for each in self.layers if isinstance(each, Planes | Dense)]
+        rows = [each.name for each in self.layers if isinstance(each, Means | Planes | Dense)]
         return source not in rows
 
     def layers_of(self, heads: Collection[str]) -> list[Layer]:
@@ -166,12 +177,14 @@ def settings_of(weights: Mapping[str, np.ndarray]) -> NetworkSettings:
         channels=channels,
         entering_king=weights["hand/W"].size == ENTERING_KING_HAND_PLANES * channels,
         global_pooling=any(name.endswith("/pool") for name in weights),
+        value_head="pooled" if "pooled/W" in weights else "flat",
         history_units=weights["history/moves"].shape[-1] if "history/moves" in weights else 0,
     )
 
 
 def _trunk(settings: NetworkSettings) -> Trunk:
-    return Trunk(f"block{settings.blocks - 1}b", settings.channels, settings.history_units)
+    last = f"block{settings.blocks - 1}b"
+    return Trunk(last, settings.channels, settings.history_units, settings.value_head)
 
 
 def _trunk_layers(settings: NetworkSettings, hand_planes: int) -> Iterator[Layer]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kifumill_core.config.learning import NetworkSettings
 from kifumill_core.network.description import describe
-from kifumill_core.network.layers import OFFSETS, Attention, Convolution, Layer, SquareBias
+from kifumill_core.network.layers import OFFSETS, Attention, Convolution, Layer, Means, SquareBias
 from kifumill_core.network.onnx.graph import to_onnx
 from kifumill_core.network.weights import NORM_PARTS, Weights, fold_norms
 from kifumill_core.shogi.leaves import POLICY_LABELS
@@ -32,7 +32,7 @@ def random_weights(settings: NetworkSettings, seed: int) -> Weights:
                 weights[f"{layer.name}/b"] = np.zeros((OFFSETS, layer.heads), np.float32)
             elif isinstance(layer, SquareBias):
                 draw(f"{layer.name}/W", layer.shape, gain=1.0)
-            else:
+            elif not isinstance(layer, Means):
                 gain = 1.0 if isinstance(layer, Convolution) else layer.gain
                 draw(f"{layer.name}/W", layer.shape, gain)
                 weights.update(_vectors(layer))

@@ -1,4 +1,4 @@
-"""The words in which `description.py` describes the network: five kinds of layer, and two losses.
+"""The words in which `description.py` describes the network: six kinds of layer, and two losses.
 
 A layer reads a board of (batch, channels, 9, 9) or rows of (batch, n). Its weights are named
 `LAYER/part`. Kernels are (rows, columns, in, out), and matrices are (in, out).
@@ -20,6 +20,9 @@ HEAD_CHANNELS = 16
 """The size of each part of an attention head. A wider network has more heads."""
 HEAD_PARTS = 4
 """What a head reads of each square, in this order: a query, a key, a value and a gate."""
+MEAN_CENTRE, MEAN_SCALE = 0.4, 5.0
+"""After a batch norm and a ReLU, a channel's mean stays near 0.4. The next layer learns from how it
+varies, so that is brought to the size of other layers' inputs."""
 OFFSETS = 17 * 17
 """The ways from one square to another: -8 to 8 files, by -8 to 8 ranks."""
 _PLACES = np.add.outer(17 * np.arange(9), np.arange(9)).ravel()
@@ -91,6 +94,18 @@ class Attention(NamedTuple):
         return self.heads * HEAD_CHANNELS
 
 
+class Means(NamedTuple):
+    """A board to rows: `MEAN_SCALE` (each channel's mean - `MEAN_CENTRE`). It has no weights.
+
+    Only `Dense` layers read it. Folding moves the two constants into them, and leaves the mean.
+    """
+
+    name: str
+    source: str
+    outputs: int
+    side: None = None
+
+
 class Planes(NamedTuple):
     """A board to rows: a 1x1 convolution, laid out plane by plane, with a bias for each output."""
 
@@ -126,7 +141,7 @@ class Dense(NamedTuple):
         return self.inputs, self.outputs
 
 
-Layer = Convolution | SquareBias | Attention | Planes | Dense
+Layer = Convolution | SquareBias | Attention | Means | Planes | Dense
 
 
 class Trunk(NamedTuple):
@@ -136,6 +151,7 @@ class Trunk(NamedTuple):
     """The last layer of the last block."""
     channels: int
     history_units: int
+    value_head: Literal["pooled", "flat"]
 
     def history(self, matrix: str, gain: float) -> Side | None:
         """The LSTM's state as a side input, if the network has an LSTM."""

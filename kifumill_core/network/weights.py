@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kifumill_core.network.description import network_of
-from kifumill_core.network.layers import Convolution
+from kifumill_core.network.layers import MEAN_CENTRE, MEAN_SCALE, Convolution, Means
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -46,7 +46,24 @@ def fold_norms(weights: Weights) -> Weights:
     for layer in network_of(weights).layers:
         if isinstance(layer, Convolution):
             fold_norm(folded, layer.name, *([layer.side.matrix] if layer.side else []))
+    for layer in _readers_of_means(weights):
+        folded[f"{layer}/W"] = matrix = MEAN_SCALE * weights[f"{layer}/W"]
+        folded[f"{layer}/b"] = weights[f"{layer}/b"] - MEAN_CENTRE * matrix.sum(0)
     return folded
+
+
+def unfold_means(weights: Weights) -> None:
+    """Undo what `fold_norms` does to the layers that read `Means`, with new arrays."""
+    for layer in _readers_of_means(weights):
+        matrix = weights[f"{layer}/W"]
+        weights[f"{layer}/b"] = weights[f"{layer}/b"] + MEAN_CENTRE * matrix.sum(0)
+        weights[f"{layer}/W"] = matrix / MEAN_SCALE
+
+
+def _readers_of_means(weights: Weights) -> list[str]:
+    layers = network_of(weights).layers
+    means = [layer.name for layer in layers if isinstance(layer, Means)]
+    return [layer.name for layer in layers if layer.source in means]
 
 
 def fold_norm(weights: Weights, layer: str, *sides: str) -> None:

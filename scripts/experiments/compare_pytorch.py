@@ -21,7 +21,7 @@ from kifumill_core.config.learning import LearnerSettings, NetworkSettings
 from kifumill_core.network.description import HEADS, settings_of
 from kifumill_core.network.encoded import Encoded
 from kifumill_core.network.initial import random_weights
-from kifumill_core.network.layers import Head, SoftmaxLoss
+from kifumill_core.network.layers import MEAN_CENTRE, MEAN_SCALE, Head, SoftmaxLoss
 from kifumill_core.network.weights import NORM_DECAY, STATISTICS, Weights
 from kifumill_core.shogi.encoding import unpack_planes
 from kifumill_core.shogi.leaves import BOARD_PLANES, HAND_PLANES
@@ -52,7 +52,8 @@ class TorchNetwork:
             branch = self.norm(first, branch).relu_()
             trunk = self.norm(second, self.convolve(second, branch)).add_(trunk).relu_()
         policy = self.convolve("policy", trunk).flatten(1) + tensors["policy/b"]
-        value = self.norm("value", self.convolve("value", trunk)).relu_().flatten(1)
+        means = self.norm("pooled", self.convolve("pooled", trunk)).relu_().mean((2, 3))
+        value = (means - MEAN_CENTRE) * MEAN_SCALE
         hidden = torch.addmm(tensors["hidden/b"], value, tensors["hidden/W"]).relu_()
         outcome, material = (
             torch.addmm(tensors[f"{layer}/b"], hidden, tensors[f"{layer}/W"])

@@ -245,5 +245,6 @@ def decode_checkpoint(data: bytes, path: object) -> Checkpoint:
         for group in ("weights/", "moments/", "averages/", "baseline/")
     )
     graph = arrays["graph"].tobytes() if "graph" in arrays else b""
+    progress["network"].setdefault("value_head", "flat")  # the only kind before the setting
     progress = msgspec.convert(progress, LearnerProgress)
     return Checkpoint(progress, weights, moments, averages, graph, baseline)

@@ -17,11 +17,11 @@ from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import file_sha256
 from kifumill_core.system.text import as_text
 
-_NOT_SHAPE = ("seed", "first_model", "growth", "module", "module_arguments")
+_NOT_SHAPE = ("seed", "first_model", "value_head", "growth", "module", "module_arguments")
 
 
 def shape_of(network: NetworkSettings) -> dict[str, int | bool | str]:
-    """The settings that decide which weights a network has."""
+    """The settings that must go on describing a network. It keeps its value head regardless."""
     return {key: n for key, n in msgspec.structs.asdict(network).items() if key not in _NOT_SHAPE}
 
 

@@ -13,10 +13,13 @@ from kifumill_core.network.description import network_of
 from kifumill_core.network.flat import FlatLayout
 from kifumill_core.network.layers import (
     BOARD,
+    MEAN_CENTRE,
+    MEAN_SCALE,
     OFFSET_BETWEEN,
     Attention,
     Convolution,
     Dense,
+    Means,
     Planes,
     SquareBias,
 )
@@ -74,6 +77,9 @@ class ResNet:
                     made[layer.name] = self._convolution(layer, made)
                 case SquareBias() | Attention():
                     made[layer.name] = self._by_square(layer, made)
+                case Means():
+                    means = self._layers.board_mean(made[layer.source])
+                    made[layer.name] = means if self._folded else (means - MEAN_CENTRE) * MEAN_SCALE
                 case _:
                     made[layer.name] = self._rows(layer, made)
             for name in spent:

@@ -248,16 +248,34 @@ def _logit(network: Packed, trunk: Floats, label: int) -> float:
 
 
 @inline
+def _read_planes(network: Packed, scratch: _Scratch, count: int) -> None:
+    """Fill in the `count` inputs of the value's hidden layer."""
+    channels, is_pooled = len(network.filter_scales), network.is_pooled[0]
+    planes = count if is_pooled else count // SQUARES
+    left = scratch.trunk, signed(0), channels, signed(1)
+    for first in range(0, planes, WIDTH):
+        right, out = (network.value, first * channels), (scratch.branch, signed(0))
+        multiply(left, right, out, _EVEN_SQUARES, channels, False)
+        biases = load(network.value_biases, first)
+        sums = zero = spread(0.0)
+        for index in range(0, SQUARES * WIDTH, WIDTH):
+            items = maximum(load(scratch.branch, index) + biases, zero)
+            store(scratch.branch, index, items)
+            sums = sums + items
+        if is_pooled:
+            store(scratch.inputs, first, sums)
+            continue
+        for plane in range(first, min(first + WIDTH, planes)):
+            for square in range(SQUARES):
+                item = scratch.branch[square * WIDTH + plane - first]
+                scratch.inputs[plane * SQUARES + square] = item
+
+
+@inline
 def _value(network: Packed, scratch: _Scratch) -> float:
-    channels, units = len(network.filter_scales), len(network.hidden_biases)
-    count, left = len(network.hidden) // units, (scratch.trunk, signed(0), channels, signed(1))
-    for plane in range(count // SQUARES):
-        if plane % WIDTH == 0:
-            right, out = (network.value, plane * channels), (scratch.branch, signed(0))
-            multiply(left, right, out, _EVEN_SQUARES, channels, False)
-        for square in range(SQUARES):
-            item = scratch.branch[square * WIDTH + plane % WIDTH] + network.value_biases[plane]
-            scratch.inputs[plane * SQUARES + square] = max(item, np.float32(0))
+    units = len(network.hidden_biases)
+    count = len(network.hidden) // units
+    _read_planes(network, scratch, count)
     _copy(network.hidden_biases, 0, units, scratch.sums)
     _add_product(scratch.inputs, count, network.hidden, units, scratch.sums)
     sums = zero = spread(0.0)

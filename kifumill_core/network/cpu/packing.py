@@ -4,8 +4,8 @@ Each group of integers has a float scale, chosen so that no input can overflow t
 group goes into. So no positions are needed to calibrate them.
 
 The pass runs one form of network: a stem, residual blocks of two 3x3 convolutions with or without
-pooling, a policy of one layer and a value of three. Names, sizes and the blocks that pool come from
-the network's description, and a description of any other form is declined.
+pooling, a policy of one layer and a value that is pooled or flat. Names, sizes and the blocks that
+pool come from the network's description, and a description of any other form is declined.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from kifumill_core.network.layers import (
     Convolution,
     Dense,
     Layer,
+    Means,
     Planes,
 )
 from kifumill_core.network.weights import Weights
@@ -51,7 +52,8 @@ class Packed(NamedTuple):
     policy_biases: Floats
     value: Floats  # (panels, channels, 16)
     value_biases: Floats
-    hidden: Floats  # its inputs are the value's planes, one after another
+    is_pooled: np.ndarray  # bool (1,)
+    hidden: Floats  # its inputs are the value's planes one after another, or if pooled their sums
     hidden_biases: Floats
     outcome: Floats
     outcome_bias: Floats
@@ -59,7 +61,7 @@ class Packed(NamedTuple):
 
 def pack_network(folded: Weights) -> dict[str, np.ndarray]:
     """The fields of a `Packed`. Raises if the pass would not compute just what the network does."""
-    stem, *trunk, policy, value, hidden, outcome = _runnable_layers(folded)
+    (stem, *trunk, policy, value, hidden, outcome), is_pooled = _runnable_layers(folded)
 
     def weights(layer: Layer, part: str = "W") -> Floats:
         return folded[f"{layer.name}/{part}"]
@@ -70,6 +72,7 @@ def pack_network(folded: Weights) -> dict[str, np.ndarray]:
     pools = [widened(folded[each.side.matrix], 0, 1) / SQUARES for each in trunk if each.side]
     pooled = np.array([each.side is not None for each in trunk[::2]])
     planes = widened(weights(value), 0, 1)
+    matrix = widened(weights(hidden), 0) / SQUARES if is_pooled else weights(hidden)
     arrays: dict[str, np.ndarray] = {
         "filters": filters,
         "filter_scales": filter_scales,
@@ -83,7 +86,8 @@ def pack_network(folded: Weights) -> dict[str, np.ndarray]:
         "policy_biases": weights(policy, "b"),
         "value": planes.reshape(len(planes), -1, WIDTH).swapaxes(0, 1),
         "value_biases": widened(weights(value, "b"), 0),
-        "hidden": widened(weights(hidden), 1),
+        "is_pooled": np.array(is_pooled),
+        "hidden": widened(matrix, 1),
         "hidden_biases": widened(weights(hidden, "b"), 0),
         "outcome": widened(weights(outcome), 0),
         "outcome_bias": weights(outcome, "b"),
@@ -91,8 +95,8 @@ def pack_network(folded: Weights) -> dict[str, np.ndarray]:
     return {name: array.ravel() for name, array in arrays.items()}
 
 
-def _runnable_layers(folded: Weights) -> list[Layer]:
-    """The layers that the policy and the value need, in running order, if the pass can run them."""
+def _runnable_layers(folded: Weights) -> tuple[list[Layer], bool]:
+    """The policy's and the value's layers that have weights, and whether the value is pooled."""
     network = network_of(folded)
     if network.history_units:
         raise KifumillError("the kernels have no LSTM")
@@ -103,6 +107,7 @@ def _runnable_layers(folded: Weights) -> list[Layer]:
     if unknown := folded.keys() - known:
         raise KifumillError(f"the kernels do not know the weights {min(unknown)}")
     layers = network.layers_of(("policy", "value"))
+    means = layers.pop(-3) if isinstance(layers[-3], Means) else None
     stem, *trunk, policy, value, hidden, outcome = layers
     _require(stem, Convolution, source=BOARD, side="hands")
     last, width = stem.name, stem.outputs
@@ -112,9 +117,11 @@ def _runnable_layers(folded: Weights) -> list[Layer]:
         last = second.name
     _require(policy, Planes, source=last)
     _require(value, Convolution, source=last, size=1)
-    _require(hidden, Dense, source=value.name, relu=True)
+    if means:
+        _require(means, Means, source=value.name)
+    _require(hidden, Dense, source=(means or value).name, relu=True)
     _require(outcome, Dense, source=hidden.name)
-    return layers
+    return layers, means is not None
 
 
 def _require(layer: Layer, kind: type[Layer], **wanted: object) -> None:

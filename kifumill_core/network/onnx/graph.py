@@ -26,6 +26,7 @@ from kifumill_core.network.layers import (
     Convolution,
     Dense,
     Layer,
+    Means,
     Planes,
     SigmoidLoss,
     SquareBias,
@@ -183,6 +184,10 @@ class _Graph:
             case Attention():
                 self._turned[bias] = layer.heads, -1
                 return self._attention(layer, source, bias)
+            case Means():
+                return self._node(
+                    "Flatten", f"{name}_flat", self._node("GlobalAveragePool", name, source)
+                )
             case Planes():
                 rows = self._node(
                     "Flatten", f"{name}_flat", self._convolve(name, 1, source, kernel)

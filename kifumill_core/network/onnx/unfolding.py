@@ -20,7 +20,7 @@ from kifumill_core.network.onnx.foreign import folded_convolutions, foreign_mode
 from kifumill_core.network.onnx.graph import ForeignModelError, from_onnx, normed_tensor, to_onnx
 from kifumill_core.network.onnx.intake import ModelSpec, new_session, parse_model
 from kifumill_core.network.onnx.program import read_program
-from kifumill_core.network.weights import NORM_EPSILON, Weights
+from kifumill_core.network.weights import NORM_EPSILON, Weights, unfold_means
 from kifumill_core.shogi.leaves import AOBAZERO_HAND_PLANES
 from kifumill_core.system.errors import KifumillError
 
@@ -74,6 +74,7 @@ class StartingModel:
             tensors = folded_convolutions(onnx.load_model_from_string(self._graph))
         else:
             model = to_onnx(weights)
+            unfold_means(weights)
             layers = [each for each in network_of(weights).layers if isinstance(each, Convolution)]
             tensors = {layer.name: normed_tensor(layer) for layer in layers}
             sides = {layer.name: [layer.side.matrix] for layer in layers if layer.side}

@@ -12,11 +12,14 @@ from kifumill_core.network.layers import (
     BOARD,
     HEAD_CHANNELS,
     HEAD_PARTS,
+    MEAN_CENTRE,
+    MEAN_SCALE,
     OFFSET_BETWEEN,
     SQUARES,
     Attention,
     Convolution,
     Dense,
+    Means,
     Planes,
     SquareBias,
 )
@@ -46,6 +49,9 @@ def run_network(
                 made[layer.name] = _square_bias(made[layer.source], weights[f"{layer.name}/W"])
             case Attention():
                 made[layer.name] = _attention(made[layer.source], weights[f"{layer.name}/b"])
+            case Means():
+                means = made[layer.source].mean((2, 3), dtype=torch.float32)
+                made[layer.name] = (means - MEAN_CENTRE) * MEAN_SCALE
             case _:
                 made[layer.name] = _rows(layer, weights, made)
         for name in spent:

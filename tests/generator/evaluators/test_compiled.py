@@ -48,6 +48,9 @@ def assert_agrees(folded, leaves):
         NetworkSettings(blocks=1, channels=5, entering_king=True),
         NetworkSettings(blocks=3, channels=40, global_pooling=False),
         NetworkSettings(blocks=5, channels=16),
+        NetworkSettings(blocks=1, channels=72),
+        NetworkSettings(value_head="flat"),
+        NetworkSettings(blocks=1, channels=160, value_head="flat"),
         NetworkSettings(blocks=2, channels=192),
     ],
 )
@@ -76,11 +79,13 @@ def test_the_kernels_follow_a_description_with_other_pooling_names_and_sizes(mon
         monkeypatch,
         block0a={"side": None},
         block1a={"side": Side("mean", "middle/pool", 8, gain=2)},
-        value={"name": "squares", "outputs": 20},
-        hidden={"source": "squares", "inputs": 20 * 81},
+        pooled={"outputs": 20},
+        means={"name": "averages", "outputs": 20},
+        hidden={"source": "averages", "inputs": 20},
     )
     folded = fold_norms(rough_weights(SMALL))
-    assert {"middle/pool", "squares/W"} <= folded.keys() and "block0a/pool" not in folded
+    assert "middle/pool" in folded and "block0a/pool" not in folded
+    assert folded["hidden/W"].shape == (20, 32)
     assert_agrees(folded, leaves)
 
 
@@ -93,6 +98,7 @@ def test_the_kernels_follow_a_description_with_other_pooling_names_and_sizes(mon
         ("block1a", {"size": 1}),
         ("policy", {"source": "block1b"}),
         ("hidden", {"relu": False}),
+        ("pooled", {"relu": False}),
     ],
 )
 def test_a_description_that_the_kernels_cannot_run_is_left_to_onnx_runtime(
@@ -123,7 +129,7 @@ def test_the_largest_sums_do_not_overflow(pattern, leaves):
     folded["stem/W"][:] = 0.01 * (pattern[1] or np.pad([[1]], 1)[..., None, None])
     for name in ("block0a/W", "block0b/W"):
         folded[name][:] = 0.01
-    for name in ("hand/W", "stem/b", "value/W"):
+    for name in ("hand/W", "stem/b", "pooled/W"):
         folded[name][:] = 0
     plane = np.packbits(np.outer(pattern, pattern).ravel() > 0, bitorder="little")
     leaves.features[:, :HAND_OFFSET] = np.tile(plane, BOARD_PLANES)

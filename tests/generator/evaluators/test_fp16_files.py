@@ -44,7 +44,8 @@ BACK_ENDS = [
 def ours():
     """Its weights are exact in fp16, so to halve it changes no answer."""
     weights = fold_norms(rough_weights(NETWORK, 0))
-    return to_onnx({name: (each * 1024).round() / 1024 for name, each in weights.items()})
+    rounded = {name: (each * 1024).round() / 1024 for name, each in weights.items()}
+    return to_onnx({name: each.astype("f2").astype("f4") for name, each in rounded.items()})
 
 
 def halved(form):

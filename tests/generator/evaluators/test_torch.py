@@ -90,7 +90,7 @@ def test_a_large_residual_network_agrees_and_is_one_call_for_each_convolution():
     plan, weights = convert_for_torch(*parse_model(model), "fp16")
     assert Counter(step.op for step in plan.steps) == {
         "FusedConv": 29,
-        "GlobalAveragePool": 5,
+        "GlobalAveragePool": 6,
         "Flatten": 2,
         "Gemm": 2,
         **dict.fromkeys(("Add", "Relu", "Chance"), 1),  # the heads'

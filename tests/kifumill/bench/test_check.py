@@ -200,8 +200,8 @@ def test_a_real_relabel_and_match_name_their_evaluators(tmp_path):
 
 
 def test_the_arithmetic_of_a_network_is_counted():
-    convolutions = 9 * 62 * 192 + 57 * 192 + 20 * 9 * 192 * 192 + 192 * (27 + 24)
-    dense = 5 * 192 * 192 + 24 * 81 * 192 + 192
+    convolutions = 9 * 62 * 192 + 57 * 192 + 20 * 9 * 192 * 192 + 192 * (27 + 48)
+    dense = 5 * 192 * 192 + 48 * 192 + 192
     found = flops_a_position(NetworkSettings(blocks=10, channels=192))
     assert found == 2 * (81 * convolutions + dense)
 

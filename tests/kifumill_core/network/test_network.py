@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import onnxruntime
 import pytest
+from msgspec.structs import replace
 
 from generator.evaluators.accuracy import answer, drift, trial_leaves
 from generator.evaluators.registry import open_evaluator
@@ -48,6 +49,7 @@ def add_head():
     ],
 )
 def test_a_seed_gives_the_weights_that_it_gave_in_the_first_release(settings, digest):
+    settings = replace(settings, value_head="flat")
     weights = without_training_heads(random_weights(settings, seed=3))
     data = b"".join(name.encode() + weights[name].tobytes() for name in sorted(weights))
     assert hashlib.sha256(data).hexdigest().startswith(digest)

@@ -131,6 +131,18 @@ def test_a_stored_checkpoint_of_the_first_release_goes_on(run):
     assert (load_checkpoint(run).progress.step, load_checkpoint(run).progress.format) == (7, 3)
 
 
+@needs_chainer
+def test_a_released_network_keeps_its_flat_value_head_as_it_goes_on_and_grows(run):
+    shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoints / "000000000005.npz")
+    old, replace = load_checkpoint(run).progress.network, msgspec.structs.replace
+    asked = replace(old, value_head="pooled", growth=[[6, old.blocks + 1, 24]])
+    config = replace(tiny_config(), network=asked)
+    run_learner(run_with_games(run.path), config, -1, threading.Event(), 2)
+    grown = load_checkpoint(run)
+    assert (grown.progress.network.channels, grown.progress.network.value_head) == (24, "flat")
+    assert grown.weights["hidden/W"].shape == (3 * 81, 32)
+
+
 def test_the_stored_samples_still_load(run):
     shutil.copy(SAMPLES / "checkpoint-1.npz", run.checkpoints / "000000000005.npz")
     shutil.copy(SAMPLES / "learner-report-1.json", run.status / "learner.json")

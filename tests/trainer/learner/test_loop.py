@@ -152,7 +152,7 @@ def test_another_network_size_is_refused_with_the_fix(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("part", "poison"), [("stem/W", np.nan), ("value/variance", np.inf), ("policy/W", 1000.0)]
+    ("part", "poison"), [("stem/W", np.nan), ("pooled/variance", np.inf), ("policy/W", 1000.0)]
 )
 def test_diverged_weights_are_neither_published_nor_saved(
     run, either_way, monkeypatch, part, poison
