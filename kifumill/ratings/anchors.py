@@ -21,6 +21,7 @@ from kifumill.ratings.curve import with_curve
 from kifumill.ratings.device_time import DeviceTime
 from kifumill.ratings.pairing import Age, Pairing
 from kifumill_core.config import Config
+from kifumill_core.config.play import SearchSettings
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.learner_history import read_learner_history
 from kifumill_core.run.memory import match_needs
@@ -34,6 +35,13 @@ _OUR_PIN = b"ratings\n"
 _ENGINE_MOVE_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
+
+
+def rating_search(config: Config) -> SearchSettings:
+    """The run's own, with fewer simulations. With one for each move, it would see no reply."""
+    search, simulations = config.search, config.rating.simulations
+    moves = min(search.considered_moves, max(2, simulations // 2))
+    return replace(search, simulations=simulations, considered_moves=moves)
 
 
 class _StoppedError(Exception):
@@ -69,7 +77,7 @@ class _ModelRating:
         go_on: Callable[[], bool],
         device_time: DeviceTime,
     ) -> None:
-        search = replace(config.search, simulations=config.rating.simulations)
+        search = rating_search(config)
         self._run, self._config, self._settings = run, replace(config, search=search), config.rating
         self._gpu, self._generation = gpu, generation
         self._go_on, self._device_time = go_on, device_time

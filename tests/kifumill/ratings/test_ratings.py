@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kifumill.arena.elo import ELO_PER_LOGIT, Z_95
-from kifumill.ratings.anchors import rate_model
+from kifumill.ratings.anchors import rate_model, rating_search
 from kifumill.ratings.fit import fit_ratings
 from kifumill.ratings.rater import Pace, rate_run, run_rater
 from kifumill_core.config.learning import NetworkSettings
@@ -66,6 +66,12 @@ def test_on_any_graph_the_fit_is_the_likeliest_and_its_intervals_are_the_dense_i
     margins = Z_95 * ELO_PER_LOGIT * np.sqrt(covariance.diagonal())
     assert [rating.high - rating.elo for rating in ratings[1:]] == pytest.approx(margins, rel=1e-4)
     assert [rating.games for rating in ratings[1:]] == (24 * np.abs(signs).sum(0)).tolist()
+
+
+@pytest.mark.parametrize(("considered", "rated"), [(4, 4), (8, 8), (32, 8)])
+def test_the_raters_search_has_two_simulations_for_each_move(considered, rated):
+    search = rating_search(load_config(None, [f"search.considered_moves={considered}"]))
+    assert (search.simulations, search.considered_moves) == (16, rated)
 
 
 @pytest.mark.slow
