@@ -3,10 +3,9 @@
 import random
 from collections.abc import Sequence
 
-from generator.selfplay.roots import check_openings
+from generator.selfplay.roots import check_openings, wander
 from kifumill_core.records.game import Opening
 from kifumill_core.shogi.notation import START_SFEN
-from kifumill_core.shogi.position import Position
 
 RANDOM_PLIES = 4
 _TRIES_FOR_A_NEW_OPENING = 20
@@ -23,23 +22,9 @@ def draw_openings(
     reached: set[str] = set()
     for pair in range((games + 1) // 2):
         for _ in range(_TRIES_FOR_A_NEW_OPENING if random_plies else 1):
-            position = _wander(starts[pair % len(starts)], random_plies, max_plies, draws)
+            position = wander(starts[pair % len(starts)], random_plies, max_plies, draws)
             if position.sfen() not in reached:
                 break
         reached.add(position.sfen())
         openings.append(Opening(position.start_sfen, tuple(position.move_codes)))
     return openings
-
-
-def _wander(start: Opening, plies: int, max_plies: int, draws: random.Random) -> Position:
-    """Stops short of a move that would end the game."""
-    position = Position(start.sfen, max_plies)
-    for code in start.moves:
-        position.push_code(code)
-    for _ in range(plies):
-        following = position.copy()
-        following.push_code(draws.choice(position.legal_codes()))
-        if following.outcome():
-            break
-        position = following
-    return position

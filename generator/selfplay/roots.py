@@ -1,5 +1,6 @@
-"""Where a new game gets its start position: from a list, from a book, or from the trainer."""
+"""Where a new game gets its start position: from chance, a list, a book or the trainer."""
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -7,6 +8,7 @@ from kifumill_core.formats.books.openings import OpeningBook, require_room
 from kifumill_core.records.game import Opening
 from kifumill_core.records.root_marks import RootMark
 from kifumill_core.shogi.notation import START_SFEN
+from kifumill_core.shogi.position import Position
 from kifumill_core.store.root_ledger import RootLedger
 
 
@@ -25,12 +27,24 @@ class RootSupply(Protocol):
         """None if there is none just now. `chance`, from 0 up to 1, is the game's own draw."""
 
 
+class UsualRoots:
+    """The usual start, and then up to `plies` moves that are drawn evenly from the legal ones."""
+
+    def __init__(self, plies: int, max_plies: int) -> None:
+        self._plies, self._max_plies = plies, max_plies
+
+    def take(self, chance: float) -> Root:
+        plies = int(chance * (self._plies + 1))
+        position = wander(Opening(START_SFEN), plies, self._max_plies, random.Random(chance))
+        return Root(Opening(START_SFEN, tuple(position.move_codes)))
+
+
 class ListedRoots:
-    """Draws at random from a list. An empty list stands for the usual start."""
+    """Draws at random from a list."""
 
     def __init__(self, openings: Sequence[Opening], max_plies: int) -> None:
         check_openings(openings, max_plies)
-        self._openings = openings or [Opening(START_SFEN)]
+        self._openings = openings
 
     def take(self, chance: float) -> Root:
         return Root(self._openings[int(chance * len(self._openings))])
@@ -58,6 +72,20 @@ class UnusedRoots:
                 return Root(opening, RootMark(self._book.id, number))
             self._ledger.skip(number)
         return None
+
+
+def wander(start: Opening, plies: int, max_plies: int, draws: random.Random) -> Position:
+    """Play moves that are drawn evenly. It stops short of one that would end the game."""
+    position = Position(start.sfen, max_plies)
+    for code in start.moves:
+        position.push_code(code)
+    for _ in range(plies):
+        following = position.copy()
+        following.push_code(draws.choice(position.legal_codes()))
+        if following.outcome():
+            break
+        position = following
+    return position
 
 
 def check_openings(openings: Sequence[Opening], max_plies: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from generator.selfplay.opponents import Opponents
 from generator.selfplay.provenance import carry_on, settings_text
 from generator.selfplay.resignation import Resignation
-from generator.selfplay.roots import ListedRoots, RootSupply
+from generator.selfplay.roots import ListedRoots, RootSupply, UsualRoots
 from kifumill_core.config.play import SearchSettings, SelfPlaySettings
 from kifumill_core.records.engine_side import EngineSide, engine_side, with_engine_side
 from kifumill_core.records.game import Game, Opening, unsearched_game
@@ -69,9 +69,7 @@ class GameStarter:
         self._opponents = opponents
         self._search, self._selfplay, self._name, self._seed = search, selfplay, name, seed
         self._games, self._positions = games, positions
-        if not isinstance(openings, RootSupply):
-            openings = ListedRoots(openings, selfplay.longest_game)
-        self._roots = openings
+        self._roots = _supply(openings, selfplay)
         self._resumed = deque(resumed)
         self.longest_game = max([selfplay.longest_game, *map(len, resumed)])
         self.resignation = resignation or Resignation(selfplay.false_resignations)
@@ -195,6 +193,14 @@ class GameStarter:
     def _draws(self, key: int | str) -> tuple[bytes, random.Random]:
         digest = hashlib.sha256(f"{self._seed} {key}".encode()).digest()
         return digest, random.Random(digest)
+
+
+def _supply(openings: Sequence[Opening] | RootSupply, selfplay: SelfPlaySettings) -> RootSupply:
+    if isinstance(openings, RootSupply):
+        return openings
+    if openings:
+        return ListedRoots(openings, selfplay.longest_game)
+    return UsualRoots(selfplay.uniform_plies, selfplay.max_plies)
 
 
 def _given_plies(game: Game) -> int:

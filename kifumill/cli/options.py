@@ -10,7 +10,7 @@ from kifumill_core.system.errors import KifumillError, brief
 
 ConfigFile = Annotated[
     Path | None,
-    typer.Argument(metavar="CONFIG", help="A TOML config. Default: the built-in one for a CPU."),
+    typer.Argument(metavar="CONFIG", help="A TOML config. Default: each setting's own."),
 ]
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", metavar="CONFIG", help="A TOML config.")

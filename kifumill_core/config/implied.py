@@ -27,6 +27,7 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "selfplay": {
         "limit_from_root": False,
         "opening_order": "random",
+        "uniform_plies": 0,
         "opponent": "",
         "opponent_share": 0.1,
         "opponent_side": "random",

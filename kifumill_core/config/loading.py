@@ -38,8 +38,8 @@ _WIDE_SPACE = re.compile(rf"{_TEXT_OR_COMMENT.pattern}|[\xa0\u1680\u2000-\u200a\
 
 
 def load_config(path: Path | None = None, overrides: Sequence[str] | None = None) -> Config:
-    """The config at `path`, or the built-in one, with `section.key=value` overrides on top."""
-    return config_from(read_config_file(path or default_config_path()) | read_overrides(overrides))
+    """The config at `path`, or the defaults, with `section.key=value` overrides on top."""
+    return config_from((read_config_file(path) if path else {}) | read_overrides(overrides))
 
 
 def read_overrides(overrides: Sequence[str] | None) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def default_config_path() -> Path:
-    """configs/cpu.toml, which a wheel carries beside this file."""
+    """configs/cpu.toml, for a new run that is given no config. A wheel has it beside this file."""
     here = Path(__file__).resolve()
     checkout = here.parents[2] / "configs" / "cpu.toml"
     packaged = here.with_name("cpu.toml")

@@ -98,9 +98,13 @@ class SelfPlaySettings(Section, frozen=True, kw_only=True):
         Literal["random", "once", "likely"],
         doc("Draw start positions at random, use each once, or draw a .db book's likely lines."),
     ] = "random"
+    uniform_plies: Annotated[
+        int,
+        doc("With no `openings`, a game opens with up to this many uniform moves.", ge=0, le=100),
+    ] = 0
     random_plies: Annotated[
         int,
-        doc("A game opens with up to this many moves drawn from the bare policy.", ge=0, le=100),
+        doc("After its opening, up to this many are drawn from the bare policy.", ge=0, le=100),
     ] = 6
     false_resignations: Annotated[
         float, doc("The share of resignations that may be wrong. 0: never resign.", ge=0, le=0.5)

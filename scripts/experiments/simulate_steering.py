@@ -17,7 +17,7 @@ from kifumill.ratings.curve import with_curve
 from kifumill.ratings.pairing import Age, Pairing
 from kifumill.ratings.rater import rest_seconds
 from kifumill_core.config import Config
-from kifumill_core.config.loading import load_config
+from kifumill_core.config.loading import default_config_path, load_config
 from kifumill_core.run.models import Course
 from kifumill_core.run.ratings import History, Match
 from trainer.learner.publisher import publishing_gap
@@ -154,4 +154,4 @@ if __name__ == "__main__":
     parser.add_argument("settings", nargs="*", help="as section.key=value")
     options = parser.parse_args()
     for name in GAINS:
-        show(name, load_config(None, options.settings), options.runs)
+        show(name, load_config(default_config_path(), options.settings), options.runs)

@@ -67,6 +67,29 @@ def resigned(games):
     return sum(game.ending == "resign" for game in games)
 
 
+def given_plies(game):
+    return int((game.models == NO_MODEL).sum())
+
+
+def test_uniform_plies_open_games_with_any_legal_moves_which_are_not_trained_on():
+    selfplay = {"uniform_plies": 3, "random_plies": 0, "max_plies": 6}
+    games, again = (games_of(games=300, selfplay=selfplay) for _ in range(2))
+    assert content(games) == content(again)
+    assert {given_plies(game) for game in games} == {0, 1, 2, 3}
+    assert len({game.moves[0] for game in games if given_plies(game)}) == 30  # all there are
+    for game in games:
+        check_game(game)
+        assert game.start_sfen == START_SFEN
+        assert game.full_search.tolist() == [ply >= given_plies(game) for ply in range(6)]
+
+
+def test_uniform_plies_leave_a_move_to_play_and_a_users_openings_alone():
+    selfplay = {"uniform_plies": 100, "random_plies": 0, "max_plies": 4}
+    assert max(map(given_plies, games_of(games=10, selfplay=selfplay))) == 3
+    own = games_of(games=10, selfplay=selfplay, openings=[parse_position("startpos moves 7g7f")])
+    assert {(game.moves[0], given_plies(game)) for game in own} == {("7g7f", 1)}
+
+
 @pytest.mark.slow
 def test_with_one_thread_a_seed_fixes_the_games_and_another_shares_none():
     first, again = (games_of(games=250, selfplay=DEFAULTS) for _ in range(2))

@@ -69,7 +69,7 @@ def test_the_folder_alone_gives_the_runs_settings_from_any_working_folder(
 
 def test_a_config_takes_nothing_from_the_run(run):
     start(run, "run", "search.algorithm=puct")
-    assert start(run, "run", config=CPU) == load_config()
+    assert start(run, "run", config=CPU) == load_config(CPU)
 
 
 def test_an_edit_of_config_toml_counts_as_a_config_does(run):
@@ -90,7 +90,7 @@ def test_a_config_toml_that_waits_in_a_new_folder_is_the_runs(tmp_path):
 def test_a_side_generate_and_leave_to_be_insecure_hold_for_one_start(run):
     start(run, "trainer", "delivery.insecure=true")
     start(run, "generate", "search.simulations=1", ENGINE)
-    assert start(run, "trainer") == load_config()
+    assert start(run, "trainer") == load_config(CPU)
 
 
 def test_a_learner_apart_keeps_its_settings_when_its_trainer_starts_again(run):
@@ -104,7 +104,7 @@ def test_a_learner_apart_keeps_its_settings_when_its_trainer_starts_again(run):
 @pytest.mark.parametrize(("has_worked", "simulations"), [(False, 7), (True, 9)])
 def test_a_refused_start_leaves_the_settings_as_they_were(run, has_worked, simulations):
     start(run, "run", "search.simulations=7")
-    entry = remember_settings(run, load_config(None, ["search.simulations=9"]), "run", 0)
+    entry = remember_settings(run, load_config(CPU, ["search.simulations=9"]), "run", 0)
     with pytest.raises(KifumillError), withdrawn_if_refused(run, entry, lambda: has_worked):
         raise KifumillError("refused")
     assert start(run, "run").search.simulations == simulations
@@ -179,7 +179,7 @@ def test_a_run_of_the_first_release_goes_on_with_the_network_of_its_checkpoint(r
     saved = load_checkpoint(run).progress.network
     run.checkpoint(6).write_bytes(b"damaged")
     network = config_for("run", run.path, None, []).network
-    assert shape_of(network) == shape_of(saved) != shape_of(load_config().network)
+    assert shape_of(network) == shape_of(saved) != shape_of(load_config(CPU).network)
     assert run.checkpoint(6).exists()
 
 
@@ -212,8 +212,8 @@ def test_another_users_engine_runs_only_if_it_is_named_again(run, monkeypatch, c
         with pytest.raises(KifumillError, match="another user's settings"):
             config_for(command, run.path, config, named)
     assert config_for(command, run.path, None, [ENGINE, options]) == theirs
-    assert config_for(command, run.path, None, ["selfplay.opponent="]) == load_config()
-    assert config_for(command, run.path, CPU, []) == load_config()
+    assert config_for(command, run.path, None, ["selfplay.opponent="]) == load_config(CPU)
+    assert config_for(command, run.path, CPU, []) == load_config(CPU)
 
 
 MODULE = ("network.module=nets.mine:make", 'network.module_arguments=["resnet", 2, 0.5, true]')

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kifumill_core.config import Config
-from kifumill_core.config.loading import PATH_KEYS, load_config
+from kifumill_core.config.loading import PATH_KEYS, default_config_path, load_config
 from kifumill_core.config.schema import SETTINGS, as_toml
 from kifumill_core.system.errors import KifumillError
 
@@ -21,9 +21,20 @@ def test_shipped_configs_load(name):
     assert load_config(ROOT / "configs" / f"{name}.toml").worker.batch_size >= 256
 
 
-def test_the_built_in_config_is_the_cpu_file_and_holds_the_defaults_but_for_growing():
-    assert load_config() == load_config(ROOT / "configs" / "cpu.toml")
-    assert load_config(None, ["steering.sizes=[]", "learner.max_window=500_000"]) == Config()
+def test_the_built_in_config_is_the_cpu_file_and_no_config_is_the_defaults():
+    assert load_config(default_config_path()) == load_config(ROOT / "configs" / "cpu.toml")
+    assert load_config() == Config()
+
+
+@pytest.mark.parametrize("name", ["gpu", "cluster"])
+def test_the_gpu_configs_have_the_recipe_that_won_on_the_cpu(name):
+    def recipe(config):
+        search, selfplay, learner = config.search, config.selfplay, config.learner
+        opening = selfplay.uniform_plies, selfplay.random_plies
+        return search.q_scale, opening, learner.search_value_share, learner.value_horizon
+
+    own, cpu = (load_config(ROOT / "configs" / f"{each}.toml") for each in (name, "cpu"))
+    assert recipe(own) == recipe(cpu)
 
 
 def test_the_reference_matches_the_settings():

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kifumill_core.config import Config
 from kifumill_core.config.learning import LearnerSettings, NetworkSettings
-from kifumill_core.config.loading import load_config
+from kifumill_core.config.loading import default_config_path, load_config
 from kifumill_core.config.rating import RatingSettings
 from kifumill_core.config.steering import SteeringSettings
 from kifumill_core.run.decisions import read_decisions
@@ -80,7 +80,7 @@ def test_actions_come_in_the_order_of_the_settings():
 
 
 def test_the_cpu_config_grows_through_whole_panels_of_channels():
-    config = load_config()
+    config = load_config(default_config_path())
     sizes = sizes_ahead(config, replace(SMALL, network=config.network))
     assert sizes and all(size.channels % 16 == 0 for size in sizes)
 
