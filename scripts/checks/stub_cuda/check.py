@@ -39,17 +39,17 @@ RESIDUAL, ATTENTION = "network.block=residual", "network.block=attention"
 MOST_AT_ONCE = 4
 
 RESIDUAL_BUDGETS = {
-    "learner gpu.toml learner.backend=chainer": Budget(714, 0, gigabytes=5),
-    "learner cluster.toml learner.backend=chainer": Budget(1200, 0, gigabytes=11),
-    f"learner gpu.toml learner.backend=chainer {LSTM}": Budget(1572, 0, gigabytes=5),
-    "learner gpu.toml learner.backend=torch": Budget(523, 0, gigabytes=2.5),
-    "learner cluster.toml learner.backend=torch": Budget(851, 0, gigabytes=5),
-    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1301, 0, gigabytes=2.5),
-    f"evaluator gpu.toml {ONNX}": Budget(86, 2),
-    f"evaluator cluster.toml {ONNX}": Budget(141, 2),
-    f"evaluator gpu.toml {ONNX} {TF32}": Budget(103, 2),
+    "learner gpu.toml learner.backend=chainer": Budget(719, 0, gigabytes=5),
+    "learner cluster.toml learner.backend=chainer": Budget(1205, 0, gigabytes=11),
+    f"learner gpu.toml learner.backend=chainer {LSTM}": Budget(1577, 0, gigabytes=5),
+    "learner gpu.toml learner.backend=torch": Budget(530, 0, gigabytes=2.5),
+    "learner cluster.toml learner.backend=torch": Budget(858, 0, gigabytes=5),
+    f"learner gpu.toml learner.backend=torch {LSTM}": Budget(1308, 0, gigabytes=2.5),
+    f"evaluator gpu.toml {ONNX}": Budget(85, 2),
+    f"evaluator cluster.toml {ONNX}": Budget(140, 2),
+    f"evaluator gpu.toml {ONNX} {TF32}": Budget(102, 2),
     # ONNX Runtime waits for the LSTM's lengths on an event of its own, which spins.
-    f"evaluator gpu.toml {ONNX} {LSTM}": Budget(99, 3, spins=1),
+    f"evaluator gpu.toml {ONNX} {LSTM}": Budget(97, 3, spins=1),
     f"evaluator gpu.toml {TRITON}": Budget(1, 1, 56),
     f"evaluator cluster.toml {TRITON}": Budget(1, 1, 89),
     f"evaluator gpu.toml {PLAIN}": Budget(1, 1, 118),
@@ -57,20 +57,20 @@ RESIDUAL_BUDGETS = {
     f"evaluator cluster.toml {FUSED}": Budget(1, 1, 156),
     f"evaluator gpu.toml {FUSED} {TF32}": Budget(1, 1, 93),
     f"evaluator gpu.toml {FUSED} {LSTM}": Budget(1, 1, 304),
-    f"evaluator gpu.toml {CHAINER}": Budget(129, 1),
-    f"evaluator cluster.toml {CHAINER}": Budget(221, 1),
+    f"evaluator gpu.toml {CHAINER}": Budget(130, 1),
+    f"evaluator cluster.toml {CHAINER}": Budget(222, 1),
     f"swap gpu.toml {ONNX}": Budget(302, 302),
     f"swap cluster.toml {ONNX}": Budget(503, 512),
     f"swap cluster.toml {FUSED}": Budget(1, 3, 156),
 }
 ATTENTION_BUDGETS = {
-    "learner gpu.toml learner.backend=chainer": Budget(1474, 0, gigabytes=16.5),
-    "learner cluster.toml learner.backend=chainer": Budget(2536, 0, gigabytes=39),
-    "learner gpu.toml learner.backend=torch": Budget(1105, 0, gigabytes=7.5),
-    f"evaluator gpu.toml {ONNX}": Budget(197, 2),
+    "learner gpu.toml learner.backend=chainer": Budget(1479, 0, gigabytes=16.5),
+    "learner cluster.toml learner.backend=chainer": Budget(2541, 0, gigabytes=39),
+    "learner gpu.toml learner.backend=torch": Budget(1112, 0, gigabytes=7.5),
+    f"evaluator gpu.toml {ONNX}": Budget(196, 2),
     f"evaluator gpu.toml {TRITON}": Budget(1, 1, 177),
     f"evaluator gpu.toml {FUSED}": Budget(1, 1, 256),
-    f"evaluator gpu.toml {CHAINER}": Budget(351, 1),
+    f"evaluator gpu.toml {CHAINER}": Budget(352, 1),
 }
 BUDGETS = {
     f"{name} {block}": budget
