@@ -46,18 +46,18 @@ def fold_norms(weights: Weights) -> Weights:
     for layer in network_of(weights).layers:
         if isinstance(layer, Convolution):
             fold_norm(folded, layer.name, *([layer.side.matrix] if layer.side else []))
-    for layer in _readers_of_means(weights):
-        folded[f"{layer}/W"] = matrix = MEAN_SCALE * weights[f"{layer}/W"]
-        folded[f"{layer}/b"] = weights[f"{layer}/b"] - MEAN_CENTRE * matrix.sum(0)
+    for name in _readers_of_means(weights):
+        folded[f"{name}/W"] = matrix = MEAN_SCALE * weights[f"{name}/W"]
+        folded[f"{name}/b"] = weights[f"{name}/b"] - MEAN_CENTRE * matrix.sum(0)
     return folded
 
 
 def unfold_means(weights: Weights) -> None:
     """Undo what `fold_norms` does to the layers that read `Means`, with new arrays."""
-    for layer in _readers_of_means(weights):
-        matrix = weights[f"{layer}/W"]
-        weights[f"{layer}/b"] = weights[f"{layer}/b"] + MEAN_CENTRE * matrix.sum(0)
-        weights[f"{layer}/W"] = matrix / MEAN_SCALE
+    for name in _readers_of_means(weights):
+        matrix = weights[f"{name}/W"]
+        weights[f"{name}/b"] = weights[f"{name}/b"] + MEAN_CENTRE * matrix.sum(0)
+        weights[f"{name}/W"] = matrix / MEAN_SCALE
 
 
 def _readers_of_means(weights: Weights) -> list[str]:
