@@ -24,6 +24,12 @@ class Estimate(NamedTuple):
         """The lowest and highest score that the games allow, at 95%."""
         return wilson_interval(self.score * self.effective_games, self.effective_games, Z_95)
 
+    def pooled(self, other: "Estimate") -> "Estimate":
+        """Of these games and other, independent ones."""
+        games = self.games + other.games
+        score = (self.score * self.games + other.score * other.games) / games
+        return Estimate(score, games, self.effective_games + other.effective_games)
+
     def elo(self, score: float) -> float:
         """A score of 0 or 1 counts as half a game short of that, which keeps this finite."""
         if math.isclose(score, round(score), abs_tol=1e-12):

@@ -33,6 +33,8 @@ from kifumill_core.system.memory import require_memory
 _OUR_PIN = b"ratings\n"
 """What a pin of ours holds, to tell it from a user's."""
 _ENGINE_MOVE_SECONDS = 60.0
+_CPU_ROUND_GAMES = 64
+"""At the rater's pace, a doubling's match can take a CPU hours. A GPU plays it in one round."""
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ def rate_model(
     """Play the matches that a model lacks, until `go_on` ends one. Hold the ratings' lock."""
     rating = _ModelRating(run, config, gpu, generation, go_on, device_time or DeviceTime())
     with suppress(_StoppedError):
+        rating.finish_doubling()
         rating.play_anchors()
         rating.play_doubling()
         rating.play_engine()
@@ -93,6 +96,13 @@ class _ModelRating:
         self._history = replace(history, anchors=history.anchors or (kept[0],))
         self._pairing = Pairing(generation, ages, set(kept), config.rating)
 
+    def finish_doubling(self) -> None:
+        if resumed := self._pairing.resumed(self._history):
+            self._play_rounds(*resumed)
+        elif self._history.unfinished:
+            log.info("a doubling's match is given up: its models or its settings have changed")
+            self._store(replace(self._history, unfinished=None))
+
     def play_anchors(self) -> None:
         history, pairing, games = self._history, self._pairing, self._settings.games
         if any(rating.generation == self._generation for rating in history.ratings):
@@ -102,16 +112,15 @@ class _ModelRating:
                 f"the models that ratings are anchored to are gone from {self._run.models}: "
                 "restore them, or delete history/ratings.json to start a new curve"
             )
-        self._store(pairing.with_anchor_matches(history, self._against_models(anchors, games)))
+        results = self._against_models(self._generation, anchors, games)
+        self._store(pairing.with_anchor_matches(history, results))
         self._log_rating()
 
     def play_doubling(self) -> None:
         history, pairing, most = self._history, self._pairing, self._settings.doubling_games
         half = pairing.half(history) if most and pairing.is_doubling_due(history) else None
         if half is not None:
-            result = self._against_models([half], pairing.games(most))[half]
-            self._store(pairing.with_doubling(history, half, result))
-            log.info("%s", *set(self._history.doublings) - set(history.doublings))
+            self._play_rounds(pairing, half)
 
     def play_engine(self) -> None:
         history, settings = self._history, self._settings
@@ -133,9 +142,20 @@ class _ModelRating:
         """Leave all but the anchors to retention."""
         _pin_only(self._run, self._history.anchors)
 
-    def _against_models(self, opponents: Collection[int], games: int) -> dict[int, Estimate]:
-        _pin_only(self._run, {*self._history.anchors, self._generation, *opponents})
-        ours = self._open(self._generation, games)
+    def _play_rounds(self, pairing: Pairing, half: int) -> None:
+        known = self._history.doublings
+        while self._history.doublings == known:
+            games = pairing.games_left(self._history)
+            games = min(games, _CPU_ROUND_GAMES) if self._gpu < 0 else games
+            result = self._against_models(pairing.generation, [half], games)[half]
+            self._store(pairing.with_round(self._history, half, result))
+        log.info("%s", *set(self._history.doublings) - set(known))
+
+    def _against_models(
+        self, model: int, opponents: Collection[int], games: int
+    ) -> dict[int, Estimate]:
+        _pin_only(self._run, {*self._history.anchors, self._generation, model, *opponents})
+        ours = self._open(model, games)
         return {
             each: self._play(ours, self._player(self._open(each, games), games), games)
             for each in opponents

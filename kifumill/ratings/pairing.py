@@ -4,9 +4,9 @@ It reads no file and plays no game. No model is made an anchor for its own score
 would then lift the curve for good, and every later model with it.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -36,7 +36,7 @@ class Age(NamedTuple):
         return math.floor(MARKS_PER_DOUBLING * math.log2(self.positions))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Pairing:
     """The matches of the model `generation`."""
 
@@ -75,6 +75,30 @@ class Pairing:
     def is_doubling_due(self, history: History) -> bool:
         """Whether no model at its mark has played the one of half its positions."""
         return self._is_at_new_mark([doubling.generation for doubling in history.doublings])
+
+    def resumed(self, history: History) -> tuple["Pairing", int] | None:
+        """The pairing and the opponent of a match that a stop cut short, if it can go on."""
+        match = history.unfinished
+        if match is None or match.simulations != self.settings.simulations:
+            return None
+        if any(n not in self.kept or n not in self.ages for n in (match.generation, match.anchor)):
+            return None
+        pairing = dataclasses.replace(self, generation=match.generation)
+        return (pairing, match.anchor) if pairing.games_left(history) else None
+
+    def games_left(self, history: History) -> int:
+        """Of the doubling's match."""
+        played = history.unfinished.games if history.unfinished else 0
+        return max(0, self.games(self.settings.doubling_games) - played)
+
+    def with_round(self, history: History, earlier: int, result: Estimate) -> History:
+        """With more games of the doubling's match, and with its gain once they are all played."""
+        if before := history.unfinished:
+            result = result.pooled(Estimate(before.score, before.games, before.effective_games))
+        history = replace(history, unfinished=self._match(earlier, result))
+        if self.games_left(history):
+            return history
+        return self.with_doubling(replace(history, unfinished=None), earlier, result)
 
     def with_doubling(self, history: History, earlier: int, result: Estimate) -> History:
         age, earlier_positions = self.ages[self.generation], self.ages[earlier].positions

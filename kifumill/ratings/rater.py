@@ -11,7 +11,7 @@ from kifumill.ratings.device_time import DeviceTime
 from kifumill_core.config import Config
 from kifumill_core.config.rating import RatingSettings
 from kifumill_core.run.folder import RunFolder
-from kifumill_core.run.ratings import read_ratings
+from kifumill_core.run.ratings import read_history, read_ratings
 from kifumill_core.system.errors import KifumillError
 from kifumill_core.system.files import try_lock
 
@@ -61,7 +61,8 @@ def run_rater(run: RunFolder, config: Config, gpu: int, stop: threading.Event) -
     pace, began = Pace(config.rating.share, stop), time.monotonic()
     while not stop.wait(rest_seconds(config.rating, time.monotonic() - began)) and pace.go_on():
         try:
-            if newest := _unrated(run, run.generations()[1:][-1:]):
+            newest = run.generations()[1:][-1:]
+            if newest and (_unrated(run, newest) or read_history(run).unfinished):
                 # Imported late, so that a run's start does not wait for the search to load.
                 from kifumill.ratings.anchors import rate_model
 

@@ -1,7 +1,7 @@
 """RUN/history/ratings.json: a run's rating matches, and the curve that they give.
 
 The rater replaces the whole file at once, so any process may read it at any time. Format 2 adds
-the doublings, the matches against engines, `zero` and `positions`.
+the doublings, the matches against engines, `zero`, `positions` and `unfinished`.
 """
 
 import msgspec
@@ -89,6 +89,8 @@ class History(msgspec.Struct, frozen=True):
     """The engine that has 0 Elo. Empty: the run's first model has."""
     positions: dict[int, int] = {}
     """By generation, the run's positions when a model that the learner did not make was newest."""
+    unfinished: Match | None = None
+    """The rounds so far of a doubling's match. They count nowhere until it is over."""
 
 
 def read_history(run: RunFolder) -> History:

@@ -15,7 +15,7 @@ from kifumill_core.config.loading import load_config
 from kifumill_core.network.initial import random_model
 from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import prune_models, publish_model
-from kifumill_core.run.ratings import Match, read_history, read_ratings
+from kifumill_core.run.ratings import Match, read_history, read_ratings, write_history
 from kifumill_core.system.errors import KifumillError
 from tests.watching import publish
 
@@ -100,6 +100,54 @@ def test_the_model_of_half_the_positions_is_kept_and_played(run):
         rate_run(run, config, -1, 1, threading.Event())
     (gain,) = read_history(run).doublings
     assert (gain.generation, gain.earlier, gain.step, gain.elo) == (4, 1, 400, 0)
+
+
+@pytest.fixture
+def cut_short(run):
+    """Stopped after the first round of a match of 70 games, between models 3 and 1."""
+    for generation, positions in enumerate((200_000, 270_000, 400_000), 1):
+        publish(run, generation, positions=positions)
+    config = load_config(None, [*QUICK, "rating.doubling_games=70"])
+    rate_model(run, config, -1, 3, lambda: not read_history(run).unfinished)
+    history = read_history(run)
+    assert (history.unfinished.games, history.doublings, len(history.matches)) == (64, (), 1)
+    return config
+
+
+@pytest.mark.slow
+def test_a_doublings_match_goes_on_after_a_stop_though_a_newer_model_has_come(run, cut_short):
+    publish(run, 4, positions=410_000)
+    prune_models(run, keep=1)
+    history = read_history(run)
+    won = msgspec.structs.replace(history.unfinished, score=1.0)
+    write_history(run, msgspec.structs.replace(history, unfinished=won))
+    rate_run(run, cut_short, -1, 1, threading.Event())
+    history = read_history(run)
+    (gain,) = history.doublings
+    assert (gain.generation, gain.earlier, gain.games, history.unfinished) == (3, 1, 70, None)
+    assert history.matches[1].score == pytest.approx(67 / 70)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["rating.simulations=4", "rating.doubling_games=4"])
+def test_a_doublings_match_begins_again_with_other_settings(run, cut_short, change):
+    config = load_config(None, [*QUICK, "rating.doubling_games=70", change])
+    rate_model(run, config, -1, 3, lambda: False)
+    assert (read_history(run).unfinished, read_history(run).doublings) == (None, ())
+
+
+@pytest.mark.slow
+def test_the_rater_finishes_a_match_with_no_new_model_to_rate(run, cut_short):
+    run.model(4).unlink()
+    stop = threading.Event()
+    rater = threading.Thread(target=run_rater, args=(run, cut_short, -1, stop), daemon=True)
+    rater.start()
+    for _ in range(1200):
+        if stop.wait(0.05) or read_history(run).doublings:
+            break
+    stop.set()
+    rater.join()
+    assert [gain.games for gain in read_history(run).doublings] == [70]
 
 
 @pytest.mark.slow
