@@ -17,6 +17,7 @@ from kifumill_core.run.folder import RunFolder
 from kifumill_core.run.models import prune_models, publish_model
 from kifumill_core.run.ratings import Match, read_history, read_ratings, write_history
 from kifumill_core.system.errors import KifumillError
+from tests.delivery import wait_for
 from tests.watching import publish
 
 SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "ratings-1.json"
@@ -142,11 +143,11 @@ def test_the_rater_finishes_a_match_with_no_new_model_to_rate(run, cut_short):
     stop = threading.Event()
     rater = threading.Thread(target=run_rater, args=(run, cut_short, -1, stop), daemon=True)
     rater.start()
-    for _ in range(1200):
-        if stop.wait(0.05) or read_history(run).doublings:
-            break
-    stop.set()
-    rater.join()
+    try:
+        wait_for(lambda: read_history(run).doublings, seconds=60)
+    finally:
+        stop.set()
+        rater.join()
     assert [gain.games for gain in read_history(run).doublings] == [70]
 
 
